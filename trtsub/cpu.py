@@ -1,0 +1,49 @@
+"""Opens ONNX Runtime sessions, the same way for the compiler and the runtime."""
+
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+_FATAL_ONLY = 4
+
+
+@dataclass(frozen=True)
+class Cpu:
+    threads: int = 0
+    op_libraries: tuple[str, ...] = ()
+    optimize: bool = True
+    spin: bool = True
+
+    def open(self, model: bytes, weights: Path | Mapping[str, mmap.mmap] | None = None) -> Any:
+        """`weights` is the folder of the model's external data, or those files' contents."""
+        options = ort.SessionOptions()
+        # Failures are raised. Logging them as well would print each one twice.
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = self.threads
+        if not self.optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # An idle pool that spins takes the cores from the step that runs next.
+        options.add_session_config_entry("session.force_spinning_stop", str(int(not self.spin)))
+        for library in self.op_libraries:
+            options.register_custom_ops_library(library)
+        if isinstance(weights, Path):
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(weights)
+            )
+        elif weights:
+            options.add_external_initializers_from_files_in_memory(
+                list(weights), list(weights.values()), [len(data) for data in weights.values()]
+            )
+        return ort.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+
+
+def complaint(error: Exception) -> str:
+    """ONNX Runtime's message on one line, without its status prefix."""
+    text = " ".join(str(error).split())
+    return text.split(" : ", 3)[-1] if text.startswith("[ONNXRuntimeError]") else text

@@ -1,0 +1,105 @@
+"""Checks requests against a model's inputs, and reads and writes them as .npz files."""
+
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (it registers bfloat16 and its kin with NumPy)
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from trtsub.errors import RequestError, listing, suggestion
+
+
+class Port(BaseModel):
+    """An input or output of the model, with the fields of ONNX Runtime's NodeArg."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    type: str
+    # A NumPy name, or "sequence", "optional" or "map".
+    dtype: str
+    shape: list[int | str | None] | None
+
+
+_CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
+
+
+class Signature:
+    def __init__(self, inputs: Sequence[Port], defaults: Sequence[Port] = ()) -> None:
+        self._required = {port.name for port in inputs if port.dtype != "optional"}
+        self._ports = {port.name: port for port in (*inputs, *defaults)}
+        # The dtype and shape last accepted for each input, which most requests repeat.
+        self._accepted: dict[str, tuple[Any, tuple[int, ...]]] = {}
+
+    def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed, with each list turned into an array."""
+        if not isinstance(feed, Mapping):
+            raise RequestError(f"A request maps input names to arrays; got {type(feed).__name__}.")
+        checked = {}
+        for name, value in feed.items():
+            if type(value) is np.ndarray and self._accepted.get(name) == (value.dtype, value.shape):
+                checked[name] = value
+            else:
+                checked[name] = self._check_input(name, value)
+        if not self._required <= checked.keys():
+            missing = (f"'{n}'" for n in self._ports if n in self._required and n not in checked)
+            raise RequestError(f"The request lacks input {listing(missing)}.")
+        return checked
+
+    def _check_input(self, name: str, value: Any) -> Any:
+        port = self._ports.get(name)
+        if port is None:
+            raise RequestError(
+                f"The model has no input '{name}'.{suggestion(name, self._ports)} "
+                f"Its inputs are: {listing(self._ports)}."
+            )
+        if port.dtype in _CONTAINERS:
+            return value
+        try:
+            is_typed = hasattr(value, "dtype")
+            value = np.asarray(value) if is_typed else np.asarray(value, port.dtype)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise RequestError(f"Input '{name}' is no array of {port.dtype}: {error}") from error
+        if value.dtype != port.dtype and not (port.dtype == "object" and value.dtype.kind in "SU"):
+            raise RequestError(f"Input '{name}' has dtype {value.dtype}, and must be {port.dtype}.")
+        if port.shape is not None:
+            _check_shape(name, value.shape, port.shape)
+        self._accepted[name] = value.dtype, value.shape
+        return value
+
+
+def _check_shape(name: str, shape: tuple[int, ...], declared: Sequence[Any]) -> None:
+    expected = "[" + ", ".join("?" if size is None else str(size) for size in declared) + "]"
+    if len(shape) != len(declared):
+        raise RequestError(
+            f"Input '{name}' has rank {len(shape)}, and must have rank {len(declared)}: {expected}."
+        )
+    if any(isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)):
+        raise RequestError(f"Input '{name}' has shape {list(shape)}, and must have {expected}.")
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    try:
+        with np.lib.npyio.NpzFile(path) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error
+    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+        raise RequestError(
+            f"'{path}' is not an .npz file of plain arrays. Write it with "
+            f"numpy.savez(file, input_name=array). ({error})"
+        ) from error
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise RequestError(f"'{name}' is not a tensor, so an .npz file cannot hold it.")
+    # numpy.savez would take a tensor named "file" for its own argument.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)

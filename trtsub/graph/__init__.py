@@ -1,0 +1,1 @@
+"""Reads ONNX models, works out their types and sizes, and cuts them into pieces."""

@@ -1,0 +1,80 @@
+"""Reads a model, and moves its weights into the store."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from trtsub.errors import ModelError
+from trtsub.graph.weights import Weights
+
+# A path, an onnx.ModelProto, or an onnx_graphsurgeon.Graph.
+ModelLike = Any
+
+
+def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
+    """A copy of the model that refers to `weights`. The caller's object is left as it was."""
+    path = Path.cwd() / "model.onnx"
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        model = _read(path)
+    elif not isinstance(model, onnx.ModelProto):
+        model = _export(model)
+    if not model.graph.output or not model.opset_import:
+        raise ModelError("The model has no outputs or no opset: it is empty, or cut short.")
+
+    light = onnx.ModelProto(**_fields(model, but="graph"))
+    light.graph.CopyFrom(onnx.GraphProto(**_fields(model.graph, but="initializer")))
+    for tensor in _embedded_tensors(light):
+        tensor.CopyFrom(weights.store(tensor, path))
+    light.graph.initializer.extend(weights.store(each, path) for each in model.graph.initializer)
+    # Protobuf frees replaced data only along with its whole message.
+    return onnx.ModelProto.FromString(light.SerializeToString())
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    return ((attr.name, attr.g) for attr in node.attribute if attr.HasField("g"))
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"Cannot read the model '{path}': {error.strerror}.") from error
+    except DecodeError as error:
+        raise ModelError(f"'{path}' is not an ONNX model, or is cut short.") from error
+    if not model.HasField("graph"):
+        raise ModelError(f"'{path}' is not an ONNX model: it holds no graph.")
+    return model
+
+
+def _export(graph: Any) -> Any:
+    import onnx_graphsurgeon as gs
+
+    if not isinstance(graph, gs.Graph):
+        raise ModelError(
+            "A model is a path, an onnx.ModelProto or a graphsurgeon Graph, "
+            f"not {type(graph).__name__}."
+        )
+    try:
+        return gs.export_onnx(graph)
+    except Exception as error:
+        raise ModelError(f"The graphsurgeon Graph cannot be exported: {error}") from error
+
+
+def _fields(message: Any, but: str) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name != but}
+
+
+def _embedded_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The tensors in attributes and in control-flow bodies."""
+    pending = [*model.graph.node, *(node for each in model.functions for node in each.node)]
+    while pending:
+        node = pending.pop()
+        yield from (attr.t for attr in node.attribute if attr.HasField("t"))
+        for _, body in subgraphs(node):
+            yield from body.initializer
+            pending.extend(body.node)

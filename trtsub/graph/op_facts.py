@@ -1,0 +1,55 @@
+"""Facts about ONNX ops that their schemas do not state."""
+
+from trtsub.graph.index import Node, walk
+
+_RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()  # noqa: SIM905
+)
+
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+READS_SHAPE_ONLY = frozenset({"Shape", "Size"})
+
+# Ops whose output size depends on the values of a whole tensor.
+DATA_SIZED = frozenset(
+    {
+        "Compress",
+        "ImageDecoder",
+        "NonMaxSuppression",
+        "NonZero",
+        "StringNormalizer",
+        "StringSplit",
+        "Unique",
+    }
+)
+
+# The inputs whose values decide the shape of the output.
+_SIZE_INPUTS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
+    **dict.fromkeys(["AffineGrid", "CenterCropPad", "Expand", "OneHot", "Reshape"], (1,)),
+    **dict.fromkeys(["Split", "SplitToSequence", "Squeeze", "Tile", "TopK"], (1,)),
+    **dict.fromkeys(["Unsqueeze", "Upsample"], (1,)),
+    "Col2Im": (1, 2),
+    "DFT": (1, 2),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (2, 3),
+    "STFT": (1, 3),
+    "Slice": (1, 2, 3, 4),
+}
+
+
+def size_inputs(node: Node) -> tuple[str, ...]:
+    if node.qualified_op.startswith("Reduce") or (node.op == "Resize" and node.opset < 11):
+        positions: tuple[int, ...] = (1,)
+    else:
+        positions = _SIZE_INPUTS.get(node.qualified_op, ())
+    return tuple(filter(None, map(node.input, positions)))
+
+
+def is_random(node: Node) -> bool:
+    return any(
+        inner.op in _RANDOM or (inner.op == "Dropout" and inner.input(2)) for inner in walk([node])
+    )
