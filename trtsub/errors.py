@@ -32,6 +32,10 @@ class EngineError(Error):
     """An engine cannot be loaded, or cannot serve a request."""
 
 
+class FallbackWarning(UserWarning):
+    """Engines cannot run here, so their segments run on the CPU."""
+
+
 def listing(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
     shown = ", ".join(names[:most]) or "none"

@@ -24,7 +24,7 @@ class Port(BaseModel):
     shape: list[int | str | None] | None
 
 
-_CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
+CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
 
 
 class Signature:
@@ -56,7 +56,7 @@ class Signature:
                 f"The model has no input '{name}'.{suggestion(name, self._ports)} "
                 f"Its inputs are: {listing(self._ports)}."
             )
-        if port.dtype in _CONTAINERS:
+        if port.dtype in CONTAINERS:
             return value
         try:
             is_typed = hasattr(value, "dtype")

@@ -1,15 +1,13 @@
 """Writes a part of a graph as a standalone ONNX model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import onnx
 from onnx import helper
 
-from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
+from trtsub.graph.index import Graph, Node, free_tensors, live_nodes
+from trtsub.graph.opsets import in_one_opset, make_model
 from trtsub.graph.tensors import Tensor
-
-# From IR 4 on, an initializer need not be an input.
-_OLDEST_IR = 4
 
 
 def cut(
@@ -21,7 +19,8 @@ def cut(
     model's defaults become plain weights.
     """
     given = set(part.inputs)
-    nodes = [_leaving_alone(given, node) for node in live_nodes(part.nodes, part.outputs, given)]
+    live = live_nodes(_substituted(part.nodes), part.outputs, given)
+    nodes, opsets = in_one_opset(part, [_leaving_alone(given, node) for node in live])
     used = dict.fromkeys((*free_tensors(nodes), *part.outputs))
     inputs = [name for name in part.inputs if name in used]
     if overridable:
@@ -41,22 +40,15 @@ def cut(
         infos(part.outputs),
         [part.initializers[name] for name in used if part.is_constant(name)],
     )
-    return make_model(graph, opsets_of(nodes, part.opsets[""]))
+    return make_model(graph, opsets)
 
 
-def opsets_of(nodes: Sequence[Node], default: int) -> dict[str, int]:
-    opsets: dict[str, int] = {}
-    for node in walk(nodes):
-        opsets[node.domain] = max(node.opset, opsets.get(node.domain, 0))
-    return {"": default} | opsets
-
-
-def make_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
-    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    ir_version = max(_OLDEST_IR, helper.find_min_ir_version_for(imports, ignore_unknown=True))
-    return helper.make_model(
-        graph, opset_imports=imports, ir_version=ir_version, producer_name="trtsub"
-    )
+def _substituted(nodes: Iterable[Node]) -> list[Node]:
+    return [
+        each.with_bodies(lambda body: _substituted(body.nodes))
+        for node in nodes
+        for each in node.substitute or (node,)
+    ]
 
 
 def _leaving_alone(given: set[str], node: Node) -> Node:

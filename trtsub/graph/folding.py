@@ -1,29 +1,41 @@
-"""Replaces nodes whose small results are known with constants."""
+"""Replaces nodes whose small results are known with constants, and settled Ifs with a branch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.op_facts import QUANTIZERS
 
 
-def fold(graph: Graph, nodes: Sequence[Node], keep: Collection[str] = ()) -> list[Node]:
-    """The nodes that remain. Those that write a tensor in `keep` always do."""
+def fold(graph: Graph, nodes: Sequence[Node], keep: Callable[[str], bool]) -> list[Node]:
+    """The nodes that remain. A tensor that is to `keep` is still written by one of them."""
     remaining = []
     for node in nodes:
-        values = {name: graph.tensor(name).value for name in node.writes if name not in keep}
+        values = {name: graph.tensor(name).value for name in node.writes}
         known = {name: value for name, value in values.items() if value is not None}
-        if len(known) == len(node.writes) and not _carries_precision(graph, node):
+        if len(known) == len(values) and not _carries_precision(graph, node):
             for name, value in known.items():
-                graph.add_constant(name, value)
-        elif node.bodies:
-            bodies = {
-                key: live_nodes(fold(graph, body.nodes, body.outputs), body.outputs)
-                for key, body in node.bodies.items()
-            }
-            remaining.append(node.with_bodies(bodies))
+                held = f"{name}/value" if keep(name) else name
+                graph.add_constant(held, value)
+                if keep(name):
+                    remaining.append(_copy(node, held, name))
+        elif node.op == "If" and (condition := graph.tensor(node.inputs[0]).value) is not None:
+            taken = node.bodies["then_branch" if condition.all() else "else_branch"]
+            pairs = zip(taken.outputs, node.outputs, strict=True)
+            copies = [_copy(node, source, name) for source, name in pairs if name]
+            remaining += fold(graph, [*taken.nodes, *copies], keep)
         else:
-            remaining.append(node)
+            remaining.append(
+                node.with_bodies(
+                    lambda body: live_nodes(
+                        fold(graph, body.nodes, body.outputs.__contains__), body.outputs
+                    )
+                )
+            )
     return remaining
+
+
+def _copy(node: Node, source: str, name: str) -> Node:
+    return Node.make("Identity", [source], name, 13 if node.domain else node.opset)
 
 
 def _carries_precision(graph: Graph, node: Node) -> bool:

@@ -1,8 +1,8 @@
 """A read-only index of a model's protos. Tellers, converters and the partitioner work on it."""
 
-from collections import ChainMap, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,8 @@ class Node:
         self.writes = tuple(filter(None, self.outputs))
         # "Conv", or "com.microsoft::Gelu" outside the default domain.
         self.qualified_op = f"{self.domain}::{self.op}" if self.domain else self.op
+        # For an op that ONNX Runtime lacks: a converter's nodes, which run in its place.
+        self.substitute: tuple[Node, ...] = ()
 
     @staticmethod
     def of_proto(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> "Node":
@@ -70,8 +72,12 @@ class Node:
         present = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
         return self.qualified_op, self.opset, attrs, present
 
-    def with_bodies(self, nodes: Mapping[str, Sequence["Node"]]) -> "Node":
-        bodies = {key: replace(body, nodes=tuple(nodes[key])) for key, body in self.bodies.items()}
+    def with_bodies(self, change: Callable[["Body"], Iterable["Node"]]) -> "Node":
+        """This node, with each body's nodes replaced by what `change` makes of that body."""
+        if not self.bodies:
+            return self
+        nodes = {key: tuple(change(body)) for key, body in self.bodies.items()}
+        bodies = {key: replace(body, nodes=nodes[key]) for key, body in self.bodies.items()}
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)
         for key, graph in subgraphs(proto):
@@ -87,6 +93,11 @@ class Node:
         proto.input[:] = self.inputs if inputs is None else inputs
         proto.output[:] = self.outputs if outputs is None else outputs
         return Node(proto, self.opset, self.bodies)
+
+    @staticmethod
+    def make(op: str, inputs: Sequence[str], output: str, opset: int, **attrs: Any) -> "Node":
+        """A node with one output, which it is named after."""
+        return Node(helper.make_node(op, inputs, [output], f"{output}/{op}", **attrs), opset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +138,6 @@ class Graph:
     defaults: frozenset[str]
     tensors: dict[str, Tensor]
     weights: Weights
-    # Further nodes that compute a tensor: the stages that lowering took it through.
-    equivalents: ChainMap[str, tuple[Node, ...]] = field(default_factory=ChainMap)
 
     def tensor(self, name: str) -> Tensor:
         return self.tensors.get(name, _UNKNOWN)
@@ -142,10 +151,8 @@ class Graph:
 
     def producer(self, name: str, *ops: str) -> Node | None:
         """The node that writes a tensor. With `ops`, only if it is one of those."""
-        for node in (self._producers.get(name), *self.equivalents.get(name, ())):
-            if node is not None and (not ops or node.qualified_op in ops):
-                return node
-        return None
+        node = self._producers.get(name)
+        return node if node is not None and (not ops or node.qualified_op in ops) else None
 
     def readers(self, name: str) -> Sequence[Node]:
         return self._readers.get(name, ())
@@ -153,13 +160,7 @@ class Graph:
     def part(
         self, nodes: Iterable[Node], inputs: Iterable[str], outputs: Iterable[str]
     ) -> "Graph":
-        return replace(
-            self,
-            nodes=tuple(nodes),
-            inputs=tuple(inputs),
-            outputs=tuple(outputs),
-            equivalents=ChainMap(),
-        )
+        return replace(self, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs))
 
     def body(self, body: Body) -> "Graph":
         captured = (name for name in body.captures if not self.is_constant(name))

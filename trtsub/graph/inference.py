@@ -1,7 +1,7 @@
 """Carries types, shapes and small values through a graph."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from trtsub.graph.tensors import Tensor
 class Inference:
     """Records in `tensors` what holds for every request."""
 
-    def __init__(self, operators: Operators, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, operators: Operators, tensors: MutableMapping[str, Tensor]) -> None:
         self.operators = operators
         self.tensors = tensors
         # Why a node's outputs are unknown, by node name.
@@ -26,6 +26,9 @@ class Inference:
             self.tensors.update(zip(node.writes, self.outputs_of(node), strict=True))
 
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
+        if node.substitute:
+            self.run(node.substitute)
+            return [self.tensors[name] for name in node.writes]
         if node.qualified_op in CONTROL_FLOW:
             try:
                 outputs = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op](node)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import ChainMap, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -12,7 +12,7 @@ from trtsub.errors import ModelError, listing
 from trtsub.graph.index import Graph, Node, describe_initializer, free_tensors, live_nodes
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.tensors import Tensor
-from trtsub.graph.weights import Weights
+from trtsub.graph.weights import DRAFTS_FILE, Weights
 
 # Neither ONNX Runtime nor TensorRT reads anything older.
 _OLDEST_OPSET = 7
@@ -55,6 +55,22 @@ def index_model(model: onnx.ModelProto, weights: Weights) -> Graph:
     )
 
 
+def adopt(
+    graph: Graph,
+    fragment: onnx.GraphProto,
+    opsets: Mapping[str, int],
+    prefix: str,
+    keeps_name: Callable[[str], bool],
+) -> list[Node]:
+    """Indexes new nodes under names that start with `prefix`. Their constants join `graph`."""
+    flattener = _Flattener(graph.weights, prefix, keeps_name)
+    flattener.flatten(fragment, ChainMap(), is_body=False)
+    for name, proto in flattener.constants.items():
+        graph.initializers[name] = graph.weights.store(proto, file=DRAFTS_FILE)
+        graph.tensors[name] = describe_initializer(proto)
+    return _ordered([Node.of_proto(proto, opsets) for proto in fragment.node])
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -71,27 +87,31 @@ def _expanded_copy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 class _Names:
-    def __init__(self) -> None:
-        self.taken: set[str] = set()
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._taken: set[str] = set()
         self._counts: dict[str, int] = defaultdict(int)
 
     def unique(self, wanted: str) -> str:
-        name = wanted
-        while name in self.taken:
+        name = wanted = self._prefix + wanted
+        while name in self._taken:
             self._counts[wanted] += 1
             name = f"{wanted}_{self._counts[wanted]}"
-        self.taken.add(name)
+        self._taken.add(name)
         return name
 
 
 class _Flattener:
     """Gives all scopes one namespace, and collects their constants."""
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(
+        self, weights: Weights, prefix: str = "", keeps_name: Callable[[str], bool] | None = None
+    ) -> None:
+        self._keeps_name = keeps_name
         self.constants: dict[str, onnx.TensorProto] = {}
         self._weights = weights
-        self._tensor_names = _Names()
-        self._node_names = _Names()
+        self._tensor_names = _Names(prefix)
+        self._node_names = _Names(prefix)
 
     def flatten(self, graph: onnx.GraphProto, outer: ChainMap[str, str], is_body: bool) -> None:
         held = [*graph.initializer, *map(self._dense, graph.sparse_initializer)]
@@ -124,7 +144,12 @@ class _Flattener:
             if name in scope:
                 raise ModelError(f"Tensor '{name}' is written twice.")
             scope[name] = None
-        return {name: self._tensor_names.unique(name) for name in scope}
+        return {
+            name: name
+            if self._keeps_name and self._keeps_name(name)
+            else self._tensor_names.unique(name)
+            for name in scope
+        }
 
     def _own_outputs(
         self, body: onnx.GraphProto, nodes: list[onnx.NodeProto]
@@ -163,14 +188,7 @@ class _Flattener:
 
 def _ordered(nodes: Sequence[Node]) -> list[Node]:
     """The valid order that is closest to the file's."""
-    nodes = [
-        node.with_bodies(
-            {key: live_nodes(_ordered(b.nodes), b.outputs) for key, b in node.bodies.items()}
-        )
-        if node.bodies
-        else node
-        for node in nodes
-    ]
+    nodes = [n.with_bodies(lambda b: live_nodes(_ordered(b.nodes), b.outputs)) for n in nodes]
     writer = {name: index for index, node in enumerate(nodes) for name in node.writes}
     followers = defaultdict(list)
     waiting = [0] * len(nodes)

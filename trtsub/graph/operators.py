@@ -10,9 +10,9 @@ import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
 from trtsub.cpu import Cpu, complaint
-from trtsub.graph.cutting import make_model
 from trtsub.graph.index import Node
 from trtsub.graph.op_facts import size_inputs
+from trtsub.graph.opsets import make_model, schema_of
 from trtsub.graph.tensors import Tensor, dtype_name
 
 _MOST_TRIAL_BYTES = 256 << 20
@@ -20,12 +20,6 @@ _MOST_TRIAL_BYTES = 256 << 20
 
 class OperatorError(Exception):
     """The node is invalid for these inputs, or nothing here knows it."""
-
-
-def schema_of(node: Node) -> defs.OpSchema | None:
-    if not defs.has(node.op, node.opset, node.domain):
-        return None
-    return defs.get_schema(node.op, node.opset, node.domain)
 
 
 class Operators:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.graph.data_sizes import DataSizes, bound_of_op, size_sources
-from trtsub.graph.index import Graph, Node, describe_initializer
+from trtsub.graph.index import Body, Graph, Node, describe_initializer
 from trtsub.graph.inference import Inference
 from trtsub.graph.input_ranges import Range, pinned_by_samples
 from trtsub.graph.op_facts import DATA_SIZED, size_inputs
@@ -121,6 +121,16 @@ class _Probe(Inference):
             return super().either(one, other)
         pick = min if self._point == _MIN else max
         return Tensor(one.dtype, tuple(map(pick, one.dims, other.dims)))
+
+    def _body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
+        ranged = []
+        for name, tensor in zip(body.inputs, inputs, strict=True):
+            if given := self._sizes.shapes.get(name):
+                tensor = Tensor(tensor.dtype, given.points[self._point])
+            elif not tensor.sized:
+                self.causes[name] = f"'{name}' changes shape from turn to turn; give its shapes"
+            ranged.append(tensor)
+        return super()._body(body, ranged)
 
     def _by_trial(self, node: Node) -> Sequence[Tensor] | None:
         """Runs an op that ONNX has no shape rule for, unless data decides its size."""

@@ -1,0 +1,181 @@
+"""What the compiler and the runtime ask of a backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from trtsub.errors import EngineError
+
+# The min, opt and max of a shape, or of a shape tensor's values.
+Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a backend is known to refuse, before its parser is asked."""
+
+    dtypes: frozenset[str]
+    # The types that may enter and leave an engine.
+    boundary_dtypes: frozenset[str]
+    max_rank: int
+    max_spatial_dims: int
+    # Whether Q/DQ must be symmetric, and uint8 be cast as soon as it enters.
+    signed_only: bool
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Round figures for estimating whether an engine pays, relative to ONNX Runtime on a CPU."""
+
+    speedup: float
+    launch_seconds: float
+    transfer_bytes_per_second: float
+    # Whether the CPU is free while an engine runs.
+    asynchronous: bool
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    target: tuple[str, ...] = ()
+    workspace: int | None = None
+    optimization_level: int | None = None
+    precision: str = "fp32"
+    plugin_libraries: tuple[str, ...] = ()
+    # Where the builder may keep measurements from one compile to the next.
+    cache_dir: Path | None = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Everything about a builder that decides what its plans can run on."""
+
+    backend: str
+    version: str
+    target: tuple[str, ...]
+    # The TensorRT release whose ops it has, for rules that depend on one.
+    generation: int
+    runs_here: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    model: bytes
+    # The folder of the model's external data.
+    folder: Path
+    shapes: Mapping[str, Points]
+    values: Mapping[str, Points]
+    # Where to write the plan. With none, the model is only parsed.
+    plan: Path | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`failure` is empty on success. `refused` gives the parser's reason for each node it names."""
+
+    failure: str = ""
+    parsed: bool = True
+    refused: dict[str, str] = field(default_factory=dict)
+    # The inputs whose values decide shapes.
+    shape_inputs: tuple[str, ...] = ()
+
+
+class Builder(Protocol):
+    """Lives in the worker process."""
+
+    def identity(self) -> Identity: ...
+
+    def supports(self, op: str) -> bool: ...
+
+    def attempt(self, job: Job) -> Outcome: ...
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a step uses its engine."""
+
+    inputs: tuple[str, ...]
+    # The dtype of each output.
+    outputs: Mapping[str, str]
+    # The outputs that the CPU reads, and those among them that outlive the request.
+    for_host: frozenset[str]
+    for_caller: frozenset[str]
+
+
+class Runner(Protocol):
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        """Each value is a NumPy array, or something that `Lane.to_host` turns into one."""
+
+
+class Lane(Protocol):
+    """What one request at a time needs for itself: a stream, buffers and contexts."""
+
+    def runner(self, engine: Any, wiring: Wiring) -> Runner: ...
+
+    def to_host(self, value: Any) -> Any: ...
+
+    def wait(self) -> None:
+        """Returns when all the work that was started has finished."""
+
+    def close(self) -> None: ...
+
+    def __enter__(self) -> None:
+        """Makes the device usable from this thread."""
+
+    def __exit__(self, *error: object) -> None: ...
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    device: int = 0
+    driver: str = "cuda-bindings"
+    threads: int = 0
+    plugin_libraries: tuple[str, ...] = ()
+    cache_dir: Path | None = None
+
+
+class Runtime(Protocol):
+    """One device. Each failure is an EngineError."""
+
+    @property
+    def description(self) -> str: ...
+
+    def load(self, plan: bytes) -> Any: ...
+
+    def lane(self) -> Lane: ...
+
+    def close(self) -> None: ...
+
+
+class DeviceFault(EngineError):
+    """Work that had been started went wrong, so no result of this request can be trusted."""
+
+
+class NoDevice(Exception):
+    """This machine has nothing to run the backend's engines on."""
+
+
+class Backend(Protocol):
+    """Cheap to make. Its library is loaded only by `builder` and `runtime`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def provider(self) -> str:
+        """What ONNX Runtime calls it."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def costs(self) -> Costs: ...
+
+    @property
+    def how_to_install(self) -> str: ...
+
+    def installed(self) -> bool: ...
+
+    def builder(self, settings: BuildSettings) -> Builder: ...
+
+    def runtime(self, settings: RunSettings) -> Runtime: ...

@@ -1,0 +1,129 @@
+"""Parses ONNX and builds plans, with NVIDIA's parser and builder."""
+
+import re
+from typing import Any
+
+from trtsub.backends.protocol import BuildSettings, Identity, Job, NoDevice, Outcome
+from trtsub.backends.tensorrt.device import open_device
+from trtsub.backends.tensorrt.library import Library
+from trtsub.errors import CompileError, OptionError
+from trtsub.store import Store
+
+# TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
+_RTX_GENERATION = 10
+
+
+class TensorRTBuilder:
+    def __init__(self, name: str, library: Library, settings: BuildSettings) -> None:
+        self._name, self._library, self._settings = name, library, settings
+        self._trt = library.trt
+        try:
+            self._gpu: str | None = open_device("cuda-bindings", 0).capability
+        except NoDevice as absent:
+            self._gpu = None
+            if not library.is_rtx:
+                raise CompileError(f"Standard TensorRT builds only on a GPU: {absent}.") from None
+        self._target = self._checked_target()
+        library.load_plugins(settings.plugin_libraries)
+        self._builder = self._trt.Builder(library.logger)
+        self._asked = self._open_parser()
+
+    def identity(self) -> Identity:
+        version = self._trt.__version__
+        generation = _RTX_GENERATION if self._library.is_rtx else int(version.split(".")[0])
+        runs_here = self._gpu in self._target
+        return Identity(self._name, version, self._target, generation, runs_here)
+
+    def supports(self, op: str) -> bool:
+        return bool(self._asked[1].supports_operator(op))
+
+    def attempt(self, job: Job) -> Outcome:
+        self._library.errors.clear()
+        network, parser = self._open_parser()
+        if not parser.parse(job.model, str(job.folder / "model.onnx")):
+            errors = [parser.get_error(index) for index in range(parser.num_errors)]
+            refused = {error.node_name(): _tidy(error.desc()) for error in reversed(errors)}
+            first = _tidy(errors[0].desc() if errors else self._library.complaint())
+            return Outcome(first, parsed=False, refused=dict(reversed(refused.items())))
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        shape_inputs = tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor)
+        for name in shape_inputs:
+            if name not in job.values:
+                return Outcome(
+                    f"the values of '{name}' decide a shape, and have no range; "
+                    "give samples, or shape_values for that tensor",
+                    parsed=False,
+                )
+        if job.plan is None:
+            return Outcome(shape_inputs=shape_inputs)
+        config = self._config()
+        profile = self._builder.create_optimization_profile()
+        for tensor in inputs:
+            if tensor.is_shape_tensor:
+                profile.set_shape_input(tensor.name, *map(list, job.values[tensor.name]))
+            elif -1 in tuple(tensor.shape):
+                profile.set_shape(tensor.name, *job.shapes[tensor.name])
+        accepted = bool(profile) and config.add_optimization_profile(profile) >= 0
+        plan = self._build(network, config) if accepted else None
+        if plan is None:
+            return Outcome(_tidy(self._library.complaint()))
+        job.plan.write_bytes(plan)
+        return Outcome(shape_inputs=shape_inputs)
+
+    def _open_parser(self) -> tuple[Any, Any]:
+        strongly_typed = 1 << int(self._trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        network = self._builder.create_network(strongly_typed)
+        return network, self._trt.OnnxParser(network, self._library.logger)
+
+    def _checked_target(self) -> tuple[str, ...]:
+        asked = self._settings.target
+        if not self._library.is_rtx:
+            if asked and asked != (self._gpu,):
+                raise OptionError(f"Standard TensorRT builds only for this GPU, {self._gpu}.")
+            return (str(self._gpu),)
+        members = self._trt.ComputeCapability.__members__
+        known = [name.lower() for name in members if name.startswith("SM")]
+        if not asked:
+            # With no target given, RTX leaves Turing out.
+            return (self._gpu,) if self._gpu else tuple(name for name in known if name != "sm75")
+        if asked != (self._gpu,) and (unknown := [name for name in asked if name not in known]):
+            raise OptionError(f"Unknown target '{unknown[0]}'. Choose from: {', '.join(known)}.")
+        return asked
+
+    def _config(self) -> Any:
+        trt, settings = self._trt, self._settings
+        config = self._builder.create_builder_config()
+        if settings.precision != "tf32":
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if settings.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)
+        if settings.optimization_level is not None:
+            config.builder_optimization_level = settings.optimization_level
+        if self._library.is_rtx and (settings.target or self._gpu):
+            names = ["CURRENT"] if self._target == (self._gpu,) else self._target
+            config.num_compute_capabilities = len(names)
+            for index, name in enumerate(names):
+                capability = getattr(trt.ComputeCapability, name.upper())
+                self._library.check(config.set_compute_capability(capability, index), "set target")
+        return config
+
+    def _build(self, network: Any, config: Any) -> Any:
+        # A timing cache does nothing for RTX, and makes it look for a GPU.
+        if self._library.is_rtx or self._settings.cache_dir is None:
+            return self._builder.build_serialized_network(network, config)
+        store, key = Store(self._settings.cache_dir), Store.key("timings", self.identity())
+        timings = config.create_timing_cache(store.read(key) or b"")
+        if timings is None or not config.set_timing_cache(timings, False):
+            timings = config.create_timing_cache(b"")
+            config.set_timing_cache(timings, False)
+        plan = self._builder.build_serialized_network(network, config)
+        if plan is not None:
+            store.write(key, bytes(timings.serialize()))
+        return plan
+
+
+def _tidy(message: str) -> str:
+    """TensorRT's message, without the places in its own source, and of a readable length."""
+    message = re.sub(r"\[\w+\.cpp:[^\]]*\] |\bIn \w+ at \S+:\d+|Error Code:? \d+: ", "", message)
+    message = " ".join(message.split()).rstrip(".")
+    return message if len(message) <= 400 else f"{message[:300]} ... {message[-95:]}"

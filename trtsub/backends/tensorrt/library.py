@@ -1,0 +1,77 @@
+"""The TensorRT module, with the one logger that a process may have."""
+
+import ctypes
+import importlib
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from trtsub.errors import EngineError
+
+# Logged beside every real error on a machine without a GPU.
+_NOISE = ("driver version is insufficient", "Unable to determine GPU memory")
+
+
+@dataclass(frozen=True)
+class Library:
+    trt: Any
+    logger: Any
+    errors: deque[str]
+
+    @property
+    def is_rtx(self) -> bool:
+        return hasattr(self.trt, "ComputeCapability")
+
+    def complaint(self) -> str:
+        """What TensorRT logged since this was last asked."""
+        logged = []
+        try:
+            while True:
+                logged.append(" ".join(self.errors.popleft().split()))
+        except IndexError:
+            real = [line for line in logged if not any(noise in line for noise in _NOISE)]
+        return " ".join(dict.fromkeys(real or logged)) or "TensorRT gave no reason."
+
+    def check(self, result: Any, action: str) -> Any:
+        """TensorRT reports most failures as None or False, with the reason in its log."""
+        if result is None or result is False:
+            raise EngineError(f"TensorRT failed to {action}: {self.complaint()}")
+        return result
+
+    def load_plugins(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            try:
+                # Older plugins register themselves as they load. Newer ones wait to be asked.
+                library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+            except OSError as error:
+                raise EngineError(f"Cannot load the plugin library '{path}': {error}") from error
+            if hasattr(library, "setLoggerFinder"):
+                self.trt.get_plugin_registry().load_library(path)
+
+
+@cache
+def load_library(module: str) -> Library:
+    try:
+        return wrap_library(importlib.import_module(module))
+    except (ImportError, OSError) as error:
+        raise EngineError(f"{module} is installed, but does not load: {error}") from error
+
+
+def wrap_library(trt: Any) -> Library:
+    errors: deque[str] = deque(maxlen=32)
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                errors.append(message)
+
+    logger = Logger()
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        # Standard TensorRT implements a few ONNX ops, such as RoiAlign, in its own plugins.
+        trt.init_libnvinfer_plugins(logger, "")
+    return Library(trt, logger, errors)

@@ -1,0 +1,129 @@
+"""What manifest.json holds. Add only fields that have defaults: old bundles must still open."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from trtsub.backends.protocol import Points
+from trtsub.feeds import Port
+
+FORMAT = 1
+MANIFEST_FILE = "manifest.json"
+REFERENCE_FILE = "model.onnx"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class NodeEntry(_Record):
+    name: str
+    op: str
+    # Why it is on the CPU. None in an engine.
+    reason: str | None
+    flops: int
+    converters: list[str] = []
+    precision: str | None = None
+
+
+class TensorEntry(_Record):
+    """A tensor that enters or leaves a segment. `bytes` is its size at the opt shapes."""
+
+    dtype: str
+    bytes: int | None
+    shape: Points | None = None
+
+
+class GivenRange(_Record):
+    name: str
+    kind: Literal["shape", "values"]
+    points: list[list[int | float]]
+    source: str
+
+
+class EngineEntry(_Record):
+    """The engine's own inputs, with their ranges. The original nodes may read more."""
+
+    shapes: dict[str, Points]
+    values: dict[str, Points] = {}
+
+
+class ControlFlow(_Record):
+    """An If, Loop or Scan that the runtime drives. An omitted input or output is ""."""
+
+    op: Literal["If", "Loop", "Scan"]
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, int | list[int]] = {}
+
+
+class SegmentEntry(_Record):
+    name: str
+    kind: Literal["engine", "cpu"]
+    inputs: list[str]
+    outputs: list[str]
+    nodes: list[NodeEntry]
+    # The model's defaults that it reads, which a request may override.
+    defaults: list[str] = []
+    source: str | None = None
+    plan: str | None = None
+    original: str | None = None
+    engine: EngineEntry | None = None
+    control_flow: ControlFlow | None = None
+    bodies: dict[str, "ProgramEntry"] = {}
+
+
+class ProgramEntry(_Record):
+    inputs: list[str]
+    outputs: list[str]
+    segments: list[SegmentEntry]
+
+    def walk(self) -> Iterator[SegmentEntry]:
+        """Each segment, followed by those in its bodies."""
+        for segment in self.segments:
+            yield segment
+            for body in segment.bodies.values():
+                yield from body.walk()
+
+
+class BuildEntry(_Record):
+    backend: str
+    version: str
+    target: list[str]
+    precision: str
+    workspace: int | None = None
+    optimization_level: int | None = None
+
+
+class Metadata(_Record):
+    """The fields of ONNX Runtime's ModelMetadata."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = {}
+
+
+class Manifest(_Record):
+    trtsub_format: int
+    build: BuildEntry
+    inputs: list[Port]
+    outputs: list[Port]
+    defaults: list[Port] = []
+    metadata: Metadata = Metadata()
+    program: ProgramEntry
+    tensors: dict[str, TensorEntry]
+    ranges: list[GivenRange] = []
+    # The outputs and inner tensors, among `tensors`, that depend on a random op.
+    random: list[str] = []
+    # How offload="profitable" judged the engines.
+    placement: Literal["all", "estimated", "measured"] = "all"
+    # For each converter whose rewrite is not exact, how it differs.
+    inexact: dict[str, str] = {}
+    warnings: list[str] = []
+    # The SHA-256 of every other file.
+    files: dict[str, str] = {}

@@ -1,0 +1,104 @@
+"""Opens a bundle, and checks it before anything in it is used."""
+
+import hashlib
+import json
+import mmap
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from trtsub.bundle.consistency import find_inconsistency
+from trtsub.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
+from trtsub.errors import BundleError
+
+PathLike = str | os.PathLike[str]
+_ATTEMPTS = 3
+
+
+class Bundle:
+    """Holds its files open, so that a compile may replace the folder under a live session."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            self.manifest = read_manifest(self.path)
+            try:
+                self._files = {name: self._open(name) for name in self.manifest.files}
+                return
+            except BundleError:
+                # Unless a compile swapped the folder while it was being read, it is damaged.
+                if not attempts_left or read_manifest(self.path) == self.manifest:
+                    raise
+
+    @property
+    def weights(self) -> dict[str, mmap.mmap]:
+        return {name: data for name, data in self._files.items() if name.endswith(".bin")}
+
+    def read(self, name: str) -> bytes:
+        data = self._files[name][:]
+        self.release_pages()
+        return data
+
+    def release_pages(self) -> None:
+        """What has been read is held elsewhere now. The pages come back if they are needed."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            for data in self._files.values():
+                data.madvise(mmap.MADV_DONTNEED)
+
+    def _open(self, name: str) -> mmap.mmap:
+        path = self.path / name
+        about = f"The bundle '{self.path}' is damaged: '{name}'"
+        try:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name]:
+                    raise BundleError(f"{about} does not match its checksum.")
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise BundleError(f"{about} cannot be read ({error}).") from error
+
+
+def is_bundle(path: Path) -> bool:
+    try:
+        return "trtsub_format" in _read_json(path)
+    except BundleError:
+        return False
+
+
+def read_manifest(folder: Path) -> Manifest:
+    fields = _read_json(folder)
+    version = fields.get("trtsub_format")
+    if not isinstance(version, int) or version < 1:
+        raise BundleError(f"'{folder}' is not a bundle: its {MANIFEST_FILE} is not trtsub's.")
+    if version > FORMAT:
+        raise BundleError(
+            f"The bundle '{folder}' has format {version}, and this trtsub reads up to {FORMAT}. "
+            "Upgrade trtsub."
+        )
+    about = f"The bundle '{folder}' is damaged: {MANIFEST_FILE}"
+    try:
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BundleError(f"{about} is invalid at {where}: {first['msg']}.") from error
+    if fault := find_inconsistency(manifest):
+        raise BundleError(f"{about} {fault}.")
+    return manifest
+
+
+def _read_json(folder: Path) -> dict[str, object]:
+    if not folder.is_dir():
+        why = "it is a file, and a bundle is a folder" if folder.exists() else "it does not exist"
+        raise BundleError(f"'{folder}' is not a bundle: {why}. `trtsub compile` makes one.")
+    try:
+        fields = json.loads((folder / MANIFEST_FILE).read_bytes())
+    except OSError as error:
+        raise BundleError(
+            f"'{folder}' is not a bundle: {MANIFEST_FILE} cannot be read ({error.strerror})."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise BundleError(
+            f"The bundle '{folder}' is damaged: {MANIFEST_FILE} is not JSON ({error})."
+        ) from error
+    return fields if isinstance(fields, dict) else {}

@@ -1,0 +1,81 @@
+"""Brings nodes that were written for different opsets into one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+import onnx
+from onnx import defs, helper, version_converter
+
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.normalize import adopt
+from trtsub.graph.op_facts import CONTROL_FLOW
+
+# From IR 4 on, an initializer need not be an input.
+_OLDEST_IR = 4
+
+
+class OpsetError(Exception):
+    """A node has no equal in the opset that its neighbours need."""
+
+
+def schema_of(node: Node) -> defs.OpSchema | None:
+    return _schema(node.op, node.opset, node.domain)
+
+
+@cache
+def _schema(op: str, opset: int, domain: str) -> defs.OpSchema | None:
+    return defs.get_schema(op, opset, domain) if defs.has(op, opset, domain) else None
+
+
+def make_model(graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    ir_version = max(_OLDEST_IR, helper.find_min_ir_version_for(imports, ignore_unknown=True))
+    return helper.make_model(
+        graph, opset_imports=imports, ir_version=ir_version, producer_name="trtsub"
+    )
+
+
+def in_one_opset(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Node], dict[str, int]]:
+    """The nodes in the model's own opset, or in the oldest after it that has all of them."""
+    opsets = {"": graph.opsets[""]}
+    for node in walk(nodes):
+        current = opsets.setdefault(node.domain, node.opset)
+        if node.opset > current:
+            schema = schema_of(node)
+            opsets[node.domain] = max(current, schema.since_version if schema else node.opset)
+    return _raised(graph, nodes, opsets[""]), opsets
+
+
+def _raised(graph: Graph, nodes: Iterable[Node], opset: int) -> list[Node]:
+    raised = []
+    for node in nodes:
+        newest = None if node.domain or node.opset >= opset else _schema(node.op, opset, "")
+        if node.op in CONTROL_FLOW:
+            raised.append(node.with_bodies(lambda body: _raised(graph, body.nodes, opset)))
+        elif newest is None or newest.since_version <= node.opset:
+            raised.append(node)
+        else:
+            raised += _converted(graph, node, opset)
+    return raised
+
+
+def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:
+    def infos(names: Iterable[str]) -> list[onnx.ValueInfoProto]:
+        return [helper.make_value_info(name, graph.tensor(name).to_type()) for name in names]
+
+    alone = helper.make_graph([node.proto], "node", infos(node.reads), infos(node.writes))
+    try:
+        model = version_converter.convert_version(make_model(alone, {"": node.opset}), opset)
+    except Exception as error:
+        raise OpsetError(f"{node.op} '{node.name}' cannot be raised to opset {opset}") from error
+    del model.graph.input[:], model.graph.output[:]
+    for proto in model.graph.node:
+        proto.name = ""
+    prefix = f"{node.name}/opset{opset}/"
+    nodes = adopt(graph, model.graph, {"": opset}, prefix, node.writes.__contains__)
+    # The backend names the nodes that it refuses, so the one that does the work keeps its name.
+    for each in nodes:
+        if each.op == node.op:
+            each.name = each.proto.name = node.name
+            break
+    return nodes

@@ -1,0 +1,1 @@
+"""Runs bundles. It imports nothing of the compiler, nor onnx."""

@@ -1,0 +1,76 @@
+"""Turns a bundle's manifest into steps."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trtsub.backends.protocol import Wiring
+from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
+from trtsub.bundle.reading import Bundle
+from trtsub.cpu import Cpu, complaint
+from trtsub.errors import BundleError
+from trtsub.runtime.control_flow import ControlFlowStep
+from trtsub.runtime.fallbacks import Fallbacks
+from trtsub.runtime.program import Program, Step
+from trtsub.runtime.steps import CpuStep, EngineStep
+
+
+class Assembly:
+    """Opens the CPU segments. The engine steps start without engines, and open no fallback."""
+
+    def __init__(self, bundle: Bundle, cpu: Cpu, fallbacks: Fallbacks) -> None:
+        entry = bundle.manifest.program
+        self._bundle, self._fallbacks = bundle, fallbacks
+        self._cpu = replace(cpu, spin=len(list(entry.walk())) == 1)
+        self.slots: dict[str, int] = {}
+        self.steps: dict[str, Step] = {}
+        self.engine_steps: list[EngineStep] = []
+        # What opens only when it is first needed.
+        self.standby: list[CpuStep] = []
+        self.program = self._program(entry)
+
+    def _program(self, entry: ProgramEntry) -> Program:
+        for name in (*entry.inputs, *(n for segment in entry.segments for n in segment.outputs)):
+            self.slots.setdefault(name, len(self.slots))
+        host = {*entry.outputs}
+        for segment in entry.segments:
+            if segment.engine:
+                host.update(segment.engine.values)
+            else:
+                host.update(segment.control_flow.inputs if segment.control_flow else segment.inputs)
+        kept = {*entry.outputs}
+        steps = [self._step(segment, host, kept) for segment in entry.segments]
+        self.steps.update({step.segment.name: step for step in steps})
+        return Program(entry, steps, self.slots)
+
+    def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
+        cpu = CpuStep(segment, self.slots, partial(self._open, segment))
+        if segment.control_flow:
+            self.standby.append(cpu)
+            bodies = {key: self._program(body) for key, body in segment.bodies.items()}
+            return ControlFlowStep(cpu, bodies, self.slots)
+        if segment.engine is None:
+            cpu.open()
+            return cpu
+        self.standby.append(cpu)
+        tensors = self._bundle.manifest.tensors
+        wiring = Wiring(
+            inputs=tuple(segment.engine.shapes),
+            outputs={name: tensors[name].dtype for name in segment.outputs},
+            for_host=frozenset(host.intersection(segment.outputs)),
+            for_caller=frozenset(kept.intersection(segment.outputs)),
+        )
+        self.engine_steps.append(EngineStep(segment, self.slots, wiring, cpu, self._fallbacks))
+        return self.engine_steps[-1]
+
+    def _open(self, segment: SegmentEntry) -> Any:
+        model = self._bundle.read(str(segment.original or segment.source))
+        try:
+            return self._cpu.open(model, self._bundle.weights)
+        except Exception as error:
+            raise BundleError(
+                f"ONNX Runtime cannot open {segment.name} of '{self._bundle.path}': "
+                f"{complaint(error)} If the model has custom ops, name their op_libraries."
+            ) from error
+        finally:
+            self._bundle.release_pages()

@@ -1,0 +1,72 @@
+"""Loads a bundle's plans onto the device, or says why its engines will not run."""
+
+import warnings
+from collections.abc import Sequence
+
+from trtsub.backends import BACKENDS
+from trtsub.backends.protocol import NoDevice, RunSettings, Runtime
+from trtsub.bundle.reading import Bundle
+from trtsub.errors import BundleError, EngineError, FallbackWarning
+from trtsub.runtime.executor import Executor
+from trtsub.runtime.fallbacks import LOAD_FAILED, Fallbacks
+from trtsub.runtime.steps import EngineStep
+
+
+def open_runtime(bundle: Bundle, settings: RunSettings, policy: str) -> Runtime | None:
+    name = bundle.manifest.build.backend
+    if name not in BACKENDS:
+        raise BundleError(f"The bundle '{bundle.path}' needs the unknown backend '{name}'.")
+    try:
+        return BACKENDS[name].runtime(settings)
+    except NoDevice as absent:
+        problem = f"The {name} engines of '{bundle.path}' cannot run here: {absent}"
+        if policy == "error":
+            raise EngineError(f"{problem}, and fallback is 'error'.") from None
+        if policy == "warn":
+            message = f"{problem}. Their segments will run on the CPU, with ONNX Runtime."
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+        return None
+
+
+def load_plans(bundle: Bundle, runtime: Runtime, steps: Sequence[EngineStep]) -> dict[str, str]:
+    """Gives each step its engine. Returns the error of each segment whose plan does not load."""
+    failures = {}
+    for step in steps:
+        try:
+            step.engine = runtime.load(bundle.read(str(step.segment.plan)))
+        except EngineError as error:
+            failures[step.segment.name] = str(error)
+    return failures
+
+
+def create_runners(executor: Executor, steps: Sequence[EngineStep]) -> dict[str, str]:
+    """Creating a context can take seconds, so it is done before the first request."""
+    failures = {}
+    with executor.on_device:
+        for step in steps:
+            try:
+                if step.engine is not None:
+                    step.runner(executor)
+            except EngineError as error:
+                failures[step.segment.name] = str(error)
+    return failures
+
+
+def settle_failures(
+    bundle: Bundle,
+    runtime: Runtime,
+    steps: Sequence[EngineStep],
+    failures: dict[str, str],
+    fallbacks: Fallbacks,
+) -> None:
+    if len(failures) == len(steps):
+        build = bundle.manifest.build
+        raise EngineError(
+            f"No plan of '{bundle.path}' loads on {runtime.description}. They were built with "
+            f"{build.backend} {build.version} for {', '.join(build.target)}. Run `trtsub rebuild` "
+            f"on the bundle to make plans for this machine. {next(iter(failures.values()))}"
+        )
+    for step in steps:
+        if step.segment.name in failures:
+            step.engine, step.absence = None, LOAD_FAILED
+            fallbacks.allow(step.segment.name, LOAD_FAILED, failures[step.segment.name])

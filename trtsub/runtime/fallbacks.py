@@ -1,0 +1,56 @@
+"""What happens when an engine cannot serve: the policy, the log, and the shapes that missed."""
+
+import logging
+import threading
+from collections import Counter, defaultdict
+from typing import Any
+
+from trtsub.errors import EngineError
+
+POLICIES = ("warn", "error", "silent")
+
+NO_DEVICE = "no_device"
+OUT_OF_RANGE = "out_of_range"
+OVERRIDDEN = "overridden_default"
+LOAD_FAILED = "load_failed"
+RUN_FAILED = "run_failed"
+CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED
+
+_MOST_MISSES = 64
+_log = logging.getLogger("trtsub")
+
+
+class Refused(EngineError):
+    """A fallback that the caller has forbidden, as opposed to a fault to recover from."""
+
+
+class Fallbacks:
+    def __init__(self, policy: str) -> None:
+        self.policy = policy
+        self._lock = threading.Lock()
+        self._logged: set[tuple[str, str]] = set()
+        self._misses: dict[str, Counter[tuple[str, str, tuple[int, ...]]]] = defaultdict(Counter)
+
+    def allow(self, segment: str, cause: str, detail: str) -> None:
+        """Raises if the policy forbids the CPU. Otherwise logs each segment and cause once."""
+        detail = detail.rstrip(".")
+        if self.policy == "error":
+            raise Refused(f"{segment} cannot serve, and fallback is 'error': {detail}.")
+        with self._lock:
+            is_new = (segment, cause) not in self._logged
+            self._logged.add((segment, cause))
+        if is_new and self.policy == "warn":
+            _log.warning("%s falls back to the CPU: %s. stats() counts repeats.", segment, detail)
+
+    def record_miss(self, segment: str, name: str, kind: str, seen: tuple[int, ...]) -> None:
+        with self._lock:
+            misses = self._misses[segment]
+            if len(misses) < _MOST_MISSES or (name, kind, seen) in misses:
+                misses[name, kind, seen] += 1
+
+    def misses(self, segment: str) -> list[dict[str, Any]]:
+        with self._lock:
+            return [
+                {"input": name, kind: list(seen), "count": count}
+                for (name, kind, seen), count in self._misses[segment].most_common()
+            ]

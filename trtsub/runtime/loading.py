@@ -1,0 +1,42 @@
+"""`trtsub.load`."""
+
+from collections.abc import Iterable
+
+from trtsub.backends.protocol import RunSettings
+from trtsub.backends.tensorrt.device import DRIVERS
+from trtsub.bundle.reading import Bundle, PathLike
+from trtsub.cpu import Cpu
+from trtsub.errors import choose
+from trtsub.runtime.fallbacks import POLICIES
+from trtsub.runtime.session import Session
+from trtsub.settings import cache_folder, library_paths, whole_number
+
+
+def load(
+    bundle: PathLike,
+    *,
+    fallback: str = "warn",
+    device: int = 0,
+    driver: str = "cuda-bindings",
+    threads: int = 0,
+    concurrency: int = 4,
+    op_libraries: Iterable[PathLike] = (),
+    plugin_libraries: Iterable[PathLike] = (),
+    cache_dir: PathLike | bool | None = None,
+) -> Session:
+    """Opens a bundle. A plan is native code: load only bundles that you trust.
+
+    When an engine cannot serve, `fallback` chooses the CPU with a warning ("warn"), the CPU
+    without one ("silent"), or an EngineError ("error").
+    """
+    settings = RunSettings(
+        device=whole_number("device", device, least=0),
+        driver=choose("driver", driver, DRIVERS),
+        threads=whole_number("threads", threads, least=0),
+        plugin_libraries=library_paths("plugin_libraries", plugin_libraries),
+        cache_dir=cache_folder(cache_dir),
+    )
+    cpu = Cpu(settings.threads, library_paths("op_libraries", op_libraries))
+    policy = choose("fallback", fallback, POLICIES)
+    most = whole_number("concurrency", concurrency, least=1)
+    return Session(Bundle(bundle), cpu, settings, policy, most)

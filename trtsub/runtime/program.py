@@ -1,0 +1,43 @@
+"""A list of steps, with every tensor's name resolved to a slot."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
+from trtsub.runtime.executor import Executor
+from trtsub.runtime.steps import Slots
+
+
+class Step(Protocol):
+    segment: SegmentEntry
+
+    def run(self, values: list[Any], executor: Executor) -> None: ...
+
+
+class Program:
+    def __init__(self, entry: ProgramEntry, steps: Sequence[Step], slots: Slots) -> None:
+        self._inputs = [slots[name] for name in entry.inputs]
+        self._outputs = [slots[name] for name in entry.outputs]
+        own = {name for step in steps for name in step.segment.outputs} - {*entry.outputs}
+        last_reader = {name: step for step in steps for name in step.segment.inputs if name in own}
+        self._steps = [
+            (step, [slots[n] for n in step.segment.inputs if last_reader.get(n) is step])
+            for step in steps
+        ]
+
+    def run(self, inputs: Sequence[Any], values: list[Any], executor: Executor) -> list[Any]:
+        """The outputs, on the host. The device is idle afterwards, so its buffers can be reused."""
+        for slot, value in zip(self._inputs, inputs, strict=True):
+            values[slot] = value
+        observer = executor.observer
+        for step, spent in self._steps:
+            if observer is None:
+                step.run(values, executor)
+            else:
+                observer.run(step, values, executor)
+            for slot in spent:
+                values[slot] = None
+        to_host = executor.to_host
+        outputs = [to_host(values[slot]) for slot in self._outputs]
+        executor.wait()
+        return outputs

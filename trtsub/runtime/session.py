@@ -1,0 +1,191 @@
+"""A loaded bundle, which answers requests as an ONNX Runtime session does."""
+
+import contextlib
+import copy
+import os
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from trtsub.backends import BACKENDS
+from trtsub.backends.protocol import RunSettings, Runtime
+from trtsub.bundle.manifest import Metadata
+from trtsub.bundle.reading import Bundle
+from trtsub.cpu import Cpu
+from trtsub.errors import EngineError, RequestError, listing, suggestion
+from trtsub.feeds import Port, Signature
+from trtsub.runtime import engines
+from trtsub.runtime.assembly import Assembly
+from trtsub.runtime.executor import Executor, Pool, Served
+from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
+
+
+class Session:
+    """Made by `trtsub.load`. Any number of threads may call it at once."""
+
+    def __init__(
+        self, bundle: Bundle, cpu: Cpu, settings: RunSettings, fallback: str, concurrency: int
+    ) -> None:
+        self._manifest = manifest = bundle.manifest
+        self._signature = Signature(manifest.inputs, manifest.defaults)
+        self._positions = {name: index for index, name in enumerate(manifest.program.outputs)}
+        self._echoed = [i for i, name in enumerate(manifest.program.outputs) if self._is_input(name)]
+        self._fallbacks = Fallbacks(fallback)
+        self._assembly: Assembly | None = Assembly(bundle, cpu, self._fallbacks)
+        steps = self._assembly.engine_steps
+        runtime = engines.open_runtime(bundle, settings, fallback) if steps else None
+        self._runtime = runtime
+        self._pool = Pool(lambda: Executor(runtime.lane() if runtime else None), concurrency)
+        self._pid = os.getpid()
+        self._release = weakref.finalize(self, _release, self._pool, runtime, self._pid)
+        # At exit, a daemon thread may be inside a request that will never return.
+        self._release.atexit = False
+        if runtime is not None:
+            try:
+                failures = engines.load_plans(bundle, runtime, steps)
+                executor = self._pool.take()
+                try:
+                    failures |= engines.create_runners(executor, steps)
+                finally:
+                    self._pool.give_back(executor)
+                engines.settle_failures(bundle, runtime, steps, failures, self._fallbacks)
+            except BaseException:
+                self.close()
+                raise
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them. They belong to the caller."""
+        return self._request(output_names, input_feed, None)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """For each segment, how many runs its engine and the CPU served, and why."""
+        counts: Counter[Served] = Counter()
+        for executor in list(self._pool.made):
+            counts.update(dict.copy(executor.counts))
+        stats = {}
+        for segment in self._manifest.program.walk():
+            name = segment.name
+            causes = {cause: counts[name, cause] for cause in CAUSES if counts[name, cause]}
+            stats[name] = {
+                "kind": segment.kind,
+                "engine_runs": counts[name, "engine"],
+                "cpu_runs": counts[name, "cpu"] + sum(causes.values()),
+                "fallbacks": causes,
+                "missed": self._fallbacks.misses(name),
+            }
+        return stats
+
+    def get_inputs(self) -> list[Port]:
+        return copy.deepcopy(self._manifest.inputs)
+
+    def get_outputs(self) -> list[Port]:
+        return copy.deepcopy(self._manifest.outputs)
+
+    def get_overridable_initializers(self) -> list[Port]:
+        return copy.deepcopy(self._manifest.defaults)
+
+    def get_modelmeta(self) -> Metadata:
+        return copy.deepcopy(self._manifest.metadata)
+
+    def get_providers(self) -> list[str]:
+        """ONNX Runtime's names for what runs here. The backend is listed only if it does."""
+        backend = [BACKENDS[self._manifest.build.backend].provider] if self._runtime else []
+        return [*backend, "CPUExecutionProvider"]
+
+    def close(self) -> None:
+        """Waits for the requests in flight, then frees everything."""
+        if os.getpid() == self._pid:
+            self._release()
+            self._assembly = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _request(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], observer: Any
+    ) -> list[Any]:
+        positions = self._find(output_names) if output_names else None
+        feed = self._signature.check(input_feed)
+        executor = self._take()
+        try:
+            executor.observer = observer
+            outputs = self._answer(feed, executor)
+            counts = executor.counts
+            for served in executor.trail:
+                counts[served] += 1
+        finally:
+            executor.overrides, executor.observer = {}, None
+            self._pool.give_back(executor)
+        for position in self._echoed:
+            outputs[position] = copy.deepcopy(outputs[position])
+        return outputs if positions is None else [outputs[position] for position in positions]
+
+    def _take(self) -> Executor:
+        if os.getpid() != self._pid:
+            raise RequestError(
+                "This session was loaded before the process forked, and neither CUDA nor thread "
+                "pools survive that. Start workers with 'spawn', or load the bundle after the fork."
+            )
+        return self._pool.take()
+
+    def _answer(self, feed: Mapping[str, Any], executor: Executor) -> list[Any]:
+        if self._manifest.defaults:
+            executor.overrides = {n: value for n, value in feed.items() if not self._is_input(n)}
+        try:
+            with executor.on_device:
+                return self._run_program(feed, executor)
+        except Refused:
+            raise
+        except EngineError as fault:
+            # It surfaced after the engines were started, so any of them may be at fault.
+            started = listing(dict.fromkeys(n for n, how in executor.trail if how == "engine"))
+            self._fallbacks.allow(f"The request to {started}", RUN_FAILED, str(fault))
+        executor.engines_off = True
+        try:
+            return self._run_program(feed, executor)
+        finally:
+            executor.engines_off = False
+
+    def _run_program(self, feed: Mapping[str, Any], executor: Executor) -> list[Any]:
+        assembly = self._assembly
+        assert assembly is not None
+        executor.trail.clear()
+        inputs = [feed.get(name) for name in self._manifest.program.inputs]
+        try:
+            return assembly.program.run(inputs, [None] * len(assembly.slots), executor)
+        except BaseException:
+            # The next request must not find this one's copies still under way.
+            with contextlib.suppress(EngineError):
+                executor.wait()
+            raise
+
+    def _is_input(self, name: str) -> bool:
+        return name in self._manifest.program.inputs
+
+    def _find(self, output_names: Sequence[str]) -> list[int]:
+        if isinstance(output_names, str):
+            raise RequestError(f"output_names is a list or None. Write ['{output_names}'].")
+        for name in output_names:
+            if name not in self._positions:
+                raise RequestError(
+                    f"The model has no output '{name}'.{suggestion(name, self._positions)} "
+                    f"Its outputs are: {listing(self._positions)}."
+                )
+        return [self._positions[name] for name in output_names]
+
+
+def _release(pool: Pool, runtime: Runtime | None, pid: int) -> None:
+    if os.getpid() == pid:
+        for executor in pool.drain():
+            executor.close()
+        if runtime is not None:
+            runtime.close()

@@ -1,0 +1,56 @@
+"""Reads the kinds of option that both `compile` and `load` take."""
+
+import operator
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from trtsub.errors import OptionError
+
+
+def whole_number(option: str, value: Any, least: int, most: int | None = None) -> int:
+    bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+    refusal = OptionError(f"{option} must be a whole number, {bounds}. Got {value!r}.")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise refusal from None
+    if number < least or (most is not None and number > most):
+        raise refusal
+    return number
+
+
+def positive_number(option: str, value: Any) -> float:
+    try:
+        if 0 < float(value) < float("inf"):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise OptionError(f"{option} must be a number above 0. Got {value!r}.")
+
+
+def many(value: Any) -> tuple[Any, ...]:
+    """A list of things, of which one alone is as good."""
+    if value is None:
+        return ()
+    is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
+    return (value,) if is_one else tuple(value)
+
+
+def library_paths(option: str, value: Any) -> tuple[str, ...]:
+    paths = [Path(path).expanduser().absolute() for path in many(value)]
+    for path in paths:
+        if not path.is_file():
+            raise OptionError(f"{option} names '{path}', which is no file.")
+    return tuple(map(str, paths))
+
+
+def cache_folder(cache_dir: Any) -> Path | None:
+    if cache_dir is False:
+        return None
+    if cache_dir is None or cache_dir is True:
+        return platformdirs.user_cache_path("trtsub", appauthor=False)
+    return Path(cache_dir).expanduser().absolute()

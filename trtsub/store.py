@@ -1,0 +1,88 @@
+"""A bounded folder of cached files, which processes share and any of them may die in."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+MOST_BYTES = 8 << 30
+_DIGEST_BYTES = 32
+_ENTRY, _PARTIAL = ".entry", ".partial"
+_ABANDONED_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Store:
+    """An entry is its checksum, then its data. Whatever goes wrong with one counts as a miss."""
+
+    folder: Path
+    most_bytes: int = MOST_BYTES
+
+    @staticmethod
+    def key(*parts: object) -> str:
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def read(self, key: str) -> bytes | None:
+        path = self.folder / f"{key}{_ENTRY}"
+        try:
+            with path.open("rb") as entry:
+                digest, data = entry.read(_DIGEST_BYTES), entry.read()
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return data if _digest(key, data) == digest else None
+
+    def write(self, key: str, data: bytes) -> None:
+        if len(data) > self.most_bytes:
+            return
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            handle, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
+            try:
+                with os.fdopen(handle, "wb") as out:
+                    out.write(_digest(key, data))
+                    out.write(data)
+                Path(partial).replace(self.folder / f"{key}{_ENTRY}")
+            finally:
+                Path(partial).unlink(missing_ok=True)
+
+    def entries(self) -> dict[Path, os.stat_result]:
+        return self._files(_ENTRY)
+
+    def trim(self) -> None:
+        """Drops the entries that were used longest ago, until the rest fit."""
+        total = 0
+        for path, status in sorted(self.entries().items(), key=lambda item: -item[1].st_mtime):
+            total += status.st_size
+            if total > self.most_bytes:
+                _remove(path)
+        for path, status in self._files(_PARTIAL).items():
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                _remove(path)
+
+    def clear(self) -> None:
+        Store(self.folder, 0).trim()
+
+    def _files(self, suffix: str) -> dict[Path, os.stat_result]:
+        found = {}
+        # Only names that this class gives: the folder may hold the user's own files too.
+        pattern = "[0-9a-f]" * 2 * _DIGEST_BYTES if suffix == _ENTRY else "tmp*"
+        for path in self.folder.glob(pattern + suffix):
+            with contextlib.suppress(OSError):
+                found[path] = path.stat()
+        return found
+
+
+def _digest(key: str, data: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
