@@ -73,7 +73,9 @@ def picture(name, height, width, rows=slice(None), columns=slice(None)):
     from skimage import color, data, transform
 
     pixels = getattr(data, name)()[rows, columns]
-    pixels = transform.resize(pixels if pixels.ndim == 3 else color.gray2rgb(pixels), (height, width))
+    pixels = transform.resize(
+        pixels if pixels.ndim == 3 else color.gray2rgb(pixels), (height, width)
+    )
     return ((pixels - _MEAN) / _DEVIATION).transpose(2, 0, 1)[None].astype(np.float32, order="C")
 
 

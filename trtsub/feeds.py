@@ -77,7 +77,9 @@ def _check_shape(name: str, shape: tuple[int, ...], declared: Sequence[Any]) -> 
         raise RequestError(
             f"Input '{name}' has rank {len(shape)}, and must have rank {len(declared)}: {expected}."
         )
-    if any(isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)):
+    if any(
+        isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)
+    ):
         raise RequestError(f"Input '{name}' has shape {list(shape)}, and must have {expected}.")
 
 

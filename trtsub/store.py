@@ -2,11 +2,13 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 MOST_BYTES = 8 << 30
 _DIGEST_BYTES = 32
@@ -26,29 +28,37 @@ class Store:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def read(self, key: str) -> bytes | None:
-        path = self.folder / f"{key}{_ENTRY}"
-        try:
-            with path.open("rb") as entry:
-                digest, data = entry.read(_DIGEST_BYTES), entry.read()
-        except OSError:
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return data if _digest(key, data) == digest else None
+        data = io.BytesIO()
+        return data.getvalue() if self.read_into(key, data) else None
 
     def write(self, key: str, data: bytes) -> None:
-        if len(data) > self.most_bytes:
-            return
+        self.write_from(key, io.BytesIO(data))
+
+    def read_into(self, key: str, out: BinaryIO) -> bool:
+        """Unless it returns True, what `out` received is worthless."""
+        path = self.folder / f"{key}{_ENTRY}"
+        try:
+            entry = path.open("rb")
+        except OSError:
+            return False
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        with entry:
+            return entry.read(_DIGEST_BYTES) == _copy(key, entry, out)
+
+    def write_from(self, key: str, source: BinaryIO) -> None:
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            handle, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
+            handle, name = tempfile.mkstemp(_PARTIAL, dir=self.folder)
             try:
                 with os.fdopen(handle, "wb") as out:
-                    out.write(_digest(key, data))
-                    out.write(data)
-                Path(partial).replace(self.folder / f"{key}{_ENTRY}")
+                    out.seek(_DIGEST_BYTES)
+                    digest = _copy(key, source, out)
+                    out.seek(0)
+                    out.write(digest)
+                Path(name).replace(self.folder / f"{key}{_ENTRY}")
             finally:
-                Path(partial).unlink(missing_ok=True)
+                Path(name).unlink(missing_ok=True)
 
     def entries(self) -> dict[Path, os.stat_result]:
         return self._files(_ENTRY)
@@ -77,9 +87,11 @@ class Store:
         return found
 
 
-def _digest(key: str, data: bytes) -> bytes:
+def _copy(key: str, source: BinaryIO, out: BinaryIO) -> bytes:
     digest = hashlib.sha256(key.encode())
-    digest.update(data)
+    while chunk := source.read(1 << 20):
+        digest.update(chunk)
+        out.write(chunk)
     return digest.digest()
 
 

@@ -78,6 +78,8 @@ class Outcome:
     refused: dict[str, str] = field(default_factory=dict)
     # The inputs whose values decide shapes.
     shape_inputs: tuple[str, ...] = ()
+    # Whether the same job might succeed another time, so that the failure must not be cached.
+    may_pass: bool = False
 
 
 class Builder(Protocol):

@@ -47,6 +47,8 @@ class EngineEntry(_Record):
 
     shapes: dict[str, Points]
     values: dict[str, Points] = {}
+    # The failure that made it an engine apart from the one before.
+    split_cause: str | None = None
 
 
 class ControlFlow(_Record):

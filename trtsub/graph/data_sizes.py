@@ -65,7 +65,9 @@ def size_sources(graph: Graph) -> dict[str, tuple[str, ...]]:
 
 
 def _holds_sizes(tensor: Tensor) -> bool:
-    return tensor.dtype in ("int32", "int64") and tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
+    return (
+        tensor.dtype in ("int32", "int64") and tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
+    )
 
 
 @dataclass
@@ -119,7 +121,10 @@ def _with_headroom(found: Range, where: Sequence[bool]) -> Range:
     low, typical, high = found.points
     return Range(
         (
-            tuple(math.ceil(n / HEADROOM) if on and n > 0 else n for n, on in zip(low, where, strict=True)),
+            tuple(
+                math.ceil(n / HEADROOM) if on and n > 0 else n
+                for n, on in zip(low, where, strict=True)
+            ),
             typical,
             tuple(n * HEADROOM if on and n > 0 else n for n, on in zip(high, where, strict=True)),
         ),

@@ -66,6 +66,11 @@ class Node:
         }
 
     @cached_property
+    def annotations(self) -> dict[str, str]:
+        """Its metadata_props."""
+        return {entry.key: entry.value for entry in self.proto.metadata_props}
+
+    @cached_property
     def kind(self) -> tuple[Any, ...]:
         """Equal for nodes that compute the same function of their inputs."""
         attrs = b"".join(attr.SerializeToString() for attr in self.proto.attribute)
@@ -157,9 +162,7 @@ class Graph:
     def readers(self, name: str) -> Sequence[Node]:
         return self._readers.get(name, ())
 
-    def part(
-        self, nodes: Iterable[Node], inputs: Iterable[str], outputs: Iterable[str]
-    ) -> "Graph":
+    def part(self, nodes: Iterable[Node], inputs: Iterable[str], outputs: Iterable[str]) -> "Graph":
         return replace(self, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs))
 
     def body(self, body: Body) -> "Graph":
@@ -169,6 +172,13 @@ class Graph:
     def add_constant(self, name: str, array: Array) -> None:
         self.initializers[name] = self.weights.draft(name, array)
         self.tensors[name] = Tensor.of_array(array)
+
+    def position(self, node: Node) -> int:
+        return self._positions[node]
+
+    @cached_property
+    def _positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
 
     @cached_property
     def _producers(self) -> dict[str, Node]:

@@ -117,7 +117,8 @@ class Inference:
         """Whether only the trip count ends the loop."""
         body = loop.bodies["body"]
         passed_on = any(
-            node.op == "Identity" and (node.inputs, node.outputs) == (body.inputs[1:2], body.outputs[:1])
+            node.op == "Identity"
+            and (node.inputs, node.outputs) == (body.inputs[1:2], body.outputs[:1])
             for node in body.nodes
         )
         conditions = [loop.input(1), "" if passed_on else body.outputs[0]]

@@ -42,7 +42,9 @@ def read_ranges(option: str, given: Mapping[str, Any] | None, graph: Graph) -> d
                 f"{suggestion(name, graph.inputs)} The inputs are: {listing(graph.inputs)}."
             )
         tensor = graph.tensor(name)
-        points = _points(f"{option} of '{name}'", value, tensor if option == "shape_values" else None)
+        points = _points(
+            f"{option} of '{name}'", value, tensor if option == "shape_values" else None
+        )
         if option == "shapes":
             _check_shape(name, points, tensor)
         ranges[name] = Range(points, option)

@@ -28,8 +28,10 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
 
     light = onnx.ModelProto(**_fields(model, but="graph"))
     light.graph.CopyFrom(onnx.GraphProto(**_fields(model.graph, but="initializer")))
-    for tensor in _embedded_tensors(light):
-        tensor.CopyFrom(weights.store(tensor, path))
+    for node in _all_nodes(light):
+        for tensor in _embedded_tensors(node):
+            tensor.CopyFrom(weights.store(tensor, path))
+        _move_annotations(node)
     light.graph.initializer.extend(weights.store(each, path) for each in model.graph.initializer)
     # Protobuf frees replaced data only along with its whole message.
     return onnx.ModelProto.FromString(light.SerializeToString())
@@ -69,12 +71,27 @@ def _fields(message: Any, but: str) -> dict[str, Any]:
     return {field.name: value for field, value in message.ListFields() if field.name != but}
 
 
-def _embedded_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """The tensors in attributes and in control-flow bodies."""
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     pending = [*model.graph.node, *(node for each in model.functions for node in each.node)]
     while pending:
         node = pending.pop()
-        yield from (attr.t for attr in node.attribute if attr.HasField("t"))
+        yield node
         for _, body in subgraphs(node):
-            yield from body.initializer
             pending.extend(body.node)
+
+
+def _embedded_tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+    for attr in node.attribute:
+        is_external = attr.t.data_location == onnx.TensorProto.EXTERNAL
+        if attr.HasField("t") and (node.op_type == "Constant" or is_external):
+            yield attr.t
+        yield from attr.g.initializer
+
+
+def _move_annotations(node: onnx.NodeProto) -> None:
+    """Paddle writes these as attributes, which no op has, so ONNX Runtime would refuse them."""
+    for attr in [attr for attr in node.attribute if attr.name in ("skip_quant", "op_namescope")]:
+        value = onnx.helper.get_attribute_value(attr)
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        node.metadata_props.add(key=attr.name, value=text)
+        node.attribute.remove(attr)

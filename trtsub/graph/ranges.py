@@ -41,7 +41,9 @@ class Ranges:
 
     def values(self, name: str) -> Points | None:
         tensors = [probe.get(name, Tensor()) for probe in self.probes]
-        if any(t.value is None or not t.dtype.startswith("int") or t.value.ndim > 1 for t in tensors):
+        if any(
+            t.value is None or not t.dtype.startswith("int") or t.value.ndim > 1 for t in tensors
+        ):
             return None
         return _span([tuple(np.ravel(t.value).tolist()) for t in tensors])  # type: ignore[arg-type]
 

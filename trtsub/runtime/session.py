@@ -30,7 +30,9 @@ class Session:
         self._manifest = manifest = bundle.manifest
         self._signature = Signature(manifest.inputs, manifest.defaults)
         self._positions = {name: index for index, name in enumerate(manifest.program.outputs)}
-        self._echoed = [i for i, name in enumerate(manifest.program.outputs) if self._is_input(name)]
+        self._echoed = [
+            i for i, name in enumerate(manifest.program.outputs) if self._is_input(name)
+        ]
         self._fallbacks = Fallbacks(fallback)
         self._assembly: Assembly | None = Assembly(bundle, cpu, self._fallbacks)
         steps = self._assembly.engine_steps

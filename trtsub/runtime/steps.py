@@ -17,7 +17,9 @@ Slots = Mapping[str, int]
 
 
 class CpuStep:
-    def __init__(self, segment: SegmentEntry, slots: Slots, open_session: Callable[[], Any]) -> None:
+    def __init__(
+        self, segment: SegmentEntry, slots: Slots, open_session: Callable[[], Any]
+    ) -> None:
         self.segment = segment
         self._open_session = open_session
         self._session: Any = None
@@ -59,7 +61,12 @@ class CpuStep:
 
 class EngineStep:
     def __init__(
-        self, segment: SegmentEntry, slots: Slots, wiring: Wiring, cpu: CpuStep, fallbacks: Fallbacks
+        self,
+        segment: SegmentEntry,
+        slots: Slots,
+        wiring: Wiring,
+        cpu: CpuStep,
+        fallbacks: Fallbacks,
     ) -> None:
         assert segment.engine is not None
         self.segment, self.cpu = segment, cpu
@@ -70,7 +77,9 @@ class EngineStep:
         self._inputs = [slots[name] for name in wiring.inputs]
         self._outputs = [slots[name] for name in wiring.outputs]
         self._shapes = list(segment.engine.shapes.items())
-        self._sizes = [(name, slots[name], points) for name, points in segment.engine.values.items()]
+        self._sizes = [
+            (name, slots[name], points) for name, points in segment.engine.values.items()
+        ]
         self._fitted: list[tuple[int, ...]] | None = None
         self._served = segment.name, "engine"
 

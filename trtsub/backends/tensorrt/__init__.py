@@ -46,7 +46,12 @@ class TensorRT:
         return TensorRTRuntime(load_library(self.module), device, settings)
 
 
-STANDARD = TensorRT("tensorrt", "tensorrt", "TensorrtExecutionProvider", "Install trtsub's `tensorrt` extra.")
+STANDARD = TensorRT(
+    "tensorrt", "tensorrt", "TensorrtExecutionProvider", "Install trtsub's `tensorrt` extra."
+)
 RTX = TensorRT(
-    "tensorrt-rtx", "tensorrt_rtx", "NvTensorRTRTXExecutionProvider", "Install tensorrt-rtx, which needs x86-64 Linux or Windows."
+    "tensorrt-rtx",
+    "tensorrt_rtx",
+    "NvTensorRTRTXExecutionProvider",
+    "Install tensorrt-rtx, which needs x86-64 Linux or Windows.",
 )

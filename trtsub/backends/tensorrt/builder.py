@@ -11,6 +11,7 @@ from trtsub.store import Store
 
 # TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
 _RTX_GENERATION = 10
+_SHORT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|insufficient memory", re.IGNORECASE)
 
 
 class TensorRTBuilder:
@@ -66,7 +67,8 @@ class TensorRTBuilder:
         accepted = bool(profile) and config.add_optimization_profile(profile) >= 0
         plan = self._build(network, config) if accepted else None
         if plan is None:
-            return Outcome(_tidy(self._library.complaint()))
+            complaint = self._library.complaint()
+            return Outcome(_tidy(complaint), may_pass=bool(_SHORT_OF_MEMORY.search(complaint)))
         job.plan.write_bytes(plan)
         return Outcome(shape_inputs=shape_inputs)
 

@@ -90,7 +90,9 @@ class EngineRunner:
         try:
             missing = context.infer_shapes()
         except RuntimeError as error:
-            raise EngineError(f"TensorRT refuses the shapes: {self._library.complaint()}") from error
+            raise EngineError(
+                f"TensorRT refuses the shapes: {self._library.complaint()}"
+            ) from error
         if missing:
             raise EngineError(f"TensorRT lacks the shape of {listing(missing)}.")
         for binding in self._outputs:

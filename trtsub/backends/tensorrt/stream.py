@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.protocol import DeviceFault
 from trtsub.backends.tensorrt.buffers import Buffer, DeviceTensor
 from trtsub.backends.tensorrt.device import Device
 from trtsub.errors import EngineError
-from trtsub.backends.protocol import DeviceFault
 
 
 class Stream:

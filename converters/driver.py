@@ -1,0 +1,107 @@
+"""Runs a converter on a node, and turns what it made into indexed, typed nodes."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trtsub.converters.base import Converter, Decline
+from trtsub.converters.surgery import VIEW
+from trtsub.graph.folding import fold
+from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
+from trtsub.graph.inference import Inference
+from trtsub.graph.normalize import adopt
+from trtsub.graph.operators import Operators
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`nodes` is empty if the converter declined or failed, and `excuse` then says why."""
+
+    nodes: tuple[Node, ...] = ()
+    claimed: tuple[Node, ...] = ()
+    excuse: str = ""
+
+
+class Driver:
+    def __init__(self, converters: Sequence[Converter], operators: Operators) -> None:
+        self._converters, self._operators = converters, operators
+        self._by_op: dict[str, list[Converter]] = {}
+        self._done: dict[tuple[int, str], Conversion | None] = {}
+        # A converter that breaks costs its node at most, but must not go unnoticed.
+        self.warnings: dict[str, str] = {}
+
+    def converters_for(self, node: Node) -> Sequence[Converter]:
+        if node.qualified_op not in self._by_op:
+            names = {node.op, node.qualified_op, "*"}
+            self._by_op[node.qualified_op] = [
+                each for each in self._converters if not names.isdisjoint(_as_list(each.ops))
+            ]
+        return self._by_op[node.qualified_op]
+
+    def apply(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+        """None if the converter leaves the node alone. New tensors join `graph`'s tables."""
+        key, label = (id(converter), node.name), type(converter).__name__
+        if key not in self._done:
+            try:
+                self._done[key] = self._convert(converter, node, graph)
+            except Decline as reason:
+                self._done[key] = Conversion(excuse=f"{label} declines it: {reason}")
+            except Exception as error:
+                what = f"{type(error).__name__}: {error}"
+                self.warnings.setdefault(label, f"{label} failed on node '{node.name}': {what}")
+                self._done[key] = Conversion(excuse=f"{label} failed on it: {what}")
+        return self._done[key]
+
+    def _convert(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+        claim = converter.claim(node, graph)
+        if claim is None:
+            return None
+        claimed = sorted(set(claim) - {node}, key=graph.position)
+        fragment, opset = converter._rewrite(node, claimed, graph)
+
+        def is_result(name: str) -> bool:
+            return name in node.writes or name.partition(VIEW)[0] in node.writes
+
+        # The node's own outputs keep what was known of them.
+        found: dict[str, Any] = {}
+        scratch = replace(graph, tensors=ChainMap(found, graph.tensors))  # type: ignore[arg-type]
+        prefix = f"{node.name}/{type(converter).__name__}/"
+        opsets = {**graph.opsets, "": opset}
+        nodes = adopt(scratch, fragment, opsets, prefix, lambda n: n in node.writes or VIEW in n)
+        inference = Inference(self._operators, scratch.tensors)
+        inference.run(nodes)
+        _check(node, nodes, inference, graph)
+        nodes = fold(scratch, nodes, is_result)
+        graph.tensors.update({name: t for name, t in found.items() if name not in node.writes})
+        results = [name for each in nodes for name in each.writes if is_result(name)]
+        live = live_nodes([*claimed, *nodes], results)
+        allowed = free_tensors([*claimed, node])
+        for name in free_tensors(live):
+            if name not in allowed and not graph.is_constant(name):
+                raise ValueError(f"its nodes read '{name}', which the claimed nodes do not")
+        return Conversion(live, tuple(claimed))
+
+
+def without_repeats(nodes: Iterable[Node], written: frozenset[str] = frozenset()) -> list[Node]:
+    """The nodes, less each one whose results an earlier one has written already."""
+    kept, seen = [], set(written)
+    for node in nodes:
+        if not seen.issuperset(node.writes):
+            kept.append(node.with_bodies(lambda b: without_repeats(b.nodes, frozenset(seen))))
+            seen.update(node.writes)
+    return kept
+
+
+def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:
+    for each in walk(nodes):
+        if each.name in inference.failures and not each.domain:
+            raise ValueError(f"its {each.op} is invalid: {inference.failures[each.name]}")
+    for name in node.writes:
+        before, after = graph.tensor(name).dtype, inference.tensors[name].dtype
+        if before and after and before != after:
+            raise TypeError(f"its result for '{name}' is {after}, and must be {before}")
+
+
+def _as_list(ops: Iterable[str]) -> Iterable[str]:
+    return [ops] if isinstance(ops, str) else ops

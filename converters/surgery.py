@@ -1,0 +1,145 @@
+"""Hands a few nodes to graphsurgeon, and reads back what a converter added.
+
+Its own import and export cannot read external data, and corrupt some types.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+from onnx import helper, numpy_helper
+from onnx_graphsurgeon.ir.tensor import LazyValues
+
+from trtsub.graph.index import Graph, Node
+from trtsub.graph.tensors import onnx_dtype
+
+# A tensor with this in its name is another form of the tensor named before it. Its writer and
+# its readers each may compute it, and a segment keeps only the first that does.
+VIEW = "/as:"
+
+
+class _Stored(LazyValues):  # type: ignore[misc]
+    def __init__(self, source: Graph, name: str) -> None:
+        self._source, self._name = source, name
+        self.shape, self.dtype = source.tensor(name).shape, np.dtype(source.tensor(name).dtype)
+
+    @cached_property
+    def array(self) -> Any:
+        array: Any = self._source.constant(self._name)
+        array.flags.writeable = False
+        return array
+
+    def load(self) -> Any:
+        return self.array
+
+
+class Rewrite(gs.Graph):  # type: ignore[misc]
+    """A graphsurgeon Graph, with a short way to add a node."""
+
+    def __init__(self, nodes: Sequence[Node], source: Graph, opset: int) -> None:
+        super().__init__(opset=opset)
+        self._source = source
+        self._given: dict[str, Any] = {}
+        self._stored: dict[str, _Stored] = {}
+        self._count = len(nodes)
+        self._outputs = nodes[-1].outputs
+        # The opset that the node being converted is written in.
+        self.source_opset = nodes[-1].opset
+        for node in nodes:
+            inputs, outputs = (list(map(self._tensor, n)) for n in (node.inputs, node.outputs))
+            self.nodes.append(
+                gs.Node(node.op, node.name, dict(node.attrs), inputs, outputs, node.domain or None)
+            )
+
+    def op(self, op: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> Any:
+        """Adds a node, and returns its output, or a list of them.
+
+        An input is a tensor, a NumPy value, a Python int or list of ints (as int64), or None
+        to omit it. An attribute that is None is left out.
+        """
+        results = [gs.Variable(f"{op}_{len(self.nodes)}_{n}") for n in range(outputs)]
+        given = {key: value for key, value in attrs.items() if value is not None}
+        tensors = list(map(_as_tensor, inputs))
+        self.nodes.append(gs.Node(op, attrs=given, inputs=tensors, outputs=results))
+        return results[0] if outputs == 1 else results
+
+    def cast(self, tensor: Any, dtype: Any) -> Any:
+        if isinstance(tensor, gs.Constant):
+            return tensor if tensor.dtype == dtype else _as_tensor(tensor.values.astype(dtype))
+        if tensor.dtype is not None and tensor.dtype == dtype:
+            return tensor
+        return self.op("Cast", tensor, to=onnx_dtype(np.dtype(dtype).name))
+
+    def export(self, results: Any) -> onnx.GraphProto:
+        results = list(results) if isinstance(results, list | tuple) else [results]
+        results += [None] * (len(self._outputs) - len(results))
+        names = {id(tensor): name for name, tensor in self._given.items() if self._is_intact(name)}
+        for name, result in zip(self._outputs, results, strict=True):
+            if name and result is None:
+                raise ValueError(f"it returned nothing for the output '{name}'")
+            if name:
+                result = _as_tensor(result)
+                if id(result) in names or not result.inputs or VIEW in result.name:
+                    result = self.op("Identity", result)
+                names[id(result)] = name
+        fragment = onnx.GraphProto()
+
+        def name_of(tensor: Any) -> str:
+            if id(tensor) not in names and not tensor.is_empty():
+                is_view = VIEW in tensor.name and tensor.name not in self._given
+                name = names[id(tensor)] = tensor.name if is_view else f"trtsub_{len(names)}"
+                if isinstance(tensor, gs.Constant):
+                    fragment.initializer.append(numpy_helper.from_array(tensor.values, name))
+            return names.get(id(tensor), "")
+
+        for node in self.nodes[self._count :]:
+            inputs, outputs = list(map(name_of, node.inputs)), list(map(name_of, node.outputs))
+            attrs = {key: _attribute(value) for key, value in node.attrs.items()}
+            while inputs and not inputs[-1]:
+                inputs.pop()
+            fragment.node.append(
+                helper.make_node(node.op, inputs, outputs, domain=node.domain, **attrs)
+            )
+        return fragment
+
+    def _is_intact(self, name: str) -> bool:
+        return name not in self._stored or self._given[name].values is self._stored[name].array
+
+    def _tensor(self, name: str) -> Any:
+        if not name:
+            return gs.Variable.empty()
+        if name not in self._given:
+            tensor = self._source.tensor(name)
+            if self._source.is_constant(name):
+                self._stored[name] = _Stored(self._source, name)
+                self._given[name] = gs.Constant(name, self._stored[name])
+            else:
+                dtype = None if tensor.container or not tensor.dtype else np.dtype(tensor.dtype)
+                self._given[name] = gs.Variable(name, dtype, tensor.shape)
+        return self._given[name]
+
+
+def optional(tensors: Sequence[Any], position: int) -> Any:
+    """A node's input or output, or None if it is omitted."""
+    return tensors[position] if position < len(tensors) and tensors[position].name else None
+
+
+def _as_tensor(value: Any) -> Any:
+    if value is None:
+        return gs.Variable.empty()
+    if isinstance(value, gs.Tensor):
+        return value
+    if not isinstance(value, np.ndarray | np.generic):
+        if np.size(value) and np.asarray(value).dtype.kind != "i":
+            raise TypeError(f"{value!r} has no dtype; write np.array({value!r}, tensor.dtype)")
+        value = np.array(value, np.int64)
+    return gs.Constant("constant", np.asarray(value))
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, gs.Constant):
+        value = value.values
+    return numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,21 @@
+"""Tellers say whether a node may go into an engine, and if not, why."""
+
+from trtsub.graph.index import Graph, Node
+from trtsub.tellers.base import Teller, Verdict
+from trtsub.tellers.col_dims import ColDimsTeller
+from trtsub.tellers.matmul_rank import MatMulRankTeller
+from trtsub.tellers.op_type import OpTypeTeller
+from trtsub.tellers.padding import PaddingTeller
+from trtsub.tellers.skip_quant import SkipQuantTeller
+
+__all__ = [
+    "ColDimsTeller",
+    "Graph",
+    "MatMulRankTeller",
+    "Node",
+    "OpTypeTeller",
+    "PaddingTeller",
+    "SkipQuantTeller",
+    "Teller",
+    "Verdict",
+]

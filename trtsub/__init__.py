@@ -1,0 +1,69 @@
+"""Compiles ONNX models into TensorRT engines plus CPU segments, and runs them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from trtsub.errors import (
+    BundleError,
+    CompileError,
+    EngineError,
+    Error,
+    FallbackWarning,
+    ModelError,
+    OptionError,
+    RequestError,
+)
+
+if TYPE_CHECKING:
+    from trtsub.checks.verification import Verification, verify
+    from trtsub.compiler.pipeline import compile, explain
+    from trtsub.converters import Converter
+    from trtsub.report import Report
+    from trtsub.runtime.loading import load
+    from trtsub.runtime.session import Session
+    from trtsub.tellers import Teller, Verdict
+
+# Imported on first use, so that a service that only runs bundles never loads the compiler.
+_HOMES = {
+    "Converter": "converters",
+    "Report": "report",
+    "Session": "runtime.session",
+    "Teller": "tellers",
+    "Verdict": "tellers",
+    "Verification": "checks.verification",
+    "compile": "compiler.pipeline",
+    "explain": "compiler.pipeline",
+    "load": "runtime.loading",
+    "verify": "checks.verification",
+}
+
+__all__ = [
+    "BundleError",
+    "CompileError",
+    "Converter",
+    "EngineError",
+    "Error",
+    "FallbackWarning",
+    "ModelError",
+    "OptionError",
+    "Report",
+    "RequestError",
+    "Session",
+    "Teller",
+    "Verdict",
+    "Verification",
+    "compile",
+    "explain",
+    "load",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trtsub' has no attribute {name!r}")
+    return getattr(import_module(f"trtsub.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Checks results, machines and speed."""

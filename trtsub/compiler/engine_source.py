@@ -1,0 +1,74 @@
+"""Writes an engine segment as the ONNX model that its backend is given."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from trtsub.backends.protocol import Points
+from trtsub.converters.driver import without_repeats
+from trtsub.feeds import Port
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph, live_nodes
+from trtsub.graph.ranges import Ranges
+from trtsub.graph.tensors import Tensor
+from trtsub.partition.segments import Segment
+
+
+class Unbuildable(Exception):
+    """The nodes cannot even be handed to the backend."""
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    model: onnx.ModelProto
+    # The range of each input, and of the values of each that might be a shape tensor.
+    shapes: dict[str, Points]
+    values: dict[str, Points]
+
+
+def lowered_graph(segment: Segment) -> Graph:
+    nodes = without_repeats(node for unit in segment.members for node in unit.mark.lowered)
+    live = live_nodes(nodes, segment.outputs, set(segment.inputs))
+    return segment.graph.part(live, segment.inputs, segment.outputs)
+
+
+def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineSource:
+    shapes = {}
+    for name in part.inputs:
+        points = ranges.shape(name)
+        if points is None:
+            raise Unbuildable(ranges.causes.get(name, f"'{name}' has no range"))
+        shapes[name] = points
+    declared = {
+        name: Tensor(
+            part.tensor(name).dtype,
+            tuple(low if low == high else None for low, _, high in zip(*points, strict=True)),
+        )
+        for name, points in shapes.items()
+    }
+    model = cut(part, declared, overridable=False)
+    shapes = {info.name: shapes[info.name] for info in model.graph.input}
+    _name_equal_dimensions(model, shapes, ports)
+    values = {name: points for name in shapes if (points := ranges.values(name))}
+    return EngineSource(model, shapes, values)
+
+
+def _name_equal_dimensions(
+    model: onnx.ModelProto, shapes: Mapping[str, Points], ports: Sequence[Port]
+) -> None:
+    """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
+    uses = defaultdict(list)
+    for port in ports:
+        for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
+            if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
+                uses[label].append((port.name, axis))
+    inputs = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    for label, places in uses.items():
+        spans = {tuple(point[axis] for point in shapes[name]) for name, axis in places}
+        if len(spans) == 1 and len({name for name, _ in places}) == len(places):
+            for name, axis in places:
+                if not inputs[name][axis].HasField("dim_value"):
+                    inputs[name][axis].dim_param = label

@@ -1,0 +1,120 @@
+"""The options of `compile` and `explain`, checked and put into one spelling."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from trtsub.backends import BACKENDS
+from trtsub.backends.protocol import BuildSettings
+from trtsub.compiler.plugins import installed_plugins, instances
+from trtsub.converters import Converter
+from trtsub.errors import OptionError, choose, suggestion
+from trtsub.partition.partitioner import ORDERS
+from trtsub.settings import cache_folder, library_paths, many, positive_number, whole_number
+from trtsub.tellers import Teller
+from trtsub.tellers.rules import RULES
+
+OFFLOADS = ("profitable", "all")
+PRECISIONS = ("fp32", "tf32")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    shapes: Mapping[str, Any] | None = None
+    shape_values: Mapping[str, Any] | None = None
+    samples: Any = None
+    target: tuple[str, ...] = ()
+    workspace: int | None = None
+    optimization_level: int | None = None
+    build_timeout: float = 1800
+    rules: str = "default"
+    order: str = "dependency"
+    offload: str = "profitable"
+    cpu_ops: tuple[str, ...] = ()
+    cpu_nodes: tuple[str, ...] = ()
+    skip_quant: tuple[str, ...] = ()
+    require_full: bool = False
+    tellers: tuple[Teller, ...] = ()
+    converters: tuple[Converter, ...] = ()
+    op_libraries: tuple[str, ...] = ()
+    plugin_libraries: tuple[str, ...] = ()
+    precision: str = "fp32"
+    cache_dir: Path | None = None
+
+    @staticmethod
+    def read(given: Mapping[str, Any]) -> "Options":
+        known = [each.name for each in fields(Options)]
+        for name in given:
+            if name not in known:
+                raise OptionError(
+                    f"Unknown option '{name}'.{suggestion(name, known)} "
+                    f"The options are: {', '.join(known)}."
+                )
+        read = {
+            name: _READERS[name](name, value) if name in _READERS else value
+            for name, value in given.items()
+            if value is not None
+        }
+        tellers, converters = installed_plugins()
+        read["tellers"] = (*read.get("tellers", ()), *tellers)
+        read["converters"] = (*read.get("converters", ()), *converters)
+        read["cache_dir"] = cache_folder(given.get("cache_dir"))
+        return Options(**read)
+
+    @property
+    def build_settings(self) -> BuildSettings:
+        return BuildSettings(
+            target=self.target,
+            workspace=self.workspace,
+            optimization_level=self.optimization_level,
+            precision=self.precision,
+            plugin_libraries=self.plugin_libraries,
+            cache_dir=self.cache_dir,
+        )
+
+
+def _words(option: str, value: Any) -> tuple[str, ...]:
+    return tuple(word for each in many(value) for word in re.split(r"[,;\s]+", str(each)) if word)
+
+
+def _globs(option: str, value: Any) -> tuple[str, ...]:
+    return tuple(filter(None, (part.strip() for e in many(value) for part in str(e).split(","))))
+
+
+def _targets(option: str, value: Any) -> tuple[str, ...]:
+    """8.9, 89, sm_89 and SM89 are all "sm89"."""
+    plain = (
+        re.sub(r"^(?:sm)?_?(\d+)\.?(\d)$", r"sm\1\2", w.lower()) for w in _words(option, value)
+    )
+    return tuple(dict.fromkeys(plain))
+
+
+def _size(option: str, value: Any) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]?)(?:i?b)?", str(value).strip().lower())
+    if not found:
+        raise OptionError(f"{option} is a number of bytes, or a size such as 2G. Got {value!r}.")
+    size = int(float(found[1]) * 1024 ** " kmg".index(found[2] or " "))
+    return whole_number(option, size, least=0, most=2**62)
+
+
+_READERS: dict[str, Any] = {
+    "backend": lambda name, value: choose(name, value, ("auto", *BACKENDS)),
+    "target": _targets,
+    "workspace": _size,
+    "optimization_level": lambda name, value: whole_number(name, value, least=0, most=5),
+    "build_timeout": positive_number,
+    "rules": lambda name, value: choose(name, value, RULES),
+    "order": lambda name, value: choose(name, value, ORDERS),
+    "offload": lambda name, value: choose(name, value, OFFLOADS),
+    "cpu_ops": _words,
+    "cpu_nodes": _globs,
+    "skip_quant": _globs,
+    "tellers": lambda name, value: instances(name, value, Teller),
+    "converters": lambda name, value: instances(name, value, Converter),
+    "op_libraries": library_paths,
+    "plugin_libraries": library_paths,
+    "precision": lambda name, value: choose(name, value, PRECISIONS),
+}

@@ -1,0 +1,82 @@
+"""Finds users' tellers and converters: in a module, and through entry points."""
+
+import importlib
+import inspect
+import runpy
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trtsub.converters import Converter
+from trtsub.errors import OptionError
+from trtsub.settings import many
+from trtsub.tellers import Teller
+
+Plugins = tuple[list[Teller], list[Converter]]
+
+
+def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
+    given = many(value)
+    for each in given:
+        if not isinstance(each, kind):
+            raise OptionError(f"{option} takes instances of {kind.__name__}. Got {each!r}.")
+    return given
+
+
+def installed_plugins() -> Plugins:
+    return _sorted(each for point in _entry_points() for each in _contents(point.value, point.load))
+
+
+def named_plugins(names: Iterable[str]) -> Plugins:
+    """Each name is a module's, or the path of a Python file."""
+    return _sorted(each for name in names for each in _contents(name, lambda: _import(name)))  # noqa: B023
+
+
+@cache
+def _entry_points() -> list[Any]:
+    return [*entry_points(group="trtsub.tellers"), *entry_points(group="trtsub.converters")]
+
+
+def _import(name: str) -> Any:
+    for path in Path(name).expanduser(), Path(*name.split(".")).with_suffix(".py"):
+        if path.is_file():
+            return runpy.run_path(str(path), run_name=path.stem)
+    return importlib.import_module(name)
+
+
+def _contents(label: str, load: Callable[[], Any]) -> list[Any]:
+    """The instances that a plugin holds, and one of each of its own classes that has none."""
+    try:
+        loaded = load()
+        names = vars(loaded) if isinstance(loaded, ModuleType) else loaded
+        is_module = isinstance(names, dict)
+        public = [v for k, v in names.items() if k[0] != "_"] if is_module else [loaded]
+        values = [each for v in public for each in (v if isinstance(v, list | tuple) else [v])]
+        found = {id(each): each for each in values if isinstance(each, Teller | Converter)}
+        made = [
+            each()
+            for each in values
+            if inspect.isclass(each)
+            and issubclass(each, Teller | Converter)
+            and not inspect.isabstract(each)
+            and (not is_module or each.__module__ == names["__name__"])
+            and not any(isinstance(instance, each) for instance in found.values())
+        ]
+    except Exception as error:
+        raise OptionError(
+            f"The plugin '{label}' does not load: {type(error).__name__}: {error}"
+        ) from error
+    if not found and not made:
+        raise OptionError(f"The plugin '{label}' defines no Teller or Converter.")
+    return [*found.values(), *made]
+
+
+def _sorted(plugins: Iterable[Any]) -> Plugins:
+    found = list(plugins)
+    return (
+        [each for each in found if isinstance(each, Teller)],
+        [each for each in found if isinstance(each, Converter)],
+    )

@@ -1,0 +1,115 @@
+"""Loads a model, and works out all that is known of it before any node is placed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+
+from trtsub.compiler.options import Options
+from trtsub.compiler.ports import describe_ports
+from trtsub.converters.driver import Driver
+from trtsub.cpu import Cpu
+from trtsub.errors import ModelError
+from trtsub.feeds import Port, Signature
+from trtsub.graph.data_sizes import DataSizes
+from trtsub.graph.folding import fold
+from trtsub.graph.index import Graph, Node, live_nodes
+from trtsub.graph.inference import Inference
+from trtsub.graph.input_ranges import input_ranges, read_ranges
+from trtsub.graph.loading import ModelLike, load_model
+from trtsub.graph.normalize import index_model
+from trtsub.graph.operators import Operators
+from trtsub.graph.opsets import schema_of
+from trtsub.graph.ranges import Ranges, derive_ranges
+from trtsub.graph.samples import Samples
+from trtsub.graph.tensors import Tensor
+from trtsub.graph.weights import Weights
+
+
+@dataclass(frozen=True)
+class Prepared:
+    # The model as it was given, with its weights in the store.
+    model: onnx.ModelProto
+    # What holds for every request, which is all that a CPU segment may assume.
+    graph: Graph
+    # The same, with the ranks that hold within the ranges. Engines are made from this.
+    ranked: Graph
+    ranges: Ranges
+    samples: Samples
+    inputs: list[Port]
+    outputs: list[Port]
+    defaults: list[Port]
+    operators: Operators
+    cpu: Cpu
+
+
+def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
+    model = load_model(source, weights)
+    graph = index_model(model, weights)
+    operators = Operators(options.op_libraries)
+    declared = {
+        i.name: Tensor.of_type(i.type) for i in (*model.graph.value_info, *model.graph.output)
+    }
+    _Typing(operators, graph, Driver(options.converters, operators), declared).run(graph.nodes)
+    folded = fold(graph, graph.nodes, set(graph.outputs).__contains__)
+    graph = replace(graph, nodes=live_nodes(folded, graph.outputs))
+
+    inputs = describe_ports(model.graph.input, graph.inputs, graph)
+    defaults = describe_ports(model.graph.input, sorted(graph.defaults), graph)
+    samples = Samples.gather(options.samples, Signature(inputs, defaults), scratch / "samples")
+    shapes = read_ranges("shapes", options.shapes, graph)
+    values = read_ranges("shape_values", options.shape_values, graph)
+    cpu = Cpu(op_libraries=options.op_libraries)
+    sizes = DataSizes(graph, samples, cpu, shapes, values)
+    ranges = derive_ranges(graph, input_ranges(graph, shapes, samples), sizes, operators)
+    return Prepared(
+        model=model,
+        graph=graph,
+        ranked=replace(graph, tensors=ranges.with_ranks(graph.tensors)),
+        ranges=ranges,
+        samples=samples,
+        inputs=inputs,
+        outputs=describe_ports(model.graph.output, graph.outputs, graph),
+        defaults=defaults,
+        operators=operators,
+        cpu=cpu,
+    )
+
+
+class _Typing(Inference):
+    """Inference that also meets the ops that neither ONNX nor ONNX Runtime knows."""
+
+    def __init__(
+        self, operators: Operators, graph: Graph, driver: Driver, declared: dict[str, Tensor]
+    ) -> None:
+        super().__init__(operators, graph.tensors)
+        self._graph, self._driver, self._declared = graph, driver, declared
+
+    def outputs_of(self, node: Node) -> Sequence[Tensor]:
+        outputs = super().outputs_of(node)
+        if schema_of(node) is None and "not a registered" in self.failures.get(node.name, ""):
+            node.substitute = self._substitute(node)
+            outputs = super().outputs_of(node)
+        # A model's own shapes are often stale, so only its types are taken, and only at need.
+        return [
+            tensor if tensor.dtype else replace(self._declared.get(name, tensor), shape=None)
+            for name, tensor in zip(node.writes, outputs, strict=True)
+        ]
+
+    def _substitute(self, node: Node) -> tuple[Node, ...]:
+        excuses = []
+        for converter in self._driver.converters_for(node):
+            conversion = self._driver.apply(converter, node, self._graph)
+            if conversion and conversion.nodes and not conversion.claimed:
+                return conversion.nodes
+            excuses += [f" {conversion.excuse}."] if conversion and conversion.excuse else []
+        raise ModelError(_unknown_op(node, excuses))
+
+
+def _unknown_op(node: Node, excuses: Iterable[str]) -> str:
+    return (
+        f"Node '{node.name}' is a {node.qualified_op} (opset {node.opset}), which neither ONNX "
+        "Runtime nor a converter implements. Give a converter for it (--plugin), or its ONNX "
+        f"Runtime library (--op-library).{''.join(excuses)}"
+    )

@@ -1,0 +1,1 @@
+"""Turns marked nodes into an ordered list of segments. The result is plain data."""

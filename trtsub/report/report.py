@@ -1,0 +1,79 @@
+from collections import defaultdict
+from typing import Any
+
+from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
+from trtsub.report.text import render
+
+
+class Report:
+    """`print` it, or take `to_dict()`."""
+
+    def __init__(self, manifest: Manifest, provisional: bool = False) -> None:
+        self._manifest, self._provisional = manifest, provisional
+
+    def __str__(self) -> str:
+        return render(self.to_dict())
+
+    def __repr__(self) -> str:
+        summary = self.to_dict()
+        return f"<Report: {summary['engines']} engines, {summary['offloaded_flops']:.1%} of FLOPs>"
+
+    def to_dict(self) -> dict[str, Any]:
+        manifest = self._manifest
+        segments = list(manifest.program.walk())
+        nodes = [node for segment in segments for node in segment.nodes]
+        offloaded = [node for node in nodes if node.reason is None]
+        total = sum(node.flops for node in nodes)
+        share_of_nodes = len(offloaded) / len(nodes) if nodes else 0.0
+        reasons = defaultdict(list)
+        for node in nodes:
+            if node.reason is not None:
+                reasons[node.reason].append({"name": node.name, "op": node.op})
+        return {
+            "backend": manifest.build.backend,
+            "backend_version": manifest.build.version,
+            "target": list(manifest.build.target),
+            "precision": manifest.build.precision,
+            "provisional": self._provisional,
+            "placement": manifest.placement,
+            "engines": sum(segment.kind == "engine" for segment in segments),
+            "nodes": len(nodes),
+            "flops": total,
+            "offloaded_nodes": share_of_nodes,
+            "offloaded_flops": sum(n.flops for n in offloaded) / total if total else share_of_nodes,
+            "segments": self._segments(manifest.program),
+            "cpu_reasons": [
+                {"reason": reason, "nodes": members}
+                for reason, members in sorted(reasons.items(), key=lambda item: -len(item[1]))
+            ],
+            "tensors": {n: t.model_dump(mode="json") for n, t in manifest.tensors.items()},
+            "ranges": [each.model_dump(mode="json") for each in manifest.ranges],
+            "inexact": dict(manifest.inexact),
+            "warnings": list(manifest.warnings),
+        }
+
+    def _segments(self, program: ProgramEntry) -> list[dict[str, Any]]:
+        return [self._segment(segment) for segment in program.segments]
+
+    def _segment(self, segment: SegmentEntry) -> dict[str, Any]:
+        shown = {
+            "name",
+            "kind",
+            "inputs",
+            "outputs",
+            "nodes",
+            "source",
+            "plan",
+            "original",
+            "engine",
+        }
+        return segment.model_dump(mode="json", include=shown) | {
+            "flops": sum(node.flops for node in segment.nodes),
+            "input_bytes": self._bytes(segment.inputs),
+            "output_bytes": self._bytes(segment.outputs),
+            "bodies": {key: self._segments(body) for key, body in segment.bodies.items()},
+        }
+
+    def _bytes(self, names: list[str]) -> int | None:
+        sizes = [self._manifest.tensors[name].bytes for name in names]
+        return None if None in sizes else sum(filter(None, sizes))

@@ -1,0 +1,119 @@
+"""The report, for a terminal."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trtsub.errors import listing
+from trtsub.report.layout import amount, lines_of, plural, share, table
+
+Json = dict[str, Any]
+_PLACEMENTS = {
+    "estimated": "Engines were kept where an estimate, not a measurement, says that they pay.",
+    "measured": "Engines were timed against their CPU nodes on this machine, and the faster kept.",
+}
+
+
+def render(report: Json) -> str:
+    sections = (_summary, _segments, _cpu_nodes, _splits, _converted, _ranges, _warnings)
+    blocks = [list(section(report)) for section in sections]
+    return "\n\n".join(lines_of(block) for block in blocks if block)
+
+
+def flattened(segments: Sequence[Json], depth: int = 0, body: str = "") -> Iterator[Json]:
+    """Each segment, followed by those in its bodies, with its depth and its body's name."""
+    for segment in segments:
+        yield segment | {"depth": depth, "body": body}
+        for key, inner in segment["bodies"].items():
+            yield from flattened(inner, depth + 1, key)
+
+
+def _summary(report: Json) -> Iterator[str]:
+    yield (
+        f"{report['backend']} {report['backend_version']}, {report['precision']}, "
+        f"for {', '.join(report['target'])}"
+    )
+    yield (
+        f"{plural(report['engines'], 'engine')}, with {share(report['offloaded_nodes'])} of "
+        f"{plural(report['nodes'], 'node')} and {share(report['offloaded_flops'])} of an estimated "
+        f"{amount(report['flops'], 'FLOP')}."
+    )
+    if report["placement"] in _PLACEMENTS:
+        yield _PLACEMENTS[report["placement"]]
+    if report["provisional"]:
+        yield "Provisional: parsed, but not built. The builder may refuse more; --build asks it."
+
+
+def _segments(report: Json) -> list[str]:
+    rows: list[Sequence[object]] = [("Segment", "Nodes", "FLOPs", "In", "Out", "Most work")]
+    for segment in flattened(report["segments"]):
+        work: Counter[str] = Counter()
+        for node in segment["nodes"]:
+            work[node["op"]] += node["flops"]
+        label = f"{segment['body']}: {segment['name']}" if segment["body"] else segment["name"]
+        rows.append(
+            (
+                "  " * segment["depth"] + label,
+                len(segment["nodes"]),
+                share(segment["flops"] / (report["flops"] or 1)),
+                amount(segment["input_bytes"], "B"),
+                amount(segment["output_bytes"], "B"),
+                ", ".join(op for op, _ in work.most_common(3)) or "(constants)",
+            )
+        )
+    return table(rows, left=(0, 5))
+
+
+def _cpu_nodes(report: Json) -> Iterator[str]:
+    if report["cpu_reasons"]:
+        yield "On the CPU"
+    for group in report["cpu_reasons"]:
+        ops = Counter(node["op"] for node in group["nodes"])
+        counted = listing((f"{count} {op}" for op, count in ops.most_common()), 5)
+        yield f"  {counted}: {group['reason']}"
+        yield f"    {listing((node['name'] for node in group['nodes']), 3)}"
+
+
+def _splits(report: Json) -> Iterator[str]:
+    engines = [each for each in flattened(report["segments"]) if each["engine"]]
+    causes = [
+        (e["name"], e["engine"]["split_cause"]) for e in engines if e["engine"]["split_cause"]
+    ]
+    if causes:
+        yield "Split off, because the backend failed on the nodes together"
+    yield from (f"  {name}: {cause}" for name, cause in causes)
+
+
+def _converted(report: Json) -> Iterator[str]:
+    nodes = (node for segment in flattened(report["segments"]) for node in segment["nodes"])
+    counts = Counter(name for node in nodes for name in node["converters"])
+    if counts:
+        yield "Converted"
+    for name, count in counts.most_common():
+        caveat = f". Not exact: {report['inexact'][name]}" if name in report["inexact"] else ""
+        yield f"  {name}: {plural(count, 'node')}{caveat}"
+
+
+def _ranges(report: Json) -> list[str]:
+    rows = {(e["name"], e["kind"]): (e["points"], e["source"]) for e in report["ranges"]}
+    for segment in flattened(report["segments"]):
+        for kind, key in (("shape", "shapes"), ("values", "values")):
+            for name, points in (segment["engine"] or {}).get(key, {}).items():
+                if kind == "values" or points[0] != points[2]:
+                    rows.setdefault((name, kind), (points, "derived"))
+    lines = [
+        (
+            f"  {name}",
+            *(("x" if kind == "shape" else ",").join(map(str, p)) for p in points),
+            kind,
+            source,
+        )
+        for (name, kind), (points, source) in rows.items()
+    ]
+    return (
+        table([("Ranges", "min", "opt", "max", "of", "from"), *lines], (0, 4, 5)) if lines else []
+    )
+
+
+def _warnings(report: Json) -> list[str]:
+    return [f"Warning: {warning}" for warning in report["warnings"]]
