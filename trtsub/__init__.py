@@ -15,7 +15,8 @@ from trtsub.errors import (
 )
 
 if TYPE_CHECKING:
-    from trtsub.checks.verification import Verification, verify
+    from trtsub.checks.findings import Verification
+    from trtsub.checks.verification import verify
     from trtsub.compiler.pipeline import compile, explain
     from trtsub.converters import Converter
     from trtsub.report import Report
@@ -30,7 +31,7 @@ _HOMES = {
     "Session": "runtime.session",
     "Teller": "tellers",
     "Verdict": "tellers",
-    "Verification": "checks.verification",
+    "Verification": "checks.findings",
     "compile": "compiler.pipeline",
     "explain": "compiler.pipeline",
     "load": "runtime.loading",

@@ -85,7 +85,7 @@ def _check_shape(name: str, shape: tuple[int, ...], declared: Sequence[Any]) -> 
 
 def read_npz(path: Path) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
         raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error

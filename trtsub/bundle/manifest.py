@@ -126,6 +126,8 @@ class Manifest(_Record):
     placement: Literal["all", "estimated", "measured"] = "all"
     # For each converter whose rewrite is not exact, how it differs.
     inexact: dict[str, str] = {}
+    # The error that `verify` allows, unless it is told another.
+    tolerance: float
     warnings: list[str] = []
     # The SHA-256 of every other file.
     files: dict[str, str] = {}

@@ -4,6 +4,7 @@ from collections import Counter
 
 from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
+from trtsub.checks.error import TOLERANCES
 from trtsub.compiler.options import Options
 from trtsub.compiler.planning import Plan
 from trtsub.compiler.preparing import Prepared
@@ -33,6 +34,11 @@ def describe(
     crossing = [n for each in plan.program.walk() for n in (*each.inputs, *each.outputs)]
     random = _random_tensors(prepared.graph.nodes)
     used = {c for s in plan.engines for unit in s.members for c in unit.mark.converters}
+    inexact = {name: how for name, how in plan.inexact.items() if name in used}
+    # A last bit that differs moves a quantized value by a whole step.
+    quantized = bool(inexact) or any(
+        node.op == "QuantizeLinear" for e in plan.engines.values() for node in walk(e.lowered.nodes)
+    )
     return stored.Manifest(
         trtsub_format=stored.FORMAT,
         build=stored.BuildEntry(
@@ -64,7 +70,8 @@ def describe(
         ],
         random=[name for name in dict.fromkeys(crossing) if name in random],
         placement=plan.placement,  # type: ignore[arg-type]
-        inexact={name: how for name, how in plan.inexact.items() if name in used},
+        inexact=inexact,
+        tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
         warnings=[*ranges.warnings, *plan.warnings, *_unmatched(prepared, options)],
     )
 

@@ -83,7 +83,7 @@ class Planner:
     def settle(self, build: bool) -> Plan:
         while True:
             program = self._partition()
-            # Parsing is quick, and what it refuses changes the engines. A lone one parses as it builds.
+            # Parsing is quick, and its refusals change the engines, so it goes first.
             lone = build and len(program.engines) == 1
             engines = {} if lone else self._try_all(program, build=False)
             if engines is not None and build:

@@ -15,7 +15,7 @@ from trtsub.errors import OptionError
 from trtsub.settings import many
 from trtsub.tellers import Teller
 
-Plugins = tuple[list[Teller], list[Converter]]
+Plugins = tuple[tuple[Teller, ...], tuple[Converter, ...]]
 
 
 def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
@@ -77,6 +77,6 @@ def _contents(label: str, load: Callable[[], Any]) -> list[Any]:
 def _sorted(plugins: Iterable[Any]) -> Plugins:
     found = list(plugins)
     return (
-        [each for each in found if isinstance(each, Teller)],
-        [each for each in found if isinstance(each, Converter)],
+        tuple(each for each in found if isinstance(each, Teller)),
+        tuple(each for each in found if isinstance(each, Converter)),
     )

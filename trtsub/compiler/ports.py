@@ -42,4 +42,4 @@ def _type_name(proto: onnx.TypeProto) -> str:
 
 
 def _element(elem_type: int) -> str:
-    return str(onnx.TensorProto.DataType.Name(elem_type)).lower()  # type: ignore[arg-type]
+    return str(onnx.TensorProto.DataType.Name(elem_type)).lower()

@@ -1,7 +1,7 @@
 """Finds what made an engine fail, and turns that into a refusal or a split."""
 
-import bisect
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -30,11 +30,7 @@ class Recovery:
             return
         units = segment.units
         _log.info("Looking for the cause among %d nodes: %s", len(units), failure.failure[:120])
-        culprit = bisect.bisect(
-            range(1, len(units)),
-            False,
-            key=lambda n: bool(attempt(segment.part(units[:n])).failure),
-        )
+        culprit = _longest_prefix(segment, _mentioned(units, failure.failure), attempt)
         unit = units[culprit]
         if self._fails_alone(segment, unit, attempt):
             kind = signature(unit.node, segment.graph)
@@ -78,6 +74,26 @@ class Recovery:
         apart = producers if producers and name not in self.splits else earlier
         self.splits[name].update(each.node.name for each in apart)
         self.split_causes[name] = cause
+
+
+def _mentioned(units: Sequence[Unit], message: str) -> int | None:
+    """The position of the last unit whose result the builder's message names."""
+    words = set(re.split(r"[\s,;()\[\]{}]+", message))
+    named = [n for n, unit in enumerate(units) if not words.isdisjoint(unit.node.writes)]
+    return max(named, default=None)
+
+
+def _longest_prefix(segment: Segment, hint: int | None, attempt: Attempt) -> int:
+    """How many of the failing segment's units pass. Each try is a build, so `hint` goes first."""
+    passes, fails = 0, len(segment.units)
+    guesses = [] if hint is None else [hint + step for step in (1, 0, 4, 16)]
+    while fails - passes > 1:
+        count = next((n for n in guesses if passes < n < fails), (passes + fails) // 2)
+        if attempt(segment.part(segment.units[:count])).failure:
+            fails = count
+        else:
+            passes = count
+    return passes
 
 
 def _named(nodes: Sequence[Node], outcome: Outcome) -> Node | None:

@@ -137,12 +137,14 @@ class _Probe(Inference):
     def _by_trial(self, node: Node) -> Sequence[Tensor] | None:
         """Runs an op that ONNX has no shape rule for, unless data decides its size."""
         if (
-            not (node.bodies or node.op in DATA_SIZED or node.name in self.failures)
+            not (node.bodies or node.op in DATA_SIZED)
             and all(self.tensors[name].sized for name in node.reads)
             and all(self.tensors[name].value is not None for name in size_inputs(node))
         ):
             with contextlib.suppress(OperatorError):
                 results = self.operators.run(node, self.tensors)
+                # ONNX Runtime accepts some nodes that the schema does not, and has the last word.
+                self.failures.pop(node.name, None)
                 return [
                     replace(self._graph.tensor(name), items=result.items)
                     if result.shape is None
@@ -196,7 +198,7 @@ def _filled(
 ) -> tuple[int, ...] | None:
     """The op's output shape, with `size` for the dimension that data decides."""
     data = list(tensors[node.inputs[0]].dims or ())
-    axis = node.attrs.get("axis", -1 if node.op == "TopK" else None)
+    axis: Any = node.attrs.get("axis", -1 if node.op == "TopK" else None)
     if node.op == "TopK" or (axis is not None and node.op == "Compress"):
         data[axis] = size
         return tuple(data)

@@ -32,7 +32,7 @@ class Partitioner:
     def _program(self, graph: Graph, marks: dict[str, Mark], inputs: tuple[str, ...]) -> Program:
         driven: dict[Node, dict[str, Program]] = {}
         while True:
-            driven |= self._sub_programs(graph, marks, driven)
+            driven.update(self._sub_programs(graph, marks, driven))
             units = form_units(
                 graph, marks, lambda n: self._stays_inside(graph, n), lambda n: bool(driven.get(n))
             )

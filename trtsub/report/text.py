@@ -1,6 +1,6 @@
 """The report, for a terminal."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -95,24 +95,22 @@ def _converted(report: Json) -> Iterator[str]:
 
 
 def _ranges(report: Json) -> list[str]:
-    rows = {(e["name"], e["kind"]): (e["points"], e["source"]) for e in report["ranges"]}
+    found = {(e["name"], e["kind"]): (e["points"], e["source"]) for e in report["ranges"]}
     for segment in flattened(report["segments"]):
         for kind, key in (("shape", "shapes"), ("values", "values")):
             for name, points in (segment["engine"] or {}).get(key, {}).items():
                 if kind == "values" or points[0] != points[2]:
-                    rows.setdefault((name, kind), (points, "derived"))
-    lines = [
-        (
-            f"  {name}",
-            *(("x" if kind == "shape" else ",").join(map(str, p)) for p in points),
-            kind,
-            source,
-        )
-        for (name, kind), (points, source) in rows.items()
+                    found.setdefault((name, kind), (points, "derived"))
+    sharing = defaultdict(list)
+    for (name, kind), (points, source) in found.items():
+        sizes = ("x".join(map(str, point)) for point in points)
+        sharing[*sizes, kind, source].append(name)
+    rows = [
+        ("", *row, listing(names, 1 if row[-1] == "derived" else 12))
+        for row, names in sharing.items()
     ]
-    return (
-        table([("Ranges", "min", "opt", "max", "of", "from"), *lines], (0, 4, 5)) if lines else []
-    )
+    header = "Ranges", "min", "opt", "max", "of", "from", "for"
+    return table([header, *rows], left=(0, 4, 5, 6)) if rows else []
 
 
 def _warnings(report: Json) -> list[str]:

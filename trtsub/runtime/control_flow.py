@@ -21,11 +21,11 @@ class ControlFlowStep:
         self.segment, self.cpu = whole.segment, whole
         assert self.segment.control_flow is not None
         self._node = self.segment.control_flow
-        self._bodies, self._slots = bodies, slots
+        self._bodies, self.slots = bodies, slots
         self._drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[self._node.op]
 
     def run(self, values: list[Any], executor: Executor) -> None:
-        slots = self._slots
+        slots = self.slots
         inputs = [executor.to_host(values[slots[n]]) if n else None for n in self._node.inputs]
         results = self._drive(inputs, lambda key, fed: self._bodies[key].run(fed, values, executor))
         if results is None:

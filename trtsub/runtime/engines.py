@@ -24,7 +24,7 @@ def open_runtime(bundle: Bundle, settings: RunSettings, policy: str) -> Runtime 
             raise EngineError(f"{problem}, and fallback is 'error'.") from None
         if policy == "warn":
             message = f"{problem}. Their segments will run on the CPU, with ONNX Runtime."
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            warnings.warn(message, FallbackWarning, stacklevel=5)
         return None
 
 

@@ -4,13 +4,18 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from trtsub.backends.protocol import Lane, Runner
 from trtsub.errors import RequestError
 
 # A segment's name, and "engine", "cpu" or the cause of its fallback.
 Served = tuple[str, str]
+
+
+class Observer(Protocol):
+    def run(self, step: Any, values: list[Any], executor: "Executor") -> None:
+        """Runs the step, and watches it."""
 
 
 class Executor:
@@ -24,7 +29,7 @@ class Executor:
         self.trail: list[Served] = []
         self.overrides: Mapping[str, Any] = {}
         self.engines_off = False
-        self.observer: Any = None
+        self.observer: Observer | None = None
 
     def wait(self) -> None:
         if self.lane is not None:

@@ -7,6 +7,7 @@ from trtsub.backends.tensorrt.device import DRIVERS
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.cpu import Cpu
 from trtsub.errors import choose
+from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import POLICIES
 from trtsub.runtime.session import Session
 from trtsub.settings import cache_folder, library_paths, whole_number
@@ -29,6 +30,23 @@ def load(
     When an engine cannot serve, `fallback` chooses the CPU with a warning ("warn"), the CPU
     without one ("silent"), or an EngineError ("error").
     """
+    cpu, settings = read_run_options(
+        device, driver, threads, op_libraries, plugin_libraries, cache_dir
+    )
+    policy = choose("fallback", fallback, POLICIES)
+    most = whole_number("concurrency", concurrency, least=1)
+    opened = Bundle(bundle)
+    return Session(opened, cpu, lambda: open_runtime(opened, settings, policy), policy, most)
+
+
+def read_run_options(
+    device: int,
+    driver: str,
+    threads: int,
+    op_libraries: Iterable[PathLike],
+    plugin_libraries: Iterable[PathLike],
+    cache_dir: PathLike | bool | None,
+) -> tuple[Cpu, RunSettings]:
     settings = RunSettings(
         device=whole_number("device", device, least=0),
         driver=choose("driver", driver, DRIVERS),
@@ -36,7 +54,4 @@ def load(
         plugin_libraries=library_paths("plugin_libraries", plugin_libraries),
         cache_dir=cache_folder(cache_dir),
     )
-    cpu = Cpu(settings.threads, library_paths("op_libraries", op_libraries))
-    policy = choose("fallback", fallback, POLICIES)
-    most = whole_number("concurrency", concurrency, least=1)
-    return Session(Bundle(bundle), cpu, settings, policy, most)
+    return Cpu(settings.threads, library_paths("op_libraries", op_libraries)), settings

@@ -10,6 +10,7 @@ from trtsub.runtime.steps import Slots
 
 class Step(Protocol):
     segment: SegmentEntry
+    slots: Slots
 
     def run(self, values: list[Any], executor: Executor) -> None: ...
 

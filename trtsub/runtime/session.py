@@ -5,11 +5,11 @@ import copy
 import os
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import RunSettings, Runtime
+from trtsub.backends.protocol import Runtime
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu
@@ -17,7 +17,7 @@ from trtsub.errors import EngineError, RequestError, listing, suggestion
 from trtsub.feeds import Port, Signature
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
-from trtsub.runtime.executor import Executor, Pool, Served
+from trtsub.runtime.executor import Executor, Observer, Pool, Served
 from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
 
 
@@ -25,7 +25,12 @@ class Session:
     """Made by `trtsub.load`. Any number of threads may call it at once."""
 
     def __init__(
-        self, bundle: Bundle, cpu: Cpu, settings: RunSettings, fallback: str, concurrency: int
+        self,
+        bundle: Bundle,
+        cpu: Cpu,
+        open_runtime: Callable[[], Runtime | None],
+        fallback: str,
+        concurrency: int,
     ) -> None:
         self._manifest = manifest = bundle.manifest
         self._signature = Signature(manifest.inputs, manifest.defaults)
@@ -36,7 +41,7 @@ class Session:
         self._fallbacks = Fallbacks(fallback)
         self._assembly: Assembly | None = Assembly(bundle, cpu, self._fallbacks)
         steps = self._assembly.engine_steps
-        runtime = engines.open_runtime(bundle, settings, fallback) if steps else None
+        runtime = open_runtime() if steps else None
         self._runtime = runtime
         self._pool = Pool(lambda: Executor(runtime.lane() if runtime else None), concurrency)
         self._pid = os.getpid()
@@ -113,7 +118,10 @@ class Session:
         self.close()
 
     def _request(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], observer: Any
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        observer: Observer | None,
     ) -> list[Any]:
         positions = self._find(output_names) if output_names else None
         feed = self._signature.check(input_feed)
@@ -183,6 +191,11 @@ class Session:
                     f"Its outputs are: {listing(self._positions)}."
                 )
         return [self._positions[name] for name in output_names]
+
+
+def observed_run(session: Session, feed: Mapping[str, Any], observer: Observer) -> list[Any]:
+    """A request whose steps are run by `observer`."""
+    return session._request(None, feed, observer)
 
 
 def _release(pool: Pool, runtime: Runtime | None, pid: int) -> None:

@@ -24,7 +24,7 @@ class CpuStep:
         self._open_session = open_session
         self._session: Any = None
         self._opening = threading.Lock()
-        self._slots = slots
+        self.slots = slots
         self._inputs: list[tuple[str, int]] = []
         self._outputs = [slots[name] for name in segment.outputs]
         self._served = segment.name, "cpu"
@@ -34,7 +34,7 @@ class CpuStep:
             if self._session is None:
                 session = self._open_session()
                 wanted = {each.name for each in session.get_inputs()}
-                self._inputs = [(n, self._slots[n]) for n in self.segment.inputs if n in wanted]
+                self._inputs = [(n, self.slots[n]) for n in self.segment.inputs if n in wanted]
                 self._session = session
         return self._session
 
@@ -69,7 +69,7 @@ class EngineStep:
         fallbacks: Fallbacks,
     ) -> None:
         assert segment.engine is not None
-        self.segment, self.cpu = segment, cpu
+        self.segment, self.cpu, self.slots = segment, cpu, slots
         self.engine: Any = None
         # Why there is no engine, while there is none.
         self.absence = causes.NO_DEVICE

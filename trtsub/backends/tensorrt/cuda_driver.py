@@ -71,7 +71,7 @@ class CudaDevice:
 
     def allocate_pinned(self, size: int) -> Any:
         address = _call(cudart.cudaHostAlloc, size, cudart.cudaHostAllocDefault)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(int(address)), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(int(address)))
 
     def free_pinned(self, memory: Any) -> None:
         _call(cudart.cudaFreeHost, memory.ctypes.data)

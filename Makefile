@@ -1,0 +1,35 @@
+# Each target makes its own virtual environment, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test test-gpu lint demo models bench
+
+.venv/dev: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+.venv/bench: .venv/dev
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	touch $@
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-gpu: .venv/dev
+	$(BIN)/pytest -m gpu -rs
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy trtsub
+	$(BIN)/lint-imports --no-logo
+
+demo: .venv/dev
+	$(BIN)/python -m benchmarks.demo
+
+models: .venv/bench
+	$(BIN)/python -m benchmarks.coverage
+
+bench: .venv/bench
+	$(BIN)/python -m benchmarks.compile_time

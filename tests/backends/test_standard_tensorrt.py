@@ -1,0 +1,59 @@
+"""What only standard TensorRT does, and so only the stand-in can show here."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests import standin
+from tests.support import assert_same, model, normal, random_feed, reference, runs
+
+PROTO = model("(float[N] x) => (float[N] y, int64[1] size) { y = Relu(x)  size = Shape(x) }")
+
+
+@pytest.fixture
+def gpu(monkeypatch, bundle):
+    trtsub.compile(PROTO, bundle, shapes={"x": ((1,), (8,), (4096,))})
+    installed = standin.install(monkeypatch, rtx=False)
+    yield installed
+    assert not installed.leaks
+
+
+def serve(bundle, sizes):
+    with trtsub.load(bundle, fallback="error") as session:
+        for seed, size in enumerate(sizes):
+            feed = random_feed(PROTO, seed, N=size)
+            assert_same(session.run(None, feed), reference(PROTO, feed))
+    assert runs(session) == {"engine_0": (len(sizes), 0)}
+
+
+def test_a_repeated_shape_is_captured_once_and_replayed(gpu, bundle):
+    gpu.know(bundle)
+    serve(bundle, [8, 8, 8, 8, 5, 8, 5, 5, 5])
+    assert (gpu.calls["begin_capture"], gpu.calls["launch_graph"]) == (2, 5)
+
+
+@pytest.mark.parametrize("where", ["enqueue", "end_capture"])
+def test_an_engine_that_cannot_be_captured_runs_plainly(where, gpu, bundle):
+    gpu.know(bundle, uncapturable=where == "enqueue")
+    gpu.failures["end_capture"] = where == "end_capture"
+    serve(bundle, [8, 8, 8, 8])
+    assert (gpu.calls["begin_capture"], gpu.calls["launch_graph"]) == (1, 0)
+
+
+def test_an_output_that_tensorrt_writes_on_the_host(gpu, bundle):
+    gpu.know(bundle, on_host=["size"])
+    serve(bundle, [3, 3, 9])
+    assert gpu.calls["download"] == 3
+
+
+def test_data_dependent_outputs_come_through_an_allocator(gpu, bundle):
+    positives = model(
+        """(float[N] x) => (float[K] y, int64[1] size) {
+            on = Greater(x, zero)  y = Compress(x, on)  size = Shape(x) }""",
+        zero=np.float32(0),
+    )
+    gpu.know(bundle, computes=positives, data_dependent=["y"])
+    with trtsub.load(bundle, fallback="error") as session:
+        for x in normal(8), normal(8, seed=1), -np.ones(8, np.float32), normal(4096), normal(8):
+            assert_same(session.run(None, {"x": x}), reference(positives, {"x": x}))
+    assert (runs(session), gpu.calls["begin_capture"]) == ({"engine_0": (5, 0)}, 0)

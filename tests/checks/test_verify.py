@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import model, normal
+from trtsub.checks.error import error_between
+
+PROTO = model("(float[N] x) => (float[N] y) { a = Exp(x)  c = Cos(a)  y = Neg(c) }")
+OPTIONS = {"shapes": {"x": ((1,), (4,), (8,))}, "cpu_ops": "Cos", "offload": "all"}
+FEEDS = [{"x": normal(4)}]
+
+
+def summary(result):
+    return {
+        name: {(f.ran, f.status) for f in each.values()} for name, each in result.segments.items()
+    }
+
+
+def test_it_says_that_it_ran_the_onnx_without_a_gpu(bundle, no_gpu):
+    trtsub.compile(PROTO, bundle, **OPTIONS)
+    result = trtsub.verify(bundle, FEEDS)
+    assert (result.ok, result.ran) == (True, "onnx")
+    assert "no plan ran" in str(result)
+    assert summary(result) == {
+        "engine_0": {("onnx", "passed")},
+        "cpu_0": {("cpu", "passed")},
+        "engine_1": {("onnx", "passed")},
+    }
+
+
+def test_it_runs_the_plans_where_it_can(bundle, gpu):
+    trtsub.compile(PROTO, bundle, **OPTIONS)
+    gpu.know(bundle)
+    result = trtsub.verify(bundle, FEEDS)
+    assert (result.ok, result.ran, summary(result)["engine_1"]) == (
+        True,
+        "plan",
+        {("plan", "passed")},
+    )
+
+
+def test_a_wrong_engine_fails_alone(bundle, no_gpu):
+    class Wrong(trtsub.Converter):
+        ops = ("Exp",)
+
+        def convert(self, node, graph):
+            return graph.op("Abs", node.inputs[0])
+
+    trtsub.compile(PROTO, bundle, converters=[Wrong()], **OPTIONS)
+    result = trtsub.verify(bundle, FEEDS)
+    assert not result.ok
+    assert [name for name, each in summary(result).items() if ("onnx", "failed") in each] == [
+        "engine_0"
+    ]
+    assert json.loads(json.dumps(result.to_dict()))["outputs"]["y"]["error"] > 0.1
+    assert trtsub.verify(bundle, FEEDS, tolerance=100).ok
+
+
+def test_a_request_out_of_range_does_not_count_as_a_check_of_the_engine(bundle, no_gpu):
+    trtsub.compile(PROTO, bundle, **OPTIONS)
+    result = trtsub.verify(bundle, [{"x": normal(20)}])
+    assert summary(result)["engine_0"] == {("fallback", "not comparable")}
+
+
+def test_what_depends_on_a_random_op_is_not_comparable(bundle, no_gpu):
+    proto = model(
+        "(float[9] x) => (float[9] y, float[9] e) { n = RandomNormalLike(x)  y = Add(x, n)  e = Exp(x) }"
+    )
+    trtsub.compile(proto, bundle)
+    result = trtsub.verify(bundle)
+    assert result.ok
+    assert {name: f.status for name, f in result.outputs.items()} == {
+        "y": "not comparable",
+        "e": "passed",
+    }
+
+
+@pytest.mark.parametrize(
+    ("out", "ref", "expected"),
+    [
+        ([3.0, 4.5], [3.0, 4.0], (0.1, (0.5 - 1e-5 * 2**0.5) / 5)),
+        ([1e-6, 0.0], [0.0, 0.0], (0, 0)),
+        ([1.0, np.nan], [1.0, np.nan], (0, 0)),
+        ([1.0, np.nan], [1.0, 2.0], (np.inf, np.inf)),
+        ([1.0], [1.0, 1.0], (np.inf, np.inf)),
+        ([1, 2, 3, 0], [1, 2, 3, 4], (0.25, 0.25)),
+    ],
+)
+def test_the_measure_of_error(out, ref, expected):
+    assert error_between(np.array(out), np.array(ref)) == pytest.approx(expected)

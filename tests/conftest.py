@@ -1,0 +1,63 @@
+import gc
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import trtsub
+from tests import standin
+from tests.support import assert_same, random_feed, reference
+from trtsub.backends.protocol import NoDevice
+from trtsub.backends.tensorrt.device import open_device
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return tmp_path / "model.trtsub"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The stand-in. Everything must have been freed by the end of the test."""
+    installed = standin.install(monkeypatch)
+    yield installed
+    if installed.leaks:
+        gc.collect()
+    assert not installed.leaks
+
+
+@pytest.fixture
+def no_gpu():
+    try:
+        open_device("cuda-bindings", 0)
+    except NoDevice:
+        return
+    pytest.skip("this is about machines without a GPU")
+
+
+@pytest.fixture
+def offload(bundle, gpu):
+    """Compiles with the real builder, and checks the numbers on the stand-in with no fallback."""
+
+    def compile_and_check(proto, feeds=None, within=1e-4, **options):
+        report = trtsub.compile(proto, bundle, **{"offload": "all", "cache_dir": False} | options)
+        gpu.know(bundle)
+        with trtsub.load(bundle, fallback="error") as session:
+            for feed in feeds or [random_feed(proto)]:
+                assert_same(session.run(None, feed), reference(proto, feed), within)
+        return report
+
+    return compile_and_check

@@ -1,0 +1,27 @@
+"""A strict stand-in for a GPU, at the level of the bindings, so that the real drivers run on it.
+
+It computes each engine's ONNX through the bound addresses, defers all stream work until a
+synchronize, poisons fresh memory, and raises Violation on what CUDA or TensorRT forbid.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from tests.standin.cudart import CudaRuntime
+from tests.standin.gpu import Gpu
+from tests.standin.pycuda import driver_module
+from tests.standin.tensorrt import TensorRTModule
+from trtsub.backends.tensorrt import cuda_driver, library
+
+
+def install(monkeypatch, rtx=True):
+    gpu = Gpu()
+    monkeypatch.setattr(cuda_driver, "cudart", CudaRuntime(gpu))
+    package = ModuleType("pycuda")
+    package.__spec__ = ModuleSpec("pycuda", None)
+    monkeypatch.setitem(sys.modules, "pycuda", package)
+    monkeypatch.setitem(sys.modules, "pycuda.driver", driver_module(gpu))
+    wrapped = library.wrap_library(TensorRTModule(gpu, rtx))
+    monkeypatch.setattr(library, "load_library", lambda module: wrapped)
+    return gpu

@@ -1,0 +1,110 @@
+"""cuda.bindings.runtime. A test holds each signature to the real one."""
+
+import functools
+from types import SimpleNamespace
+
+from cuda.bindings import runtime as real
+
+from tests.standin.gpu import CudaError, require
+
+
+def with_status(method):
+    @functools.wraps(method)
+    def call(*arguments):
+        try:
+            result = method(*arguments)
+        except CudaError:
+            return real.cudaError_t.cudaErrorMemoryAllocation, None
+        return (real.cudaError_t.cudaSuccess, *(() if result is None else (result,)))
+
+    return call
+
+
+class CudaRuntime:
+    def __init__(self, gpu):
+        self._gpu = gpu
+
+    def __getattr__(self, name):
+        found = getattr(real, name)
+        is_function = callable(found) and not isinstance(found, type)
+        require(name == "cudaGetErrorString" or not is_function, f"the stand-in lacks {name}")
+        return found
+
+    @with_status
+    def cudaGetDeviceCount(self):
+        return 1
+
+    @with_status
+    def cudaGetDeviceProperties(self, device):
+        return SimpleNamespace(name=b"Stand-in", major=8, minor=9)
+
+    @with_status
+    def cudaGetDevice(self):
+        return 0
+
+    @with_status
+    def cudaSetDevice(self, device):
+        self._gpu.thread.selected = 1
+
+    @with_status
+    def cudaGetLastError(self):
+        return None
+
+    @with_status
+    def cudaMalloc(self, size):
+        return self._gpu.allocate(size)
+
+    @with_status
+    def cudaFree(self, devPtr):
+        self._gpu.free(devPtr)
+
+    @with_status
+    def cudaHostAlloc(self, size, flags):
+        return self._gpu.allocate_pinned(size).ctypes.data
+
+    @with_status
+    def cudaFreeHost(self, ptr):
+        self._gpu.free(ptr, pinned=True)
+
+    @with_status
+    def cudaStreamCreateWithFlags(self, flags):
+        require(flags == real.cudaStreamNonBlocking, "it would wait on the default stream")
+        return real.cudaStream_t(self._gpu.create_stream())
+
+    @with_status
+    def cudaStreamDestroy(self, stream):
+        self._gpu.destroy_stream(stream)
+
+    @with_status
+    def cudaMemcpyAsync(self, dst, src, count, kind, stream):
+        source, target = kind.name.removeprefix("cudaMemcpy").split("To")
+        self._gpu.copy(dst, src, count, stream, target == "Device", source == "Device")
+
+    @with_status
+    def cudaStreamSynchronize(self, stream):
+        self._gpu.synchronize(stream)
+
+    @with_status
+    def cudaStreamBeginCapture(self, stream, mode):
+        require(mode.name.endswith("ThreadLocal"), "a global capture disturbs other threads")
+        self._gpu.begin_capture(stream)
+
+    @with_status
+    def cudaStreamEndCapture(self, stream):
+        return self._gpu.end_capture(stream)
+
+    @with_status
+    def cudaGraphInstantiate(self, graph, flags):
+        return self._gpu.add_graph(self._gpu.graphs[graph])
+
+    @with_status
+    def cudaGraphDestroy(self, graph):
+        del self._gpu.graphs[graph]
+
+    @with_status
+    def cudaGraphLaunch(self, graphExec, stream):
+        self._gpu.launch(graphExec, stream)
+
+    @with_status
+    def cudaGraphExecDestroy(self, graphExec):
+        del self._gpu.graphs[graphExec]

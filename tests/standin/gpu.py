@@ -1,0 +1,168 @@
+"""Memory, streams and graphs."""
+
+import itertools
+import json
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+POISON = 0xFF
+ALIGNMENT = 256
+
+
+class Violation(BaseException):
+    """Not an Exception, so that no recovery in the product can hide it."""
+
+
+class CudaError(Exception):
+    pass
+
+
+def require(condition, rule):
+    if not condition:
+        raise Violation(rule)
+
+
+@dataclass
+class Work:
+    run: object
+    # The addresses that must stay allocated until it has run.
+    uses: tuple = ()
+
+
+@dataclass
+class Stream:
+    pending: list = field(default_factory=list)
+    captured: list | None = None
+
+
+class Gpu:
+    def __init__(self):
+        self.device_memory, self.pinned_memory, self.streams, self.graphs = {}, {}, {}, {}
+        self.plans = {}
+        self.calls = Counter()
+        # How many of the next calls of each name fail.
+        self.failures = Counter()
+        self.thread = threading.local()
+        self._addresses = itertools.count(1)
+        self._handles = itertools.count(100)
+        self._lock = threading.Lock()
+
+    def know(self, bundle, **overrides):
+        """A plan can be read only by a GPU, so the stand-in is told which ONNX it came from."""
+        manifest = json.loads(Path(bundle, "manifest.json").read_bytes())
+        pending = [manifest["program"]]
+        while pending:
+            for segment in pending.pop()["segments"]:
+                pending += segment["bodies"].values()
+                if segment["plan"]:
+                    known = {"source": Path(bundle, segment["source"]), **segment["engine"]}
+                    self.plans[manifest["files"][segment["plan"]]] = known | overrides
+
+    def count(self, call):
+        """Also raises if the call is to fail."""
+        require(getattr(self.thread, "selected", 0), f"{call} needs the device set in this thread")
+        with self._lock:
+            self.calls[call] += 1
+            if self.failures[call] > 0:
+                self.failures[call] -= 1
+                raise CudaError(f"{call}: out of memory")
+
+    def allocate(self, size):
+        self._outside_capture("allocate")
+        require(size > 0, "an allocation of no bytes has a null address")
+        address = next(self._addresses) << 48
+        self.device_memory[address] = np.full(size, POISON, np.uint8)
+        return address
+
+    def allocate_pinned(self, size):
+        self._outside_capture("allocate_pinned")
+        room = np.full(size + ALIGNMENT, POISON, np.uint8)
+        memory = room[-room.ctypes.data % ALIGNMENT :][:size]
+        self.pinned_memory[memory.ctypes.data] = memory
+        return memory
+
+    def free(self, address, pinned=False):
+        self._outside_capture("free")
+        table = self.pinned_memory if pinned else self.device_memory
+        require(address in table, "freed twice, or never allocated")
+        in_use = any(address in w.uses for s in list(self.streams.values()) for w in s.pending[:])
+        require(not in_use, "freed while work that uses it is pending")
+        table.pop(address)[:] = POISON
+
+    def bytes_at(self, address, size, pinned=False):
+        table = self.pinned_memory if pinned else self.device_memory
+        require(address in table, f"not a live {'pinned' if pinned else 'device'} address")
+        require(table[address].size >= size, "the buffer is too small")
+        return table[address][:size]
+
+    def create_stream(self):
+        self.count("create_stream")
+        handle = next(self._handles)
+        self.streams[handle] = Stream()
+        return handle
+
+    def destroy_stream(self, handle):
+        require(not self.streams.pop(handle).pending, "a stream was destroyed with work pending")
+
+    def submit(self, handle, work):
+        require(handle in self.streams, "the default stream, or one that was destroyed")
+        stream = self.streams[handle]
+        (stream.pending if stream.captured is None else stream.captured).append(work)
+
+    def copy(self, target, source, size, handle, to_device, from_device):
+        self.count({(1, 0): "upload", (0, 1): "download", (1, 1): "copy"}[to_device, from_device])
+
+        def ends():
+            return self.bytes_at(target, size, not to_device), self.bytes_at(
+                source, size, not from_device
+            )
+
+        ends()
+        self.submit(handle, Work(lambda: np.copyto(*ends()), (target, source)))
+
+    def synchronize(self, handle):
+        try:
+            self._outside_capture("synchronize")
+        except CudaError:
+            self.streams[handle].pending.clear()
+            raise
+        self.drain(handle)
+
+    def drain(self, handle):
+        pending = self.streams[handle].pending
+        while pending:
+            pending[0].run()
+            pending.pop(0)
+
+    def begin_capture(self, handle):
+        self._outside_capture("begin_capture")
+        self.streams[handle].captured, self.thread.capturing = [], handle
+
+    def end_capture(self, handle):
+        require(getattr(self.thread, "capturing", 0) == handle, "a capture ends on its own thread")
+        stream, self.thread.capturing = self.streams[handle], 0
+        captured, stream.captured = stream.captured, None
+        self.count("end_capture")
+        return self.add_graph(captured)
+
+    def add_graph(self, work):
+        handle = next(self._handles)
+        self.graphs[handle] = work
+        return handle
+
+    def launch(self, graph, handle):
+        self.count("launch_graph")
+        for work in self.graphs[graph]:
+            self.submit(handle, work)
+
+    @property
+    def leaks(self):
+        return [*self.device_memory, *self.pinned_memory, *self.streams, *self.graphs]
+
+    def _outside_capture(self, call):
+        require(not getattr(self.thread, "capturing", 0), f"{call} inside a capture")
+        self.count(call)

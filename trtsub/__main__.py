@@ -1,0 +1,3 @@
+from trtsub.cli import main
+
+main(prog_name="trtsub")

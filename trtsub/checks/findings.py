@@ -1,0 +1,74 @@
+"""What `verify` found, and how it is shown."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trtsub.report.layout import lines_of, plural, table
+
+PASSED, FAILED, NOT_COMPARABLE = "passed", "failed", "not comparable"
+_SEVERITY = (NOT_COMPARABLE, PASSED, FAILED)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One output. `ran` is "plan", "onnx" (the engine's source), "cpu", "fallback" or "bundle"."""
+
+    status: str
+    error: float | None
+    ran: str
+    note: str = ""
+
+    @property
+    def severity(self) -> tuple[int, float]:
+        return _SEVERITY.index(self.status), self.error or 0.0
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Each finding is the worst over the requests."""
+
+    # "plan" if the engines ran, "onnx" if their sources did, and "cpu" if there are none.
+    ran: str
+    description: str
+    tolerance: float
+    requests: int
+    outputs: dict[str, Finding]
+    segments: dict[str, dict[str, Finding]]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status != FAILED for _, _, finding in self._rows())
+
+    def to_dict(self) -> dict[str, Any]:
+        def plain(findings: dict[str, Finding]) -> dict[str, Any]:
+            # JSON has no infinity.
+            return {
+                name: asdict(each) | ({"error": None} if each.error == math.inf else {})
+                for name, each in findings.items()
+            }
+
+        segments = {name: plain(findings) for name, findings in self.segments.items()}
+        return {"ok": self.ok, **asdict(self), "outputs": plain(self.outputs), "segments": segments}
+
+    def __str__(self) -> str:
+        rows: list[tuple[str, ...]] = [("Part", "Ran", "Outputs", "Worst error", "Result", "")]
+        for part, findings in (*self.segments.items(), ("whole", self.outputs)):
+            for status in reversed(_SEVERITY):
+                alike = {name: each for name, each in findings.items() if each.status == status}
+                if alike:
+                    name, worst = max(alike.items(), key=lambda item: item[1].severity)
+                    error = "" if worst.error is None else f"{worst.error:.1e}"
+                    about = "" if status == PASSED else f"'{name}' {worst.note}"
+                    rows.append((part, worst.ran, str(len(alike)), error, status, about))
+        skipped = sum(each.status == NOT_COMPARABLE for _, _, each in self._rows())
+        verdict = (
+            f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}, "
+            f"on {plural(self.requests, 'request')}."
+            f"{f' Not comparable: {skipped} of the outputs.' if skipped else ''}"
+        )
+        return lines_of([self.description, "", *table(rows, left=(0, 1, 4, 5)), "", verdict])
+
+    def _rows(self) -> list[tuple[str, str, Finding]]:
+        parts = (*self.segments.items(), ("whole", self.outputs))
+        return [(part, name, each) for part, findings in parts for name, each in findings.items()]

@@ -1,0 +1,101 @@
+"""The commands that take a model."""
+
+from typing import Any
+
+import click
+
+import trtsub
+from trtsub.cli.output import flags, json_flag, narration, show
+from trtsub.cli.shape_flags import read_shape_values, read_shapes
+
+
+def several(*names: str, metavar: str, help: str) -> Any:
+    return click.option(*names, multiple=True, metavar=metavar, help=help)
+
+
+library_flags = flags(
+    several("--op-library", "op_libraries", metavar="FILE", help="ONNX Runtime custom ops."),
+    several("--plugin-library", "plugin_libraries", metavar="FILE", help="TensorRT plugins."),
+)
+cache_flags = flags(
+    click.option("--cache-dir", metavar="FOLDER", help="Default: the user's cache folder."),
+    click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
+)
+builder_flags = flags(
+    click.option("--backend", metavar="NAME", help="auto (default), tensorrt or tensorrt-rtx."),
+    several("--target", metavar="SM,...", help="Compute capabilities, such as 8.6,8.9."),
+    click.option("--workspace", metavar="SIZE", help="The builder's memory limit, such as 2G."),
+    click.option("--optimization-level", type=int, metavar="0-5", help="TensorRT's own setting."),
+    click.option("--build-timeout", type=float, metavar="SECONDS", help="For each build: 1800."),
+)
+_model_flags = flags(
+    several("--shapes", metavar="x:1x3,...", help="One shape for each dynamic input."),
+    several("--min-shapes", metavar="x:1x3,...", help="The smallest shapes that engines take."),
+    several("--opt-shapes", metavar="x:1x3,...", help="The shapes that they are tuned for."),
+    several("--max-shapes", metavar="x:1x3,...", help="The largest shapes that they take."),
+    several("--shape-values", metavar="n:MIN/OPT/MAX", help="The values of a shape tensor."),
+    several("--samples", metavar="PATH", help="Real requests: an .npz file, or a folder of them."),
+    click.argument("more_samples", nargs=-1, metavar=""),
+    click.option("--precision", metavar="NAME", help="fp32 (default) or tf32."),
+    click.option("--rules", metavar="NAME", help="default or paddle."),
+    click.option("--order", metavar="NAME", help="dependency (default) or file."),
+    click.option("--offload", metavar="NAME", help="profitable (default) or all."),
+    several("--cpu-ops", metavar="OP,...", help="Op types to keep on the CPU."),
+    several("--cpu-nodes", metavar="GLOB,...", help="Node names to keep on the CPU."),
+    several("--skip-quant", metavar="GLOB,...", help="Node names to mark skip_quant."),
+    click.option("--require-full", is_flag=True, help="Fail if any node stays on the CPU."),
+    several("--plugin", metavar="MODULE", help="A module or file of tellers and converters."),
+    builder_flags,
+    library_flags,
+    cache_flags,
+    json_flag,
+)
+
+
+def given_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were set, as keyword arguments."""
+    options = {k: v for k, v in given.items() if v is not None and v is not False and v != ()}
+    return options | {"cache_dir": False} if options.pop("no_cache", False) else options
+
+
+def with_the_rest(files: tuple[str, ...], rest: tuple[str, ...]) -> tuple[str, ...]:
+    """A shell turns `--samples *.npz` into one value and many arguments."""
+    if rest and not files:
+        raise click.UsageError(f"Got unexpected extra argument ({rest[0]}).")
+    return files + rest
+
+
+def _model_options(given: dict[str, Any]) -> dict[str, Any]:
+    from trtsub.compiler.plugins import named_plugins
+
+    shapes = (given.pop(f"{each}shapes") for each in ("", "min_", "opt_", "max_"))
+    given["shapes"] = read_shapes(*shapes) or None
+    given["shape_values"] = read_shape_values(given["shape_values"]) or None
+    given["samples"] = with_the_rest(given["samples"], given.pop("more_samples"))
+    given["tellers"], given["converters"] = named_plugins(given.pop("plugin"))
+    return given_options(given)
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="BUNDLE", help="The folder to write.")
+@_model_flags
+def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
+    """Compile an ONNX model into a bundle."""
+    with narration():
+        report = trtsub.compile(model, output, **_model_options(given))
+    show(report, as_json)
+
+
+@click.command()
+@click.argument("model", metavar="MODEL|BUNDLE")
+@click.option("--build", is_flag=True, help="Ask the builder too, so that the report is final.")
+@_model_flags
+def explain(model: str, build: bool, as_json: bool, **given: Any) -> None:
+    """Show the segments, and why each CPU node is on the CPU."""
+    with narration():
+        report = trtsub.explain(model, build=build, **_model_options(given))
+    show(report, as_json)
+
+
+COMMANDS = compile, explain

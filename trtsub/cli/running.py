@@ -1,0 +1,83 @@
+"""The commands that run a bundle."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import trtsub
+from trtsub.cli.compiling import given_options, library_flags, several, with_the_rest
+from trtsub.cli.output import flags, json_flag, narration, show
+from trtsub.report.layout import lines_of, table
+
+device_flags = flags(
+    click.option("--device", type=int, metavar="N", help="Which GPU. Default: 0."),
+    click.option("--driver", metavar="NAME", help="cuda-bindings (default) or pycuda."),
+    library_flags,
+)
+threads_flag = click.option("--threads", type=int, metavar="N", help="CPU threads. Default: all.")
+request_flags = flags(
+    several("--inputs", "--samples", metavar="PATH", help="An .npz file, or a folder of them."),
+    click.argument("more_inputs", nargs=-1, metavar=""),
+)
+
+
+def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
+    return with_the_rest(given.pop("inputs"), given.pop("more_inputs")) or None
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--inputs", required=True, type=Path, metavar="IN.npz", help="Arrays by name.")
+@click.option("--outputs", type=Path, metavar="OUT.npz", help="Where to save the outputs.")
+@click.option("--fallback", metavar="NAME", help="warn (default), error or silent.")
+@threads_flag
+@device_flags
+@json_flag
+def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
+    """Answer one request, and say what served it."""
+    from trtsub.feeds import read_npz, write_npz
+
+    feed = read_npz(inputs.expanduser())
+    if outputs and outputs.expanduser().resolve() == inputs.expanduser().resolve():
+        raise click.UsageError("--outputs is the same file as --inputs, which would be lost.")
+    with narration(), trtsub.load(bundle, **given_options(given)) as session:
+        results = session.run(None, feed)
+    arrays = {port.name: each for port, each in zip(session.get_outputs(), results, strict=True)}
+    if outputs:
+        write_npz(outputs.expanduser(), arrays)
+    described: dict[str, Any] = {
+        name: {"dtype": str(each.dtype), "shape": each.shape} if hasattr(each, "dtype") else {}
+        for name, each in arrays.items()
+    }
+    stats = session.stats()
+    if as_json:
+        click.echo(json.dumps({"outputs": described, "stats": stats}, indent=1))
+        return
+    served = [
+        (n, s["engine_runs"], s["cpu_runs"], ", ".join(s["fallbacks"])) for n, s in stats.items()
+    ]
+    shapes = [
+        (n, d.get("dtype", "(no tensor)"), list(d.get("shape", ()))) for n, d in described.items()
+    ]
+    lines = table([("Segment", "Engine runs", "CPU runs", "Fallback"), *served], left=(0, 3))
+    click.echo(lines_of([*lines, "", *table([("Output", "Type", "Shape"), *shapes], (0, 1, 2))]))
+
+
+@click.command()
+@click.argument("bundle")
+@request_flags
+@click.option("--tolerance", type=float, help="The relative error allowed. Default: by precision.")
+@click.option("--atol", type=float, help="The absolute error allowed. Default: 1e-5.")
+@device_flags
+@json_flag
+def verify(bundle: str, as_json: bool, **given: Any) -> None:
+    """Compare each segment, and the whole, with the original model."""
+    with narration():
+        result = trtsub.verify(bundle, requests(given), **given_options(given))
+    show(result, as_json)
+    click.get_current_context().exit(0 if result.ok else 1)
+
+
+COMMANDS = run, verify
