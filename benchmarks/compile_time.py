@@ -1,0 +1,78 @@
+"""What a compile costs beyond TensorRT's own work, and how `explain` grows with the graph."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import onnx
+import tensorrt_rtx as trt
+
+import trtsub
+from benchmarks.measure import by_turns, hardware, seconds, show
+from benchmarks.zoo import MODELS
+from trtsub.backends import worker
+
+LOGGER = trt.Logger(trt.Logger.INTERNAL_ERROR)
+
+
+def bare_build(path, shapes):
+    builder = trt.Builder(LOGGER)
+    network = builder.create_network(0)
+    parser = trt.OnnxParser(network, LOGGER)
+    assert parser.parse_from_file(str(path))
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    for name, points in shapes.items():
+        profile.set_shape(name, *points)
+    config.add_optimization_profile(profile)
+    assert builder.build_serialized_network(network, config) is not None
+
+
+def cold(action):
+    """Its seconds, with the start of a new worker process among them."""
+    worker._spare.discard()
+    return seconds(action)
+
+
+def overhead(name, folder):
+    model = MODELS[name]
+    options = {"shapes": model.shapes, "backend": "tensorrt-rtx", "cache_dir": False}
+    ours = partial(trtsub.compile, model.path(), folder / name, **options)
+    bare = partial(bare_build, model.path(), model.shapes)
+    taken = by_turns({"bare": partial(seconds, bare), "ours": partial(cold, ours)}, rounds=5)
+    return name, *(f"{each:.2f}" for each in (*taken.values(), taken["ours"] / taken["bare"]))
+
+
+def ladder(count):
+    """Residual blocks, with one node in every 500 for the CPU."""
+    lines = (
+        f"a{n} = {'Cos' if n % 250 == 249 else 'Tanh'}(t{n})  t{n + 1} = Add(a{n}, t{n})"
+        for n in range(count // 2)
+    )
+    graph = f"g (float[8,8] t0) => (float[8,8] t{count // 2}) {{ {' '.join(lines)} }}"
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
+
+
+def growth():
+    options = {"cpu_ops": "Cos", "offload": "all", "cache_dir": False}
+    timers = {
+        count: partial(seconds, partial(trtsub.explain, ladder(count), **options))
+        for count in (5_000, 50_000)
+    }
+    # With a worker that is running already, whose start would flatter the ratio.
+    timers[5_000]()
+    small, large = by_turns(timers, rounds=5).values()
+    return f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"
+
+
+def main():
+    print(hardware())
+    with tempfile.TemporaryDirectory() as folder:
+        names = "minilm", "ocr-det", "ocr-rec", "resnet", "whisper-encoder"
+        rows = [overhead(name, Path(folder)) for name in names]
+    show("Compile time, in seconds (target: 2.5)", ("Model", "Bare", "trtsub", "Ratio"), rows)
+    show("explain, in seconds (target: 13)", ("5,000 nodes", "50,000 nodes", "Ratio"), [growth()])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Takes Piper, a speech model that stock TensorRT refuses, through the command line."""
+
+import os
+import shlex
+import subprocess
+import sys
+import wave
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.zoo import MODELS
+
+FOLDER = Path("build/demo")
+
+
+def trtsub(line):
+    print(f"\n$ trtsub {line}\n", flush=True)
+    subprocess.run([sys.executable, "-m", "trtsub", *shlex.split(line)], check=True)
+
+
+def save_speech(outputs, path):
+    with wave.open(path, "wb") as out:
+        out.setparams((1, 2, 22050, 0, "NONE", ""))
+        out.writeframes((np.load(outputs)["output"].clip(-1, 1) * 32767).astype("<i2").tobytes())
+    print(f"\nThe speech is in {FOLDER / path}.")
+
+
+def main():
+    piper = MODELS["piper"]
+    (FOLDER / "samples").mkdir(parents=True, exist_ok=True)
+    model, feeds = piper.path(), piper.feeds()
+    os.chdir(FOLDER)
+    Path("piper.onnx").write_bytes(model.read_bytes())
+    for number, feed in enumerate(feeds):
+        np.savez(f"samples/{number}.npz", **feed)
+    shapes = "--min-shapes input:1x16 --opt-shapes input:1x96 --max-shapes input:1x256"
+    trtsub(f"compile piper.onnx -o piper.trtsub {shapes} --shapes input_lengths:1 --samples samples")
+    trtsub("run piper.trtsub --inputs samples/0.npz --outputs speech.npz")
+    trtsub("verify piper.trtsub --inputs samples")
+    save_speech("speech.npz", "speech.wav")
+
+
+if __name__ == "__main__":
+    main()
