@@ -41,7 +41,17 @@ def row(name, bundle):
 def main(names):
     with tempfile.TemporaryDirectory() as folder:
         rows = [row(name, Path(folder, "model.trtsub")) for name in names or MODELS]
-    header = "Model", "Engines", "FLOPs", "CPU nodes", "Compile", "Ran", "Segments", "Whole", "Result"
+    header = (
+        "Model",
+        "Engines",
+        "FLOPs",
+        "CPU nodes",
+        "Compile",
+        "Ran",
+        "Segments",
+        "Whole",
+        "Result",
+    )
     show('With offload="all"', header, rows)
 
 

@@ -35,7 +35,9 @@ def main():
     for number, feed in enumerate(feeds):
         np.savez(f"samples/{number}.npz", **feed)
     shapes = "--min-shapes input:1x16 --opt-shapes input:1x96 --max-shapes input:1x256"
-    trtsub(f"compile piper.onnx -o piper.trtsub {shapes} --shapes input_lengths:1 --samples samples")
+    trtsub(
+        f"compile piper.onnx -o piper.trtsub {shapes} --shapes input_lengths:1 --samples samples"
+    )
     trtsub("run piper.trtsub --inputs samples/0.npz --outputs speech.npz")
     trtsub("verify piper.trtsub --inputs samples")
     save_speech("speech.npz", "speech.wav")
