@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu lint demo models bench
+.PHONY: test test-gpu lint conformance demo models bench
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -24,6 +24,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy trtsub
 	$(BIN)/lint-imports --no-logo
+
+conformance: .venv/dev
+	$(BIN)/python -m tests.conformance
 
 demo: .venv/dev
 	$(BIN)/python -m benchmarks.demo

@@ -5,15 +5,39 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
+
 import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
-from trtsub.report.layout import share
+from trtsub.bundle.reading import Bundle
+from trtsub.checks.simulation import SourceRuntime
+from trtsub.cpu import Cpu
+from trtsub.report.layout import amount, share
+from trtsub.runtime.session import Session
 
 
 def worst(findings):
     errors = [each.error for each in findings if each.error is not None]
     return f"{max(errors):.0e}" if errors else "-"
+
+
+def distance_from_float(model, bundle):
+    """The engines' ONNX's distance from the float model, over the original's distance."""
+    if not model.float_model:
+        return "-"
+    opened = Bundle(bundle)
+    sessions = (
+        onnxruntime.InferenceSession(MODELS[model.float_model].path()),
+        onnxruntime.InferenceSession(model.path()),
+        Session(opened, Cpu(), lambda: SourceRuntime(opened, Cpu()), "error", 1),
+    )
+    exact, original, lowered = (
+        np.concatenate([each.run(None, feed)[0].ravel() for feed in model.feeds()])
+        for each in sessions
+    )
+    return f"{np.linalg.norm(lowered - exact) / np.linalg.norm(original - exact):.2f}"
 
 
 def row(name, bundle):
@@ -31,9 +55,11 @@ def row(name, bundle):
         share(report["offloaded_flops"]),
         sum(len(group["nodes"]) for group in report["cpu_reasons"]),
         f"{taken:.0f} s",
+        amount(sum(plan.stat().st_size for plan in bundle.glob("*.plan")), "B"),
         result.ran,
         worst(parts),
         worst(result.outputs.values()),
+        distance_from_float(model, bundle),
         ", ".join(sorted(statuses)),
     )
 
@@ -47,9 +73,11 @@ def main(names):
         "FLOPs",
         "CPU nodes",
         "Compile",
+        "Plans",
         "Ran",
         "Segments",
         "Whole",
+        "From float",
         "Result",
     )
     show('With offload="all"', header, rows)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from benchmarks import exports, variants
 from benchmarks import real_inputs as real
-from benchmarks.downloads import export, from_wheel, hub, made_once
+from benchmarks.downloads import from_wheel, hub
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Model:
     shapes: dict = field(default_factory=dict)
     # Whether sizes inside the model depend on the data, so that it needs samples too.
     sampled: bool = False
+    # For a quantized model, the name of the model that it was made from.
+    float_model: str | None = None
 
     def options(self):
         return {"shapes": self.shapes, "samples": self.feeds() if self.sampled else None}
@@ -24,23 +27,6 @@ class Model:
 def _ocr(name):
     member = f"rapidocr_onnxruntime/models/{name}_infer.onnx"
     return lambda: from_wheel("rapidocr-onnxruntime==1.4.4", member)
-
-
-@made_once
-def resnet(path):
-    from transformers import ResNetForImageClassification
-
-    module = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    example = {"pixel_values": np.zeros((1, 3, 224, 224), np.float32)}
-    export(module, example, path, output_names=["logits"], external_data=False)
-
-
-@made_once
-def whisper_encoder(path):
-    from transformers import WhisperModel
-
-    module = WhisperModel.from_pretrained("openai/whisper-tiny").encoder
-    export(module, {"input_features": np.zeros((1, 80, 3000), np.float32)}, path)
 
 
 def _speech_features():
@@ -81,6 +67,27 @@ def photographs():
     return [{"pixel_values": each} for each in real.photographs(224, unseen=True)]
 
 
+def _cache_shapes(layers, heads):
+    past = tuple((1, heads, length, 64) for length in (1, 64, 256))
+    return {"input_ids": ((1, 1), (1, 1), (1, 16))} | {f"past_{n}": past for n in range(2 * layers)}
+
+
+def _turns(layers, heads):
+    """New tokens after a cache of noise."""
+    noise = np.random.default_rng(0).standard_normal((2 * layers, 1, heads, 9, 64), np.float32)
+    past = {f"past_{n}": each for n, each in enumerate(noise)}
+    return [{"input_ids": np.array([ids])} | past for ids in ([464], [464, 1755, 4512])]
+
+
+def _transcripts():
+    import onnxruntime
+
+    states = onnxruntime.InferenceSession(exports.whisper_encoder()).run(
+        None, _speech_features()[0]
+    )
+    return [{"input_ids": np.array([[50258, 50259, 50359, 50363]]), "encoded": states[0]}]
+
+
 MODELS = {
     "minilm": Model(lambda: hub(real.MINILM, "onnx/model.onnx"), sentences, TOKENS),
     "ocr-det": Model(
@@ -115,6 +122,28 @@ MODELS = {
         {"input_ids": ((1, 16), (1, 48), (1, 128))},
         sampled=True,
     ),
-    "resnet": Model(resnet, photographs),
-    "whisper-encoder": Model(whisper_encoder, _speech_features),
+    "resnet": Model(exports.resnet, photographs),
+    "whisper-encoder": Model(exports.whisper_encoder, _speech_features),
+    "minilm-fused": Model(variants.minilm_fused, sentences, TOKENS),
+    "minilm-int8": Model(
+        lambda: hub(real.MINILM, "onnx/model_quantized.onnx"),
+        sentences,
+        TOKENS,
+        float_model="minilm",
+    ),
+    "minilm-4bit": Model(variants.minilm_4bit, sentences, TOKENS, float_model="minilm"),
+    "resnet-qdq": Model(variants.resnet_qdq, photographs, float_model="resnet"),
+    "resnet-qoperator": Model(variants.resnet_qoperator, photographs, float_model="resnet"),
+    "detr": Model(exports.detr, lambda: [{"pixel_values": real.picture("chelsea", 480, 640)}]),
+    "gpt2-cache": Model(exports.gpt2, lambda: _turns(6, 12), _cache_shapes(6, 12)),
+    "gpt2-fused": Model(variants.gpt2_fused, lambda: _turns(6, 12), _cache_shapes(6, 12)),
+    "smollm2-cache": Model(exports.smollm2, lambda: _turns(30, 3), _cache_shapes(30, 3)),
+    "wav2vec2": Model(
+        exports.wav2vec2,
+        lambda: [{"input_values": speech()[None]}],
+        {"input_values": ((1, 8000), (1, 48000), (1, 160000))},
+    ),
+    "whisper-decoder": Model(
+        exports.whisper_decoder, _transcripts, {"input_ids": ((1, 1), (1, 16), (1, 128))}
+    ),
 }

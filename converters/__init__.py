@@ -1,6 +1,6 @@
 """Converters rewrite ONNX that a backend refuses into ONNX that it takes."""
 
-from trtsub.converters.base import Converter, Decline
-from trtsub.converters.surgery import Rewrite
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite
 
 __all__ = ["Converter", "Decline", "Rewrite"]

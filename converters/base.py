@@ -8,10 +8,6 @@ from trtsub.converters.surgery import Rewrite
 from trtsub.graph.index import Graph, Node
 
 
-class Decline(Exception):
-    """Raise it, with the reason, for a variant of the op that the converter does not cover."""
-
-
 class Converter(ABC):
     """Rewrites one node, and the nodes before it that it claims, into ONNX that a backend takes."""
 
@@ -40,4 +36,4 @@ class Converter(ABC):
     ) -> tuple[onnx.GraphProto, int]:
         """The new nodes and constants, and their opset."""
         rewrite = Rewrite([*claimed, node], graph, self.opset)
-        return rewrite.export(self.convert(rewrite.nodes[-1], rewrite)), self.opset
+        return rewrite.export(self.convert(rewrite.nodes[-1], rewrite)), rewrite.opset

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trtsub.converters.base import Converter, Decline
-from trtsub.converters.surgery import VIEW
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import VIEW, Decline
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
 from trtsub.graph.inference import Inference
@@ -72,6 +72,7 @@ class Driver:
         inference = Inference(self._operators, scratch.tensors)
         inference.run(nodes)
         _check(node, nodes, inference, graph)
+        nodes = [_without_idle_cast(each, scratch) for each in nodes]
         nodes = fold(scratch, nodes, is_result)
         graph.tensors.update({name: t for name, t in found.items() if name not in node.writes})
         results = [name for each in nodes for name in each.writes if is_result(name)]
@@ -91,6 +92,13 @@ def without_repeats(nodes: Iterable[Node], written: frozenset[str] = frozenset()
             kept.append(node.with_bodies(lambda b: without_repeats(b.nodes, frozenset(seen))))
             seen.update(node.writes)
     return kept
+
+
+def _without_idle_cast(node: Node, graph: Graph) -> Node:
+    dtypes = {graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
+    if node.op != "Cast" or len(dtypes) > 1:
+        return node
+    return Node.make("Identity", node.inputs, node.outputs[0], node.opset)
 
 
 def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:

@@ -21,6 +21,10 @@ from trtsub.graph.tensors import onnx_dtype
 VIEW = "/as:"
 
 
+class Decline(Exception):
+    """Raise it, with the reason, for a variant of the op that the converter does not cover."""
+
+
 class _Stored(LazyValues):  # type: ignore[misc]
     def __init__(self, source: Graph, name: str) -> None:
         self._source, self._name = source, name
@@ -71,11 +75,29 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
             return tensor if tensor.dtype == dtype else _as_tensor(tensor.values.astype(dtype))
         if tensor.dtype is not None and tensor.dtype == dtype:
             return tensor
-        return self.op("Cast", tensor, to=onnx_dtype(np.dtype(dtype).name))
+        result = self.op("Cast", tensor, to=onnx_dtype(np.dtype(dtype).name))
+        result.dtype = np.dtype(dtype)
+        return result
+
+    def size(self, tensor: Any, axis: int) -> Any:
+        """One dimension of a tensor, as an int64 scalar that is computed at run time."""
+        return self.op("Gather", self.op("Shape", tensor), axis)
+
+    def rank(self, tensor: Any) -> int:
+        """Declines the node if it is unknown."""
+        if tensor.shape is None:
+            raise Decline(f"the rank of '{tensor.name}' is unknown")
+        return len(tensor.shape)
+
+    def fixed(self, tensor: Any, axis: int) -> int:
+        """One dimension of a tensor. Declines the node if it varies."""
+        if not self.rank(tensor) or tensor.shape[axis] is None:
+            raise Decline(f"dimension {axis} of '{tensor.name}' is not fixed")
+        return int(tensor.shape[axis])
 
     def export(self, results: Any) -> onnx.GraphProto:
         results = list(results) if isinstance(results, list | tuple) else [results]
-        results += [None] * (len(self._outputs) - len(results))
+        results = [*results, *[None] * len(self._outputs)][: len(self._outputs)]
         names = {id(tensor): name for name, tensor in self._given.items() if self._is_intact(name)}
         for name, result in zip(self._outputs, results, strict=True):
             if name and result is None:
@@ -86,6 +108,7 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
                     result = self.op("Identity", result)
                 names[id(result)] = name
         fragment = onnx.GraphProto()
+        written: set[str] = set()
 
         def name_of(tensor: Any) -> str:
             if id(tensor) not in names and not tensor.is_empty():
@@ -97,6 +120,9 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
 
         for node in self.nodes[self._count :]:
             inputs, outputs = list(map(name_of, node.inputs)), list(map(name_of, node.outputs))
+            if written.issuperset(outputs):
+                continue  # A view that was asked for twice.
+            written.update(outputs)
             attrs = {key: _attribute(value) for key, value in node.attrs.items()}
             while inputs and not inputs[-1]:
                 inputs.pop()

@@ -1,5 +1,6 @@
 import gc
 
+import onnx
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -58,6 +59,21 @@ def offload(bundle, gpu):
         with trtsub.load(bundle, fallback="error") as session:
             for feed in feeds or [random_feed(proto)]:
                 assert_same(session.run(None, feed), reference(proto, feed), within)
+        return report
+
+    return compile_and_check
+
+
+@pytest.fixture
+def wholly(offload, bundle):
+    """As `offload`, and the model must be one engine of valid ONNX, by way of `converter`."""
+
+    def compile_and_check(proto, converter=None, feeds=None, **options):
+        report = offload(proto, feeds, require_full=True, **options)
+        (engine,) = report.to_dict()["segments"]
+        assert converter is None or any(converter in node["converters"] for node in engine["nodes"])
+        assert report.to_dict()["warnings"] == []
+        onnx.checker.check_model(bundle / engine["source"])
         return report
 
     return compile_and_check

@@ -26,6 +26,7 @@ class Cpu:
         options.intra_op_num_threads = self.threads
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
         # An idle pool that spins takes the cores from the step that runs next.
         options.add_session_config_entry("session.force_spinning_stop", str(int(not self.spin)))
         for library in self.op_libraries:

@@ -32,6 +32,18 @@ def positive_number(option: str, value: Any) -> float:
     raise OptionError(f"{option} must be a number above 0. Got {value!r}.")
 
 
+def yes_or_no(option: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise OptionError(f"{option} is True or False. Got {value!r}.")
+    return bool(value)
+
+
+def path_of(option: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise OptionError(f"{option} must be a path. Got {value!r}.")
+    return Path(value).expanduser()
+
+
 def many(value: Any) -> tuple[Any, ...]:
     """A list of things, of which one alone is as good."""
     if value is None:
@@ -41,7 +53,7 @@ def many(value: Any) -> tuple[Any, ...]:
 
 
 def library_paths(option: str, value: Any) -> tuple[str, ...]:
-    paths = [Path(path).expanduser().absolute() for path in many(value)]
+    paths = [path_of(option, path).absolute() for path in many(value)]
     for path in paths:
         if not path.is_file():
             raise OptionError(f"{option} names '{path}', which is no file.")
@@ -53,4 +65,4 @@ def cache_folder(cache_dir: Any) -> Path | None:
         return None
     if cache_dir is None or cache_dir is True:
         return platformdirs.user_cache_path("trtsub", appauthor=False)
-    return Path(cache_dir).expanduser().absolute()
+    return path_of("cache_dir", cache_dir).absolute()

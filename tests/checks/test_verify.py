@@ -61,7 +61,22 @@ def test_a_wrong_engine_fails_alone(bundle, no_gpu):
 def test_a_request_out_of_range_does_not_count_as_a_check_of_the_engine(bundle, no_gpu):
     trtsub.compile(PROTO, bundle, **OPTIONS)
     result = trtsub.verify(bundle, [{"x": normal(20)}])
-    assert summary(result)["engine_0"] == {("fallback", "not comparable")}
+    assert summary(result)["engine_0"] == {("fallback", "not checked")}
+    assert not result.ok
+    mixed = trtsub.verify(bundle, [{"x": normal(20)}, *FEEDS])
+    assert (mixed.ok, mixed.fallbacks) == (True, {"engine_0": 1, "engine_1": 1})
+
+
+def test_weights_inside_a_body(bundle, no_gpu):
+    proto = model(
+        """(float[2,64] x, bool p) => (float[2,64] y) { y = If(p) <
+            then_branch = t () => (float[2,64] a) { a = MatMul(x, w) },
+            else_branch = e () => (float[2,64] b) { b = Neg(x) }> }""",
+        w=normal(64, 64),
+    )
+    proto.graph.node[0].attribute[0].g.initializer.append(proto.graph.initializer.pop())
+    trtsub.compile(proto, bundle)
+    assert summary(trtsub.verify(bundle)) == {"engine_0": {("onnx", "passed")}}
 
 
 def test_what_depends_on_a_random_op_is_not_comparable(bundle, no_gpu):

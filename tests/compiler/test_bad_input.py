@@ -66,7 +66,7 @@ def test_external_data_outside_the_folder(how, tmp_path, bundle):
     [
         ("a = Add(x, y)  y = Relu(a)", "cycle"),
         ("y = custom.Mystery(x)", "custom::Mystery"),
-        ("y = Mystery(x)", "Mystery"),
+        ("y = relu(x)", "Did you mean 'Relu'"),
         ("y = Add(x, ghost)", "'ghost' is used"),
         ("y = Relu(x)  y = Abs(x)", "written twice"),
         ("n = Cast<to = 7>(x)  y = Add(x, n)", "Neither the backend nor ONNX Runtime"),
@@ -111,3 +111,11 @@ def test_every_form_of_model_is_taken_and_left_unchanged(tmp_path):
     for source in PRODUCT, gs.import_onnx(PRODUCT), saved_with_external_data(tmp_path / "é 模型"):
         assert layout(trtsub.explain(source, shapes=SHAPES)) == ["engine: y"]
     assert PRODUCT.SerializeToString() == before
+
+
+def test_an_engine_that_onnx_runtime_cannot_stand_in_for_is_warned_of():
+    proto = model(
+        "(float[2] x) => (float[2] y) { b = Cast<to = 16>(x)  m = Sin(b)  y = Cast<to = 1>(m) }",
+        opset=22,
+    )
+    assert "engine_0 has no fallback" in trtsub.explain(proto).to_dict()["warnings"][0]

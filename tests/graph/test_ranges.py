@@ -60,3 +60,21 @@ def test_a_data_dependent_size_comes_from_samples_or_the_user_or_costs_its_reade
 def test_nonzero_is_bounded_by_its_input(offload):
     proto = model("(float[2,3] x) => (int64[2,K] y) { at = NonZero(x)  y = Neg(at) }")
     assert last_engine(offload(proto))["shapes"] == {"at": [[2, 0], [2, 6], [2, 6]]}
+
+
+def test_one_sample_is_the_opt_of_every_input(offload):
+    proto = model(
+        "(float[B,S] x, float[B,1] z, float[U] unused) => (float[B,S] y) { y = Add(x, z) }"
+    )
+    samples = [random_feed(proto, B=b, S=s, U=1) for b, s in ((1, 100), (2, 2), (3, 10))]
+    shapes = last_engine(offload(proto, samples, samples=samples))["shapes"]
+    assert shapes == {"x": [[1, 2], [3, 10], [3, 100]], "z": [[1, 1], [3, 1], [3, 1]]}
+
+
+def test_dimensions_named_alike_that_differ_fall_back(bundle, gpu):
+    proto = model("(float[N] x, float[N] z) => (float[N] y) { y = Add(x, z) }")
+    trtsub.compile(proto, bundle, shapes=dict.fromkeys("xz", ((1,), (2,), (4,))))
+    gpu.know(bundle)
+    with trtsub.load(bundle, fallback="silent") as session:
+        assert session.run(None, {"x": [1], "z": [1, 2]})[0].tolist() == [2, 3]
+    assert session.stats()["engine_0"]["fallbacks"] == {"out_of_range": 1}

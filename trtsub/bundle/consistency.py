@@ -65,6 +65,9 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         ranges = (*engine.shapes.values(), *engine.values.values())
         if not engine.values.keys() <= engine.shapes.keys() <= set(segment.inputs):
             yield f"gives {segment.name} a range for a tensor that it does not read"
+        for name, axis in (place for group in engine.equal for place in group):
+            if name not in engine.shapes or not 0 <= axis < len(engine.shapes[name][0]):
+                yield f"ties a dimension that {segment.name} lacks"
         if any(len(set(map(len, points))) > 1 for points in ranges):
             yield f"gives {segment.name} a range whose min, opt and max differ in length"
     if segment.bodies.keys() != (_BODIES[control.op] if control else set()):

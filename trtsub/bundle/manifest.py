@@ -24,6 +24,7 @@ class NodeEntry(_Record):
     reason: str | None
     flops: int
     converters: list[str] = []
+    # For convolutions and matrix products.
     precision: str | None = None
 
 
@@ -47,6 +48,8 @@ class EngineEntry(_Record):
 
     shapes: dict[str, Points]
     values: dict[str, Points] = {}
+    # Groups of inputs and axes whose sizes must be equal, because the model names them alike.
+    equal: list[list[tuple[str, int]]] = []
     # The failure that made it an engine apart from the one before.
     split_cause: str | None = None
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from trtsub.bundle.consistency import find_inconsistency
 from trtsub.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from trtsub.errors import BundleError
+from trtsub.settings import path_of
 
 PathLike = str | os.PathLike[str]
 _ATTEMPTS = 3
@@ -20,7 +21,7 @@ class Bundle:
     """Holds its files open, so that a compile may replace the folder under a live session."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser()
+        self.path = path_of("bundle", path)
         for attempts_left in reversed(range(_ATTEMPTS)):
             self.manifest = read_manifest(self.path)
             try:

@@ -24,8 +24,8 @@ _OWN_SUFFIXES = (".bin", ".onnx", ".plan")
 @contextlib.contextmanager
 def staging(destination: Path) -> Iterator[Path]:
     """A folder beside the destination to assemble the bundle in. It is gone afterwards."""
-    check_replaceable(destination)
     try:
+        check_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(destination.parent)
         with (

@@ -4,10 +4,13 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from trtsub.errors import listing
 from trtsub.report.layout import lines_of, plural, table
 
 PASSED, FAILED, NOT_COMPARABLE = "passed", "failed", "not comparable"
-_SEVERITY = (NOT_COMPARABLE, PASSED, FAILED)
+# No request reached the engine. One that does, replaces this.
+NOT_CHECKED = "not checked"
+_SEVERITY = (NOT_CHECKED, NOT_COMPARABLE, PASSED, FAILED)
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,12 @@ class Verification:
     requests: int
     outputs: dict[str, Finding]
     segments: dict[str, dict[str, Finding]]
+    # How many times each engine fell back, and so went unchecked.
+    fallbacks: dict[str, int]
 
     @property
     def ok(self) -> bool:
-        return all(finding.status != FAILED for _, _, finding in self._rows())
+        return all(finding.status not in (FAILED, NOT_CHECKED) for _, _, finding in self._rows())
 
     def to_dict(self) -> dict[str, Any]:
         def plain(findings: dict[str, Finding]) -> dict[str, Any]:
@@ -66,6 +71,7 @@ class Verification:
             f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}, "
             f"on {plural(self.requests, 'request')}."
             f"{f' Not comparable: {skipped} of the outputs.' if skipped else ''}"
+            f"{f' Not checked on every request: {listing(self.fallbacks)}.' if self.fallbacks else ''}"
         )
         return lines_of([self.description, "", *table(rows, left=(0, 1, 4, 5)), "", verdict])
 

@@ -45,7 +45,8 @@ class Reference:
         try:
             if (model, optimize) not in self._sessions:
                 cpu = replace(self._cpu, optimize=optimize)
-                self._sessions[model, optimize] = cpu.open(model, self._bundle.weights)
+                # From the folder: ONNX Runtime takes no weights from memory for a subgraph.
+                self._sessions[model, optimize] = cpu.open(model, self._bundle.path)
             session = self._sessions[model, optimize]
             known = (*session.get_inputs(), *session.get_overridable_initializers())
             results = session.run(None, {e.name: feed[e.name] for e in known if e.name in feed})

@@ -31,7 +31,10 @@ def _made_up(manifest: Manifest) -> dict[str, Any]:
     for port in manifest.inputs:
         if port.dtype in (*CONTAINERS, "object"):
             raise OptionError(f"Input '{port.name}' is a {port.type}, so it needs real inputs.")
-        shape = [int(size or 0) for size in opt.get((port.name, "shape"), port.shape or ())]
+        shape = [
+            size if isinstance(size, int) else 1
+            for size in opt.get((port.name, "shape"), port.shape or ())
+        ]
         values = generator.random(shape) if "float" in port.dtype else np.ones(shape)
         feed[port.name] = np.array(opt.get((port.name, "values"), values), port.dtype).reshape(
             shape

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -10,7 +10,14 @@ from typing import Any
 from trtsub.backends.protocol import Runtime
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.checks.error import ATOL, error_between
-from trtsub.checks.findings import FAILED, NOT_COMPARABLE, PASSED, Finding, Verification
+from trtsub.checks.findings import (
+    FAILED,
+    NOT_CHECKED,
+    NOT_COMPARABLE,
+    PASSED,
+    Finding,
+    Verification,
+)
 from trtsub.checks.reference import Reference, Values
 from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import SourceRuntime
@@ -42,6 +49,7 @@ def verify(
     opened = Bundle(bundle)
     manifest = opened.manifest
     allowed = manifest.tolerance if tolerance is None else positive_number("tolerance", tolerance)
+    atol = atol and positive_number("atol", atol)
     cpu, settings = read_run_options(device, driver, 0, op_libraries, plugin_libraries, None)
     has_engines = any(segment.engine for segment in manifest.program.walk())
     real = open_runtime(opened, settings, "silent") if has_engines else None
@@ -59,7 +67,9 @@ def verify(
         "ONNX that the builder was given.",
         "cpu": "The bundle has no engine. ONNX Runtime ran its segments.",
     }[ran] + (" The request was made up, at the opt shapes." if feeds is None else "")
-    return Verification(ran, description, allowed, count, judge.outputs, dict(judge.segments))
+    return Verification(
+        ran, description, allowed, count, judge.outputs, dict(judge.segments), dict(judge.fallbacks)
+    )
 
 
 class _Judge:
@@ -68,6 +78,7 @@ class _Judge:
     ) -> None:
         self.outputs: dict[str, Finding] = {}
         self.segments: dict[str, dict[str, Finding]] = defaultdict(dict)
+        self.fallbacks: Counter[str] = Counter()
         self._reference, self._random, self._ran = reference, random, ran
         self._tolerance, self._atol = tolerance, atol
         self._crossings: Values = {}
@@ -108,8 +119,9 @@ class _Judge:
                 lambda o: self._reference.segment(segment, feed, o),
             )
         else:
-            status = NOT_COMPARABLE if served in (OUT_OF_RANGE, OVERRIDDEN) else FAILED
-            note = f"was not checked: the engine fell back ({served.replace('_', ' ')})"
+            self.fallbacks[segment.name] += 1
+            status = NOT_CHECKED if served in (OUT_OF_RANGE, OVERRIDDEN) else FAILED
+            note = f"came from the fallback ({served.replace('_', ' ')})"
             _keep_worst(findings, dict.fromkeys(results, Finding(status, None, "fallback", note)))
 
     def _compare(

@@ -42,6 +42,8 @@ def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given:
     feed = read_npz(inputs.expanduser())
     if outputs and outputs.expanduser().resolve() == inputs.expanduser().resolve():
         raise click.UsageError("--outputs is the same file as --inputs, which would be lost.")
+    if outputs and not outputs.expanduser().parent.is_dir():
+        raise click.UsageError(f"--outputs is in the folder '{outputs.parent}', which is missing.")
     with narration(), trtsub.load(bundle, **given_options(given)) as session:
         results = session.run(None, feed)
     arrays = {port.name: each for port, each in zip(session.get_outputs(), results, strict=True)}

@@ -12,9 +12,10 @@ from trtsub.graph.index import Node, walk
 from trtsub.graph.op_facts import is_random
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
 from trtsub.graph.tensors import Tensor
-from trtsub.graph.work import flops
+from trtsub.graph.work import MATRIX_OPS, flops
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark
+from trtsub.precision.shares import precisions
 
 
 def segment_names(program: Program) -> dict[Segment, str]:
@@ -82,6 +83,9 @@ class _Describer:
         self._names = segment_names(plan.program)
         # A node that is repeated is listed once: where it is placed, or else first repeated.
         self._home = {n: s for s in reversed(self._names) for n in s.nodes}
+        self._precisions: dict[str, str] = {}
+        for engine in plan.engines.values():
+            self._precisions |= precisions(engine.lowered)
         self._home |= {unit.node: s for s in self._names for unit in s.units}
 
     def program(self, program: Program) -> stored.ProgramEntry:
@@ -115,6 +119,7 @@ class _Describer:
             engine=stored.EngineEntry(
                 shapes=engine.source.shapes,
                 values={each: engine.source.values[each] for each in engine.shape_inputs},
+                equal=engine.source.equal,
                 split_cause=next(filter(None, splits), None),
             )
             if engine
@@ -134,9 +139,17 @@ class _Describer:
                 reason=mark.reason if each is node else inside,
                 flops=0 if each.bodies else flops(each, self._prepared.ranges.typical),
                 converters=list(dict.fromkeys(mark.converters)) if each is node else [],
+                precision=self._precision(each, mark),
             )
             for each in ([node] if segment.bodies else walk([node]))
         ]
+
+    def _precision(self, node: Node, mark: Mark) -> str | None:
+        if node.op not in MATRIX_OPS:
+            return None
+        names = (node.name, *(each.name for each in walk(mark.lowered)))
+        found = next((self._precisions[name] for name in names if name in self._precisions), None)
+        return "cpu" if mark.reason else found
 
 
 def _control_flow(node: Node) -> stored.ControlFlow:

@@ -27,6 +27,8 @@ class EngineSource:
     # The range of each input, and of the values of each that might be a shape tensor.
     shapes: dict[str, Points]
     values: dict[str, Points]
+    # The groups of input dimensions that are declared equal.
+    equal: list[list[tuple[str, int]]]
 
 
 def lowered_graph(segment: Segment) -> Graph:
@@ -51,14 +53,14 @@ def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineS
     }
     model = cut(part, declared, overridable=False)
     shapes = {info.name: shapes[info.name] for info in model.graph.input}
-    _name_equal_dimensions(model, shapes, ports)
+    equal = _name_equal_dimensions(model, shapes, ports)
     values = {name: points for name in shapes if (points := ranges.values(name))}
-    return EngineSource(model, shapes, values)
+    return EngineSource(model, shapes, values, equal)
 
 
 def _name_equal_dimensions(
     model: onnx.ModelProto, shapes: Mapping[str, Points], ports: Sequence[Port]
-) -> None:
+) -> list[list[tuple[str, int]]]:
     """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
     uses = defaultdict(list)
     for port in ports:
@@ -66,9 +68,11 @@ def _name_equal_dimensions(
             if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
                 uses[label].append((port.name, axis))
     inputs = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    groups = []
     for label, places in uses.items():
-        spans = {tuple(point[axis] for point in shapes[name]) for name, axis in places}
-        if len(spans) == 1 and len({name for name, _ in places}) == len(places):
+        (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
+        if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
+            groups.append(places)
             for name, axis in places:
-                if not inputs[name][axis].HasField("dim_value"):
-                    inputs[name][axis].dim_param = label
+                inputs[name][axis].dim_param = label
+    return groups

@@ -12,7 +12,14 @@ from trtsub.compiler.plugins import installed_plugins, instances
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.partition.partitioner import ORDERS
-from trtsub.settings import cache_folder, library_paths, many, positive_number, whole_number
+from trtsub.settings import (
+    cache_folder,
+    library_paths,
+    many,
+    positive_number,
+    whole_number,
+    yes_or_no,
+)
 from trtsub.tellers import Teller
 from trtsub.tellers.rules import RULES
 
@@ -109,6 +116,7 @@ _READERS: dict[str, Any] = {
     "rules": lambda name, value: choose(name, value, RULES),
     "order": lambda name, value: choose(name, value, ORDERS),
     "offload": lambda name, value: choose(name, value, OFFLOADS),
+    "require_full": yes_or_no,
     "cpu_ops": _words,
     "cpu_nodes": _globs,
     "skip_quant": _globs,

@@ -1,5 +1,7 @@
 """Writes the ONNX files and plans of a bundle."""
 
+from dataclasses import replace
+
 import onnx
 
 from trtsub.bundle.manifest import REFERENCE_FILE
@@ -24,16 +26,28 @@ def reference_model(prepared: Prepared) -> onnx.ModelProto:
     return cut(prepared.graph) if needs_converters else prepared.model
 
 
-def check_cpu_segments(prepared: Prepared, plan: Plan) -> None:
-    for segment in plan.program.walk():
-        if not segment.is_engine and not segment.bodies:
-            model = original_model(prepared, segment).SerializeToString()
-            try:
-                prepared.cpu.open(model, prepared.graph.weights.folder)
-            except Exception as error:
-                raise ModelError(
-                    f"Neither the backend nor ONNX Runtime can run a node: {complaint(error)}"
-                ) from error
+def check_original_nodes(prepared: Prepared, plan: Plan) -> list[str]:
+    """Raises if a CPU segment cannot run. Returns a warning for each engine without a fallback."""
+    warnings = []
+    for segment, name in segment_names(plan.program).items():
+        fault = _why_not_open(prepared, original_model(prepared, segment))
+        if fault and segment.is_engine:
+            warnings.append(f"{name} has no fallback, and verify no reference: {fault}")
+        elif fault and not segment.bodies:
+            raise ModelError(f"Neither the backend nor ONNX Runtime can run a node: {fault}")
+    return warnings
+
+
+def _why_not_open(prepared: Prepared, model: onnx.ModelProto) -> str | None:
+    # Unoptimized is quick. But the optimizer removes some nodes that have no kernel.
+    for optimize in False, True:
+        try:
+            cpu = replace(prepared.cpu, optimize=optimize, threads=1)
+            cpu.open(model.SerializeToString(), prepared.graph.weights.folder)
+            return None
+        except Exception as error:
+            fault = complaint(error)
+    return fault
 
 
 def pack(prepared: Prepared, plan: Plan) -> None:

@@ -12,7 +12,7 @@ from trtsub.bundle.writing import publish, staging
 from trtsub.compiler.backend_choice import BackendChoice
 from trtsub.compiler.describing import describe
 from trtsub.compiler.options import Options
-from trtsub.compiler.packing import check_cpu_segments, pack
+from trtsub.compiler.packing import check_original_nodes, pack
 from trtsub.compiler.planning import Planner
 from trtsub.compiler.preparing import prepare
 from trtsub.compiler.trials import Trials
@@ -20,6 +20,7 @@ from trtsub.errors import CompileError, OptionError, listing
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.weights import Weights
 from trtsub.report import Report
+from trtsub.settings import path_of
 
 _log = logging.getLogger("trtsub")
 
@@ -27,7 +28,7 @@ _log = logging.getLogger("trtsub")
 def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
     """Compiles a model into the folder `bundle`, in place of any older bundle there."""
     chosen = Options.read(options)
-    destination = Path(bundle).expanduser().resolve()
+    destination = path_of("bundle", bundle).resolve()
     with staging(destination) as folder:
         manifest = _run(model, chosen, folder, build=True, keep=True)
         return Report(publish(folder, manifest, destination))
@@ -55,12 +56,11 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
         worker = choice.worker()
         trials = Trials(worker, weights, scratch)
         plan = Planner(prepared, options, worker, trials).settle(build)
+        plan.warnings.extend(check_original_nodes(prepared, plan))
         manifest = describe(prepared, plan, options, worker.identity(), with_files=keep)
     trials.finish()
     if options.require_full:
         _require_full(manifest)
-    if build:
-        check_cpu_segments(prepared, plan)
     if keep:
         _log.info("Writing the bundle")
         pack(prepared, plan)

@@ -10,7 +10,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
 from trtsub.converters.driver import Driver
 from trtsub.cpu import Cpu
-from trtsub.errors import ModelError
+from trtsub.errors import ModelError, suggestion
 from trtsub.feeds import Port, Signature
 from trtsub.graph.data_sizes import DataSizes
 from trtsub.graph.folding import fold
@@ -88,7 +88,7 @@ class _Typing(Inference):
 
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
-        if schema_of(node) is None and "not a registered" in self.failures.get(node.name, ""):
+        if schema_of(node) is None and "registered" in self.failures.get(node.name, ""):
             node.substitute = self._substitute(node)
             outputs = super().outputs_of(node)
         # A model's own shapes are often stale, so only its types are taken, and only at need.
@@ -112,4 +112,5 @@ def _unknown_op(node: Node, excuses: Iterable[str]) -> str:
         f"Node '{node.name}' is a {node.qualified_op} (opset {node.opset}), which neither ONNX "
         "Runtime nor a converter implements. Give a converter for it (--plugin), or its ONNX "
         f"Runtime library (--op-library).{''.join(excuses)}"
+        f"{'' if node.domain else suggestion(node.op, {s.name for s in onnx.defs.get_all_schemas()} - {node.op})}"
     )

@@ -84,7 +84,7 @@ class DataSizes:
     def observe_values(self, names: Sequence[str]) -> None:
         for name, seen in self._observe([n for n in names if n not in self.values]).items():
             if len({array.shape for array in seen}) == 1 and seen[0].size <= _LONGEST_SHAPE_TENSOR:
-                found = Range.spanning([array.ravel().tolist() for array in seen], "samples")
+                found = Range.spanning([array.ravel().tolist() for array in seen], self.samples)
                 everywhere = [True] * seen[0].size
                 is_input = name in self.graph.inputs
                 self.values[name] = found if is_input else _with_headroom(found, everywhere)
@@ -94,7 +94,7 @@ class DataSizes:
             self._tried.add(name)
             seen = self._observe([name]).get(name, [])
             if len({array.ndim for array in seen}) == 1:
-                found = Range.spanning([array.shape for array in seen], "samples")
+                found = Range.spanning([array.shape for array in seen], self.samples)
                 unknown = [size is None for size in inferred.shape or [None] * seen[0].ndim]
                 self.shapes[name] = _with_headroom(found, unknown)
         return self.shapes.get(name)

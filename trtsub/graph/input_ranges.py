@@ -23,11 +23,10 @@ class Range:
     source: str
 
     @staticmethod
-    def spanning(seen: Sequence[Sequence[Any]], source: str) -> "Range":
-        table = np.array(seen).reshape(len(seen), -1)
-        typical = table[np.argsort(table.prod(axis=1, dtype=float))[len(seen) // 2]]
-        points = (table.min(axis=0), typical, table.max(axis=0))
-        return Range(tuple(tuple(point.tolist()) for point in points), source)
+    def spanning(seen: Sequence[Sequence[Any]], samples: Samples) -> "Range":
+        table = np.array(seen)
+        points = (table.min(axis=0), table[samples.typical], table.max(axis=0))
+        return Range(tuple(tuple(point.tolist()) for point in points), "samples")
 
 
 def read_ranges(option: str, given: Mapping[str, Any] | None, graph: Graph) -> dict[str, Range]:
@@ -55,7 +54,9 @@ def input_ranges(graph: Graph, given: Mapping[str, Range], samples: Samples) -> 
     dynamic = [
         name
         for name in graph.inputs
-        if not graph.tensor(name).sized and graph.tensor(name).container is None
+        if not graph.tensor(name).sized
+        and graph.tensor(name).container is None
+        and graph.readers(name)
     ]
     missing = [name for name in dynamic if name not in given]
     if missing and not samples:
@@ -65,7 +66,7 @@ def input_ranges(graph: Graph, given: Mapping[str, Range], samples: Samples) -> 
     for name in missing:
         if len({len(shapes[name]) for shapes in seen}) > 1:
             raise OptionError(f"The samples give '{name}' different ranks. Give its shapes.")
-        ranges[name] = Range.spanning([shapes[name] for shapes in seen], "samples")
+        ranges[name] = Range.spanning([shapes[name] for shapes in seen], samples)
     return ranges
 
 

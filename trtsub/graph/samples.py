@@ -1,15 +1,14 @@
 """Example requests, kept on disk so that they can be read again and again."""
 
 import os
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtsub.errors import OptionError, RequestError
-from trtsub.feeds import Signature, read_npz, write_npz
+from trtsub.feeds import Signature, read_npz
 
 # Feeds, paths of .npz files or of folders that hold them, or just one of those.
 SamplesLike = Any
@@ -18,32 +17,37 @@ SamplesLike = Any
 @dataclass(frozen=True)
 class Samples:
     files: tuple[Path, ...] = ()
+    # The one of median size. It is the opt of every range, so that those agree with each other.
+    typical: int = 0
 
     @staticmethod
     def gather(samples: SamplesLike, signature: Signature, spool: Path) -> "Samples":
-        """Checks each sample against the model. Those given in memory are written to `spool`."""
+        """Checks each sample against the model, and keeps a copy in `spool`."""
         if samples is None:
             return Samples()
+        spool.mkdir(exist_ok=True)
         files = []
         for number, (label, source) in enumerate(_expand(samples)):
             try:
                 feed = signature.check(read_npz(source) if isinstance(source, Path) else source)
             except RequestError as error:
                 raise OptionError(f"Sample {label}: {error}") from error
-            if not isinstance(source, Path):
-                spool.mkdir(exist_ok=True)
-                source = spool / f"{number}.npz"
-                write_npz(source, feed)
-            files.append(source)
+            # Pickle keeps sequences and rare types. Only this process reads the file.
+            files.append(spool / str(number))
+            files[-1].write_bytes(pickle.dumps(feed))
         if not files:
             raise OptionError("The samples are empty. Give at least one, or leave the option out.")
-        return Samples(tuple(files))
+        by_size = sorted(range(len(files)), key=lambda number: files[number].stat().st_size)
+        return Samples(tuple(files), by_size[len(files) // 2])
 
     def __len__(self) -> int:
         return len(self.files)
 
-    def __iter__(self) -> Iterator[dict[str, np.ndarray[Any, Any]]]:
-        return map(read_npz, self.files)
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        return pickle.loads(self.files[number].read_bytes())  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
 
 
 def each_feed(samples: SamplesLike) -> Iterator[Mapping[str, Any]]:

@@ -74,6 +74,13 @@ class Tensor:
         return self.dims is not None or self.items is not None
 
     @property
+    def exotic(self) -> bool:
+        """Whether NumPy lacks its type, so that ONNX Runtime cannot hand it over."""
+        return self.dtype.startswith(
+            ("bfloat", "float4", "float6_", "float8")
+        ) or self.dtype.endswith(("int2", "int4"))
+
+    @property
     def small(self) -> bool:
         return self.dims is not None and self.size <= SMALL
 

@@ -33,9 +33,7 @@ class Partitioner:
         driven: dict[Node, dict[str, Program]] = {}
         while True:
             driven.update(self._sub_programs(graph, marks, driven))
-            units = form_units(
-                graph, marks, lambda n: self._stays_inside(graph, n), lambda n: bool(driven.get(n))
-            )
+            units = form_units(graph, marks, lambda node: bool(driven.get(node)))
             phases, blocked = earliest_phases(
                 units, self.splits, self.in_file_order, lambda n: self._cannot_enter(graph, n)
             )
@@ -58,8 +56,12 @@ class Partitioner:
         """For each If, Loop or Scan on the CPU: its bodies' programs, if they hold an engine."""
         found = {}
         for node in graph.nodes:
-            drivable = node.qualified_op in CONTROL_FLOW and (node.op, node.opset) != ("Scan", 8)
-            if drivable and marks[node.name].reason and node not in done:
+            if (
+                node.bodies
+                and marks[node.name].reason
+                and node not in done
+                and _is_drivable(node, graph)
+            ):
                 bodies = {
                     key: self._program(graph.body(body), marks, body.inputs)
                     for key, body in node.bodies.items()
@@ -85,10 +87,6 @@ class Partitioner:
                 runs[cpu_phase], runs[cpu_phase + 1.5] = first[::-1], later[::-1]
         return [runs[phase] for phase in sorted(runs)]
 
-    def _stays_inside(self, graph: Graph, name: str) -> bool:
-        dtype = graph.tensor(name).dtype
-        return dtype in self.limits.dtypes and dtype not in self.limits.boundary_dtypes
-
     def _cannot_enter(self, graph: Graph, name: str) -> str | None:
         dtype = graph.tensor(name).dtype
         if dtype not in self.limits.boundary_dtypes:
@@ -111,6 +109,15 @@ class Partitioner:
 
     def _bytes(self, graph: Graph, name: str) -> float:
         return math.inf if self._cannot_enter(graph, name) else self.ranges.typical(name).nbytes
+
+
+def _is_drivable(node: Node, graph: Graph) -> bool:
+    inner = (name for body in node.bodies.values() for name in (*body.inputs, *body.outputs))
+    return (
+        node.qualified_op in CONTROL_FLOW
+        and (node.op, node.opset) != ("Scan", 8)
+        and not any(graph.tensor(name).exotic for name in (*node.reads, *node.writes, *inner))
+    )
 
 
 def _segments(

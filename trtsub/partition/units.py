@@ -37,13 +37,12 @@ class Unit:
 def form_units(
     graph: Graph,
     marks: Mapping[str, Mark],
-    stays_inside: Callable[[str], bool],
     stands_alone: Callable[[Node], bool],
 ) -> list[Unit]:
     """The units that the outputs need, in the graph's order.
 
     A follower goes wherever its readers go: a Q/DQ node, a node that only reworks constants,
-    and one whose result `stays_inside` because its type cannot cross a cut.
+    and one whose result has a type that cannot cross a cut.
     """
     units = []
     # For each tensor that a follower writes, its unit in an engine and on the CPU.
@@ -67,7 +66,9 @@ def form_units(
         mark = _with_its_quantizers(node, marks[node.name], graph, refused_quantizers)
         units.append(own := unit(position, node, mark))
         is_fixed = constant.issuperset(node.reads)
-        follows = node.op in QUANTIZERS or is_fixed or any(map(stays_inside, node.writes))
+        follows = (
+            node.op in QUANTIZERS or is_fixed or any(graph.tensor(n).exotic for n in node.writes)
+        )
         if not follows or node.bodies or is_random(node):
             continue
         if is_fixed:

@@ -1,4 +1,4 @@
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
@@ -29,6 +29,10 @@ class Report:
         for node in nodes:
             if node.reason is not None:
                 reasons[node.reason].append({"name": node.name, "op": node.op})
+        work: Counter[str] = Counter()
+        for node in nodes:
+            if node.precision and node.flops:
+                work[node.precision] += node.flops
         return {
             "backend": manifest.build.backend,
             "backend_version": manifest.build.version,
@@ -41,6 +45,7 @@ class Report:
             "flops": total,
             "offloaded_nodes": share_of_nodes,
             "offloaded_flops": sum(n.flops for n in offloaded) / total if total else share_of_nodes,
+            "work_by_precision": {name: part / work.total() for name, part in work.most_common()},
             "segments": self._segments(manifest.program),
             "cpu_reasons": [
                 {"reason": reason, "nodes": members}

@@ -38,6 +38,9 @@ def _summary(report: Json) -> Iterator[str]:
         f"{plural(report['nodes'], 'node')} and {share(report['offloaded_flops'])} of an estimated "
         f"{amount(report['flops'], 'FLOP')}."
     )
+    if work := report["work_by_precision"]:
+        parts = (f"{share(part)} {'on the CPU' if n == 'cpu' else n}" for n, part in work.items())
+        yield f"Conv and MatMul work: {', '.join(parts)}."
     if report["placement"] in _PLACEMENTS:
         yield _PLACEMENTS[report["placement"]]
     if report["provisional"]:

@@ -8,7 +8,7 @@ from typing import Any
 from trtsub.backends.protocol import DeviceFault, Points, Runner, Wiring
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.cpu import complaint
-from trtsub.errors import EngineError, RequestError
+from trtsub.errors import EngineError, RequestError, listing
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
@@ -80,6 +80,7 @@ class EngineStep:
         self._sizes = [
             (name, slots[name], points) for name, points in segment.engine.values.items()
         ]
+        self._equal = segment.engine.equal
         self._fitted: list[tuple[int, ...]] | None = None
         self._served = segment.name, "engine"
 
@@ -121,6 +122,12 @@ class EngineStep:
             for shape, (name, points) in zip(shapes, self._shapes, strict=True):
                 if not _within(shape, points):
                     return self._missed(name, "shape", shape, points)
+            by_name = dict(zip(self._wiring.inputs, shapes, strict=True))
+            for group in self._equal:
+                if len({by_name[name][axis] for name, axis in group}) > 1:
+                    names = listing(name for name, _ in group)
+                    detail = f"{names} differ in a dimension that the model names alike"
+                    return self._allowed(causes.OUT_OF_RANGE, detail)
             self._fitted = shapes
         for name, slot, points in self._sizes:
             sizes = tuple(executor.to_host(values[slot]).ravel().tolist())

@@ -126,7 +126,7 @@ class TensorRTBuilder:
 
 def _tidy(message: str) -> str:
     """TensorRT's message, without the places in its own source, and of a readable length."""
-    message = re.sub(r"\[\w+\.cpp:[^\]]*\] |\bIn \w+ at \S+:\d+|Error Code:? \d+: ", "", message)
+    message = re.sub(r"\[\w+\.cpp:[^\]]*\] |\bIn \S+ at \S+:\d+|Error Code:? \d+: ", "", message)
     message = " ".join(message.split())
     # Without a GPU, a complaint about the driver trails the real error.
     message = re.sub(r"(?<=.) Cuda Runtime \( ?\(cudaError 35:.*", "", message).rstrip(".")

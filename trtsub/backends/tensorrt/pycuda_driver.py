@@ -20,7 +20,9 @@ class PyCudaDevice:
         try:
             cuda.init()
         except cuda.Error as error:
-            raise NoDevice(f"pycuda finds no GPU ({error})") from error
+            if "no CUDA-capable device" in str(error):
+                raise NoDevice("no NVIDIA GPU was found") from error
+            raise EngineError(f"CUDA does not start: {error}") from error
         check_ordinal(ordinal, self._call(cuda.Device.count))
         device = self._call(cuda.Device, ordinal)
         self.ordinal = ordinal

@@ -53,8 +53,7 @@ class GpuLane:
         self._scratch_size = max((engine.scratch_size for engine in engines), default=0)
         self._scratch = Buffer(device)
         self._runners: list[EngineRunner] = []
-        with device:
-            self._stream = Stream(device)
+        self._stream = Stream(device)
 
     def __enter__(self) -> None:
         self._device.__enter__()
@@ -63,6 +62,7 @@ class GpuLane:
         self._device.__exit__()
 
     def runner(self, engine: Engine, wiring: Wiring) -> EngineRunner:
+        self._stream.open()
         scratch = self._scratch.on_device(self._scratch_size)
         context = engine.create_context(scratch, self._scratch_size)
         self._runners.append(EngineRunner(engine, context, wiring, self._stream))

@@ -13,9 +13,12 @@ from trtsub.errors import EngineError
 class Stream:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.handle = device.create_stream()
+        self.handle = 0
         self.waits = 0
         self.busy = False
+
+    def open(self) -> None:
+        self.handle = self.handle or self.device.create_stream()
 
     def wait(self) -> None:
         if self.busy:
@@ -51,7 +54,9 @@ class Stream:
         return staged.astype(tensor.wanted, copy=tensor.kept)
 
     def close(self) -> None:
-        self.device.destroy_stream(self.handle)
+        handle, self.handle = self.handle, 0
+        if handle:
+            self.device.destroy_stream(handle)
 
 
 def stage(array: Any, dtype: np.dtype[Any], buffer: Buffer) -> Any:

@@ -1,0 +1,69 @@
+"""ONNX Runtime's fused activations, and the layers that it fuses them into."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite, optional
+
+
+class GeluFamily(Converter):
+    ops = tuple(f"com.microsoft::{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x, bias = node.inputs[0], optional(node.inputs, 1)
+        number = x.dtype.type
+        x = x if bias is None else graph.op("Add", x, bias)
+        if node.op == "QuickGelu":
+            alpha = number(node.attrs.get("alpha", 1.702))
+            return graph.op("Mul", x, graph.op("Sigmoid", graph.op("Mul", x, alpha)))
+        if node.op == "FastGelu":
+            cubic = graph.op("Mul", graph.op("Pow", x, number(3)), number(0.044715))
+            inner = graph.op("Mul", graph.op("Add", x, cubic), number(math.sqrt(2 / math.pi)))
+            gate = graph.op("Tanh", inner)
+        else:
+            gate = graph.op("Erf", graph.op("Div", x, number(math.sqrt(2))))
+        return graph.op("Mul", graph.op("Mul", x, graph.op("Add", gate, number(1))), number(0.5))
+
+
+class FusedLayers(Converter):
+    ops = "com.microsoft::FusedConv", "com.microsoft::FusedGemm"
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        attrs = {key: value for key, value in node.attrs.items() if "activation" not in key}
+        y = graph.op(node.op.removeprefix("Fused"), *node.inputs[:3], **attrs)
+        if (residual := optional(node.inputs, 3)) is not None:
+            y = graph.op("Add", y, residual)
+        named = [node.attrs.get(f"activation_{name}") for name in ("alpha", "beta")]
+        parameters = node.attrs.get("activation_params", named)
+        match node.attrs.get("activation"):
+            case None:
+                return y
+            case "Clip":
+                return graph.op("Clip", y, *np.array(parameters, node.inputs[0].dtype))
+            case "Relu" | "Sigmoid" | "Tanh" | "LeakyRelu" | "HardSigmoid" as op:
+                count = {"LeakyRelu": 1, "HardSigmoid": 2}.get(op, 0)
+                return graph.op(
+                    op, y, **dict(zip(("alpha", "beta"), parameters[:count], strict=False))
+                )
+            case other:
+                raise Decline(f"it does not cover the activation {other}")
+
+
+class FusedMatMul(Converter):
+    ops = "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul"
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        operands = []
+        for tensor, side in zip(node.inputs, "AB", strict=True):
+            order = list(range(graph.rank(tensor)))
+            if node.attrs.get(f"transBatch{side}"):
+                order = [*order[1:-1], 0, order[-1]]
+            if node.attrs.get(f"trans{side}"):
+                order[-2:] = order[-2:][::-1]
+            is_moved = order != sorted(order)
+            operands.append(graph.op("Transpose", tensor, perm=order) if is_moved else tensor)
+        product, alpha = graph.op("MatMul", *operands), node.attrs.get("alpha", 1.0)
+        return product if alpha == 1 else graph.op("Mul", product, node.inputs[0].dtype.type(alpha))

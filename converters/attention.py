@@ -1,0 +1,100 @@
+"""ONNX Runtime's attention ops, as the MatMul, Softmax, MatMul that TensorRT fuses again."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite, optional
+
+
+class Attention(Converter):
+    ops = ("com.microsoft::Attention",)
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        for attribute in "do_rotary", "past_present_share_buffer":
+            if node.attrs.get(attribute):
+                raise Decline(f"it does not cover {attribute}")
+        x, weights, bias, mask, past, extra = (optional(node.inputs, n) for n in range(6))
+        sizes = node.attrs.get("qkv_hidden_sizes") or [graph.fixed(weights, 1) // 3] * 3
+        heads = node.attrs["num_heads"]
+        packed = graph.op("MatMul", x, weights)
+        packed = packed if bias is None else graph.op("Add", packed, bias)
+        parts = graph.op("Split", packed, sizes, axis=2, outputs=3)
+        q, k, v = (
+            _by_head(graph, part, heads, size) for part, size in zip(parts, sizes, strict=True)
+        )
+        if past is not None:
+            k, v = (
+                graph.op("Concat", graph.op("Gather", past, index), new, axis=2)
+                for index, new in enumerate((k, v))
+            )
+        y = _attend(graph, node, q, k, v, mask, extra, sizes[0] // heads)
+        if optional(node.outputs, 1) is None:
+            return y
+        return y, graph.op("Concat", *(graph.op("Unsqueeze", each, [0]) for each in (k, v)), axis=0)
+
+
+class MultiHeadAttention(Converter):
+    ops = ("com.microsoft::MultiHeadAttention",)
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        query, key, value, bias, mask, extra, *past = (optional(node.inputs, n) for n in range(8))
+        if key is None or value is None:
+            raise Decline("it does not cover a packed query, key and value")
+        if any(tensor.name for tensor in (*node.inputs[8:], *node.outputs[3:])):
+            raise Decline("it does not cover a shared cache buffer, or the qk output")
+        heads, width = node.attrs["num_heads"], graph.fixed(query, 2)
+
+        def prepared(tensor: Any, start: int) -> Any:
+            if graph.rank(tensor) == 4:
+                return tensor
+            size = graph.fixed(tensor, 2)
+            if bias is not None:
+                tensor = graph.op("Add", tensor, graph.op("Slice", bias, [start], [start + size]))
+            return _by_head(graph, tensor, heads, size)
+
+        q, k, v = (prepared(each, n * width) for n, each in enumerate((query, key, value)))
+        if past[0] is not None:
+            k, v = (graph.op("Concat", *pair, axis=2) for pair in zip(past, (k, v), strict=True))
+        return _attend(graph, node, q, k, v, mask, extra, width // heads), k, v
+
+
+def _by_head(graph: Rewrite, tensor: Any, heads: int, width: int) -> Any:
+    split = graph.op("Reshape", tensor, [0, 0, heads, width // heads])
+    return graph.op("Transpose", split, perm=[0, 2, 1, 3])
+
+
+def _attend(
+    graph: Rewrite, node: Any, q: Any, k: Any, v: Any, mask: Any, extra: Any, depth: int
+) -> Any:
+    """q, k and v are [batch, heads, length, depth]."""
+    number = node.inputs[0].dtype.type
+    scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
+    scores = graph.op("Mul", scores, number(node.attrs.get("scale") or depth**-0.5))
+    queries, keys = graph.size(q, 2), graph.size(k, 2)
+    columns = graph.op("Range", 0, keys, 1)
+    if extra is not None:
+        scores = graph.op("Add", scores, extra)
+    if mask is not None:
+        penalty = number(node.attrs.get("mask_filter_value", -10000.0))
+        kept = _kept(graph, mask, node.inputs[0], columns)
+        scores = graph.op("Add", scores, graph.op("Where", kept, number(0), penalty))
+    if node.attrs.get("unidirectional"):
+        rows = graph.op("Range", graph.op("Sub", keys, queries), keys, 1)
+        seen = graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1]))
+        scores = graph.op("Where", seen, scores, number(ml_dtypes.finfo(number).min))
+    mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v)
+    return graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
+def _kept(graph: Rewrite, mask: Any, x: Any, columns: Any) -> Any:
+    rank = graph.rank(mask)
+    if rank in (2, 3):
+        return graph.op("Unsqueeze", graph.op("Greater", mask, np.int32(0)), [1, 2][: 4 - rank])
+    if rank != 1 or (None not in (mask.shape[0], x.shape[0]) and mask.shape[0] != x.shape[0]):
+        raise Decline(f"it does not cover a mask of shape {mask.shape}")
+    # One length for each sequence. Should there be more at run time, this fails, and falls back.
+    shape = graph.op("Concat", graph.op("Shape", x, end=1), [1, 1, 1], axis=0)
+    return graph.op("Less", columns, graph.op("Reshape", graph.cast(mask, np.int64), shape))

@@ -1,0 +1,119 @@
+"""Q/DQ in TensorRT's symmetric int8.
+
+A zero point only shifts the grid: with z as the zero point in int8 terms, quantizing x is
+quantizing x + z * scale symmetrically. So no value is lost.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtsub.converters.base import Converter
+from trtsub.converters.bytes import OFFSET, as_float, as_int8, from_float, from_int8
+from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.graph.index import Graph, Node
+from trtsub.graph.tensors import Array
+
+_QUANTIZERS = "DequantizeLinear", "QuantizeLinear"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A quantizer's constant parameters, shaped to broadcast against its data."""
+
+    scale: Array
+    zero_point: Array
+    axis: int | None
+    unsigned: bool
+
+    @staticmethod
+    def of(node: Any, graph: Rewrite) -> "Grid":
+        quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
+        scale, zero = node.inputs[1].values, optional(node.inputs, 2)
+        zero_point = (
+            np.zeros(scale.shape, np.int64) if zero is None else zero.values.astype(np.int64)
+        )
+        axis, shape = None, []
+        if scale.size > 1:
+            rank = graph.rank(node.inputs[0])
+            axis = node.attrs.get("axis", 1) % rank
+            shape = [-1, *[1] * (rank - 1 - axis)]
+        return Grid(
+            scale.reshape(shape), zero_point.reshape(shape), axis, quantized.dtype == np.uint8
+        )
+
+    @property
+    def shift(self) -> Array:
+        """What to add to a real value to put it on the symmetric grid."""
+        return np.asarray((self.zero_point - OFFSET * self.unsigned) * self.scale, self.scale.dtype)
+
+    def real(self, quantized: Array) -> Array:
+        return np.asarray((quantized - self.zero_point) * self.scale, self.scale.dtype)
+
+    def symmetric(self, graph: Rewrite, op: str, tensor: Any) -> Any:
+        scale = self.scale if self.axis is None else self.scale.ravel()
+        return graph.op(op, tensor, scale, np.zeros(scale.shape, np.int8), axis=self.axis)
+
+
+def has_constant_grid(node: Node, graph: Graph, dtypes: Sequence[str] = ("int8", "uint8")) -> bool:
+    quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
+    return (
+        graph.tensor(quantized).dtype in dtypes
+        and not node.attrs.get("block_size")
+        and all(graph.is_constant(name) for name in node.inputs[1:] if name)
+    )
+
+
+class SymmetricQuantizers(Converter):
+    ops = _QUANTIZERS
+    last_resort = True
+    opset = 19
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        is_bias = graph.is_constant(node.inputs[0]) and has_constant_grid(node, graph, ["int32"])
+        return () if is_bias or has_constant_grid(node, graph) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x, grid = node.inputs[0], Grid.of(node, graph)
+        if node.op == "DequantizeLinear" and x.dtype == np.int32:
+            return grid.real(x.values)
+        if node.op == "QuantizeLinear":
+            shifted = graph.op("Add", x, grid.shift) if grid.shift.any() else x
+            return from_int8(graph, node.outputs[0], grid.symmetric(graph, node.op, shifted))
+        if isinstance(x, gs.Constant):
+            centred = x.values.astype(np.int16) - grid.zero_point.astype(np.int16)
+            if np.array_equal(centred, centred.astype(np.int8)):
+                return grid.symmetric(graph, node.op, centred.astype(np.int8))
+        real = grid.symmetric(graph, node.op, as_int8(graph, x))
+        return graph.op("Sub", real, grid.shift) if grid.shift.any() else real
+
+
+class QuantizerArithmetic(Converter):
+    """Q/DQ that TensorRT has no form for, such as with a computed scale, as float arithmetic."""
+
+    ops = _QUANTIZERS
+    last_resort = True
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
+        return () if graph.tensor(quantized).dtype in ("int8", "uint8", "int32") else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        if node.attrs.get("block_size"):
+            raise Decline("it does not cover blocks")
+        x, y, zero = node.inputs[0], node.outputs[0], optional(node.inputs, 2)
+        scale = graph.cast(node.inputs[1], np.float32)
+        zero_point = np.float32(0) if zero is None else as_float(graph, zero)
+        shape = []
+        if graph.rank(node.inputs[1]) and node.inputs[1].shape[0] != 1:
+            shape = [-1, *[1] * (graph.rank(x) - 1 - node.attrs.get("axis", 1) % graph.rank(x))]
+        scale, zero_point = (graph.op("Reshape", each, shape) for each in (scale, zero_point))
+        if node.op == "DequantizeLinear":
+            centred = graph.op("Sub", as_float(graph, x), zero_point)
+            return graph.cast(graph.op("Mul", centred, scale), y.dtype)
+        steps = graph.op("Round", graph.op("Div", graph.cast(x, np.float32), scale))
+        limits = np.float32(np.iinfo(y.dtype).min), np.float32(np.iinfo(y.dtype).max)
+        return from_float(graph, y, graph.op("Clip", graph.op("Add", steps, zero_point), *limits))

@@ -1,0 +1,51 @@
+from typing import Any
+
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite
+
+
+class RotaryEmbedding(Converter):
+    ops = ("com.microsoft::RotaryEmbedding",)
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        if node.attrs.get("is_packed_batching") or node.attrs.get("scale", 1.0) != 1:
+            raise Decline("it does not cover packed batching, or a scale")
+        x, positions, *caches = node.inputs
+        by_head, width = graph.rank(x) == 4, graph.fixed(x, -1)
+        turned = node.attrs.get("rotary_embedding_dim") or 2 * graph.fixed(caches[0], 1)
+        depth = width if by_head else width // (node.attrs.get("num_heads") or width // turned)
+        if graph.rank(positions) < 2:
+            # One offset, for every sequence.
+            steps = graph.op("Range", 0, graph.size(x, 2 if by_head else 1), 1)
+            positions = graph.op("Unsqueeze", graph.op("Add", steps, positions), [0])
+        cos, sin = (
+            graph.op(
+                "Unsqueeze",
+                graph.op("Slice", graph.op("Gather", cache, positions), [0], [turned // 2], [-1]),
+                [1 if by_head else 2],
+            )
+            for cache in caches
+        )
+        heads = x if by_head else graph.op("Reshape", x, [0, 0, width // depth, depth])
+
+        def columns(start: int, end: int, step: int = 1) -> Any:
+            return graph.op("Slice", heads, [start], [end], [-1], [step])
+
+        interleaved = node.attrs.get("interleaved")
+        if interleaved:
+            first, second = columns(0, turned, 2), columns(1, turned, 2)
+        else:
+            first, second = columns(0, turned // 2), columns(turned // 2, turned)
+        parts = [
+            graph.op("Sub", graph.op("Mul", first, cos), graph.op("Mul", second, sin)),
+            graph.op("Add", graph.op("Mul", second, cos), graph.op("Mul", first, sin)),
+        ]
+        if interleaved:
+            pairs = graph.op(
+                "Concat", *(graph.op("Unsqueeze", part, [4]) for part in parts), axis=4
+            )
+            parts = [graph.op("Reshape", pairs, [0, 0, 0, turned])]
+        y = graph.op(
+            "Concat", *parts, *([columns(turned, depth)] if turned < depth else []), axis=3
+        )
+        return y if by_head else graph.op("Reshape", y, [0, 0, width])

@@ -1,0 +1,1 @@
+"""Mixed precision and quantization, written into the graph."""
