@@ -33,6 +33,7 @@ demo: .venv/dev
 
 models: .venv/bench
 	$(BIN)/python -m benchmarks.coverage
+	$(BIN)/python -m benchmarks.large_model
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.compile_time

@@ -12,10 +12,9 @@ import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.simulation import SourceRuntime
+from trtsub.checks.simulation import simulated_session
 from trtsub.cpu import Cpu
 from trtsub.report.layout import amount, share
-from trtsub.runtime.session import Session
 
 
 def worst(findings):
@@ -27,11 +26,10 @@ def distance_from_float(model, bundle):
     """The engines' ONNX's distance from the float model, over the original's distance."""
     if not model.float_model:
         return "-"
-    opened = Bundle(bundle)
     sessions = (
         onnxruntime.InferenceSession(MODELS[model.float_model].path()),
         onnxruntime.InferenceSession(model.path()),
-        Session(opened, Cpu(), lambda: SourceRuntime(opened, Cpu()), "error", 1),
+        simulated_session(Bundle(bundle), Cpu()),
     )
     exact, original, lowered = (
         np.concatenate([each.run(None, feed)[0].ravel() for feed in model.feeds()])

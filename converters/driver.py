@@ -28,7 +28,7 @@ class Driver:
         self._converters, self._operators = converters, operators
         self._by_op: dict[str, list[Converter]] = {}
         self._done: dict[tuple[int, str], Conversion | None] = {}
-        # A converter that breaks costs its node at most, but must not go unnoticed.
+        # A user's converter that breaks costs its node at most, but must not go unnoticed.
         self.warnings: dict[str, str] = {}
 
     def converters_for(self, node: Node) -> Sequence[Converter]:
@@ -49,7 +49,9 @@ class Driver:
                 self._done[key] = Conversion(excuse=f"{label} declines it: {reason}")
             except Exception as error:
                 what = f"{type(error).__name__}: {error}"
-                self.warnings.setdefault(label, f"{label} failed on node '{node.name}': {what}")
+                if not type(converter).__module__.startswith(__package__):
+                    warning = f"{label} failed on node '{node.name}': {what}"
+                    self.warnings.setdefault(label, warning)
                 self._done[key] = Conversion(excuse=f"{label} failed on it: {what}")
         return self._done[key]
 

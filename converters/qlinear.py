@@ -1,6 +1,8 @@
+import math
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Decline, Rewrite, optional
@@ -28,8 +30,11 @@ class QLinearOps(Converter):
         def bias(position: int, factor: float = 1) -> Any:
             if given[position] is None:
                 return None
-            scale = graph.op("Mul", graph.op("Mul", given[1], given[4]), np.float32(factor))
-            return graph.op("Mul", graph.cast(given[position], np.float32), scale)
+            stored = given[position], given[1], given[4]
+            if not all(isinstance(each, gs.Constant) for each in stored):
+                scale = graph.op("Mul", graph.op("Mul", *stored[1:]), np.float32(factor))
+                return graph.op("Mul", graph.cast(stored[0], np.float32), scale)
+            return np.float32(math.prod(each.values for each in stored) * factor)
 
         if op in _UNARY:
             inputs, grid = [real(0)], given[3:5]

@@ -17,6 +17,7 @@ from trtsub.errors import (
 if TYPE_CHECKING:
     from trtsub.checks.findings import Verification
     from trtsub.checks.verification import verify
+    from trtsub.compiler.converter_check import check_converter
     from trtsub.compiler.pipeline import compile, explain
     from trtsub.converters import Converter
     from trtsub.report import Report
@@ -32,6 +33,7 @@ _HOMES = {
     "Teller": "tellers",
     "Verdict": "tellers",
     "Verification": "checks.findings",
+    "check_converter": "compiler.converter_check",
     "compile": "compiler.pipeline",
     "explain": "compiler.pipeline",
     "load": "runtime.loading",
@@ -53,6 +55,7 @@ __all__ = [
     "Teller",
     "Verdict",
     "Verification",
+    "check_converter",
     "compile",
     "explain",
     "load",

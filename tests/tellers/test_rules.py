@@ -7,7 +7,7 @@ from tests.support import cpu_reasons, engine_count, model, normal
 from trtsub.backends.protocol import BuildSettings, Job
 from trtsub.backends.tensorrt import RTX
 from trtsub.backends.worker import Worker
-from trtsub.tellers import OpTypeTeller, Verdict
+from trtsub.tellers import Node, OpTypeTeller, PaddingTeller, Verdict
 from trtsub.tellers.paddle_ops import PaddleOps
 
 WEIGHTS = {
@@ -94,10 +94,6 @@ def test_paddle_ops_are_gated_by_version():
     ("proto", "reason"),
     [
         (graph("y = Conv(x, k4)", "1,2,1,1,1,1"), "4 spatial dimensions"),
-        (
-            graph("y = AveragePool<kernel_shape = [1,1], pads = [1,1,1,1]>(x)"),
-            "smaller than its kernel",
-        ),
         (graph("y = Relu(x)", "1,1,1,1,1,1,1,1,2"), "rank 9"),
         (graph("y = Abs(x)", dtype="int16"), "int16"),
         (graph("y = Det(x)"), "has no Det"),
@@ -106,9 +102,22 @@ def test_paddle_ops_are_gated_by_version():
 )
 def test_default_refuses_only_what_the_real_builder_does(proto, reason, tmp_path):
     assert reason in cpu_reasons(trtsub.explain(proto, offload="all"))["y"]
+    assert stock_failure(proto, tmp_path)
+
+
+def test_default_refuses_an_average_of_nothing_but_pads(tmp_path):
+    proto = graph("y = AveragePool<kernel_shape = [1,1], pads = [1,1,1,1]>(x)")
+    assert (
+        "smaller than its kernel"
+        in PaddingTeller().tell(Node(proto.graph.node[0], 19), None).reason
+    )
+    assert stock_failure(proto, tmp_path)
+
+
+def stock_failure(proto, folder):
     with Worker(RTX, BuildSettings(), 60) as worker:
-        assert worker.attempt(
-            Job(proto.SerializeToString(), tmp_path, {}, {}, tmp_path / "plan")
+        return worker.attempt(
+            Job(proto.SerializeToString(), folder, {}, {}, folder / "plan")
         ).failure
 
 

@@ -129,6 +129,8 @@ class Manifest(_Record):
     placement: Literal["all", "estimated", "measured"] = "all"
     # For each converter whose rewrite is not exact, how it differs.
     inexact: dict[str, str] = {}
+    # The ops that ONNX Runtime lacks. A converter's form stands for them on the CPU too.
+    substituted: list[str] = []
     # The error that `verify` allows, unless it is told another.
     tolerance: float
     warnings: list[str] = []

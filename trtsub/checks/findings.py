@@ -70,9 +70,11 @@ class Verification:
         verdict = (
             f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}, "
             f"on {plural(self.requests, 'request')}."
-            f"{f' Not comparable: {skipped} of the outputs.' if skipped else ''}"
-            f"{f' Not checked on every request: {listing(self.fallbacks)}.' if self.fallbacks else ''}"
         )
+        if skipped:
+            verdict += f" Not comparable: {skipped} of the outputs."
+        if self.fallbacks:
+            verdict += f" Not checked on every request: {listing(self.fallbacks)}."
         return lines_of([self.description, "", *table(rows, left=(0, 1, 4, 5)), "", verdict])
 
     def _rows(self) -> list[tuple[str, str, Finding]]:

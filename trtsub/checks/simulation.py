@@ -9,6 +9,7 @@ from trtsub.backends.protocol import Runner, Wiring
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
+from trtsub.runtime.session import Session
 
 
 class SourceRuntime:
@@ -63,3 +64,7 @@ class SourceRuntime:
 
     def __exit__(self, *error: object) -> None:
         """Nor one to leave."""
+
+
+def simulated_session(bundle: Bundle, cpu: Cpu) -> Session:
+    return Session(bundle, cpu, lambda: SourceRuntime(bundle, cpu), "error", 1)

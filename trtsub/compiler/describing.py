@@ -40,6 +40,11 @@ def describe(
     quantized = bool(inexact) or any(
         node.op == "QuantizeLinear" for e in plan.engines.values() for node in walk(e.lowered.nodes)
     )
+    substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
+    unchecked = [
+        f"ONNX Runtime lacks {op}, so the CPU and verify use its converter's form too."
+        for op in substituted
+    ]
     return stored.Manifest(
         trtsub_format=stored.FORMAT,
         build=stored.BuildEntry(
@@ -72,8 +77,9 @@ def describe(
         random=[name for name in dict.fromkeys(crossing) if name in random],
         placement=plan.placement,  # type: ignore[arg-type]
         inexact=inexact,
+        substituted=substituted,
         tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
-        warnings=[*ranges.warnings, *plan.warnings, *_unmatched(prepared, options)],
+        warnings=[*ranges.warnings, *plan.warnings, *unchecked, *_unmatched(prepared, options)],
     )
 
 

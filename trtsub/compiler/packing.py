@@ -17,7 +17,10 @@ from trtsub.partition.segments import Segment
 
 
 def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:
-    return cut(prepared.graph.part(segment.nodes, segment.inputs, segment.outputs))
+    part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
+    if prepared.lenient.isdisjoint(segment.nodes):
+        return cut(part)
+    return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
 
 
 def reference_model(prepared: Prepared) -> onnx.ModelProto:

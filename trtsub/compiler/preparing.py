@@ -42,6 +42,8 @@ class Prepared:
     defaults: list[Port]
     operators: Operators
     cpu: Cpu
+    # Nodes that break their schema. ONNX Runtime runs some, unless it can see their shapes.
+    lenient: frozenset[Node]
 
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
@@ -51,8 +53,12 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     declared = {
         i.name: Tensor.of_type(i.type) for i in (*model.graph.value_info, *model.graph.output)
     }
-    _Typing(operators, graph, Driver(options.converters, operators), declared).run(graph.nodes)
-    folded = fold(graph, graph.nodes, set(graph.outputs).__contains__)
+    typing = _Typing(operators, graph, Driver(options.converters, operators), declared)
+    typing.run(graph.nodes)
+    lenient = frozenset(
+        node for node in graph.nodes if node.name in typing.failures and not node.substitute
+    )
+    folded = _fold_all_but(graph, lenient)
     graph = replace(graph, nodes=live_nodes(folded, graph.outputs))
 
     inputs = describe_ports(model.graph.input, graph.inputs, graph)
@@ -74,7 +80,19 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         defaults=defaults,
         operators=operators,
         cpu=cpu,
+        lenient=lenient,
     )
+
+
+def _fold_all_but(graph: Graph, spared: frozenset[Node]) -> list[Node]:
+    """Leaves these nodes, and all that they depend on, as they are."""
+    kept = set(live_nodes(graph.nodes, [name for node in spared for name in node.writes]))
+    is_output = set(graph.outputs).__contains__
+    return [
+        each
+        for node in graph.nodes
+        for each in ([node] if node in kept else fold(graph, [node], is_output))
+    ]
 
 
 class _Typing(Inference):
@@ -108,9 +126,10 @@ class _Typing(Inference):
 
 
 def _unknown_op(node: Node, excuses: Iterable[str]) -> str:
+    standard = {schema.name for schema in onnx.defs.get_all_schemas()} - {node.op}
     return (
         f"Node '{node.name}' is a {node.qualified_op} (opset {node.opset}), which neither ONNX "
         "Runtime nor a converter implements. Give a converter for it (--plugin), or its ONNX "
         f"Runtime library (--op-library).{''.join(excuses)}"
-        f"{'' if node.domain else suggestion(node.op, {s.name for s in onnx.defs.get_all_schemas()} - {node.op})}"
+        f"{'' if node.domain else suggestion(node.op, standard)}"
     )

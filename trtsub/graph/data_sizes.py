@@ -9,7 +9,7 @@ from trtsub.errors import OptionError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.input_ranges import Range
-from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.samples import Samples
 from trtsub.graph.tensors import Array, Tensor
 
@@ -20,7 +20,7 @@ _LONGEST_SHAPE_TENSOR = 16
 
 def bound_of_op(node: Node, tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
     """The least and the most that the op's one unknown output dimension can be."""
-    data = tensors[node.inputs[0]] if node.inputs else Tensor()
+    data = tensors[node.inputs[0]] if node.op in {*DATA_SIZED, "TopK"} else Tensor()
     if data.dims is None:
         return None
     axis = node.attrs.get("axis")

@@ -32,6 +32,8 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
         for tensor in _embedded_tensors(node):
             tensor.CopyFrom(weights.store(tensor, path))
         _move_annotations(node)
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            weights.solid.update(node.input[1:])
     light.graph.initializer.extend(weights.store(each, path) for each in model.graph.initializer)
     # Protobuf frees replaced data only along with its whole message.
     return onnx.ModelProto.FromString(light.SerializeToString())

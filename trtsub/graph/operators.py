@@ -102,6 +102,8 @@ def _infer_by_schema(
     schema: defs.OpSchema, node: Node, inputs: Mapping[str, Tensor]
 ) -> tuple[Tensor, ...]:
     types = {name: tensor.to_type() for name, tensor in inputs.items()}
+    # ONNX looks up an omitted input like any other.
+    types[""] = onnx.TypeProto()
     values = {
         name: numpy_helper.from_array(tensor.value)
         for name, tensor in inputs.items()

@@ -16,19 +16,21 @@ WEIGHTS_FILE = "weights.bin"
 DRAFTS_FILE = "drafts.bin"
 
 _ALIGNMENT = 64
-_HOLLOW_BYTES = 16 << 20
+_HOLLOW_BYTES = 1 << 20
 _CHUNK = 16 << 20
 
 
 class Weights:
     """The external data of the models in one working folder.
 
-    A `hollow` store leaves a hole in place of each very large tensor, which reads as zeros.
+    A `hollow` store leaves a hole in place of each large tensor, which reads as zeros.
     """
 
     def __init__(self, folder: Path, *, hollow: bool = False) -> None:
         self.folder = folder
         self._hollow = hollow
+        # The tensors whose values decide what a backend takes, which are never left out.
+        self.solid: set[str] = set()
         self._offsets: dict[tuple[str, str], int] = {}
         self._digests: dict[tuple[str, int], str] = {}
 
@@ -57,7 +59,11 @@ class Weights:
             stored.raw_data = data.tobytes()
             return stored
         stored.data_location = onnx.TensorProto.EXTERNAL
-        where = {"location": file, "offset": self._append(file, data), "length": data.size}
+        where = {
+            "location": file,
+            "offset": self._append(file, data, tensor.name),
+            "length": data.size,
+        }
         for key, value in where.items():
             stored.external_data.add(key=key, value=str(value))
         return stored
@@ -82,10 +88,15 @@ class Weights:
         where = _whereabouts(tensor)
         return self._digests[where["location"], int(where["offset"])]
 
-    def _append(self, file: str, data: Array) -> int:
+    def _append(self, file: str, data: Array, name: str) -> int:
         path = self.folder / file
         offset = -(-path.stat().st_size // _ALIGNMENT) * _ALIGNMENT if path.exists() else 0
-        hole = self._hollow and data.size > _HOLLOW_BYTES
+        hole = (
+            self._hollow
+            and data.size > _HOLLOW_BYTES
+            and file == WEIGHTS_FILE
+            and name not in self.solid
+        )
         digest = f"hole at {offset}" if hole else hashlib.sha256(data.data).hexdigest()
         if (file, digest) not in self._offsets:
             with path.open("ab") as out:
