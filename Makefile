@@ -36,4 +36,5 @@ models: .venv/bench
 	$(BIN)/python -m benchmarks.large_model
 
 bench: .venv/bench
+	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.compile_time

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from trtsub.converters.base import Converter
@@ -84,7 +83,7 @@ def _attend(
     if node.attrs.get("unidirectional"):
         rows = graph.op("Range", graph.op("Sub", keys, queries), keys, 1)
         seen = graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1]))
-        scores = graph.op("Where", seen, scores, number(ml_dtypes.finfo(number).min))
+        scores = graph.op("Where", seen, scores, number(np.finfo(number).min))
     mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v)
     return graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
 

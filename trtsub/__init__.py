@@ -16,6 +16,8 @@ from trtsub.errors import (
 
 if TYPE_CHECKING:
     from trtsub.checks.findings import Verification
+    from trtsub.checks.profile import Profile
+    from trtsub.checks.profiling import profile
     from trtsub.checks.verification import verify
     from trtsub.compiler.converter_check import check_converter
     from trtsub.compiler.pipeline import compile, explain
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that a service that only runs bundles never loads the compiler.
 _HOMES = {
     "Converter": "converters",
+    "Profile": "checks.profile",
     "Report": "report",
     "Session": "runtime.session",
     "Teller": "tellers",
@@ -37,6 +40,7 @@ _HOMES = {
     "compile": "compiler.pipeline",
     "explain": "compiler.pipeline",
     "load": "runtime.loading",
+    "profile": "checks.profiling",
     "verify": "checks.verification",
 }
 
@@ -49,6 +53,7 @@ __all__ = [
     "FallbackWarning",
     "ModelError",
     "OptionError",
+    "Profile",
     "Report",
     "RequestError",
     "Session",
@@ -59,6 +64,7 @@ __all__ = [
     "compile",
     "explain",
     "load",
+    "profile",
     "verify",
 ]
 

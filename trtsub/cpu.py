@@ -1,12 +1,10 @@
 """Opens ONNX Runtime sessions, the same way for the compiler and the runtime."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import onnxruntime as ort
 
 _FATAL_ONLY = 4
 
@@ -18,8 +16,16 @@ class Cpu:
     optimize: bool = True
     spin: bool = True
 
-    def open(self, model: bytes, weights: Path | Mapping[str, mmap.mmap] | None = None) -> Any:
+    def open(
+        self,
+        model: bytes,
+        weights: Path | Mapping[str, mmap.mmap] | None = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+    ) -> Any:
         """`weights` is the folder of the model's external data, or those files' contents."""
+        # A bundle that is all engines never needs it.
+        import onnxruntime as ort
+
         options = ort.SessionOptions()
         # Failures are raised. Logging them as well would print each one twice.
         options.log_severity_level = _FATAL_ONLY
@@ -40,7 +46,7 @@ class Cpu:
                 list(weights), list(weights.values()), [len(data) for data in weights.values()]
             )
         return ort.InferenceSession(
-            model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+            model, options, providers=list(providers), enable_fallback=False
         )
 
 

@@ -38,7 +38,7 @@ def all_cases():
         return {case.name: case for case in collect_testcases()}
 
 
-def check(name):
+def check(name, backend="auto"):
     """None if ONNX Runtime does not pass the case itself."""
     case = all_cases()[name]
     inputs, expected = ([_plain(each) for each in side] for side in case.data_sets[0])
@@ -58,7 +58,7 @@ def check(name):
         path = Path(folder, "case.trtsub")
         try:
             report = trtsub.compile(
-                case.model, path, samples=[feed], offload="all", cache_dir=False
+                case.model, path, backend=backend, samples=[feed], offload="all", cache_dir=False
             )
             summary = report.to_dict()
             nodes = [node for each in flattened(summary["segments"]) for node in each["nodes"]]

@@ -1,7 +1,8 @@
 import numpy as np
 
 import trtsub
-from tests.support import cpu_reasons, engine_count, layout, model, normal, source_ops
+from tests.support import cpu_reasons, engine_count, layout, model, normal, random_feed, source_ops
+from trtsub.runtime.steps import CpuStep
 
 
 def test_an_engine_that_does_not_pay_goes_back_to_the_cpu(offload):
@@ -58,3 +59,35 @@ def test_a_long_chain_needs_no_recursion():
     )
     proto = model(f"(float[2] t0) => (float[2] t3000) {{ {body} }}")
     assert engine_count(trtsub.explain(proto, cpu_ops="Cos", offload="all")) == 2
+
+
+def test_size_arithmetic_that_only_the_cpu_reads_stays_there(offload):
+    proto = model(
+        """(float[N,512] x) => (float[M] y) {
+            heavy = MatMul(x, w)  size = Shape(heavy)  count = ReduceProd(size)  y = Reshape(heavy, count) }""",
+        w=normal(512, 512) / 32,
+    )
+    shapes = {"x": ((1, 512), (256, 512), (256, 512))}
+    report = offload(
+        proto, [{"x": normal(3, 512)}], shapes=shapes, cpu_nodes="y", offload="profitable"
+    )
+    assert layout(report) == ["engine: heavy size", "cpu: count y"]
+
+
+def test_cpu_work_that_an_engine_does_not_need_runs_while_it_does(
+    offload, bundle, gpu, monkeypatch
+):
+    proto = model(
+        "(float[1024,1024] x, float[4] z) => (float[1024,1024] c, float[4] y) { c = Cos(x)  y = Exp(z) }"
+    )
+    assert layout(offload(proto, cpu_ops="Cos")) == ["engine: y", "cpu: c"]
+    pending, compute = [], CpuStep.compute
+
+    def watched(*arguments):
+        pending.extend(work for stream in gpu.streams.values() for work in stream.pending)
+        compute(*arguments)
+
+    monkeypatch.setattr(CpuStep, "compute", watched)
+    with trtsub.load(bundle) as session:
+        session.run(None, random_feed(proto))
+    assert len(pending) == 3  # The upload, the engine and the download.

@@ -7,6 +7,7 @@ import pytest
 
 import trtsub
 from tests.support import assert_same, model, normal, reference, runs
+from trtsub.runtime.session import observed_run
 
 PROTO = model(
     "(float[N,4] x) => (float[N,4] y, float[N,4] c) { a = Exp(x)  c = Cos(a)  y = Neg(c) }"
@@ -109,3 +110,15 @@ def test_what_each_entry_point_imports(hybrid):
         trtsub.load({str(hybrid)!r}, fallback="silent").run(None, {{"x": [[1, 2, 3, 4]]}})
         assert not {{"onnx", "trtsub.compiler", "trtsub.tellers"}} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_each_intermediate_is_released_after_its_last_reader(session):
+    held = []
+
+    class Watcher:
+        def run(self, step, values, executor):
+            held.append({name for name, slot in step.slots.items() if values[slot] is not None})
+            step.run(values, executor)
+
+    observed_run(session, FEED, Watcher())
+    assert held == [{"x"}, {"x", "a"}, {"x", "c"}]

@@ -1,7 +1,8 @@
 """What the compiler and the runtime ask of a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import le
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +10,11 @@ from trtsub.errors import EngineError
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+def within(seen: Sequence[int], points: Points) -> bool:
+    low, _, high = points
+    return len(seen) == len(low) and all(map(le, low, seen)) and all(map(le, seen, high))
 
 
 @dataclass(frozen=True)
@@ -105,8 +111,16 @@ class Wiring:
 
 
 class Runner(Protocol):
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        """Each value is a NumPy array, or something that `Lane.to_host` turns into one."""
+    """Runs one engine, in three phases so that a profiler can tell them apart.
+
+    Each value is a NumPy array, or something that `Lane.to_host` turns into one.
+    """
+
+    def send(self, inputs: Sequence[Any]) -> None: ...
+
+    def launch(self) -> None: ...
+
+    def collect(self) -> list[Any]: ...
 
 
 class Lane(Protocol):
@@ -127,11 +141,31 @@ class Lane(Protocol):
     def __exit__(self, *error: object) -> None: ...
 
 
+class HostLane:
+    """All of a Lane but `runner`, for engines that work on host memory and finish in `launch`."""
+
+    def to_host(self, value: Any) -> Any:
+        return value
+
+    def wait(self) -> None:
+        """Nothing is ever under way."""
+
+    def close(self) -> None:
+        """Python frees what it holds."""
+
+    def __enter__(self) -> None:
+        """There is no device to select."""
+
+    def __exit__(self, *error: object) -> None:
+        """Nor one to leave."""
+
+
 @dataclass(frozen=True)
 class RunSettings:
     device: int = 0
     driver: str = "cuda-bindings"
     threads: int = 0
+    concurrency: int = 1
     plugin_libraries: tuple[str, ...] = ()
     cache_dir: Path | None = None
 
@@ -145,6 +179,9 @@ class Runtime(Protocol):
     def load(self, plan: bytes) -> Any: ...
 
     def lane(self) -> Lane: ...
+
+    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
+        """Runs the plan on this feed as a user would by hand, for `bench` to compare with."""
 
     def close(self) -> None: ...
 

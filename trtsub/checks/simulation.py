@@ -1,18 +1,19 @@
 """Without a GPU: runs the ONNX that the builder was given, where the plan would run."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from trtsub.backends.protocol import Runner, Wiring
+from trtsub.backends.protocol import HostLane, Wiring
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
 from trtsub.runtime.session import Session
 
 
-class SourceRuntime:
+class SourceRuntime(HostLane):
     """A Runtime, and its own Lane."""
 
     description = "ONNX Runtime's CPU provider"
@@ -34,36 +35,30 @@ class SourceRuntime:
     def lane(self) -> "SourceRuntime":
         return self
 
-    def runner(self, engine: bytes, wiring: Wiring) -> Runner:
-        sessions: list[Any] = []
+    def runner(self, engine: bytes, wiring: Wiring) -> "_SourceRunner":
+        return _SourceRunner(cache(lambda: self._cpu.open(engine, self._bundle.weights)), wiring)
 
-        def run(inputs: Sequence[Any]) -> list[Any]:
-            try:
-                if not sessions:
-                    sessions.append(self._cpu.open(engine, self._bundle.weights))
-                feed = dict(zip(wiring.inputs, inputs, strict=True))
-                return list(sessions[0].run(list(wiring.outputs), feed))
-            except Exception as error:
-                raise EngineError(
-                    f"ONNX Runtime fails on its source: {complaint(error)}"
-                ) from error
+    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
+        raise EngineError("a simulation says nothing of an engine's speed")
 
-        return run
 
-    def to_host(self, value: Any) -> Any:
-        return value
+class _SourceRunner:
+    def __init__(self, session: Callable[[], Any], wiring: Wiring) -> None:
+        self._session, self._wiring = session, wiring
+        self._feed: dict[str, Any] = {}
+        self._results: list[Any] = []
 
-    def wait(self) -> None:
-        """Each run has finished when it returns."""
+    def send(self, inputs: Sequence[Any]) -> None:
+        self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
 
-    def close(self) -> None:
-        """It holds nothing but Python objects."""
+    def launch(self) -> None:
+        try:
+            self._results = self._session().run(list(self._wiring.outputs), self._feed)
+        except Exception as error:
+            raise EngineError(f"ONNX Runtime fails on its source: {complaint(error)}") from error
 
-    def __enter__(self) -> None:
-        """There is no device to select."""
-
-    def __exit__(self, *error: object) -> None:
-        """Nor one to leave."""
+    def collect(self) -> list[Any]:
+        return self._results
 
 
 def simulated_session(bundle: Bundle, cpu: Cpu) -> Session:

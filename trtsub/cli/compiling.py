@@ -22,7 +22,9 @@ cache_flags = flags(
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
 )
 builder_flags = flags(
-    click.option("--backend", metavar="NAME", help="auto (default), tensorrt or tensorrt-rtx."),
+    click.option(
+        "--backend", metavar="NAME", help="auto (default), tensorrt, tensorrt-rtx or openvino."
+    ),
     several("--target", metavar="SM,...", help="Compute capabilities, such as 8.6,8.9."),
     click.option("--workspace", metavar="SIZE", help="The builder's memory limit, such as 2G."),
     click.option("--optimization-level", type=int, metavar="0-5", help="TensorRT's own setting."),

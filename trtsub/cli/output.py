@@ -17,6 +17,7 @@ from trtsub.report.layout import printable
 
 Decorator = Callable[[Any], Any]
 _QUIET_SECONDS = 5
+_IDLE = "Working"
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 
@@ -46,7 +47,7 @@ def narration() -> Iterator[None]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-    task = spinner.add_task("Working")
+    task = spinner.add_task(_IDLE)
     done = threading.Event()
 
     def warn(message: object, *_: object, **__: object) -> None:
@@ -54,7 +55,8 @@ def narration() -> Iterator[None]:
 
     def remind(started: float) -> None:
         while not (console.is_terminal or done.wait(_QUIET_SECONDS)):
-            console.print(f"[{time.monotonic() - started:.0f} s] {spinner.tasks[0].description}")
+            if (doing := spinner.tasks[0].description) != _IDLE:
+                console.print(f"[{time.monotonic() - started:.0f} s] {doing}")
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -82,4 +82,41 @@ def verify(bundle: str, as_json: bool, **given: Any) -> None:
     click.get_current_context().exit(0 if result.ok else 1)
 
 
-COMMANDS = run, verify
+@click.command()
+@click.argument("bundle")
+@request_flags
+@click.option("--runs", type=int, metavar="N", help="Timed runs of each request. Default: 10.")
+@click.option(
+    "--values", is_flag=True, help="Describe each segment's outputs, and the reference's."
+)
+@click.option("--trace", metavar="FILE.json", help="Write a Chrome trace, for Perfetto.")
+@threads_flag
+@device_flags
+@json_flag
+def profile(bundle: str, trace: str | None, as_json: bool, **given: Any) -> None:
+    """Time each step, with transfer and compute apart."""
+    with narration():
+        result = trtsub.profile(bundle, requests(given), **given_options(given))
+    show(result, as_json)
+    if trace:
+        result.save_trace(trace)
+
+
+@click.command()
+@click.argument("bundle")
+@request_flags
+@click.option("--seconds", type=float, help="Timed seconds for each contender. Default: 3.")
+@click.option("--warmup", type=int, metavar="N", help="Untimed runs before those. Default: 5.")
+@threads_flag
+@device_flags
+@json_flag
+def bench(bundle: str, as_json: bool, **given: Any) -> None:
+    """Measure latency, by turns with ONNX Runtime and the bare engine."""
+    from trtsub.checks import benchmark
+
+    with narration():
+        result = benchmark.bench(bundle, requests(given), **given_options(given))
+    show(result, as_json)
+
+
+COMMANDS = run, verify, profile, bench

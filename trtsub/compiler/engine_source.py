@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx
 
@@ -29,6 +30,14 @@ class EngineSource:
     values: dict[str, Points]
     # The groups of input dimensions that are declared equal.
     equal: list[list[tuple[str, int]]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    lowered: Graph
+    source: EngineSource
+    shape_inputs: tuple[str, ...]
+    plan: Path | None
 
 
 def lowered_graph(segment: Segment) -> Graph:

@@ -7,20 +7,12 @@ import onnx
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.compiler.describing import segment_names
 from trtsub.compiler.planning import Plan
-from trtsub.compiler.preparing import Prepared
+from trtsub.compiler.preparing import Prepared, original_model
 from trtsub.cpu import complaint
 from trtsub.errors import ModelError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import walk
 from trtsub.graph.weights import DRAFTS_FILE, is_draft
-from trtsub.partition.segments import Segment
-
-
-def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:
-    part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
-    if prepared.lenient.isdisjoint(segment.nodes):
-        return cut(part)
-    return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
 
 
 def reference_model(prepared: Prepared) -> onnx.ModelProto:

@@ -1,18 +1,24 @@
 """Tells, partitions and tries the engines, until all of them are accepted."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from trtsub.backends.protocol import Outcome
+from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.backends.worker import Worker
 from trtsub.compiler.backend_choice import check_builder
-from trtsub.compiler.engine_source import EngineSource, Unbuildable, engine_source, lowered_graph
+from trtsub.compiler.engine_source import (
+    Engine,
+    EngineSource,
+    Unbuildable,
+    engine_source,
+    lowered_graph,
+)
 from trtsub.compiler.marking import Marker
 from trtsub.compiler.options import Options
 from trtsub.compiler.preparing import Prepared
 from trtsub.compiler.recovery import Recovery
+from trtsub.compiler.timing import Stopwatch
 from trtsub.compiler.trials import Trials
 from trtsub.converters.driver import Driver
 from trtsub.converters.library import built_in
@@ -28,14 +34,6 @@ from trtsub.tellers.skip_quant import SkipQuantTeller
 
 _log = logging.getLogger("trtsub")
 _FOR_THE_CPU = Mark("it computes sizes that only CPU nodes read; offload=all keeps it in an engine")
-
-
-@dataclass(frozen=True)
-class Engine:
-    lowered: Graph
-    source: EngineSource
-    shape_inputs: tuple[str, ...]
-    plan: Path | None
 
 
 @dataclass(frozen=True)
@@ -81,29 +79,44 @@ class Planner:
         self._builder_works = False
 
     def settle(self, build: bool) -> Plan:
+        # Timing needs plans, and a machine that can run them.
+        measures = build and self._worker.identity().runs_here
+        settings = RunSettings(plugin_libraries=self._options.plugin_libraries)
+        stopwatch = Stopwatch(self._prepared, self._worker.backend, settings)
+        slower: dict[str, Mark] = {}
         while True:
-            program = self._partition()
+            program = self._partition(slower, estimates=not measures)
             # Parsing is quick, and its refusals change the engines, so it goes first.
             lone = build and len(program.engines) == 1
             engines = {} if lone else self._try_all(program, build=False)
             if engines is not None and build:
                 engines = self._try_all(program, build=True)
-            if engines is not None:
-                return Plan(
-                    program=program,
-                    engines=engines,
-                    placement="estimated" if self._weighs(program) else "all",
-                    split_causes=self._recovery.split_causes,
-                    inexact=self._marker.inexact,
-                    warnings=list(self._driver.warnings.values()),
-                )
+            if engines is None:
+                continue
+            weighs = self._weighs(program)
+            if weighs and measures and (losses := stopwatch.losses(engines)):
+                slower |= _demoted(losses)
+                continue
+            return Plan(
+                program=program,
+                engines=engines,
+                placement=("measured" if measures else "estimated") if weighs else "all",
+                split_causes=self._recovery.split_causes,
+                inexact=self._marker.inexact,
+                warnings=list(self._driver.warnings.values()),
+            )
 
-    def _partition(self) -> Program:
+    def _partition(self, slower: Mapping[str, Mark], estimates: bool) -> Program:
         graph = self._prepared.ranked
-        marks = self._marker.mark(graph)
+        marks = self._marker.mark(graph) | dict(slower)
         while True:
             program = self._partitioner.partition(graph, marks)
-            demoted = self._unprofitable(program) if self._weighs(program) else {}
+            if not self._weighs(program):
+                return program
+            sizes = self._estimator.sizes_for_the_cpu(program)
+            demoted = {unit.node.name: _FOR_THE_CPU for unit in sizes}
+            if estimates and not demoted:
+                demoted = _demoted(self._estimator.losses(program))
             if not demoted:
                 return program
             marks |= demoted
@@ -112,14 +125,6 @@ class Planner:
         is_whole = [each.is_engine for each in program.segments if each.units] == [True]
         options = self._options
         return options.offload == "profitable" and not (is_whole or options.require_full)
-
-    def _unprofitable(self, program: Program) -> dict[str, Mark]:
-        sizes = self._estimator.sizes_for_the_cpu(program)
-        return {unit.node.name: _FOR_THE_CPU for unit in sizes} or {
-            unit.node.name: Mark(reason)
-            for engine, reason in self._estimator.losses(program).items()
-            for unit in engine.units
-        }
 
     def _try_all(self, program: Program, build: bool) -> dict[Segment, Engine] | None:
         """Every engine, or None if one failed. Its cause has then been learned."""
@@ -165,3 +170,7 @@ class Planner:
         # TensorRT ignores domains, and would read com.microsoft's Attention as ONNX's.
         is_custom = not node.substitute and not node.domain.startswith(("com.microsoft", "ai.onnx"))
         return is_custom and bool(self._options.plugin_libraries)
+
+
+def _demoted(losses: Mapping[Segment, str]) -> dict[str, Mark]:
+    return {unit.node.name: Mark(why) for engine, why in losses.items() for unit in engine.units}

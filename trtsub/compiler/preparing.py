@@ -12,6 +12,7 @@ from trtsub.converters.driver import Driver
 from trtsub.cpu import Cpu
 from trtsub.errors import ModelError, suggestion
 from trtsub.feeds import Port, Signature
+from trtsub.graph.cutting import cut
 from trtsub.graph.data_sizes import DataSizes
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes
@@ -25,6 +26,7 @@ from trtsub.graph.ranges import Ranges, derive_ranges
 from trtsub.graph.samples import Samples
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
+from trtsub.partition.segments import Segment
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,13 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         cpu=cpu,
         lenient=lenient,
     )
+
+
+def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:
+    part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
+    if prepared.lenient.isdisjoint(segment.nodes):
+        return cut(part)
+    return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
 
 
 def _fold_all_but(graph: Graph, spared: frozenset[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ _LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m
 
 def precisions(graph: Graph) -> dict[str, str]:
     """By node name, bodies included. A layer is 8-bit only if both its operands are."""
-    found = {}
+    found: dict[str, str] = {}
     for node in graph.nodes:
         for body in node.bodies.values():
             found |= precisions(graph.body(body))

@@ -20,7 +20,7 @@ class Assembly:
 
     def __init__(self, bundle: Bundle, cpu: Cpu, fallbacks: Fallbacks) -> None:
         entry = bundle.manifest.program
-        self._bundle, self._fallbacks = bundle, fallbacks
+        self.bundle, self._fallbacks = bundle, fallbacks
         self._cpu = replace(cpu, spin=len(list(entry.walk())) == 1)
         self.slots: dict[str, int] = {}
         self.steps: dict[str, Step] = {}
@@ -53,7 +53,7 @@ class Assembly:
             cpu.open()
             return cpu
         self.standby.append(cpu)
-        tensors = self._bundle.manifest.tensors
+        tensors = self.bundle.manifest.tensors
         wiring = Wiring(
             inputs=tuple(segment.engine.shapes),
             outputs={name: tensors[name].dtype for name in segment.outputs},
@@ -64,13 +64,13 @@ class Assembly:
         return self.engine_steps[-1]
 
     def _open(self, segment: SegmentEntry) -> Any:
-        model = self._bundle.read(str(segment.original or segment.source))
+        model = self.bundle.read(str(segment.original or segment.source))
         try:
-            return self._cpu.open(model, self._bundle.weights)
+            return self._cpu.open(model, self.bundle.weights)
         except Exception as error:
             raise BundleError(
-                f"ONNX Runtime cannot open {segment.name} of '{self._bundle.path}': "
+                f"ONNX Runtime cannot open {segment.name} of '{self.bundle.path}': "
                 f"{complaint(error)} If the model has custom ops, name their op_libraries."
             ) from error
         finally:
-            self._bundle.release_pages()
+            self.bundle.release_pages()

@@ -30,6 +30,8 @@ class Executor:
         self.overrides: Mapping[str, Any] = {}
         self.engines_off = False
         self.observer: Observer | None = None
+        # A profiler's hook, called as each phase of a step ends.
+        self.lap: Callable[[str], None] | None = None
 
     def wait(self) -> None:
         if self.lane is not None:

@@ -1,6 +1,7 @@
 """`trtsub.load`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from trtsub.backends.protocol import RunSettings
 from trtsub.backends.tensorrt.device import DRIVERS
@@ -35,7 +36,7 @@ def load(
     )
     policy = choose("fallback", fallback, POLICIES)
     most = whole_number("concurrency", concurrency, least=1)
-    opened = Bundle(bundle)
+    opened, settings = Bundle(bundle), replace(settings, concurrency=most)
     return Session(opened, cpu, lambda: open_runtime(opened, settings, policy), policy, most)
 
 

@@ -38,6 +38,7 @@ class Session:
         self._echoed = [
             i for i, name in enumerate(manifest.program.outputs) if self._is_input(name)
         ]
+        self._cpu = cpu
         self._fallbacks = Fallbacks(fallback)
         self._assembly: Assembly | None = Assembly(bundle, cpu, self._fallbacks)
         steps = self._assembly.engine_steps
@@ -196,6 +197,11 @@ class Session:
 def observed_run(session: Session, feed: Mapping[str, Any], observer: Observer) -> list[Any]:
     """A request whose steps are run by `observer`."""
     return session._request(None, feed, observer)
+
+
+def parts_of(session: Session) -> tuple[Bundle, Cpu, Runtime | None]:
+    assert session._assembly is not None
+    return session._assembly.bundle, session._cpu, session._runtime
 
 
 def _release(pool: Pool, runtime: Runtime | None, pid: int) -> None:

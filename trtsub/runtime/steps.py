@@ -2,10 +2,9 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from operator import le
 from typing import Any
 
-from trtsub.backends.protocol import DeviceFault, Points, Runner, Wiring
+from trtsub.backends.protocol import DeviceFault, Points, Runner, Wiring, within
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.cpu import complaint
 from trtsub.errors import EngineError, RequestError, listing
@@ -49,12 +48,16 @@ class CpuStep:
         if executor.overrides:
             overrides = executor.overrides
             feed.update({n: overrides[n] for n in self.segment.defaults if n in overrides})
+        if lap := executor.lap:
+            lap("transfer")
         try:
             results = session.run(self.segment.outputs, feed)
         except Exception as error:
             raise RequestError(
                 f"The model fails on this request, in {self.segment.name}: {complaint(error)}"
             ) from error
+        if lap:
+            lap("compute")
         for slot, result in zip(self._outputs, results, strict=True):
             values[slot] = result
 
@@ -96,7 +99,7 @@ class EngineStep:
         cause = self._obstacle(inputs, values, executor)
         if cause is None:
             try:
-                results = self.runner(executor)(inputs)
+                results = self._launch(inputs, executor)
             except DeviceFault:
                 raise
             except EngineError as error:
@@ -109,6 +112,19 @@ class EngineStep:
         self.cpu.compute(values, executor)
         executor.trail.append((self.segment.name, cause))
 
+    def _launch(self, inputs: Sequence[Any], executor: Executor) -> list[Any]:
+        runner, lap = self.runner(executor), executor.lap
+        runner.send(inputs)
+        if lap:
+            lap("transfer")
+        runner.launch()
+        if lap:
+            lap("compute")
+        results = runner.collect()
+        if lap:
+            lap("transfer")
+        return results
+
     def _obstacle(self, inputs: Sequence[Any], values: list[Any], executor: Executor) -> str | None:
         if self.engine is None:
             return self.absence
@@ -120,18 +136,18 @@ class EngineStep:
         shapes = [value.shape for value in inputs]
         if shapes != self._fitted:
             for shape, (name, points) in zip(shapes, self._shapes, strict=True):
-                if not _within(shape, points):
+                if not within(shape, points):
                     return self._missed(name, "shape", shape, points)
             by_name = dict(zip(self._wiring.inputs, shapes, strict=True))
             for group in self._equal:
                 if len({by_name[name][axis] for name, axis in group}) > 1:
-                    names = listing(name for name, _ in group)
-                    detail = f"{names} differ in a dimension that the model names alike"
+                    tied = listing(name for name, _ in group)
+                    detail = f"{tied} differ in a dimension that the model names alike"
                     return self._allowed(causes.OUT_OF_RANGE, detail)
             self._fitted = shapes
         for name, slot, points in self._sizes:
             sizes = tuple(executor.to_host(values[slot]).ravel().tolist())
-            if not _within(sizes, points):
+            if not within(sizes, points):
                 return self._missed(name, "values", sizes, points)
         return None
 
@@ -144,8 +160,3 @@ class EngineStep:
     def _allowed(self, cause: str, detail: str) -> str:
         self._fallbacks.allow(self.segment.name, cause, detail)
         return cause
-
-
-def _within(seen: Sequence[int], points: Points) -> bool:
-    low, _, high = points
-    return len(seen) == len(low) and all(map(le, low, seen)) and all(map(le, seen, high))

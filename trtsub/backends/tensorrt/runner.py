@@ -26,6 +26,7 @@ class EngineRunner:
         self._wanted = {name: np.dtype(dtype) for name, dtype in wiring.outputs.items()}
         self._buffers = {name: Buffer(stream.device) for name in engine.bindings}
         self._allocator: Any = None
+        self._sent: list[Any] = []
         # What the context is set up for, and the lane's count of waits when it was.
         self._key: list[Any] | None = None
         self._set_up_at = 0
@@ -36,8 +37,11 @@ class EngineRunner:
         # RTX captures graphs by itself.
         self._may_capture = not engine.library.is_rtx
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        key = [self._place(*pair) for pair in zip(self._inputs, inputs, strict=True)]
+    def send(self, inputs: Sequence[Any]) -> None:
+        self._sent = [self._place(*pair) for pair in zip(self._inputs, inputs, strict=True)]
+
+    def launch(self) -> None:
+        key = self._sent
         if key != self._key:
             self._set_up(key)
         elif self._may_capture and self._graph is None and self._set_up_at < self._stream.waits:
@@ -54,6 +58,8 @@ class EngineRunner:
                 self._allocator.raise_any_error()
             self._library.check(enqueued, "start the engine")
             self._key = key
+
+    def collect(self) -> list[Any]:
         return [self._result(binding) for binding in self._outputs]
 
     def close(self) -> None:

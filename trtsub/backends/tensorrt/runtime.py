@@ -1,10 +1,11 @@
 """Loads plans onto one GPU, and gives each request a lane to run them in."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trtsub.backends.protocol import RunSettings, Wiring
+from trtsub.backends.tensorrt.bare import BareLoop
 from trtsub.backends.tensorrt.buffers import Buffer, DeviceTensor
 from trtsub.backends.tensorrt.device import Device
 from trtsub.backends.tensorrt.engine import Engine
@@ -21,6 +22,7 @@ class TensorRTRuntime:
         self._library, self._device = library, device
         self._store = None if settings.cache_dir is None else Store(settings.cache_dir)
         self._engines: list[Engine] = []
+        self._loops: list[BareLoop] = []
         with device:
             library.load_plugins(settings.plugin_libraries)
             self._runtime = library.check(library.trt.Runtime(library.logger), "start")
@@ -37,9 +39,17 @@ class TensorRTRuntime:
     def lane(self) -> "GpuLane":
         return GpuLane(self._device, self._engines)
 
+    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> BareLoop:
+        with self._device:
+            self._loops.append(loop := BareLoop(self.load(plan), self._device))
+            loop.set_up(feed)
+        return loop
+
     def close(self) -> None:
         # Engines go before their runtime. The lanes, with their contexts, are closed already.
         with self._device:
+            while self._loops:
+                self._loops.pop().close()
             while self._engines:
                 self._engines.pop().close()
             self._runtime = None

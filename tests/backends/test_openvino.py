@@ -1,0 +1,96 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import (
+    assert_same,
+    cpu_reasons,
+    layout,
+    model,
+    normal,
+    random_feed,
+    reference,
+    runs,
+)
+from trtsub.backends.openvino.library import load_openvino
+
+HYBRID = model(
+    "(float[N,64,64] x) => (float[N] y, float[N,64,64] m) { m = MatMul(x, w)  d = Det(m)  y = Tanh(d) }",
+    w=normal(64, 64) / 40,
+)
+SHAPES = {"x": ((0, 64, 64), (2, 64, 64), (4, 64, 64))}
+
+
+def compiled(proto, bundle, **options):
+    return trtsub.compile(proto, bundle, **{"backend": "OpenVINO", "offload": "all"} | options)
+
+
+def test_engines_run_beside_an_op_that_it_lacks_and_fp32_means_fp32(bundle):
+    report = compiled(HYBRID, bundle, shapes=SHAPES)
+    assert layout(report) == ["engine: m", "cpu: d", "engine: y"]
+    assert "No conversion rule" in cpu_reasons(report)["d"]
+    feeds = [random_feed(HYBRID, seed, N=count) for seed, count in enumerate((2, 2, 4, 1, 9))]
+    with trtsub.load(bundle, fallback="silent") as session:
+        results = [session.run(None, feed) for feed in feeds]
+    for feed, outputs in zip(feeds, results, strict=True):
+        assert_same(outputs, reference(HYBRID, feed), 1e-5)
+    assert runs(session) == {"engine_0": (4, 1), "engine_1": (4, 1)}
+    assert trtsub.verify(bundle).ran == "plan"
+
+
+def test_inputs_of_any_layout_and_type_are_left_unchanged(bundle):
+    proto = model(
+        """(float[2,2] x, float16[2] h, int64 n, bool[2] p, uint8[2] u) => (float[2,2] y, float16[2] g, int64 m, bool[2] q, uint8[2] v) {
+            y = Relu(x)  g = Neg(h)  m = Neg(n)  q = Not(p)  v = Identity(u) }"""
+    )
+    compiled(proto, bundle, require_full=True)
+    with trtsub.load(bundle, fallback="error") as session:
+        for x in normal(2, 2), normal(2, 2).T, np.broadcast_to(normal(2), (2, 2)):
+            feed, before = random_feed(proto) | {"x": x}, x.copy()
+            assert_same(session.run(None, feed), reference(proto, feed | {"x": before}))
+            assert_same([x], [before])
+
+
+def test_loading_compiles_nothing(bundle, monkeypatch):
+    compiled(HYBRID, bundle, shapes=SHAPES)
+    for method in "compile_model", "read_model":
+        monkeypatch.setattr(load_openvino().Core, method, None)
+    with trtsub.load(bundle, fallback="error") as session:
+        session.run(None, random_feed(HYBRID, N=1))
+    assert session.get_providers()[0] == "OpenVINOExecutionProvider"
+
+
+def test_it_is_never_picked_in_tensorrts_place_and_refuses_tensorrts_settings():
+    assert trtsub.explain(HYBRID, shapes=SHAPES).to_dict()["backend"].startswith("tensorrt")
+    with pytest.raises(trtsub.OptionError, match="target is TensorRT's setting"):
+        trtsub.explain(HYBRID, shapes=SHAPES, backend="openvino", target="8.9")
+
+
+def test_placement_is_measured_where_engines_run(bundle):
+    # A cut is charged more than this whole engine's node takes, whatever the clock says.
+    proto = model("(float[2,2] x) => (float y) { d = Det(x)  y = Neg(d) }")
+    report = compiled(proto, bundle, offload="profitable")
+    assert (layout(report), report.to_dict()["placement"]) == (["cpu: d y"], "measured")
+    assert "was measured at" in cpu_reasons(report)["y"]
+    assert trtsub.explain(proto, backend="openvino").to_dict()["placement"] == "estimated"
+
+
+def test_no_process_imports_the_telemetry_or_writes_to_the_home_folder(tmp_path):
+    # A stand-in for the telemetry package, found first, which tells on whoever imports it.
+    (tmp_path / "openvino_telemetry.py").write_text(
+        f"open({str(tmp_path / 'told')!r}, 'w')\nraise SystemExit"
+    )
+    (home := tmp_path / "home").mkdir()
+    environment = os.environ | {"HOME": str(home), "PYTHONPATH": str(tmp_path)}
+    doctor = subprocess.run(
+        [sys.executable, "-m", "trtsub", "doctor"], env=environment, capture_output=True, text=True
+    )
+    assert "; runs here" in next(line for line in doctor.stdout.splitlines() if "openvino" in line)
+    assert not (tmp_path / "told").exists()
+    assert not (home / "intel").exists()
+    subprocess.run([sys.executable, "-c", "import openvino"], env=environment)
+    assert (tmp_path / "told").exists()

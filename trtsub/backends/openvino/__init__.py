@@ -1,0 +1,45 @@
+"""OpenVINO, whose engines run on an ordinary CPU."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from trtsub.backends.protocol import Builder, BuildSettings, Costs, Limits, RunSettings, Runtime
+from trtsub.errors import EngineError
+
+# Its CPU device computes in 32 bits, so uint32 and uint64 would lose half their range.
+_BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "uint8"})
+
+
+@dataclass(frozen=True)
+class OpenVino:
+    name = "openvino"
+    provider = "OpenVINOExecutionProvider"
+    how_to_install = "Install trtsub's `openvino` extra."
+    limits = Limits(
+        dtypes=_BOUNDARY | {"bfloat16", "int4", "uint4"},
+        boundary_dtypes=_BOUNDARY,
+        max_rank=8,
+        max_spatial_dims=3,
+        signed_only=False,
+    )
+    costs = Costs(
+        speedup=1.2, launch_seconds=30e-6, transfer_bytes_per_second=20e9, asynchronous=False
+    )
+
+    def installed(self) -> bool:
+        return find_spec("openvino") is not None
+
+    def builder(self, settings: BuildSettings) -> Builder:
+        from trtsub.backends.openvino.builder import OpenVinoBuilder
+
+        return OpenVinoBuilder(settings)
+
+    def runtime(self, settings: RunSettings) -> Runtime:
+        from trtsub.backends.openvino.runtime import OpenVinoRuntime
+
+        if not self.installed():
+            raise EngineError(f"The bundle's engines need OpenVINO. {self.how_to_install}")
+        return OpenVinoRuntime(settings)
+
+
+OPENVINO = OpenVino()

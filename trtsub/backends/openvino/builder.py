@@ -1,0 +1,54 @@
+"""Reads ONNX with OpenVINO's front end, compiles it for this CPU, and exports the result."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
+from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
+from trtsub.errors import OptionError
+
+# For rules that go by TensorRT's version, it counts as a current one.
+_GENERATION = 10
+
+
+class OpenVinoBuilder:
+    def __init__(self, settings: BuildSettings) -> None:
+        for option in "target", "workspace", "optimization_level", "plugin_libraries":
+            if getattr(settings, option) not in (None, ()):
+                raise OptionError(f"{option} is TensorRT's setting, which OpenVINO does not have.")
+        self._openvino = load_openvino()
+        self._core = self._openvino.Core()
+
+    def identity(self) -> Identity:
+        cpu = self._core.get_property("CPU", "FULL_DEVICE_NAME").strip()
+        features = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        target = f"{cpu}{' with bf16' * ('BF16' in features)}"
+        version = self._openvino.__version__.split("-")[0]
+        return Identity("openvino", version, (target,), _GENERATION, runs_here=True)
+
+    def supports(self, op: str) -> bool:
+        """It has no list to ask, so the front end is tried on the node."""
+        return True
+
+    def attempt(self, job: Job) -> Outcome:
+        # It finds external data only beside a file.
+        with tempfile.NamedTemporaryFile(suffix=".onnx", dir=job.folder, delete=False) as file:
+            file.write(job.model)
+        try:
+            model = self._core.read_model(file.name)
+        except RuntimeError as error:
+            found = re.findall(
+                r"ONNX node '<Node\(\w+\): (.*?)>': (.*?)\n\n", str(error), re.DOTALL
+            )
+            refused = {name: tidy(RuntimeError(why)) for name, why in found}
+            return Outcome(tidy(error), parsed=False, refused=refused)
+        finally:
+            Path(file.name).unlink()
+        if job.plan is not None:
+            try:
+                plan = self._core.compile_model(model, "CPU", AS_WRITTEN).export_model()
+            except RuntimeError as error:
+                return Outcome(tidy(error))
+            job.plan.write_bytes(plan.getbuffer())
+        return Outcome()
