@@ -24,12 +24,13 @@ class Attention(Converter):
         q, k, v = (
             _by_head(graph, part, heads, size) for part, size in zip(parts, sizes, strict=True)
         )
+        earlier = 0 if past is None else graph.size(past, 3)
         if past is not None:
             k, v = (
                 graph.op("Concat", graph.op("Gather", past, index), new, axis=2)
                 for index, new in enumerate((k, v))
             )
-        y = _attend(graph, node, q, k, v, mask, extra, sizes[0] // heads)
+        y = _attend(graph, node, q, k, v, mask, extra, sizes[0] // heads, earlier)
         if optional(node.outputs, 1) is None:
             return y
         return y, graph.op("Concat", *(graph.op("Unsqueeze", each, [0]) for each in (k, v)), axis=0)
@@ -55,9 +56,10 @@ class MultiHeadAttention(Converter):
             return _by_head(graph, tensor, heads, size)
 
         q, k, v = (prepared(each, n * width) for n, each in enumerate((query, key, value)))
+        earlier = 0 if past[0] is None else graph.size(past[0], 2)
         if past[0] is not None:
             k, v = (graph.op("Concat", *pair, axis=2) for pair in zip(past, (k, v), strict=True))
-        return _attend(graph, node, q, k, v, mask, extra, width // heads), k, v
+        return _attend(graph, node, q, k, v, mask, extra, width // heads, earlier), k, v
 
 
 def _by_head(graph: Rewrite, tensor: Any, heads: int, width: int) -> Any:
@@ -66,9 +68,17 @@ def _by_head(graph: Rewrite, tensor: Any, heads: int, width: int) -> Any:
 
 
 def _attend(
-    graph: Rewrite, node: Any, q: Any, k: Any, v: Any, mask: Any, extra: Any, depth: int
+    graph: Rewrite,
+    node: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    extra: Any,
+    depth: int,
+    earlier: Any,
 ) -> Any:
-    """q, k and v are [batch, heads, length, depth]."""
+    """q, k and v are [batch, heads, length, depth]. `earlier` keys come from the cache."""
     number = node.inputs[0].dtype.type
     scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
     scores = graph.op("Mul", scores, number(node.attrs.get("scale") or depth**-0.5))
@@ -77,11 +87,15 @@ def _attend(
     if extra is not None:
         scores = graph.op("Add", scores, extra)
     if mask is not None:
-        penalty = number(node.attrs.get("mask_filter_value", -10000.0))
+        penalty = number(
+            max(node.attrs.get("mask_filter_value", -1e4), float(np.finfo(number).min) / 2)
+        )
         kept = _kept(graph, mask, node.inputs[0], columns)
         scores = graph.op("Add", scores, graph.op("Where", kept, number(0), penalty))
     if node.attrs.get("unidirectional"):
-        rows = graph.op("Range", graph.op("Sub", keys, queries), keys, 1)
+        rows = graph.op("Add", graph.op("Range", 0, queries, 1), earlier)
+        # ONNX Runtime lets a lone query see every key.
+        rows = graph.op("Where", graph.op("Equal", queries, 1), keys, rows)
         seen = graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1]))
         scores = graph.op("Where", seen, scores, number(np.finfo(number).min))
     mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v)

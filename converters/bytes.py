@@ -70,11 +70,10 @@ class Uint8Cast(Converter):
         x, y = node.inputs[0], node.outputs[0]
         if x.dtype == np.uint8:
             return from_float(graph, y, as_float(graph, x))
-        if x.dtype.kind == "i":
-            wide = graph.cast(x, np.int64)
-            wrapped = graph.op("Mod", graph.op("Add", graph.op("Mod", wide, 256), 256), 256)
-            return from_float(graph, y, graph.cast(wrapped, np.float32))
-        return from_float(graph, y, graph.op("Floor", graph.cast(x, np.float32)))
+        # Through an integer, so that it truncates and wraps as ONNX Runtime does.
+        wide = graph.cast(x, np.int64)
+        wrapped = graph.op("Mod", graph.op("Add", graph.op("Mod", wide, 256), 256), 256)
+        return from_float(graph, y, graph.cast(wrapped, np.float32))
 
 
 class ByteMovement(Converter):
@@ -90,7 +89,9 @@ class ByteMovement(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         blends = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
         has_bytes = any(graph.tensor(name).dtype in ("int8", "uint8") for name in node.reads)
-        return () if has_bytes and not blends and not node.domain else None
+        # A dilated window may hold nothing but pads, whose value depends on the type.
+        dilated = max(node.attrs.get("dilations", [1])) > 1
+        return () if has_bytes and not (blends or dilated or node.domain) else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
         if node.op == "Gather" and isinstance(node.inputs[0], gs.Constant):

@@ -108,9 +108,15 @@ def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph
         if each.name in inference.failures and not each.domain:
             raise ValueError(f"its {each.op} is invalid: {inference.failures[each.name]}")
     for name in node.writes:
-        before, after = graph.tensor(name).dtype, inference.tensors[name].dtype
-        if before and after and before != after:
-            raise TypeError(f"its result for '{name}' is {after}, and must be {before}")
+        before, after = graph.tensor(name), inference.tensors[name]
+        if before.dtype and after.dtype and before.dtype != after.dtype:
+            raise TypeError(f"its result for '{name}' is {after.dtype}, and must be {before.dtype}")
+        if before.shape is not None and after.shape is not None:
+            pairs = zip(before.shape, after.shape, strict=False)
+            if before.rank != after.rank or any(None not in p and p[0] != p[1] for p in pairs):
+                raise ValueError(
+                    f"its result for '{name}' has shape {after.shape}, not {before.shape}"
+                )
 
 
 def _as_list(ops: Iterable[str]) -> Iterable[str]:

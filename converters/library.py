@@ -11,7 +11,7 @@ from trtsub.converters.nbits import MatMulNBits
 from trtsub.converters.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
 from trtsub.converters.pools import DilatedPool
 from trtsub.converters.qlinear import QLinearOps
-from trtsub.converters.quantizers import QuantizerArithmetic, SymmetricQuantizers
+from trtsub.converters.quantizers import QuantizerArithmetic, ShiftedRounding, SymmetricQuantizers
 from trtsub.converters.rotary import RotaryEmbedding
 from trtsub.converters.sequences import FixedSequence
 from trtsub.converters.shifted_layers import ShiftedLayers
@@ -23,6 +23,7 @@ def built_in(limits: Limits) -> list[Converter]:
         DynamicQuantization(),
         ShiftedLayers(),
         SymmetricQuantizers(),
+        ShiftedRounding(),
         Uint8Cast(),
         ByteMovement(),
     ]

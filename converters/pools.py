@@ -48,7 +48,10 @@ def _pool(graph: Rewrite, node: Any, x: Any, combine: str, pad: Any, beyond: Any
         axis, reach = index + 2, (size - 1) * dilation
         if node.attrs.get("ceil_mode") and stride > 1:
             length = graph.fixed(node.inputs[0], axis) + pads[index] + pads[index + spatial]
-            extra = (graph.fixed(node.outputs[0], axis) - 1) * stride + reach + 1 - length
+            last_start = (graph.fixed(node.outputs[0], axis) - 1) * stride
+            if last_start >= length - pads[index + spatial]:
+                raise Decline("ONNX and ONNX Runtime disagree on a window that starts in the pads")
+            extra = last_start + reach + 1 - length
             widths = [max(0, extra) * (n == axis + spatial + 2) for n in range(2 * spatial + 4)]
             x = graph.op("Pad", x, widths, beyond)
         taps = (

@@ -31,7 +31,6 @@ class Grid:
 
     @staticmethod
     def of(node: Any, graph: Rewrite) -> "Grid":
-        quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
         scale, zero = node.inputs[1].values, optional(node.inputs, 2)
         zero_point = (
             np.zeros(scale.shape, np.int64) if zero is None else zero.values.astype(np.int64)
@@ -42,7 +41,10 @@ class Grid:
             axis = node.attrs.get("axis", 1) % rank
             shape = [-1, *[1] * (rank - 1 - axis)]
         return Grid(
-            scale.reshape(shape), zero_point.reshape(shape), axis, quantized.dtype == np.uint8
+            scale.reshape(shape),
+            zero_point.reshape(shape),
+            axis,
+            _quantized(node).dtype == np.uint8,
         )
 
     @property
@@ -59,12 +61,23 @@ class Grid:
 
 
 def has_constant_grid(node: Node, graph: Graph, dtypes: Sequence[str] = ("int8", "uint8")) -> bool:
-    quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
     return (
-        graph.tensor(quantized).dtype in dtypes
+        graph.tensor(_quantized(node)).dtype in dtypes
+        # A shift would overflow, or swallow the value, in 16 bits.
+        and graph.tensor(node.input(1)).dtype == "float32"
         and not node.attrs.get("block_size")
         and all(graph.is_constant(name) for name in node.inputs[1:] if name)
     )
+
+
+def is_shifted(node: Node, graph: Graph) -> bool:
+    centre = OFFSET * (graph.tensor(_quantized(node)).dtype == "uint8")
+    zero_point = graph.constant(node.input(2))
+    return bool(np.any((0 if zero_point is None else zero_point) != centre))
+
+
+def _quantized(node: Any) -> Any:
+    return node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
 
 
 class SymmetricQuantizers(Converter):
@@ -74,7 +87,11 @@ class SymmetricQuantizers(Converter):
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         is_bias = graph.is_constant(node.inputs[0]) and has_constant_grid(node, graph, ["int32"])
-        return () if is_bias or has_constant_grid(node, graph) else None
+        return (
+            ()
+            if is_bias or (has_constant_grid(node, graph) and not _rounds_shifted(node, graph))
+            else None
+        )
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
         x, grid = node.inputs[0], Grid.of(node, graph)
@@ -91,6 +108,20 @@ class SymmetricQuantizers(Converter):
         return graph.op("Sub", real, grid.shift) if grid.shift.any() else real
 
 
+class ShiftedRounding(SymmetricQuantizers):
+    inexact = "a value halfway between two steps may round the other way"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        # From one grid to another, such values are common, so that is left to exact arithmetic.
+        if not has_constant_grid(node, graph) or graph.producer(node.inputs[0], "DequantizeLinear"):
+            return None
+        return () if _rounds_shifted(node, graph) else None
+
+
+def _rounds_shifted(node: Node, graph: Graph) -> bool:
+    return node.op == "QuantizeLinear" and is_shifted(node, graph)
+
+
 class QuantizerArithmetic(Converter):
     """Q/DQ that TensorRT has no form for, such as with a computed scale, as float arithmetic."""
 
@@ -98,8 +129,7 @@ class QuantizerArithmetic(Converter):
     last_resort = True
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
-        quantized = node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
-        return () if graph.tensor(quantized).dtype in ("int8", "uint8", "int32") else None
+        return () if graph.tensor(_quantized(node)).dtype in ("int8", "uint8", "int32") else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
         if node.attrs.get("block_size"):

@@ -13,6 +13,8 @@ class RotaryEmbedding(Converter):
         x, positions, *caches = node.inputs
         by_head, width = graph.rank(x) == 4, graph.fixed(x, -1)
         turned = node.attrs.get("rotary_embedding_dim") or 2 * graph.fixed(caches[0], 1)
+        if turned != 2 * graph.fixed(caches[0], 1):
+            raise Decline("it does not cover a cache that is wider than the rotated part")
         depth = width if by_head else width // (node.attrs.get("num_heads") or width // turned)
         if graph.rank(positions) < 2:
             # One offset, for every sequence.
@@ -21,7 +23,7 @@ class RotaryEmbedding(Converter):
         cos, sin = (
             graph.op(
                 "Unsqueeze",
-                graph.op("Slice", graph.op("Gather", cache, positions), [0], [turned // 2], [-1]),
+                graph.op("Gather", cache, positions),
                 [1 if by_head else 2],
             )
             for cache in caches

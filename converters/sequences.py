@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import Any
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Rewrite, optional
+from trtsub.converters.surgery import Decline, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 # For each op that makes a sequence, the position of the input that must be a constant.
@@ -59,7 +59,9 @@ def _index(node: Any, position: int, default: int) -> int:
 def _pieces(graph: Rewrite, node: Any) -> list[Callable[[], Any]]:
     """Each is made only if it is read."""
     x, split, axis = node.inputs[0], optional(node.inputs, 1), node.attrs.get("axis", 0)
-    if split is None and not node.attrs.get("keepdims", 1):
+    if not node.attrs.get("keepdims", 1):
+        if split is not None:
+            raise Decline("ONNX and ONNX Runtime disagree on keepdims=0 with a split")
         return [partial(graph.op, "Gather", x, n, axis=axis) for n in range(graph.fixed(x, axis))]
     if split is not None and split.values.ndim:
         edges = list(accumulate(split.values.tolist(), initial=0))

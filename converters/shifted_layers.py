@@ -5,8 +5,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.bytes import OFFSET, as_int8
-from trtsub.converters.quantizers import Grid, has_constant_grid
+from trtsub.converters.bytes import as_int8
+from trtsub.converters.quantizers import Grid, has_constant_grid, is_shifted
 from trtsub.converters.surgery import Rewrite, optional
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.tensors import Array
@@ -26,11 +26,9 @@ class ShiftedLayers(Converter):
         data = graph.producer(node.inputs[0], "DequantizeLinear")
         if data is None or not has_constant_grid(data, graph) or node.domain:
             return None
-        zero_point = graph.constant(data.input(2))
-        centre = OFFSET * (graph.tensor(data.inputs[0]).dtype == "uint8")
         if (
             graph.tensor(data.inputs[1]).size > 1
-            or (0 if zero_point is None else zero_point.item()) == centre
+            or not is_shifted(data, graph)
             or "SAME" in node.attrs.get("auto_pad", "")
             or (node.op == "MatMul" and graph.tensor(node.inputs[1]).rank != 2)
         ):

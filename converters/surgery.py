@@ -64,10 +64,11 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         An input is a tensor, a NumPy value, a Python int or list of ints (as int64), or None
         to omit it. An attribute that is None is left out.
         """
+        domain, _, op = op.rpartition("::")
         results = [gs.Variable(f"{op}_{len(self.nodes)}_{n}") for n in range(outputs)]
         given = {key: value for key, value in attrs.items() if value is not None}
         tensors = list(map(_as_tensor, inputs))
-        self.nodes.append(gs.Node(op, attrs=given, inputs=tensors, outputs=results))
+        self.nodes.append(gs.Node(op, None, given, tensors, results, domain or None))
         return results[0] if outputs == 1 else results
 
     def cast(self, tensor: Any, dtype: Any) -> Any:

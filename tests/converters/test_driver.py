@@ -53,6 +53,7 @@ def test_exclusions_win_over_claims(offload):
     ("result", "cause"),
     [
         (lambda node, graph: 1 / 0, "ZeroDivisionError"),
+        (lambda node, graph: node.inputs[0], "has shape (2, 2), not ()"),
         (lambda node, graph: None, "returned nothing"),
         (lambda node, graph: graph.op("Size", node.inputs[0]), "is int64, and must be float32"),
         (lambda node, graph: graph.op("Mul", node.inputs[0], 0.5), "has no dtype"),

@@ -106,3 +106,10 @@ def test_uint8_in_and_out(wholly):
         ),
         "ByteMovement",
     )
+
+
+def test_a_cast_to_uint8_truncates(wholly):
+    proto = model(
+        "(float[3] x) => (uint8[3] u, float[3] y) { u = Cast<to = 2>(x)  y = Cast<to = 1>(u) }"
+    )
+    wholly(proto, "Uint8Cast", [{"x": np.float32([-0.5, 0.9, 254.7])}])

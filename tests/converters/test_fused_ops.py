@@ -164,6 +164,7 @@ def test_attention_with_a_cache_a_bias_and_uneven_widths(check):
     ("inputs", "call", "outputs"),
     [
         ("float[B,P,8] k, float[B,P,8] v", "<num_heads = 2>(q, k, v, qkv_bias)", "y"),
+        ("float[B,T,8] k", "<num_heads = 2, unidirectional = 1>(q, k, k)", "y"),
         ("float[B,2,P,4] k, float[B,2,P,4] v", "<num_heads = 2, scale = 0.2>(q, k, v)", "y"),
         (
             "float[B,P,8] k, int32[B,P] mask, float[1,2,S,P] e",

@@ -197,3 +197,22 @@ def test_a_quantized_tensor_crosses_a_cut_in_its_own_type(offload, bundle):
     )
     assert layout(offload(proto, cpu_ops="Transpose")) == ["engine: q a", "cpu: t", "engine: y"]
     assert source_ops(bundle, "engine_1")[0] == "Cast"
+
+
+def test_ties_from_one_grid_to_another_round_as_in_the_original(wholly):
+    proto = model(
+        "(uint8[64] q) => (uint8[64] y) { d = DequantizeLinear(q, s, z)  y = QuantizeLinear(d, twice, z) }",
+        twice=np.float32(2**-4),
+        **grids(np.uint8, 77),
+    )
+    wholly(proto, "QuantizerArithmetic")
+
+
+def test_a_float16_grid_is_not_shifted(wholly):
+    proto = model(
+        "(float16[64] x) => (float16[64] y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }",
+        opset=19,
+        s=np.float16(2**-3),
+        z=np.uint8(3),
+    )
+    wholly(proto, "QuantizerArithmetic")

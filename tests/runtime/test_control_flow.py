@@ -12,7 +12,7 @@ LOOP = """(float[4] x, int64 n) => (float[4] last, float[T,4] all) {
         c = Cos(m)
         next = Add(c, start)
         seen = Neg(next) }> }"""
-WEIGHTS = {"w": normal(4, 4), "limit": 5, "yes": True}
+WEIGHTS = {"w": normal(4, 4), "limit": 5}
 
 
 def turns(count):
@@ -24,7 +24,7 @@ def test_control_flow_that_tensorrt_takes_goes_in_whole(offload):
         """(float[4] x, bool p) => (float[4] y) { y = If(p) <
             then_branch = t () => (float[4] a) { g = com.microsoft.Gelu(x)  a = Neg(g) },
             else_branch = e () => (float[4] b) {
-                b = Loop(limit, yes, x) <body = l (int64 i, bool go, float[4] h) => (bool on, float[4] next) {
+                b = Loop(limit, "", x) <body = l (int64 i, bool go, float[4] h) => (bool on, float[4] next) {
                     on = Identity(go)  next = Tanh(h) }> }> }""",
         **WEIGHTS,
     )

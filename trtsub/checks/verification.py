@@ -146,7 +146,7 @@ class _Judge:
                 return Finding(PASSED, error, ran)
             own = max(error_between(once(o)[name], expected[name])[0] for o in (True, False))
             if self._tolerance < own < math.inf and error <= own * _NOISE_MARGIN:
-                note = f"amplifies rounding: the original differs from itself by {own:.1e}"
+                note = f"differs by {own:.1e} between ONNX Runtime's own optimization levels"
                 return Finding(NOT_COMPARABLE, error, ran, note)
             unlike = "differs in shape, in type, or in where it is finite"
             return Finding(FAILED, error, ran, unlike if error == math.inf else "is too far off")

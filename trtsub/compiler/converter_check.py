@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.error import error_between
 from trtsub.checks.reference import Reference
@@ -13,13 +15,14 @@ from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import simulated_session
 from trtsub.compiler.pipeline import compile
 from trtsub.compiler.plugins import instances
-from trtsub.converters import Converter
+from trtsub.converters import Converter, Decline
 from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
 from trtsub.graph.loading import ModelLike
+from trtsub.graph.op_facts import CONTROL_FLOW
 from trtsub.graph.samples import SamplesLike, each_feed
 from trtsub.report import Report
-from trtsub.settings import library_paths
+from trtsub.settings import library_paths, many
 
 
 def check_converter(
@@ -37,32 +40,63 @@ def check_converter(
     """
     (eager,) = map(copy.copy, instances("converter", converter, Converter))
     eager.last_resort, label = False, type(converter).__name__
+    declines = _recording_declines(eager)
     feeds = list(each_feed(feeds))
-    settings = {"samples": feeds, "cache_dir": False, "require_full": True} | options
+    settings = {"samples": feeds, "cache_dir": False, "offload": "all"} | options
+    settings["converters"] = [eager, *many(options.get("converters"))]
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "check.trtsub")
-        report = compile(model, path, converters=[eager], **settings)
-        bundle = Bundle(path)
+        report = compile(model, Path(folder, "check.trtsub"), **settings)
+        bundle = Bundle(Path(folder, "check.trtsub"))
         manifest = bundle.manifest
-        if not any(label in n.converters for each in manifest.program.walk() for n in each.nodes):
-            raise CompileError(" ".join([f"{label} converted no node.", *manifest.warnings]))
+        # A node in a body may never run, so it proves nothing.
+        nodes = [n for each in manifest.program.segments for n in each.nodes]
+        if not any(label in node.converters and node.op not in CONTROL_FLOW for node in nodes):
+            reasons = [*declines, *manifest.warnings, *(n.reason for n in nodes if n.reason)]
+            raise CompileError(
+                f"{label} converted no node outside a body. "
+                f"{reasons[0] if reasons else 'Its `ops` match none, or its nodes are refused.'}"
+            )
         cpu = Cpu(op_libraries=library_paths("op_libraries", options.get("op_libraries")))
         requests = list(requests_for(manifest, feeds))
         if expected is None:
             expected = _original_outputs(bundle, cpu, requests)
         with simulated_session(bundle, cpu) as session:
             results = [session.run(None, feed) for feed in requests]
-    if [len(each) for each in expected] != [len(each) for each in results]:
+    counts = [len(each) if isinstance(each, list | tuple) else None for each in many(expected)]
+    if counts != [len(each) for each in results]:
         raise OptionError("`expected` needs a list of all the model's outputs for each feed.")
     for number, pair in enumerate(zip(results, expected, strict=True)):
         for port, got, wanted in zip(manifest.outputs, *pair, strict=True):
-            error, needed = error_between(got, wanted, atol=tolerance / 100)
-            if needed > tolerance:
+            if fault := _difference(got, wanted, tolerance):
                 raise CompileError(
-                    f"{label} changes the output '{port.name}' of feed {number}: "
-                    f"the error is {error:.2g}, and the tolerance {tolerance:g}."
+                    f"{label} changes the output '{port.name}' of feed {number}: {fault}."
                 )
     return report
+
+
+def _recording_declines(converter: Any) -> list[str]:
+    declines, convert = [], converter.convert
+
+    def recorded(node: Any, graph: Any) -> Any:
+        try:
+            return convert(node, graph)
+        except Decline as reason:
+            declines.append(f"It declined: {reason}")
+            raise
+
+    converter.convert = recorded
+    return declines
+
+
+def _difference(got: Any, wanted: Any, tolerance: float) -> str | None:
+    error, needed = error_between(got, wanted, atol=tolerance / 100)
+    if needed <= tolerance:
+        return None
+    if isinstance(got, np.ndarray):
+        kinds = [f"{each.dtype}{list(each.shape)}" for each in (got, np.asarray(wanted))]
+        if kinds[0] != kinds[1]:
+            return f"it is {kinds[0]}, and {kinds[1]} is expected"
+    return f"the error is {error:.2g}, and the tolerance {tolerance:g}"
 
 
 def _original_outputs(bundle: Bundle, cpu: Cpu, requests: Sequence[Any]) -> list[list[Any]]:

@@ -9,7 +9,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.planning import Plan
 from trtsub.compiler.preparing import Prepared
 from trtsub.graph.index import Node, walk
-from trtsub.graph.op_facts import is_random
+from trtsub.graph.op_facts import is_random, rounds_activations
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.work import MATRIX_OPS, flops
@@ -37,9 +37,7 @@ def describe(
     used = {c for s in plan.engines for unit in s.members for c in unit.mark.converters}
     inexact = {name: how for name, how in plan.inexact.items() if name in used}
     # A last bit that differs moves a quantized value by a whole step.
-    quantized = bool(inexact) or any(
-        node.op == "QuantizeLinear" for e in plan.engines.values() for node in walk(e.lowered.nodes)
-    )
+    quantized = any(rounds_activations(n) for each in plan.engines for n in walk(each.nodes))
     substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
     unchecked = [
         f"ONNX Runtime lacks {op}, so the CPU and verify use its converter's form too."

@@ -23,6 +23,8 @@ def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
     for each in given:
         if not isinstance(each, kind):
             raise OptionError(f"{option} takes instances of {kind.__name__}. Got {each!r}.")
+        if isinstance(each, Converter) and not each.ops:
+            raise OptionError(f"The converter {type(each).__name__} names no op in its `ops`.")
     return given
 
 

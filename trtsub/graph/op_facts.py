@@ -53,3 +53,8 @@ def is_random(node: Node) -> bool:
     return any(
         inner.op in _RANDOM or (inner.op == "Dropout" and inner.input(2)) for inner in walk([node])
     )
+
+
+def rounds_activations(node: Node) -> bool:
+    in_int8 = node.op == "MatMulNBits" and node.attrs.get("accuracy_level") == 4
+    return in_int8 or node.op.startswith(("DynamicQuantize", "QGemm", "QLinear", "Quantize"))
