@@ -87,10 +87,12 @@ def overhead_per_step(bundle, steps=20):
     graph = f"g (float[8] t0) => (float[8] t{steps}) {{ {lines} }}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
     x = np.ones(8, np.float32)
-    with on_openvino(model, bundle, {"threads": 1, "concurrency": 1}, cpu_ops="Cos", offload="all") as session:
+    with on_openvino(
+        model, bundle, {"threads": 1, "concurrency": 1}, cpu_ops="Cos", offload="all"
+    ) as session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        core = load_openvino().Core()
+        core, tensor = load_openvino().Core(), load_openvino().Tensor
         config = AS_WRITTEN | {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
         pairs = [
             (
@@ -106,7 +108,8 @@ def overhead_per_step(bundle, steps=20):
         def by_hand():
             value = x
             for request, cpu, name in pairs:
-                value = request.infer([value], share_inputs=True, share_outputs=True)[0]
+                request.set_input_tensor(tensor(value, shared_memory=True))
+                (value,) = request.infer(share_outputs=True).to_tuple()
                 (value,) = cpu.run(None, {name: value})
             return value
 

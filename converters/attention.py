@@ -93,9 +93,10 @@ def _attend(
         kept = _kept(graph, mask, node.inputs[0], columns)
         scores = graph.op("Add", scores, graph.op("Where", kept, number(0), penalty))
     if node.attrs.get("unidirectional"):
-        rows = graph.op("Add", graph.op("Range", 0, queries, 1), earlier)
-        # ONNX Runtime lets a lone query see every key.
-        rows = graph.op("Where", graph.op("Equal", queries, 1), keys, rows)
+        rows = graph.op("Range", 0, queries, 1)
+        # ONNX Runtime lets the last query see every key, however many there are.
+        is_last = graph.op("Equal", rows, graph.op("Sub", queries, 1))
+        rows = graph.op("Where", is_last, keys, graph.op("Add", rows, earlier))
         seen = graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1]))
         scores = graph.op("Where", seen, scores, number(np.finfo(number).min))
     mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v)

@@ -67,7 +67,7 @@ class Driver:
 
         # The node's own outputs keep what was known of them.
         found: dict[str, Any] = {}
-        scratch = replace(graph, tensors=ChainMap(found, graph.tensors))  # type: ignore[arg-type]
+        scratch = replace(graph, tensors=ChainMap(found, graph.tensors))
         prefix = f"{node.name}/{type(converter).__name__}/"
         opsets = {**graph.opsets, "": opset}
         nodes = adopt(scratch, fragment, opsets, prefix, lambda n: n in node.writes or VIEW in n)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from trtsub.checks.verification import verify
     from trtsub.compiler.converter_check import check_converter
     from trtsub.compiler.pipeline import compile, explain
+    from trtsub.compiler.quantize import quantize
     from trtsub.converters import Converter
     from trtsub.report import Report
     from trtsub.runtime.loading import load
@@ -41,6 +42,7 @@ _HOMES = {
     "explain": "compiler.pipeline",
     "load": "runtime.loading",
     "profile": "checks.profiling",
+    "quantize": "compiler.quantize",
     "verify": "checks.verification",
 }
 
@@ -65,6 +67,7 @@ __all__ = [
     "explain",
     "load",
     "profile",
+    "quantize",
     "verify",
 ]
 

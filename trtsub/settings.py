@@ -1,7 +1,10 @@
 """Reads the kinds of option that both `compile` and `load` take."""
 
+import contextlib
 import operator
 import os
+import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,13 +26,16 @@ def whole_number(option: str, value: Any, least: int, most: int | None = None) -
     return number
 
 
-def positive_number(option: str, value: Any) -> float:
-    try:
-        if 0 < float(value) < float("inf"):
+def positive_number(option: str, value: Any, most: float = sys.float_info.max) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(value) <= most:
             return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise OptionError(f"{option} must be a number above 0. Got {value!r}.")
+    bound = f" and at most {most:g}" if most < sys.float_info.max else ""
+    raise OptionError(f"{option} must be a number above 0{bound}. Got {value!r}.")
+
+
+def words(option: str, value: Any) -> tuple[str, ...]:
+    return tuple(word for each in many(value) for word in re.split(r"[,;\s]+", str(each)) if word)
 
 
 def yes_or_no(option: str, value: Any) -> bool:

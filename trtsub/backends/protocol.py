@@ -28,6 +28,8 @@ class Limits:
     max_spatial_dims: int
     # Whether Q/DQ must be symmetric, and uint8 be cast as soon as it enters.
     signed_only: bool
+    # For float16 and bfloat16, the ops that cannot run in that type.
+    fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Identity:
     # The TensorRT release whose ops it has, for rules that depend on one.
     generation: int
     runs_here: bool
+    # The precisions that this target takes, but computes in fp32.
+    emulated: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,16 @@ class BuildEntry(_Record):
     optimization_level: int | None = None
 
 
+class Accuracy(_Record):
+    """What the accuracy guard measured, and the nodes that it raised to fp32."""
+
+    tolerance: float
+    error: float
+    samples: int
+    checked_by: str
+    raised: list[str]
+
+
 class Metadata(_Record):
     """The fields of ONNX Runtime's ModelMetadata."""
 
@@ -131,6 +141,7 @@ class Manifest(_Record):
     inexact: dict[str, str] = {}
     # The ops that ONNX Runtime lacks. A converter's form stands for them on the CPU too.
     substituted: list[str] = []
+    accuracy: Accuracy | None = None
     # The error that `verify` allows, unless it is told another.
     tolerance: float
     warnings: list[str] = []

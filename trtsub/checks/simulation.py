@@ -6,10 +6,18 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import onnx
+
 from trtsub.backends.protocol import HostLane, Wiring
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
+from trtsub.graph.cutting import cut
+from trtsub.graph.inference import Inference
+from trtsub.graph.normalize import index_model
+from trtsub.graph.operators import Operators
+from trtsub.graph.weights import Weights
+from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 
 
@@ -30,7 +38,12 @@ class SourceRuntime(HostLane):
         }
 
     def load(self, plan: bytes) -> bytes:
-        return self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
+        source = self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
+        if self._bundle.manifest.build.precision not in ("fp16", "bf16"):
+            return source
+        graph = index_model(onnx.ModelProto.FromString(source), Weights(self._bundle.path))
+        Inference(Operators(self._cpu.op_libraries), graph.tensors).run(graph.nodes)
+        return cut(with_explicit_rounding(graph)).SerializeToString()
 
     def lane(self) -> "SourceRuntime":
         return self

@@ -67,6 +67,8 @@ def verify(
         "ONNX that the builder was given.",
         "cpu": "The bundle has no engine. ONNX Runtime ran its segments.",
     }[ran] + (" The request was made up, at the opt shapes." if feeds is None else "")
+    if ran == "onnx" and manifest.build.precision not in ("fp32", "tf32"):
+        description += f" This is a simulation of {manifest.build.precision}."
     return Verification(
         ran, description, allowed, count, judge.outputs, dict(judge.segments), dict(judge.fallbacks)
     )

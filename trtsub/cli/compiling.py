@@ -1,5 +1,6 @@
 """The commands that take a model."""
 
+import json
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 import trtsub
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.cli.shape_flags import read_shape_values, read_shapes
+from trtsub.report.layout import plural, printable
 
 
 def several(*names: str, metavar: str, help: str) -> Any:
@@ -30,21 +32,35 @@ builder_flags = flags(
     click.option("--optimization-level", type=int, metavar="0-5", help="TensorRT's own setting."),
     click.option("--build-timeout", type=float, metavar="SECONDS", help="For each build: 1800."),
 )
+_quantization_flags = flags(
+    several("--samples", metavar="PATH", help="Real requests: an .npz file, or a folder of them."),
+    click.argument("more_samples", nargs=-1, metavar=""),
+    several("--fp32-nodes", metavar="GLOB,...", help="Node names that stay in fp32."),
+    several("--skip-quant", metavar="GLOB,...", help="Node names to mark skip_quant."),
+    click.option("--weight-only", is_flag=True, help="Quantize no activation."),
+    click.option("--observer", metavar="NAME", help="How to calibrate. Default: mse."),
+    click.option("--scales", metavar="FILE.json", help="Saved scales, in place of calibration."),
+    click.option("--save-scales", metavar="FILE.json", help="Where to save the scales."),
+)
 _model_flags = flags(
     several("--shapes", metavar="x:1x3,...", help="One shape for each dynamic input."),
     several("--min-shapes", metavar="x:1x3,...", help="The smallest shapes that engines take."),
     several("--opt-shapes", metavar="x:1x3,...", help="The shapes that they are tuned for."),
     several("--max-shapes", metavar="x:1x3,...", help="The largest shapes that they take."),
     several("--shape-values", metavar="n:MIN/OPT/MAX", help="The values of a shape tensor."),
-    several("--samples", metavar="PATH", help="Real requests: an .npz file, or a folder of them."),
-    click.argument("more_samples", nargs=-1, metavar=""),
-    click.option("--precision", metavar="NAME", help="fp32 (default) or tf32."),
+    click.option(
+        "--precision", metavar="NAME", help="fp32 (default), tf32, fp16, bf16, int8, fp8."
+    ),
+    click.option("--tolerance", type=float, help="The error to hold on the samples."),
+    several("--fp32-tensors", metavar="GLOB,...", help="Tensor names that stay in fp32."),
+    several("--white-ops", metavar="OP,...", help="More op types to run in 16 bits."),
+    several("--black-ops", metavar="OP,...", help="More op types to keep in fp32."),
+    _quantization_flags,
     click.option("--rules", metavar="NAME", help="default or paddle."),
     click.option("--order", metavar="NAME", help="dependency (default) or file."),
     click.option("--offload", metavar="NAME", help="profitable (default) or all."),
     several("--cpu-ops", metavar="OP,...", help="Op types to keep on the CPU."),
     several("--cpu-nodes", metavar="GLOB,...", help="Node names to keep on the CPU."),
-    several("--skip-quant", metavar="GLOB,...", help="Node names to mark skip_quant."),
     click.option("--require-full", is_flag=True, help="Fail if any node stays on the CPU."),
     several("--plugin", metavar="MODULE", help="A module or file of tellers and converters."),
     builder_flags,
@@ -100,4 +116,21 @@ def explain(model: str, build: bool, as_json: bool, **given: Any) -> None:
     show(report, as_json)
 
 
-COMMANDS = compile, explain
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="FILE.onnx", help="The model to write.")
+@click.option("--precision", metavar="NAME", help="int8 (default) or fp8.")
+@click.option("--bits", type=int, metavar="2-8", help="Default: 8.")
+@click.option("--fake", is_flag=True, help="Write float arithmetic in place of Q/DQ.")
+@_quantization_flags
+@json_flag
+def quantize(model: str, output: str, as_json: bool, **given: Any) -> None:
+    """Write the quantized model as plain ONNX."""
+    given["samples"] = with_the_rest(given["samples"], given.pop("more_samples"))
+    with narration():
+        layers = trtsub.quantize(model, output, **given_options(given))
+    summary = printable(f"Wrote {output}, with {plural(len(layers), 'layer')} quantized.")
+    click.echo(json.dumps({"output": output, "layers": layers}, indent=1) if as_json else summary)
+
+
+COMMANDS = compile, explain, quantize

@@ -76,7 +76,9 @@ def describe(
         placement=plan.placement,  # type: ignore[arg-type]
         inexact=inexact,
         substituted=substituted,
-        tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
+        accuracy=plan.accuracy,
+        tolerance=options.tolerance
+        or max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
         warnings=[*ranges.warnings, *plan.warnings, *unchecked, *_unmatched(prepared, options)],
     )
 
@@ -192,5 +194,7 @@ def _unmatched(prepared: Prepared, options: Options) -> list[str]:
     return [
         *unmatched_ops("cpu_ops", options.cpu_ops, nodes),
         *unmatched_globs("cpu_nodes", options.cpu_nodes, names),
+        *unmatched_globs("fp32_nodes", options.fp32_nodes, names),
+        *unmatched_globs("fp32_tensors", options.fp32_tensors, list(prepared.graph.tensors)),
         *unmatched_globs("skip_quant", options.skip_quant, names),
     ]

@@ -12,19 +12,36 @@ from trtsub.compiler.plugins import installed_plugins, instances
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.partition.partitioner import ORDERS
+from trtsub.precision import MixedPrecisionLists, Observer
+from trtsub.precision.calibration import read_observer, read_scales
 from trtsub.settings import (
     cache_folder,
     library_paths,
     many,
+    path_of,
     positive_number,
     whole_number,
+    words,
     yes_or_no,
 )
 from trtsub.tellers import Teller
 from trtsub.tellers.rules import RULES
 
 OFFLOADS = ("profitable", "all")
-PRECISIONS = ("fp32", "tf32")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+_SYNONYMS = {
+    "float": "fp32",
+    "float32": "fp32",
+    "float16": "fp16",
+    "half": "fp16",
+    "bfloat16": "bf16",
+    "float8": "fp8",
+}
+# The options that mean nothing at other precisions.
+_ONLY_FOR = {
+    **dict.fromkeys(("white_ops", "black_ops"), ("fp16", "bf16")),
+    **dict.fromkeys(("weight_only", "observer", "scales", "save_scales"), ("int8", "fp8")),
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +66,27 @@ class Options:
     op_libraries: tuple[str, ...] = ()
     plugin_libraries: tuple[str, ...] = ()
     precision: str = "fp32"
+    tolerance: float | None = None
+    fp32_nodes: tuple[str, ...] = ()
+    fp32_tensors: tuple[str, ...] = ()
+    white_ops: tuple[str, ...] = ()
+    black_ops: tuple[str, ...] = ()
+    weight_only: bool = False
+    observer: Observer | None = None
+    # The threshold of each activation, as read from the file.
+    scales: Mapping[str, float] | None = None
+    save_scales: Path | None = None
     cache_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name, precisions in _ONLY_FOR.items():
+            if getattr(self, name) and self.precision not in precisions:
+                raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
+        if self.tolerance is not None and self.samples is None:
+            raise OptionError(
+                "A tolerance is checked on samples, and there are none. Give samples."
+            )
+        MixedPrecisionLists(self.white_ops, self.black_ops)
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> "Options":
@@ -83,8 +120,9 @@ class Options:
         )
 
 
-def _words(option: str, value: Any) -> tuple[str, ...]:
-    return tuple(word for each in many(value) for word in re.split(r"[,;\s]+", str(each)) if word)
+def _precision(option: str, value: Any) -> str:
+    typed = str(value).strip().lower()
+    return choose(option, _SYNONYMS.get(typed, value), PRECISIONS)
 
 
 def _globs(option: str, value: Any) -> tuple[str, ...]:
@@ -93,9 +131,7 @@ def _globs(option: str, value: Any) -> tuple[str, ...]:
 
 def _targets(option: str, value: Any) -> tuple[str, ...]:
     """8.9, 89, sm_89 and SM89 are all "sm89"."""
-    plain = (
-        re.sub(r"^(?:sm)?_?(\d+)\.?(\d)$", r"sm\1\2", w.lower()) for w in _words(option, value)
-    )
+    plain = (re.sub(r"^(?:sm)?_?(\d+)\.?(\d)$", r"sm\1\2", w.lower()) for w in words(option, value))
     return tuple(dict.fromkeys(plain))
 
 
@@ -117,12 +153,21 @@ _READERS: dict[str, Any] = {
     "order": lambda name, value: choose(name, value, ORDERS),
     "offload": lambda name, value: choose(name, value, OFFLOADS),
     "require_full": yes_or_no,
-    "cpu_ops": _words,
+    "cpu_ops": words,
     "cpu_nodes": _globs,
     "skip_quant": _globs,
     "tellers": lambda name, value: instances(name, value, Teller),
     "converters": lambda name, value: instances(name, value, Converter),
     "op_libraries": library_paths,
     "plugin_libraries": library_paths,
-    "precision": lambda name, value: choose(name, value, PRECISIONS),
+    "precision": _precision,
+    "tolerance": positive_number,
+    "fp32_nodes": _globs,
+    "fp32_tensors": _globs,
+    "white_ops": words,
+    "black_ops": words,
+    "weight_only": yes_or_no,
+    "observer": read_observer,
+    "scales": read_scales,
+    "save_scales": path_of,
 }

@@ -19,6 +19,7 @@ from trtsub.compiler.trials import Trials
 from trtsub.errors import CompileError, OptionError, listing
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.weights import Weights
+from trtsub.precision.calibration import save_scales
 from trtsub.report import Report
 from trtsub.settings import path_of
 
@@ -55,10 +56,12 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
         prepared = prepare(model, options, weights, scratch)
         worker = choice.worker()
         trials = Trials(worker, weights, scratch)
-        plan = Planner(prepared, options, worker, trials).settle(build)
+        plan = Planner(prepared, options, worker, trials, scratch).settle(build)
         plan.warnings.extend(check_original_nodes(prepared, plan))
         manifest = describe(prepared, plan, options, worker.identity(), with_files=keep)
     trials.finish()
+    if options.save_scales:
+        save_scales(options.save_scales, plan.thresholds)
     if options.require_full:
         _require_full(manifest)
     if keep:

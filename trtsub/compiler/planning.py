@@ -1,19 +1,17 @@
-"""Tells, partitions and tries the engines, until all of them are accepted."""
+"""Marks, partitions and tries the engines, until all of them are accepted."""
 
-import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from trtsub.backends.protocol import Outcome, RunSettings
+from trtsub.backends.protocol import RunSettings
 from trtsub.backends.worker import Worker
-from trtsub.compiler.backend_choice import check_builder
-from trtsub.compiler.engine_source import (
-    Engine,
-    EngineSource,
-    Unbuildable,
-    engine_source,
-    lowered_graph,
-)
+from trtsub.bundle.manifest import Accuracy
+from trtsub.compiler.accuracy import Guard
+from trtsub.compiler.building import Building
+from trtsub.compiler.engine_source import Engine
+from trtsub.compiler.lowering import lowering_for
 from trtsub.compiler.marking import Marker
 from trtsub.compiler.options import Options
 from trtsub.compiler.preparing import Prepared
@@ -22,8 +20,7 @@ from trtsub.compiler.timing import Stopwatch
 from trtsub.compiler.trials import Trials
 from trtsub.converters.driver import Driver
 from trtsub.converters.library import built_in
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.opsets import OpsetError
+from trtsub.graph.index import Node
 from trtsub.partition.partitioner import Partitioner
 from trtsub.partition.profit import Estimator
 from trtsub.partition.segments import Program, Segment
@@ -32,7 +29,6 @@ from trtsub.tellers.exclusions import ExclusionTeller
 from trtsub.tellers.rules import default_rules, paddle_rules
 from trtsub.tellers.skip_quant import SkipQuantTeller
 
-_log = logging.getLogger("trtsub")
 _FOR_THE_CPU = Mark("it computes sizes that only CPU nodes read; offload=all keeps it in an engine")
 
 
@@ -41,6 +37,8 @@ class Plan:
     program: Program
     engines: dict[Segment, Engine]
     placement: str
+    accuracy: Accuracy | None
+    thresholds: dict[str, float]
     split_causes: dict[str, str]
     inexact: dict[str, str]
     warnings: list[str]
@@ -48,15 +46,10 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, prepared: Prepared, options: Options, worker: Worker, trials: Trials
+        self, prepared: Prepared, options: Options, worker: Worker, trials: Trials, scratch: Path
     ) -> None:
         backend = worker.backend
-        self._prepared, self._options, self._worker, self._trials = (
-            prepared,
-            options,
-            worker,
-            trials,
-        )
+        self._prepared, self._options, self._worker = prepared, options, worker
         self._driver = Driver([*options.converters, *built_in(backend.limits)], prepared.operators)
         wishes = [
             ExclusionTeller(options.cpu_ops, options.cpu_nodes),
@@ -76,35 +69,52 @@ class Planner:
             options.order == "file",
             self._estimator.worth_overlapping,
         )
-        self._builder_works = False
+        self._lowering = lowering_for(prepared, options, backend.limits)
+        self._building = Building(prepared, worker, trials, self._lowering, self._recovery)
+        self._guard = None
+        if options.tolerance is not None:
+            build = self._building.trial_plan
+            self._guard = Guard(prepared, self._lowering, options.tolerance, build, scratch)
 
     def settle(self, build: bool) -> Plan:
-        # Timing needs plans, and a machine that can run them.
-        measures = build and self._worker.identity().runs_here
+        # Timing, and a true check of accuracy, need plans and a machine that can run them.
+        runs = build and self._worker.identity().runs_here
         settings = RunSettings(plugin_libraries=self._options.plugin_libraries)
-        stopwatch = Stopwatch(self._prepared, self._worker.backend, settings)
+        runtime = partial(self._worker.backend.runtime, settings)
+        stopwatch = Stopwatch(self._prepared, runtime)
         slower: dict[str, Mark] = {}
         while True:
-            program = self._partition(slower, estimates=not measures)
-            # Parsing is quick, and its refusals change the engines, so it goes first.
-            lone = build and len(program.engines) == 1
-            engines = {} if lone else self._try_all(program, build=False)
-            if engines is not None and build:
-                engines = self._try_all(program, build=True)
+            program = self._partition(slower, estimates=not runs)
+            self._lowering.observe(program)
+            engines = self._accepted(program, build)
+            accuracy = None
+            if engines is not None and self._guard:
+                accuracy = self._guard.hold(program, runtime if runs else None)
+                engines = self._accepted(program, build)
             if engines is None:
                 continue
             weighs = self._weighs(program)
-            if weighs and measures and (losses := stopwatch.losses(engines)):
+            if weighs and runs and (losses := stopwatch.losses(engines)):
                 slower |= _demoted(losses)
                 continue
             return Plan(
                 program=program,
                 engines=engines,
-                placement=("measured" if measures else "estimated") if weighs else "all",
+                placement=("measured" if runs else "estimated") if weighs else "all",
+                accuracy=accuracy,
+                thresholds=self._lowering.thresholds,
                 split_causes=self._recovery.split_causes,
                 inexact=self._marker.inexact,
-                warnings=list(self._driver.warnings.values()),
+                warnings=self._warnings(),
             )
+
+    def _accepted(self, program: Program, build: bool) -> dict[Segment, Engine] | None:
+        # Parsing is quick, and its refusals change the engines, so it goes first.
+        is_lone = build and len(program.engines) == 1
+        parsed = {} if is_lone else self._building.try_all(program, build=False)
+        return (
+            self._building.try_all(program, build=True) if build and parsed is not None else parsed
+        )
 
     def _partition(self, slower: Mapping[str, Mark], estimates: bool) -> Program:
         graph = self._prepared.ranked
@@ -126,50 +136,18 @@ class Planner:
         options = self._options
         return options.offload == "profitable" and not (is_whole or options.require_full)
 
-    def _try_all(self, program: Program, build: bool) -> dict[Segment, Engine] | None:
-        """Every engine, or None if one failed. Its cause has then been learned."""
-        engines, segments = {}, program.engines
-        for number, segment in enumerate(segments, 1):
-            verb = "Building" if build else "Parsing"
-            _log.info(
-                "%s engine %d of %d (%d nodes)", verb, number, len(segments), len(segment.nodes)
-            )
-            lowered = lowered_graph(segment)
-            try:
-                source = self._source(lowered)
-                outcome, plan = (
-                    self._trials.build(source) if build else (self._trials.parse(source), None)
-                )
-            except (Unbuildable, OpsetError) as error:
-                outcome = Outcome(str(error), parsed=False)
-            if outcome.failure:
-                self._recover(segment, outcome)
-            else:
-                engines[segment] = Engine(lowered, source, outcome.shape_inputs, plan)
-        return engines if len(engines) == len(segments) else None
-
-    def _recover(self, segment: Segment, failure: Outcome) -> None:
-        if failure.parsed and not self._builder_works:
-            check_builder(self._worker)
-            self._builder_works = True
-        ask = self._trials.builds if failure.parsed else self._trials.parse
-        self._recovery.recover(segment, failure, lambda part: self._ask(ask, part))
-
-    def _ask(self, ask: Callable[[EngineSource], Outcome], part: Segment) -> Outcome:
-        try:
-            return ask(self._source(lowered_graph(part)))
-        except (Unbuildable, OpsetError) as error:
-            return Outcome(str(error), parsed=False)
-
-    def _source(self, lowered: Graph) -> EngineSource:
-        return engine_source(lowered, self._prepared.ranges, self._prepared.inputs)
-
     def _parses(self, node: Node) -> bool:
         if not node.domain:
             return self._worker.supports(node.op)
         # TensorRT ignores domains, and would read com.microsoft's Attention as ONNX's.
         is_custom = not node.substitute and not node.domain.startswith(("com.microsoft", "ai.onnx"))
         return is_custom and bool(self._options.plugin_libraries)
+
+    def _warnings(self) -> list[str]:
+        warnings = [*self._driver.warnings.values(), *self._lowering.warnings.values()]
+        if (precision := self._options.precision) in self._worker.identity().emulated:
+            warnings.append(f"This machine has no {precision} arithmetic, so it will be no faster.")
+        return warnings
 
 
 def _demoted(losses: Mapping[Segment, str]) -> dict[str, Mark]:

@@ -8,6 +8,7 @@ import onnx
 
 from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
+from trtsub.converters import Converter
 from trtsub.converters.driver import Driver
 from trtsub.cpu import Cpu
 from trtsub.errors import ModelError, suggestion
@@ -50,18 +51,8 @@ class Prepared:
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
     model = load_model(source, weights)
-    graph = index_model(model, weights)
     operators = Operators(options.op_libraries)
-    declared = {
-        i.name: Tensor.of_type(i.type) for i in (*model.graph.value_info, *model.graph.output)
-    }
-    typing = _Typing(operators, graph, Driver(options.converters, operators), declared)
-    typing.run(graph.nodes)
-    lenient = frozenset(
-        node for node in graph.nodes if node.name in typing.failures and not node.substitute
-    )
-    folded = _fold_all_but(graph, lenient)
-    graph = replace(graph, nodes=live_nodes(folded, graph.outputs))
+    graph, lenient = typed_graph(model, weights, operators, options.converters)
 
     inputs = describe_ports(model.graph.input, graph.inputs, graph)
     defaults = describe_ports(model.graph.input, sorted(graph.defaults), graph)
@@ -84,6 +75,19 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         cpu=cpu,
         lenient=lenient,
     )
+
+
+def typed_graph(
+    model: onnx.ModelProto, weights: Weights, operators: Operators, converters: Sequence[Converter]
+) -> tuple[Graph, frozenset[Node]]:
+    """The model indexed, inferred and folded, and the nodes in it that break their schema."""
+    graph = index_model(model, weights)
+    infos = (*model.graph.value_info, *model.graph.output)
+    declared = {info.name: Tensor.of_type(info.type) for info in infos}
+    typing = _Typing(operators, graph, Driver(converters, operators), declared)
+    typing.run(graph.nodes)
+    lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
+    return replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs)), lenient
 
 
 def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:

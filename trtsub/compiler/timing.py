@@ -4,15 +4,17 @@ import contextlib
 import logging
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtsub.backends.protocol import Backend, RunSettings, Runtime, Wiring, within
+from trtsub.backends.protocol import Runtime, Wiring, within
 from trtsub.checks.requests import made_up
-from trtsub.compiler.engine_source import Engine
+from trtsub.compiler.engine_source import Engine, EngineSource
 from trtsub.compiler.preparing import Prepared, original_model
 from trtsub.errors import EngineError
 from trtsub.graph.cutting import cut
@@ -25,8 +27,8 @@ _log = logging.getLogger("trtsub")
 
 
 class Stopwatch:
-    def __init__(self, prepared: Prepared, backend: Backend, settings: RunSettings) -> None:
-        self._prepared, self._backend, self._settings = prepared, backend, settings
+    def __init__(self, prepared: Prepared, runtime: Callable[[], Runtime]) -> None:
+        self._prepared, self._runtime = prepared, runtime
         self._cpu = replace(prepared.cpu, spin=False)
         self._timed: set[tuple[str, ...]] = set()
 
@@ -40,7 +42,7 @@ class Stopwatch:
         for number, (segment, engine) in enumerate(new.items(), 1):
             _log.info("Timing engine %d of %d", number, len(new))
             self._timed.add(tuple(node.name for node in segment.nodes))
-            with contextlib.closing(self._backend.runtime(self._settings)) as runtime:
+            with contextlib.closing(self._runtime()) as runtime:
                 if reason := self._race(runtime, segment, engine, values):
                     found[segment] = reason
         return found
@@ -57,26 +59,11 @@ class Stopwatch:
         except Exception:
             # The CPU cannot run these nodes on these inputs, so it does not win.
             return None
-        outputs = {name: prepared.graph.tensor(name).dtype for name in segment.outputs}
-        wiring = Wiring(tuple(engine.source.shapes), outputs, frozenset(outputs), frozenset())
-        inputs = [values[name] for name in wiring.inputs]
         try:
             assert engine.plan is not None
-            loaded = runtime.load(engine.plan.read_bytes())
-            with contextlib.closing(runtime.lane()) as lane, lane:
-                runner = lane.runner(loaded, wiring)
-
-                def on_engine() -> None:
-                    runner.send(inputs)
-                    runner.launch()
-                    for result in runner.collect():
-                        lane.to_host(result)
-                    lane.wait()
-
-                turns = [
-                    (_turn(on_engine), _turn(lambda: session.run(None, feed)))
-                    for _ in range(_ROUNDS)
-                ]
+            with on_engine(runtime, segment, engine.source, engine.plan, keeps=False) as run:
+                contenders = partial(run, values), partial(session.run, None, feed)
+                turns = [list(map(_turn, contenders)) for _ in range(_ROUNDS)]
         except EngineError as error:
             return f"its engine fails when it is run: {error}"
         ours, theirs = map(min, zip(*turns, strict=True))
@@ -117,6 +104,29 @@ class Stopwatch:
     def _fits(self, name: str, value: Any) -> bool:
         points = self._prepared.ranges.shape(name)
         return points is None or within(value.shape, points)
+
+
+@contextlib.contextmanager
+def on_engine(
+    runtime: Runtime, segment: Segment, source: EngineSource, plan: Path, keeps: bool
+) -> Iterator[Callable[[Mapping[str, Any]], dict[str, Any]]]:
+    """Runs a plan from host to host. Unless the caller `keeps` them, outputs last for one run."""
+    outputs = {name: segment.graph.tensor(name).dtype for name in segment.outputs}
+    wiring = Wiring(
+        tuple(source.shapes), outputs, frozenset(outputs), frozenset(outputs if keeps else ())
+    )
+    loaded = runtime.load(plan.read_bytes())
+    with contextlib.closing(runtime.lane()) as lane, lane:
+        runner = lane.runner(loaded, wiring)
+
+        def run(values: Mapping[str, Any]) -> dict[str, Any]:
+            runner.send([values[name] for name in wiring.inputs])
+            runner.launch()
+            results = dict(zip(outputs, map(lane.to_host, runner.collect()), strict=True))
+            lane.wait()
+            return results
+
+        yield run
 
 
 def _turn(action: Callable[[], object]) -> float:

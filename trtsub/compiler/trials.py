@@ -54,6 +54,12 @@ class Trials:
         finally:
             plan.unlink(missing_ok=True)
 
+    def build_once(self, source: EngineSource) -> Path | None:
+        """A plan that is not cached, and that the next such call overwrites."""
+        plan = self._scratch / "trial.plan"
+        key = Store.key("build", self._describe(source))
+        return None if self._attempt(key, source, plan, keep_plan=False).failure else plan
+
     def finish(self) -> None:
         if self._store:
             self._store.trim()

@@ -1,7 +1,15 @@
 """A read-only index of a model's protos. Tellers, converters and the partitioner work on it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -141,7 +149,7 @@ class Graph:
     initializers: dict[str, onnx.TensorProto]
     # The initializers that a request may override.
     defaults: frozenset[str]
-    tensors: dict[str, Tensor]
+    tensors: MutableMapping[str, Tensor]
     weights: Weights
 
     def tensor(self, name: str) -> Tensor:

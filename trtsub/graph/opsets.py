@@ -1,6 +1,7 @@
 """Brings nodes that were written for different opsets into one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 import onnx
@@ -9,6 +10,7 @@ from onnx import defs, helper, version_converter
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.normalize import adopt
 from trtsub.graph.op_facts import CONTROL_FLOW
+from trtsub.graph.tensors import Tensor
 
 # From IR 4 on, an initializer need not be an input.
 _OLDEST_IR = 4
@@ -46,6 +48,20 @@ def in_one_opset(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Node], dict[
     return _raised(graph, nodes, opsets[""]), opsets
 
 
+def in_opset(graph: Graph, opset: int) -> Graph:
+    """The graph in at least this opset, with every node stamped so."""
+    nodes, opsets = in_one_opset(
+        replace(graph, opsets={"": max(opset, graph.opsets[""])}), graph.nodes
+    )
+
+    def stamped(each: Iterable[Node]) -> Iterator[Node]:
+        for node in each:
+            inner = node.with_bodies(lambda body: stamped(body.nodes))
+            yield Node(inner.proto, opsets[node.domain], inner.bodies)
+
+    return replace(graph, nodes=tuple(stamped(nodes)), opsets=opsets)
+
+
 def _raised(graph: Graph, nodes: Iterable[Node], opset: int) -> list[Node]:
     raised = []
     for node in nodes:
@@ -73,6 +89,10 @@ def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:
         proto.name = ""
     prefix = f"{node.name}/opset{opset}/"
     nodes = adopt(graph, model.graph, {"": opset}, prefix, node.writes.__contains__)
+    # What an adapter adds around the node has the type of its data, unless it is a size.
+    for name in (name for each in nodes for name in each.writes if name not in graph.tensors):
+        is_size = any(each.op == "Shape" and name in each.writes for each in nodes)
+        graph.tensors[name] = Tensor("int64" if is_size else graph.tensor(node.writes[0]).dtype)
     # The backend names the nodes that it refuses, so the one that does the work keeps its name.
     for each in nodes:
         if each.op == node.op:

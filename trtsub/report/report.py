@@ -53,6 +53,7 @@ class Report:
             ],
             "tensors": {n: t.model_dump(mode="json") for n, t in manifest.tensors.items()},
             "ranges": [each.model_dump(mode="json") for each in manifest.ranges],
+            "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
             "warnings": list(manifest.warnings),
         }

@@ -15,7 +15,7 @@ _PLACEMENTS = {
 
 
 def render(report: Json) -> str:
-    sections = (_summary, _segments, _cpu_nodes, _splits, _converted, _ranges, _warnings)
+    sections = (_summary, _segments, _cpu_nodes, _splits, _converted, _accuracy, _ranges, _warnings)
     blocks = [list(section(report)) for section in sections]
     return "\n\n".join(lines_of(block) for block in blocks if block)
 
@@ -95,6 +95,18 @@ def _converted(report: Json) -> Iterator[str]:
     for name, count in counts.most_common():
         caveat = f". Not exact: {report['inexact'][name]}" if name in report["inexact"] else ""
         yield f"  {name}: {plural(count, 'node')}{caveat}"
+
+
+def _accuracy(report: Json) -> Iterator[str]:
+    if found := report["accuracy"]:
+        by = {"simulation": "a simulation on the CPU, and no engine"}.get(found["checked_by"])
+        yield (
+            f"Error {found['error']:.2g} on {plural(found['samples'], 'sample')}, for a tolerance "
+            f"of {found['tolerance']:g}. Checked by {by or 'the ' + found['checked_by']}."
+        )
+        if found["raised"]:
+            yield "Raised to fp32, each with the gray nodes after it"
+        yield from (f"  {name}" for name in found["raised"])
 
 
 def _ranges(report: Json) -> list[str]:

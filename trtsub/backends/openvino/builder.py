@@ -25,7 +25,8 @@ class OpenVinoBuilder:
         features = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         target = f"{cpu}{' with bf16' * ('BF16' in features)}"
         version = self._openvino.__version__.split("-")[0]
-        return Identity("openvino", version, (target,), _GENERATION, runs_here=True)
+        emulated = tuple(each for each in ("fp16", "bf16") if each.upper() not in features)
+        return Identity("openvino", version, (target,), _GENERATION, True, emulated)
 
     def supports(self, op: str) -> bool:
         """It has no list to ask, so the front end is tried on the node."""

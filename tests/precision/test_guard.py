@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import model, normal
+
+# The third layer takes a small difference of large values, which a low precision loses.
+ROUGH = np.eye(16, dtype=np.float32) - np.roll(np.eye(16, dtype=np.float32), 1, axis=1)
+PROTO = model(
+    """(float[8,16] x) => (float[8,16] y) {
+        a = MatMul(x, w)  b = MatMul(a, w)  s = Sin(b)  high = Add(s, offset)  c = MatMul(high, rough)  y = MatMul(c, w) }""",
+    w=normal(16, 16) / 4,
+    offset=np.float32(1000),
+    rough=ROUGH,
+)
+SAMPLES = [{"x": normal(8, 16, seed=seed)} for seed in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "checked_by"),
+    [
+        ("tensorrt-rtx", "fp16", "simulation"),
+        ("tensorrt-rtx", "int8", "simulation"),
+        ("openvino", "bf16", "engines"),
+        ("openvino", "int8", "engines"),
+    ],
+)
+def test_only_the_node_at_fault_is_raised(backend, precision, checked_by, bundle, no_gpu):
+    report = trtsub.compile(
+        PROTO, bundle, backend=backend, precision=precision, samples=SAMPLES, tolerance=0.05
+    )
+    summary = report.to_dict()
+    assert (summary["engines"], summary["accuracy"]["raised"]) == (1, ["c"])
+    assert summary["work_by_precision"] == {precision: 0.75, "fp32": 0.25}
+    assert summary["accuracy"]["checked_by"] == checked_by
+    assert ("a simulation" in str(report)) == (checked_by == "simulation")
+    result = trtsub.verify(bundle, SAMPLES)
+    assert (result.ok, result.tolerance) == (True, 0.05)
+    assert result.outputs["y"].error == pytest.approx(summary["accuracy"]["error"], rel=0.01)
+
+
+def test_it_works_across_cuts(bundle):
+    report = trtsub.compile(
+        PROTO,
+        bundle,
+        precision="fp16",
+        samples=SAMPLES,
+        tolerance=0.05,
+        cpu_ops="Sin",
+        offload="all",
+    )
+    assert (report.to_dict()["engines"], report.to_dict()["accuracy"]["raised"]) == (2, ["c"])
+
+
+def test_a_tolerance_that_cannot_be_met_fails_the_compile(bundle):
+    class Rough(trtsub.Converter):
+        ops = ("Sin",)
+        inexact = "sin x is taken for x"
+
+        def convert(self, node, graph):
+            return node.inputs[0]
+
+    with pytest.raises(trtsub.CompileError, match=r"0\.05 cannot be met.*not exact"):
+        trtsub.compile(
+            PROTO, bundle, precision="fp16", samples=SAMPLES, tolerance=0.05, converters=[Rough()]
+        )
+    assert not bundle.exists()

@@ -1,0 +1,141 @@
+"""`trtsub.quantize`: writes the quantized model as plain ONNX."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from trtsub.bundle.reading import PathLike
+from trtsub.compiler.options import Options
+from trtsub.compiler.ports import describe_ports
+from trtsub.compiler.preparing import typed_graph
+from trtsub.compiler.rehearsal import on_cpu, through
+from trtsub.cpu import Cpu
+from trtsub.errors import OptionError
+from trtsub.feeds import Signature
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph
+from trtsub.graph.loading import ModelLike, load_model
+from trtsub.graph.operators import Operators
+from trtsub.graph.opsets import OpsetError
+from trtsub.graph.patterns import matching_glob
+from trtsub.graph.samples import Samples, SamplesLike
+from trtsub.graph.weights import Weights
+from trtsub.precision import calibration
+from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
+from trtsub.settings import path_of, whole_number, yes_or_no
+from trtsub.tellers.skip_quant import SkipQuantTeller
+
+_LARGEST_PROTOBUF = 2**31 - 2**24
+
+
+def quantize(
+    model: ModelLike,
+    output: PathLike,
+    *,
+    samples: SamplesLike = None,
+    precision: str = "int8",
+    bits: int = 8,
+    fake: bool = False,
+    weight_only: bool = False,
+    observer: Any = None,
+    scales: PathLike | None = None,
+    save_scales: PathLike | None = None,
+    skip_quant: Iterable[str] = (),
+    fp32_nodes: Iterable[str] = (),
+) -> list[str]:
+    """Returns the names of the quantized layers. `fake` writes float arithmetic, not Q/DQ."""
+    shared = {"scales": scales, "skip_quant": skip_quant, "fp32_nodes": fp32_nodes}
+    options = Options.read({"precision": precision, "weight_only": weight_only, **shared})
+    scheme = Scheme(
+        FP8 if options.precision == "fp8" else "int8",
+        whole_number("bits", bits, least=2, most=8),
+        options.weight_only,
+        yes_or_no("fake", fake),
+    )
+    if options.precision not in ("int8", "fp8") or (scheme.dtype == FP8 and (fake or bits != 8)):
+        raise OptionError("quantize writes int8 at 2 to 8 bits, or fp8 as Q/DQ at 8 bits.")
+    watcher = calibration.read_observer(
+        "observer", observer or calibration.usual_observer(options.precision), bits
+    )
+    destination = path_of("output", output)
+    if (
+        isinstance(model, str | Path)
+        and Path(model).expanduser().resolve() == destination.resolve()
+    ):
+        raise OptionError(
+            "The output is the model itself, which would be lost. Choose another path."
+        )
+    with tempfile.TemporaryDirectory(prefix="trtsub-") as name:
+        folder = Path(name)
+        weights = Weights(folder)
+        original = load_model(model, weights)
+        graph, _ = typed_graph(original, weights, Operators(), options.converters)
+        chosen = _chosen(graph, options)
+        signature = Signature(describe_ports(original.graph.input, graph.inputs, graph))
+        feeds = Samples.gather(samples, signature, folder / "samples")
+        thresholds = _thresholds(graph, chosen, scheme, dict(options.scales or {}), feeds, watcher)
+        try:
+            result = cut(quantized(graph, set(chosen), thresholds, scheme), overridable=False)
+        except OpsetError as error:
+            raise OptionError(f"Q/DQ needs a newer opset, but {error}.") from error
+        _save(result, original, graph, folder, destination)
+    if save_scales is not None:
+        calibration.save_scales(save_scales, thresholds)
+    return chosen
+
+
+def _chosen(graph: Graph, options: Options) -> list[str]:
+    teller = SkipQuantTeller(options.skip_quant)
+    chosen = [
+        node.name
+        for node in layers(graph)
+        if teller.tell(node, graph) and not matching_glob(node.name, options.fp32_nodes)
+    ]
+    if not chosen:
+        raise OptionError(
+            "There is nothing to quantize: no Conv, Gemm or MatMul with a float32 weight is left."
+        )
+    return chosen
+
+
+def _thresholds(
+    graph: Graph,
+    chosen: list[str],
+    scheme: Scheme,
+    known: dict[str, float],
+    samples: Samples,
+    observer: Any,
+) -> dict[str, float]:
+    wanted = calibration.unknown_tensors(
+        [] if scheme.weight_only else watched(graph, chosen), known, bool(samples)
+    )
+    if not wanted:
+        return known
+    inner = tuple(name for name in wanted if name not in graph.inputs)
+    stages = [on_cpu(Cpu(), replace(graph, outputs=inner))] if inner else []
+    return known | calibration.calibrate(
+        observer, wanted, through(stages, calibration.shown(samples))
+    )
+
+
+def _save(
+    model: onnx.ModelProto, original: onnx.ModelProto, graph: Graph, folder: Path, path: Path
+) -> None:
+    """With the original's own interface and metadata."""
+    inputs = [info for info in original.graph.input if info.name in graph.inputs]
+    for ports, declared in (model.graph.input, inputs), (model.graph.output, original.graph.output):
+        del ports[:]
+        ports.extend(declared)
+    model.metadata_props.extend(original.metadata_props)
+    onnx.load_external_data_for_model(model, str(folder))
+    is_large = sum(len(each.raw_data) for each in model.graph.initializer) > _LARGEST_PROTOBUF
+    try:
+        onnx.save(
+            model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data"
+        )
+    except OSError as error:
+        raise OptionError(f"Cannot write '{path}': {error.strerror}.") from error

@@ -1,0 +1,141 @@
+"""Decides which nodes run in 16 bits."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, defs
+
+from trtsub.graph.index import Graph, Node
+from trtsub.graph.opsets import schema_of
+from trtsub.graph.tensors import Array, onnx_dtype
+from trtsub.precision.lists import ARITHMETIC, MOVEMENT, MixedPrecisionLists
+
+# A request may be this many times larger than the samples.
+_HEADROOM = 2
+_LARGEST = {"float16": 65504.0, "bfloat16": float(ml_dtypes.bfloat16(3.38e38))}
+
+
+@dataclass
+class Choice:
+    """One walk through a graph, and what it decided."""
+
+    dtype: str
+    lists: MixedPrecisionLists
+    # Nodes that stay in fp32, and take the gray nodes after them along.
+    is_kept: Callable[[Node], bool]
+    # Nodes that stay in fp32, and have no say in what follows.
+    is_passed_over: Callable[[Node], bool]
+    unsupported_ops: Collection[str]
+    # The largest magnitude of each tensor in the samples.
+    magnitudes: Mapping[str, float]
+    # By weight: its largest finite magnitude. Shared between walks, because it takes a full read.
+    weight_magnitudes: dict[str, float]
+
+    low: set[str] = field(default_factory=set)
+    # The white nodes among those. Each other one is low because one of these is.
+    roots: list[str] = field(default_factory=list)
+    refused_white_ops: set[str] = field(default_factory=set)
+    _low_tensors: set[str] = field(default_factory=set)
+    _black_tensors: set[str] = field(default_factory=set)
+    _huge_tensors: set[str] = field(default_factory=set)
+
+    def walk(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            for body in node.bodies.values():
+                self.walk(graph.body(body))
+            if not node.bodies and any(graph.tensor(n).dtype == "float32" for n in node.writes):
+                self._decide(node, graph)
+
+    def _decide(self, node: Node, graph: Graph) -> None:
+        lists, op = self.lists, node.qualified_op
+        reads = [node.inputs[n] for n in data_positions(node, graph, self.dtype)]
+        is_square = op == "Mul" and len(node.reads) == 1 and op not in lists.white
+        is_huge = any(self._is_huge(name, graph) for name in reads) and not _is_mask(node, graph)
+        if is_huge and op in MOVEMENT | ARITHMETIC:
+            self._huge_tensors.update(node.writes)
+        overflows = any(
+            self.magnitudes.get(name, 0) * _HEADROOM > _LARGEST[self.dtype]
+            for name in (*reads, *node.writes)
+            if self.dtype == "float16" and not _is_mask(node, graph)
+        )
+        follows_black = op in lists.gray and not self._black_tensors.isdisjoint(reads)
+        if (
+            op in lists.black
+            or is_square
+            or is_huge
+            or overflows
+            or follows_black
+            or self.is_kept(node)
+        ):
+            self._black_tensors.update(node.writes)
+        elif self.is_passed_over(node) or any(graph.producer(n, "DequantizeLinear") for n in reads):
+            return
+        elif not reads or op in self.unsupported_ops:
+            if op in lists.white:
+                self.refused_white_ops.add(op)
+        elif op in lists.white or (op in lists.gray and not self._low_tensors.isdisjoint(reads)):
+            if any(self._vanishes(name, graph) for name in reads):
+                return
+            self.low.add(node.name)
+            self._low_tensors.update(node.writes)
+            self.roots += [node.name] if op in lists.white else []
+
+    def _is_huge(self, name: str, graph: Graph) -> bool:
+        if not graph.is_constant(name):
+            return name in self._huge_tensors
+        if name not in self.weight_magnitudes:
+            values = np.abs(np.asarray(graph.constant(name)))
+            self.weight_magnitudes[name] = float(values.max(initial=0, where=np.isfinite(values)))
+        return self.weight_magnitudes[name] > _LARGEST[self.dtype]
+
+    def _vanishes(self, name: str, graph: Graph) -> bool:
+        """Whether it is a constant, such as an epsilon, that would become all zeros."""
+        largest = self.weight_magnitudes.get(name, 0)
+        return largest > 0 and graph.tensor(name).size == 1 and not np.array(largest, self.dtype)
+
+
+def data_positions(node: Node, graph: Graph, dtype: str) -> list[int]:
+    """The float32 inputs that change type with the node. None, if ONNX does not let it change."""
+    schema = schema_of(node)
+    if schema is None or not schema.inputs:
+        return []
+    wanted = f"tensor({TensorProto.DataType.Name(onnx_dtype(dtype)).lower()})"
+
+    def formal(position: int) -> defs.OpSchema.FormalParameter:
+        return schema.inputs[min(position, len(schema.inputs) - 1)]
+
+    positions = [
+        position
+        for position, name in enumerate(node.inputs)
+        if graph.tensor(name).dtype == "float32"
+        and wanted in formal(position).types
+        # A Resize's other inputs are coordinates.
+        and not (node.op == "Resize" and position)
+    ]
+    is_typed_by_them = any(formal(n).type_str == schema.outputs[0].type_str for n in positions)
+    return positions if is_typed_by_them else []
+
+
+def _is_mask(node: Node, graph: Graph) -> bool:
+    """Where(keep, scores, a very negative constant), read by Softmax alone.
+
+    Clamping that constant is harmless: it is still no larger than any score, and a row that is
+    all mask is still uniform.
+    """
+    if node.op != "Where" or node.outputs[0] in graph.outputs:
+        return False
+    fills = [graph.tensor(name).value for name in node.inputs[1:] if graph.is_constant(name)]
+    readers = {reader.op for reader in graph.readers(node.outputs[0])}
+    return (
+        readers == {"Softmax"}
+        and len(fills) == 1
+        and fills[0] is not None
+        and bool((fills[0] < 0).all())
+    )
+
+
+def clamped(values: Array, dtype: str) -> Array:
+    largest = _LARGEST[dtype]
+    return np.where(np.isfinite(values), values.clip(-largest, largest), values).astype(dtype)

@@ -1,0 +1,171 @@
+"""Writes symmetric Q/DQ where TensorRT wants it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtsub.graph.index import Graph, Node, live_nodes
+from trtsub.graph.tensors import Array
+from trtsub.precision.observers import scale_for
+
+FP8 = "float8_e4m3fn"
+_FP8_LARGEST = 448
+_FOLDED_INTO_A_LAYER = "BatchNormalization", "Add"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    dtype: str = "int8"
+    bits: int = 8
+    weight_only: bool = False
+    # Float arithmetic that rounds to the grid, in place of Q/DQ nodes.
+    fake: bool = False
+
+    @property
+    def bins(self) -> int:
+        return _FP8_LARGEST if self.dtype == FP8 else int(2 ** (self.bits - 1) - 1)
+
+    @property
+    def opset(self) -> int:
+        return 19 if self.dtype == FP8 else 13
+
+
+def layers(graph: Graph) -> list[Node]:
+    """The nodes that can be quantized: those with a constant float32 weight."""
+    return [
+        node
+        for node in graph.nodes
+        if node.qualified_op in ("Conv", "ConvTranspose", "Gemm", "MatMul")
+        and graph.is_constant(node.inputs[1])
+        and not graph.is_constant(node.inputs[0])
+        and graph.tensor(node.inputs[1]).dtype == "float32"
+        and (graph.tensor(node.inputs[1]).rank == 2 or node.op.startswith("Conv"))
+        and graph.tensor(node.inputs[1]).size
+    ]
+
+
+def activation_sites(graph: Graph, chosen: Collection[str]) -> dict[str, int]:
+    """For each node that reads a quantized activation, the position of that input.
+
+    Those are the chosen layers, and the Adds that join a shortcut to a chosen Conv. The Conv's own
+    result is left alone, so that it fuses with the Add and what follows.
+    """
+    sites = dict.fromkeys(chosen, 0)
+    for node in graph.nodes:
+        if (
+            node.qualified_op == "Add"
+            and len(node.reads) == 2
+            and not any(map(graph.is_constant, node.reads))
+        ):
+            convolutions = [_convolution_behind(name, graph) for name in node.inputs]
+            fused = [n for n, each in enumerate(convolutions) if each and each.name in chosen]
+            if fused and graph.tensor(node.inputs[0]).rank:
+                sites[node.name] = 1 - fused[0]
+    return sites
+
+
+def watched(graph: Graph, chosen: Collection[str]) -> list[str]:
+    """The tensors that need a threshold. Raising a layer may change an Add's shortcut."""
+    sites = activation_sites(graph, set(chosen))
+    nodes = (node for node in graph.nodes if node.name in sites)
+    return [name for node in nodes for name in node.inputs[: 2 if node.op == "Add" else 1]]
+
+
+def quantized(
+    graph: Graph, chosen: Collection[str], thresholds: Mapping[str, float], scheme: Scheme
+) -> Graph:
+    sites = {} if scheme.weight_only else activation_sites(graph, chosen)
+    writer = _Writer(graph, scheme)
+    for node in graph.nodes:
+        inputs = list(node.inputs)
+        if node.name in sites:
+            name = inputs[sites[node.name]]
+            inputs[sites[node.name]] = writer.activation(name, thresholds[name])
+        if node.name in chosen:
+            inputs[1] = writer.weight(inputs[1], _output_axis(node))
+        writer.nodes.append(node if tuple(inputs) == node.inputs else node.rewired(inputs))
+    return replace(graph, nodes=live_nodes(writer.nodes, graph.outputs))
+
+
+def _convolution_behind(name: str, graph: Graph) -> Node | None:
+    while len(graph.readers(name)) == 1 and (node := graph.producer(name)):
+        data = [each for each in node.reads if not graph.is_constant(each)]
+        if node.op == "Conv":
+            return node
+        if node.op not in _FOLDED_INTO_A_LAYER or len(data) != 1:
+            break
+        name = data[0]
+    return None
+
+
+def _output_axis(node: Node) -> int | None:
+    """The weight's axis of output channels. A grouped ConvTranspose has no such axis."""
+    if node.op == "ConvTranspose":
+        return 1 if node.attrs.get("group", 1) == 1 else None
+    return 0 if node.op == "Conv" or node.attrs.get("transB") else 1
+
+
+class _Writer:
+    def __init__(self, graph: Graph, scheme: Scheme) -> None:
+        self.nodes: list[Node] = []
+        self._graph, self._scheme = graph, scheme
+        self._written: set[str] = set()
+
+    def activation(self, name: str, threshold: float) -> str:
+        scheme, result = self._scheme, f"{name}/dequantized"
+        if result in self._written:
+            return result
+        step = scale_for(threshold, scheme.bins)
+        scale = self._constant(f"{name}/scale", step)
+        value = name
+        if scheme.fake or scheme.bits < 8:
+            most = step * np.float32(scheme.bins)
+            ends = self._constant(f"{name}/least", -most), self._constant(f"{name}/most", most)
+            value = self._add("Clip", [name, *ends], f"{name}/clipped")
+        if scheme.fake:
+            steps = self._add("Div", [value, scale], f"{name}/steps")
+            return self._add("Mul", [self._add("Round", [steps], f"{name}/rounded"), scale], result)
+        zero = self._constant(f"{name}/zero_point", np.zeros((), scheme.dtype))
+        stored = self._add("QuantizeLinear", [value, scale, zero], f"{name}/quantized")
+        self._graph.tensors[stored] = replace(
+            self._graph.tensor(name), dtype=scheme.dtype, value=None
+        )
+        return self._add("DequantizeLinear", [stored, scale, zero], result)
+
+    def weight(self, name: str, axis: int | None) -> str:
+        graph, scheme = self._graph, self._scheme
+        stem = f"{name}/axis{axis}"
+        if not graph.is_constant(f"{stem}/stored"):
+            values = np.asarray(graph.constant(name))
+            others = tuple(n for n in range(values.ndim) if n != axis)
+            scale = scale_for(np.abs(values).max(axis=others, keepdims=True), scheme.bins)
+            steps = (values / scale).clip(-scheme.bins, scheme.bins)
+            steps = steps if scheme.dtype == FP8 else steps.round()
+            graph.add_constant(
+                f"{stem}/stored", steps * scale if scheme.fake else steps.astype(scheme.dtype)
+            )
+            scale = scale.reshape(() if axis is None else -1)
+            graph.add_constant(f"{stem}/scale", scale)
+            graph.add_constant(f"{stem}/zero_point", np.zeros(scale.shape, scheme.dtype))
+        if scheme.fake:
+            return f"{stem}/stored"
+        inputs = [f"{stem}/{part}" for part in ("stored", "scale", "zero_point")]
+        return self._add("DequantizeLinear", inputs, f"{stem}/dequantized", axis=axis or 0)
+
+    def _constant(self, name: str, value: Array) -> str:
+        self._graph.add_constant(name, np.asarray(value))
+        return name
+
+    def _add(self, op: str, inputs: list[str], output: str, **attrs: int) -> str:
+        if output not in self._written:
+            self._written.add(output)
+            self._graph.tensors[output] = replace(
+                self._graph.tensor(inputs[0]), dtype="float32", value=None
+            )
+            self.nodes.append(
+                Node.make(
+                    op, inputs, output, max(self._scheme.opset, self._graph.opsets[""]), **attrs
+                )
+            )
+        return output
