@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu lint conformance demo models bench
+.PHONY: test test-gpu lint conformance demo models bench precision
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -38,3 +38,6 @@ models: .venv/bench
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.compile_time
+
+precision: .venv/bench
+	$(BIN)/python -m benchmarks.precision

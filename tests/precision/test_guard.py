@@ -36,7 +36,7 @@ def test_only_the_node_at_fault_is_raised(backend, precision, checked_by, bundle
     assert ("a simulation" in str(report)) == (checked_by == "simulation")
     result = trtsub.verify(bundle, SAMPLES)
     assert (result.ok, result.tolerance) == (True, 0.05)
-    assert result.outputs["y"].error == pytest.approx(summary["accuracy"]["error"], rel=0.01)
+    assert result.outputs["y"].error == pytest.approx(summary["accuracy"]["error"], rel=0.05)
 
 
 def test_it_works_across_cuts(bundle):

@@ -91,10 +91,22 @@ def test_bad_options(options, cause):
         trtsub.explain(BLOCK, **options)
 
 
-def test_a_white_op_that_the_backend_cannot_lower_stays_with_a_warning(lowered, bundle):
-    proto = model("(float[1,1,4,4] x) => (float[1,1,4,4] y) { y = LRN<size = 3>(x) }")
-    assert lowered(proto, "bf16", white_ops="LRN") == ""
-    assert "LRN" in trtsub.explain(bundle).to_dict()["warnings"][0]
+@pytest.mark.parametrize(
+    ("call", "warning"),
+    [
+        ("ConvTranspose(a, k)", "is on the white list"),
+        ("LpPool<kernel_shape = [1,1]>(a)", "stay in fp32, because bf16 fails"),
+    ],
+)
+def test_a_white_op_that_the_backend_cannot_lower_stays_with_a_warning(
+    call, warning, lowered, bundle
+):
+    proto = model(
+        f"(float[1,1,4,4] x) => (float[1,1,4,4] y) {{ a = Conv(x, k)  y = {call} }}",
+        k=normal(1, 1, 1, 1),
+    )
+    assert lowered(proto, "bf16", white_ops="LpPool") == "a"
+    assert warning in trtsub.explain(bundle).to_dict()["warnings"][0]
 
 
 def test_bodies_are_lowered(lowered, bundle):

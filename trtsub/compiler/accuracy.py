@@ -25,7 +25,7 @@ from trtsub.precision.search import fewest_to_raise
 # Builds a graph. None if that fails.
 Build = Callable[[Graph], tuple[EngineSource, Path] | None]
 # Layers are ranked on the samples with the largest errors, because each takes a run of its own.
-_RANKING_SAMPLES = 3
+_RANKING_SAMPLES = 2
 _log = logging.getLogger("trtsub")
 
 
@@ -74,7 +74,7 @@ class Guard:
         nested = len(program.engines) > sum(each.is_engine for each in program.segments)
         return Accuracy(
             tolerance=self._tolerance,
-            error=max(errors(lowering.raised))[0],
+            error=max(needed for _, needed in errors(lowering.raised)),
             samples=len(everything),
             checked_by="simulation"
             if runtime is None
@@ -91,7 +91,7 @@ class Guard:
         for number, name in enumerate(layers, 1):
             _log.info("Ranking layer %d of %d by the error it causes", number, len(layers))
             with self._stages(program, lambda s: self._lowering.graph(s, (), name), None) as stages:  # noqa: B023
-                caused[name] = sum(error**2 for error, _ in self._errors(stages, samples))
+                caused[name] = sum(needed**2 for _, needed in self._errors(stages, samples))
         return caused
 
     def _errors(

@@ -44,6 +44,7 @@ class Lowering:
         self.warnings: dict[str, str] = {}
         self._prepared, self._options, self._limits = prepared, options, limits
         self._abandoned: set[str] = set()
+        self._bases: dict[Segment, Graph] = {}
         self._magnitudes: dict[str, float] = {}
         self._weight_magnitudes: dict[str, float] = {}
 
@@ -142,8 +143,12 @@ class MixedPrecision(Lowering):
                 self._magnitudes[name] = max(largest, self._magnitudes.get(name, 0))
 
     def _base(self, segment: Segment) -> Graph:
-        graph = lowered_graph(segment)
-        return in_opset(graph, _BF16_OPSET) if self.precision == "bf16" else graph
+        if segment not in self._bases:
+            graph = lowered_graph(segment)
+            self._bases[segment] = (
+                in_opset(graph, _BF16_OPSET) if self.precision == "bf16" else graph
+            )
+        return self._bases[segment]
 
     def _lower(
         self, segment: Segment, raised: Collection[str], only: str

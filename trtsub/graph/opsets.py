@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import onnx
 from onnx import defs, helper, version_converter
@@ -14,6 +15,8 @@ from trtsub.graph.tensors import Tensor
 
 # From IR 4 on, an initializer need not be an input.
 _OLDEST_IR = 4
+# Ops whose meaning changed while their inputs and attributes did not.
+_REDEFINED = frozenset({"GroupNormalization", "Scatter", "Upsample"})
 
 
 class OpsetError(Exception):
@@ -68,11 +71,27 @@ def _raised(graph: Graph, nodes: Iterable[Node], opset: int) -> list[Node]:
         newest = None if node.domain or node.opset >= opset else _schema(node.op, opset, "")
         if node.op in CONTROL_FLOW:
             raised.append(node.with_bodies(lambda body: _raised(graph, body.nodes, opset)))
-        elif newest is None or newest.since_version <= node.opset:
+        elif (
+            newest is None
+            or newest.since_version <= node.opset
+            or _only_gained_types(node.op, node.opset, opset)
+        ):
             raised.append(node)
         else:
             raised += _converted(graph, node, opset)
     return raised
+
+
+@cache
+def _only_gained_types(op: str, old: int, new: int) -> bool:
+    """Most new versions just take more types. ONNX's converter needs 10 ms to find that out."""
+
+    def described(schema: Any) -> Any:
+        ports = [(each.name, each.option) for each in (*schema.inputs, *schema.outputs)]
+        return ports, {name: each.default_value for name, each in schema.attributes.items()}
+
+    before, after = _schema(op, old, ""), _schema(op, new, "")
+    return before is not None and op not in _REDEFINED and described(before) == described(after)
 
 
 def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:

@@ -93,7 +93,9 @@ class Choice:
     def _vanishes(self, name: str, graph: Graph) -> bool:
         """Whether it is a constant, such as an epsilon, that would become all zeros."""
         largest = self.weight_magnitudes.get(name, 0)
-        return largest > 0 and graph.tensor(name).size == 1 and not np.array(largest, self.dtype)
+        return (
+            0 < largest < 1 and graph.tensor(name).size == 1 and not np.array(largest, self.dtype)
+        )
 
 
 def data_positions(node: Node, graph: Graph, dtype: str) -> list[int]:

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Mapping
 
 # Tries to lower a raised node again. Each is a full check.
-_MOST_SECOND_THOUGHTS = 12
+_MOST_SECOND_THOUGHTS = 8
 
 
 def fewest_to_raise(

@@ -47,8 +47,11 @@ class OpenVinoBuilder:
         finally:
             Path(file.name).unlink()
         if job.plan is not None:
+            # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
+            is_quantized = b"QuantizeLinear" in job.model or b"QLinear" in job.model
+            config = AS_WRITTEN | ({"SNIPPETS_MODE": "DISABLE"} if is_quantized else {})
             try:
-                plan = self._core.compile_model(model, "CPU", AS_WRITTEN).export_model()
+                plan = self._core.compile_model(model, "CPU", config).export_model()
             except RuntimeError as error:
                 return Outcome(tidy(error))
             job.plan.write_bytes(plan.getbuffer())

@@ -21,6 +21,7 @@ class TensorRT:
         max_rank=8,
         max_spatial_dims=3,
         signed_only=True,
+        fp32_only={"bfloat16": frozenset({"ConvTranspose"})},
     )
     costs = Costs(
         speedup=20, launch_seconds=40e-6, transfer_bytes_per_second=6e9, asynchronous=True
