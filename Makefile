@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu lint conformance demo models bench precision
+.PHONY: test test-gpu lint conformance demo models bench precision services
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -34,6 +34,9 @@ demo: .venv/dev
 models: .venv/bench
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.large_model
+
+services: .venv/bench
+	$(BIN)/python -m benchmarks.services
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets

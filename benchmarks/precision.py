@@ -25,8 +25,8 @@ def samples(name):
         return [{"pixel_values": each} for each in real.photographs(224)]
     if name == "minilm":
         return [real.tokens(each) for each in real.SENTENCES[:8]]
-    views = ("text", 192, 448), ("text", 320, 320), ("page", 320, 640, slice(0, 90))
-    return [{"x": real.picture(*view)} for view in views]
+    printed = [real.printed(size) for size in (11, 16, 26)]
+    return [{"x": each} for each in (*printed, real.picture("text", 192, 448))]
 
 
 def unseen(name):
@@ -97,6 +97,8 @@ def openvino(bundle):
         raised = len(summary["accuracy"]["raised"]) if tolerance else ""
         figures = f"{np.mean(found):.4f}", f"{max(found):.4f}", f"{ratio:.2f}"
         rows.append((name, precision, raised, low_share(summary, precision), *figures))
+        if name == "ocr-det":
+            print("On photographs, where it finds next to no text:", on_photographs(bundle))
     found = errors("resnet", onnxruntime.InferenceSession(MODELS["resnet-qdq"].path()))
     rows.append(
         ("resnet", "quantize_static", "", "", f"{np.mean(found):.4f}", f"{max(found):.4f}", "")
@@ -104,6 +106,17 @@ def openvino(bundle):
     header = "Model", "Precision", "Raised", "Work in it", "Mean error", "Worst", "Speed"
     show(f"OpenVINO on {hardware()}, against ONNX Runtime's fp32", header, rows)
     print(f"The geometric mean of the bf16 speeds is {statistics.geometric_mean(ratios):.2f}.")
+
+
+def on_photographs(bundle):
+    """The tolerance that each needs. Their outputs are near zero, so `atol` counts."""
+    exact, feeds = (
+        onnxruntime.InferenceSession(MODELS["ocr-det"].path()),
+        real.photographs(320, unseen=True),
+    )
+    with trtsub.load(bundle) as session:
+        pairs = [(session.run(None, {"x": x})[0], exact.run(None, {"x": x})[0]) for x in feeds]
+    return ", ".join(f"{error_between(*pair)[1]:.3f}" for pair in pairs)
 
 
 def observers(bundle):

@@ -76,6 +76,19 @@ def picture(name, height, width, rows=slice(None), columns=slice(None)):
     pixels = transform.resize(
         pixels if pixels.ndim == 3 else color.gray2rgb(pixels), (height, width)
     )
+    return _normalized(pixels)
+
+
+def printed(size):
+    """The sentences in dark letters of this size, on paper that is lit from one side."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (480, 320), "white")
+    ImageDraw.Draw(image).multiline_text((8, 8), "\n".join(SENTENCES), "#333", font_size=size)
+    return _normalized(np.asarray(image) / 255 * np.linspace(0.5, 0.95, 480)[:, None])
+
+
+def _normalized(pixels):
     return ((pixels - _MEAN) / _DEVIATION).transpose(2, 0, 1)[None].astype(np.float32, order="C")
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trtsub.compiler.converter_check import check_converter
     from trtsub.compiler.pipeline import compile, explain
     from trtsub.compiler.quantize import quantize
+    from trtsub.compiler.rebuild import rebuild
     from trtsub.converters import Converter
     from trtsub.report import Report
     from trtsub.runtime.loading import load
@@ -43,6 +44,7 @@ _HOMES = {
     "load": "runtime.loading",
     "profile": "checks.profiling",
     "quantize": "compiler.quantize",
+    "rebuild": "compiler.rebuild",
     "verify": "checks.verification",
 }
 
@@ -68,6 +70,7 @@ __all__ = [
     "load",
     "profile",
     "quantize",
+    "rebuild",
     "verify",
 ]
 

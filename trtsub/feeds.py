@@ -1,7 +1,7 @@
 """Checks requests against a model's inputs, and reads and writes them as .npz files."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,8 @@ import ml_dtypes  # noqa: F401  (it registers bfloat16 and its kin with NumPy)
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from trtsub.errors import RequestError, listing, suggestion
+from trtsub.device_arrays import ForeignTensor, is_on_gpu
+from trtsub.errors import OptionError, RequestError, listing, suggestion
 
 
 class Port(BaseModel):
@@ -59,10 +60,14 @@ class Signature:
         if port.dtype in CONTAINERS:
             return value
         try:
-            is_typed = hasattr(value, "dtype")
-            value = np.asarray(value) if is_typed else np.asarray(value, port.dtype)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise RequestError(f"Input '{name}' is no array of {port.dtype}: {error}") from error
+            if is_on_gpu(value):
+                value = ForeignTensor(value)
+            else:
+                value = np.asarray(value, None if hasattr(value, "dtype") else port.dtype)
+        except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
+            raise RequestError(
+                f"Input '{name}' is no usable array of {port.dtype}: {error}"
+            ) from error
         if value.dtype != port.dtype and not (port.dtype == "object" and value.dtype.kind in "SU"):
             raise RequestError(f"Input '{name}' has dtype {value.dtype}, and must be {port.dtype}.")
         if port.shape is not None:
@@ -81,6 +86,24 @@ def _check_shape(name: str, shape: tuple[int, ...], declared: Sequence[Any]) -> 
         isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)
     ):
         raise RequestError(f"Input '{name}' has shape {list(shape)}, and must have {expected}.")
+
+
+def made_up(ports: Iterable[Port], opt: Mapping[tuple[str, str], Sequence[Any]]) -> dict[str, Any]:
+    """Floats are uniform from 0 to 1. Integers are ones, which are valid as most things."""
+    generator = np.random.default_rng(0)
+    feed = {}
+    for port in ports:
+        if port.dtype in (*CONTAINERS, "object"):
+            raise OptionError(f"Input '{port.name}' is a {port.type}, so it needs real inputs.")
+        shape = [
+            size if isinstance(size, int) else 1
+            for size in opt.get((port.name, "shape"), port.shape or ())
+        ]
+        values = generator.random(shape) if "float" in port.dtype else np.ones(shape)
+        feed[port.name] = np.array(opt.get((port.name, "values"), values), port.dtype).reshape(
+            shape
+        )
+    return feed
 
 
 def read_npz(path: Path) -> dict[str, Any]:

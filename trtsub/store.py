@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-MOST_BYTES = 8 << 30
+MOST_BYTES = 8 * 10**9
 _DIGEST_BYTES = 32
 _ENTRY, _PARTIAL = ".entry", ".partial"
 _ABANDONED_SECONDS = 3600

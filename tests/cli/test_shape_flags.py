@@ -1,4 +1,9 @@
+import contextlib
+from functools import partial
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import trtsub
 from trtsub.cli.shape_flags import read_shape_values, read_shapes
@@ -39,3 +44,14 @@ def test_the_flags_combine():
 def test_malformed_shapes(text, cause):
     with pytest.raises(trtsub.OptionError, match=cause):
         read_shapes([text], [], [], [])
+
+
+@settings(max_examples=500)
+@given(st.text("ab:,x/ 019-.'\n\u00d7\u0663", max_size=16))
+def test_any_text_gives_sizes_or_a_clear_error(text):
+    for read in partial(read_shapes, [], [], high=[]), read_shape_values:
+        with contextlib.suppress(trtsub.OptionError):
+            for points in read([text]).values():
+                assert [all(isinstance(n, int | float) for n in point) for point in points] == [
+                    True
+                ] * 3

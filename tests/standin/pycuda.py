@@ -13,6 +13,11 @@ def driver_module(gpu):
             gpu.thread.selected = getattr(gpu.thread, "selected", 0) + 1
 
         @staticmethod
+        def synchronize():
+            for handle in list(gpu.streams):
+                gpu.synchronize(handle)
+
+        @staticmethod
         def pop():
             require(gpu.thread.selected, "popped a context that was not pushed")
             gpu.thread.selected -= 1

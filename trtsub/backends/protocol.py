@@ -6,7 +6,7 @@ from operator import le
 from pathlib import Path
 from typing import Any, Protocol
 
-from trtsub.errors import EngineError
+from trtsub.errors import EngineError, RequestError
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -134,6 +134,15 @@ class Lane(Protocol):
 
     def to_host(self, value: Any) -> Any: ...
 
+    def take(self, name: str, foreign: Any) -> Any:
+        """A caller's device tensor, as a value that runners and `to_host` accept."""
+
+    def give(self, name: str, value: Any) -> Any:
+        """A value, as a device tensor that belongs to the caller."""
+
+    def expect_device_outputs(self, expected: bool) -> None:
+        """While they are expected, the model's outputs are not copied to the host."""
+
     def wait(self) -> None:
         """Returns when all the work that was started has finished."""
 
@@ -150,6 +159,15 @@ class HostLane:
 
     def to_host(self, value: Any) -> Any:
         return value
+
+    def take(self, name: str, foreign: Any) -> Any:
+        raise RequestError(f"'{name}' is to be on the GPU, which this session does not use.")
+
+    def give(self, name: str, value: Any) -> Any:
+        return self.take(name, value)
+
+    def expect_device_outputs(self, expected: bool) -> None:
+        """`give` refuses them."""
 
     def wait(self) -> None:
         """Nothing is ever under way."""

@@ -147,3 +147,7 @@ class Manifest(_Record):
     warnings: list[str] = []
     # The SHA-256 of every other file.
     files: dict[str, str] = {}
+
+    @property
+    def opt_points(self) -> dict[tuple[str, str], list[int | float]]:
+        return {(each.name, each.kind): each.points[1] for each in self.ranges if each.points[1:]}

@@ -41,6 +41,9 @@ class Bundle:
         self.release_pages()
         return data
 
+    def view(self, name: str) -> memoryview:
+        return memoryview(self._files[name])
+
     def release_pages(self) -> None:
         """What has been read is held elsewhere now. The pages come back if they are needed."""
         if hasattr(mmap, "MADV_DONTNEED"):
@@ -50,6 +53,9 @@ class Bundle:
     def _open(self, name: str) -> mmap.mmap:
         path = self.path / name
         about = f"The bundle '{self.path}' is damaged: '{name}'"
+        # A download cache links every file of a bundle into one folder of blobs.
+        if path.resolve().parent != (self.path / MANIFEST_FILE).resolve().parent:
+            raise BundleError(f"{about} is a link that leaves the bundle.")
         try:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name]:

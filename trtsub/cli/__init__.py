@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from trtsub.cli import compiling, doctor, running
+from trtsub.cli import compiling, doctor, maintenance, running
 from trtsub.errors import Error
 from trtsub.report.layout import lines_of
 
@@ -28,5 +28,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for _command in (*compiling.COMMANDS, *running.COMMANDS, doctor.doctor):
+for _command in (*compiling.COMMANDS, *running.COMMANDS, *maintenance.COMMANDS, doctor.doctor):
     main.add_command(_command)

@@ -1,6 +1,7 @@
 """The commands that take a model."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import click
@@ -108,11 +109,25 @@ def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
 @click.command()
 @click.argument("model", metavar="MODEL|BUNDLE")
 @click.option("--build", is_flag=True, help="Ask the builder too, so that the report is final.")
+@click.option("--html", type=Path, metavar="FILE.html", help="Write the report as a page too.")
+@click.option("--profile", type=Path, metavar="FILE.json", help="Timings, from profile --json.")
 @_model_flags
-def explain(model: str, build: bool, as_json: bool, **given: Any) -> None:
+def explain(
+    model: str, build: bool, html: Path | None, profile: Path | None, as_json: bool, **given: Any
+) -> None:
     """Show the segments, and why each CPU node is on the CPU."""
+    if profile and not html:
+        raise click.UsageError("--profile adds timings to the page, so it needs --html.")
+    if html and html.suffix.lower() not in (".html", ".htm") and html.exists():
+        raise click.UsageError(f"--html would overwrite '{html}', which is no page.")
+    try:
+        timings = profile and json.loads(profile.expanduser().read_bytes())
+    except ValueError as error:
+        raise trtsub.OptionError(f"The profile '{profile}' is not JSON: {error}.") from error
     with narration():
         report = trtsub.explain(model, build=build, **_model_options(given))
+    if html:
+        html.expanduser().write_text(report.to_html(timings), "utf-8")
     show(report, as_json)
 
 

@@ -24,7 +24,7 @@ from trtsub.precision.calibration import (
 )
 from trtsub.precision.casting import in_low_precision
 from trtsub.precision.lists import MixedPrecisionLists
-from trtsub.precision.mixed import Choice
+from trtsub.precision.mixed import Choice, starts_low
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
 
 _SIXTEEN_BITS = {"fp16": "float16", "bf16": "bfloat16"}
@@ -161,7 +161,7 @@ class MixedPrecision(Lowering):
             is_kept=self._is_kept(segment, raised),
             is_passed_over=lambda node: (
                 node.name in self.refused
-                or (only not in ("", node.name) and node.op in lists.white)
+                or (only not in ("", node.name) and starts_low(node, graph, lists))
             ),
             unsupported_ops=self._limits.fp32_only.get(dtype, ()),
             magnitudes=self._magnitudes,
@@ -179,6 +179,7 @@ class Quantization(Lowering):
     def __init__(self, prepared: Prepared, options: Options, limits: Limits) -> None:
         super().__init__(prepared, options, limits)
         self._scheme = Scheme(FP8 if self.precision == "fp8" else "int8", 8, options.weight_only)
+        self._scheme = replace(self._scheme, has_unsigned=not limits.signed_only)
         if self._scheme.dtype not in limits.dtypes:
             raise OptionError(f"This backend has no {self.precision}.")
 

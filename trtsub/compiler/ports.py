@@ -26,6 +26,8 @@ def _port(name: str, declared: onnx.TypeProto, inferred: Tensor) -> Port:
             next((each for each in (found, size) if each is not None), dim.dim_param or None)
             for dim, size, found in dims
         ]
+    if known.container is not None:
+        shape = []
     return Port(name=name, type=_type_name(known.to_type()), dtype=known.dtype, shape=shape)
 
 

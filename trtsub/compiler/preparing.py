@@ -16,9 +16,10 @@ from trtsub.feeds import Port, Signature
 from trtsub.graph.cutting import cut
 from trtsub.graph.data_sizes import DataSizes
 from trtsub.graph.folding import fold
-from trtsub.graph.index import Graph, Node, live_nodes
+from trtsub.graph.index import Graph, Node, live_nodes, walk
 from trtsub.graph.inference import Inference
 from trtsub.graph.input_ranges import input_ranges, read_ranges
+from trtsub.graph.limits import check_constant
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.normalize import index_model
 from trtsub.graph.operators import Operators
@@ -87,7 +88,15 @@ def typed_graph(
     typing = _Typing(operators, graph, Driver(converters, operators), declared)
     typing.run(graph.nodes)
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
-    return replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs)), lenient
+    graph = replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs))
+    # ONNX Runtime and the builders would fold what is too large to fold here.
+    constant = set(graph.initializers)
+    for node in walk(graph.nodes):
+        if constant.issuperset(node.reads):
+            constant.update(node.writes)
+            for name in node.writes:
+                check_constant(name, graph.tensor(name).nbytes)
+    return graph, lenient
 
 
 def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.protocol import Runtime, Wiring, within
-from trtsub.checks.requests import made_up
 from trtsub.compiler.engine_source import Engine, EngineSource
 from trtsub.compiler.preparing import Prepared, original_model
 from trtsub.errors import EngineError
+from trtsub.feeds import made_up
 from trtsub.graph.cutting import cut
 from trtsub.partition.segments import Segment
 

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from trtsub.errors import ModelError
+from trtsub.graph.limits import check_structure
 from trtsub.graph.weights import Weights
 
 # A path, an onnx.ModelProto, or an onnx_graphsurgeon.Graph.
@@ -26,6 +27,7 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise ModelError("The model has no outputs or no opset: it is empty, or cut short.")
 
+    check_structure(model)
     light = onnx.ModelProto(**_fields(model, but="graph"))
     light.graph.CopyFrom(onnx.GraphProto(**_fields(model.graph, but="initializer")))
     for node in _all_nodes(light):
@@ -49,7 +51,9 @@ def _read(path: Path) -> onnx.ModelProto:
     except OSError as error:
         raise ModelError(f"Cannot read the model '{path}': {error.strerror}.") from error
     except DecodeError as error:
-        raise ModelError(f"'{path}' is not an ONNX model, or is cut short.") from error
+        raise ModelError(
+            f"'{path}' is not an ONNX model, is cut short, or nests too deeply."
+        ) from error
     if not model.HasField("graph"):
         raise ModelError(f"'{path}' is not an ONNX model: it holds no graph.")
     return model

@@ -1,6 +1,7 @@
 """Turns a loaded model into an indexed graph: unique names, hoisted constants, a valid order."""
 
 import heapq
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,6 +11,7 @@ from onnx import helper, inliner, numpy_helper, version_converter
 
 from trtsub.errors import ModelError, listing
 from trtsub.graph.index import Graph, Node, describe_initializer, free_tensors, live_nodes
+from trtsub.graph.limits import check_constant
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import DRAFTS_FILE, Weights
@@ -184,6 +186,7 @@ class _Flattener:
 
     def _dense(self, sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+        check_constant(sparse.values.name, math.prod(sparse.dims) * values.itemsize)
         dense = np.zeros(sparse.dims, values.dtype)
         if indices.ndim == 2:
             indices = np.ravel_multi_index(tuple(indices.T), dense.shape)

@@ -34,7 +34,7 @@ class Choice:
     weight_magnitudes: dict[str, float]
 
     low: set[str] = field(default_factory=set)
-    # The white nodes among those. Each other one is low because one of these is.
+    # Those that start low. Each other one is low because one of these is.
     roots: list[str] = field(default_factory=list)
     refused_white_ops: set[str] = field(default_factory=set)
     _low_tensors: set[str] = field(default_factory=set)
@@ -60,6 +60,7 @@ class Choice:
             for name in (*reads, *node.writes)
             if self.dtype == "float16" and not _is_mask(node, graph)
         )
+        is_root = starts_low(node, graph, lists)
         follows_black = op in lists.gray and not self._black_tensors.isdisjoint(reads)
         if (
             op in lists.black
@@ -75,12 +76,12 @@ class Choice:
         elif not reads or op in self.unsupported_ops:
             if op in lists.white:
                 self.refused_white_ops.add(op)
-        elif op in lists.white or (op in lists.gray and not self._low_tensors.isdisjoint(reads)):
+        elif is_root or (op in lists.gray and not self._low_tensors.isdisjoint(reads)):
             if any(self._vanishes(name, graph) for name in reads):
                 return
             self.low.add(node.name)
             self._low_tensors.update(node.writes)
-            self.roots += [node.name] if op in lists.white else []
+            self.roots += [node.name] if is_root else []
 
     def _is_huge(self, name: str, graph: Graph) -> bool:
         if not graph.is_constant(name):
@@ -96,6 +97,13 @@ class Choice:
         return (
             0 < largest < 1 and graph.tensor(name).size == 1 and not np.array(largest, self.dtype)
         )
+
+
+def starts_low(node: Node, graph: Graph, lists: MixedPrecisionLists) -> bool:
+    """A white op, or a lookup in a weight table, which has no input to follow."""
+    is_lookup = node.op == "Gather" and graph.is_constant(node.inputs[0])
+    is_table = is_lookup and "Gather" in lists.gray and not graph.tensor(node.inputs[0]).small
+    return is_table or node.qualified_op in lists.white
 
 
 def data_positions(node: Node, graph: Graph, dtype: str) -> list[int]:

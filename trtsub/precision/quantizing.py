@@ -11,6 +11,7 @@ from trtsub.precision.observers import scale_for
 
 FP8 = "float8_e4m3fn"
 _FP8_LARGEST = 448
+_KEEPS_THE_SIGN = "AveragePool", "Flatten", "GlobalAveragePool", "MaxPool", "ReduceMean", "Reshape"
 _FOLDED_INTO_A_LAYER = "BatchNormalization", "Add"
 
 
@@ -21,6 +22,8 @@ class Scheme:
     weight_only: bool = False
     # Float arithmetic that rounds to the grid, in place of Q/DQ nodes.
     fake: bool = False
+    # Whether a tensor that is never negative may be uint8, which halves its step.
+    has_unsigned: bool = False
 
     @property
     def bins(self) -> int:
@@ -99,6 +102,12 @@ def _convolution_behind(name: str, graph: Graph) -> Node | None:
     return None
 
 
+def _is_never_negative(name: str, graph: Graph) -> bool:
+    while earlier := graph.producer(name, *_KEEPS_THE_SIGN):
+        name = earlier.inputs[0]
+    return graph.producer(name, "HardSigmoid", "Relu", "Sigmoid", "Softmax") is not None
+
+
 def _output_axis(node: Node) -> int | None:
     """The weight's axis of output channels. A grouped ConvTranspose has no such axis."""
     if node.op == "ConvTranspose":
@@ -116,7 +125,9 @@ class _Writer:
         scheme, result = self._scheme, f"{name}/dequantized"
         if result in self._written:
             return result
-        step = scale_for(threshold, scheme.bins)
+        is_unsigned = scheme.has_unsigned and _is_never_negative(name, self._graph)
+        dtype = "uint8" if is_unsigned else scheme.dtype
+        step = scale_for(threshold, 255 if is_unsigned else scheme.bins)
         scale = self._constant(f"{name}/scale", step)
         value = name
         if scheme.fake or scheme.bits < 8:
@@ -126,11 +137,9 @@ class _Writer:
         if scheme.fake:
             steps = self._add("Div", [value, scale], f"{name}/steps")
             return self._add("Mul", [self._add("Round", [steps], f"{name}/rounded"), scale], result)
-        zero = self._constant(f"{name}/zero_point", np.zeros((), scheme.dtype))
+        zero = self._constant(f"{name}/zero_point", np.zeros((), dtype))
         stored = self._add("QuantizeLinear", [value, scale, zero], f"{name}/quantized")
-        self._graph.tensors[stored] = replace(
-            self._graph.tensor(name), dtype=scheme.dtype, value=None
-        )
+        self._graph.tensors[stored] = replace(self._graph.tensor(name), dtype=dtype, value=None)
         return self._add("DequantizeLinear", [stored, scale, zero], result)
 
     def weight(self, name: str, axis: int | None) -> str:

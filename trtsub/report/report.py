@@ -2,6 +2,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
+from trtsub.report.html import render_page
 from trtsub.report.text import render
 
 
@@ -17,6 +18,12 @@ class Report:
     def __repr__(self) -> str:
         summary = self.to_dict()
         return f"<Report: {summary['engines']} engines, {summary['offloaded_flops']:.1%} of FLOPs>"
+
+    def to_html(self, profile: Any = None) -> str:
+        """One self-contained page. `profile` is a Profile, or its `to_dict()`."""
+        return render_page(
+            self.to_dict(), profile.to_dict() if hasattr(profile, "to_dict") else profile
+        )
 
     def to_dict(self) -> dict[str, Any]:
         manifest = self._manifest

@@ -1,5 +1,6 @@
 """The report, for a terminal."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +19,12 @@ def render(report: Json) -> str:
     sections = (_summary, _segments, _cpu_nodes, _splits, _converted, _accuracy, _ranges, _warnings)
     blocks = [list(section(report)) for section in sections]
     return "\n\n".join(lines_of(block) for block in blocks if block)
+
+
+def headline(report: Json) -> str:
+    return lines_of(
+        [*_summary(report), *itertools.islice(_accuracy(report), 1), *_warnings(report)]
+    )
 
 
 def flattened(segments: Sequence[Json], depth: int = 0, body: str = "") -> Iterator[Json]:

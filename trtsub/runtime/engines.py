@@ -42,7 +42,7 @@ def load_plans(bundle: Bundle, runtime: Runtime, steps: Sequence[EngineStep]) ->
 def create_runners(executor: Executor, steps: Sequence[EngineStep]) -> dict[str, str]:
     """Creating a context can take seconds, so it is done before the first request."""
     failures = {}
-    with executor.on_device:
+    with executor.lane:
         for step in steps:
             try:
                 if step.engine is not None:

@@ -1,13 +1,12 @@
 """What one request at a time works with, and the bounded pool of those."""
 
-import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from trtsub.backends.protocol import Lane, Runner
-from trtsub.errors import RequestError
+from trtsub.backends.protocol import HostLane, Lane, Runner, Wiring
+from trtsub.errors import EngineError, RequestError
 
 # A segment's name, and "engine", "cpu" or the cause of its fallback.
 Served = tuple[str, str]
@@ -19,10 +18,9 @@ class Observer(Protocol):
 
 
 class Executor:
-    def __init__(self, lane: Lane | None) -> None:
+    def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self.on_device: contextlib.AbstractContextManager[None] = lane or contextlib.nullcontext()
-        self.to_host: Callable[[Any], Any] = lane.to_host if lane else lambda value: value
+        self.to_host, self.wait = lane.to_host, lane.wait
         self.runners: dict[str, Runner] = {}
         self.counts: Counter[Served] = Counter()
         # For the request in flight. Its trail is counted once it has been answered.
@@ -33,14 +31,14 @@ class Executor:
         # A profiler's hook, called as each phase of a step ends.
         self.lap: Callable[[str], None] | None = None
 
-    def wait(self) -> None:
-        if self.lane is not None:
-            self.lane.wait()
-
     def close(self) -> None:
         self.runners.clear()
-        if self.lane is not None:
-            self.lane.close()
+        self.lane.close()
+
+
+class NoEngines(HostLane):
+    def runner(self, engine: Any, wiring: Wiring) -> Runner:
+        raise EngineError("There is no device to run engines on.")
 
 
 class Pool:
@@ -65,23 +63,28 @@ class Pool:
             self._lent += 1
             if self._idle:
                 return self._idle.pop()
-        try:
-            executor = self._make()
-        except BaseException:
-            self.give_back(None)
-            raise
+        executor = self._make()
         self.made.append(executor)
         return executor
 
-    def give_back(self, executor: Executor | None) -> None:
+    def give_back(self, executor: Executor) -> None:
         with self._lock:
             self._lent -= 1
-            if executor is not None:
-                self._idle.append(executor)
+            self._idle.append(executor)
             if self._closed:
                 self._changed.notify_all()
             elif self._waiting:
                 self._changed.notify()
+
+    def take_idle(self) -> list[Executor]:
+        """As many as there is room for, without waiting."""
+        with self._lock:
+            room = 0 if self._closed else self.most - self._lent
+            self._lent += room
+            taken, self._idle = self._idle[::-1], []
+        new = [self._make() for _ in range(room - len(taken))]
+        self.made.extend(new)
+        return taken + new
 
     def drain(self) -> list[Executor]:
         """Refuses new requests, and waits for those that had arrived. Returns the executors."""

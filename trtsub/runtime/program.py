@@ -18,7 +18,7 @@ class Step(Protocol):
 class Program:
     def __init__(self, entry: ProgramEntry, steps: Sequence[Step], slots: Slots) -> None:
         self._inputs = [slots[name] for name in entry.inputs]
-        self._outputs = [slots[name] for name in entry.outputs]
+        self._outputs = [(name, slots[name]) for name in entry.outputs]
         own = {name for step in steps for name in step.segment.outputs} - {*entry.outputs}
         last_reader = {name: step for step in steps for name in step.segment.inputs if name in own}
         self._steps = [
@@ -26,8 +26,10 @@ class Program:
             for step in steps
         ]
 
-    def run(self, inputs: Sequence[Any], values: list[Any], executor: Executor) -> list[Any]:
-        """The outputs, on the host. The device is idle afterwards, so its buffers can be reused."""
+    def run(
+        self, inputs: Sequence[Any], values: list[Any], executor: Executor, on_device: bool = False
+    ) -> list[Any]:
+        """The device is idle afterwards, so its buffers can be reused."""
         for slot, value in zip(self._inputs, inputs, strict=True):
             values[slot] = value
         observer = executor.observer
@@ -38,7 +40,13 @@ class Program:
                 observer.run(step, values, executor)
             for slot in spent:
                 values[slot] = None
-        to_host = executor.to_host
-        outputs = [to_host(values[slot]) for slot in self._outputs]
-        executor.wait()
+        outputs = []
+        try:
+            for name, slot in self._outputs:
+                value = values[slot]
+                outputs.append(
+                    executor.lane.give(name, value) if on_device else executor.to_host(value)
+                )
+        finally:
+            executor.wait()
         return outputs

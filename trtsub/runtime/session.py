@@ -1,5 +1,6 @@
 """A loaded bundle, which answers requests as an ONNX Runtime session does."""
 
+import asyncio
 import contextlib
 import copy
 import os
@@ -13,11 +14,12 @@ from trtsub.backends.protocol import Runtime
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu
-from trtsub.errors import EngineError, RequestError, listing, suggestion
-from trtsub.feeds import Port, Signature
+from trtsub.device_arrays import ForeignTensor
+from trtsub.errors import EngineError, OptionError, RequestError, listing, suggestion
+from trtsub.feeds import Port, Signature, made_up
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
-from trtsub.runtime.executor import Executor, Observer, Pool, Served
+from trtsub.runtime.executor import Executor, NoEngines, Observer, Pool, Served
 from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
 
 
@@ -44,7 +46,7 @@ class Session:
         steps = self._assembly.engine_steps
         runtime = open_runtime() if steps else None
         self._runtime = runtime
-        self._pool = Pool(lambda: Executor(runtime.lane() if runtime else None), concurrency)
+        self._pool = Pool(lambda: Executor(runtime.lane() if runtime else NoEngines()), concurrency)
         self._pid = os.getpid()
         self._release = weakref.finalize(self, _release, self._pool, runtime, self._pid)
         # At exit, a daemon thread may be inside a request that will never return.
@@ -67,9 +69,40 @@ class Session:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         run_options: object = None,
+        *,
+        device_outputs: bool = False,
     ) -> list[Any]:
         """The named outputs, or all of them. They belong to the caller."""
-        return self._request(output_names, input_feed, None)
+        return self._request(output_names, input_feed, None, device_outputs)
+
+    async def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        device_outputs: bool = False,
+    ) -> list[Any]:
+        """`run`, on one of the event loop's threads."""
+        return await asyncio.to_thread(
+            self._request, output_names, input_feed, None, device_outputs
+        )
+
+    def warmup(self, feed: Mapping[str, Any] | None = None, *, fallbacks: bool = False) -> None:
+        """Makes every context, and runs `feed`, or a made-up request, in each. None is counted."""
+        self._pool.give_back(self._take())
+        assembly, executors = self._assembly, self._pool.take_idle()
+        try:
+            for executor in executors if assembly else ():
+                # The model may refuse a made-up request. The contexts are made all the same.
+                with contextlib.suppress(*(() if feed else (OptionError, RequestError, Refused))):
+                    engines.create_runners(executor, assembly.engine_steps)  # type: ignore[union-attr]
+                    request = feed or made_up(self._manifest.inputs, self._manifest.opt_points)
+                    self._answer(self._signature.check(request), executor, False)
+            for step in assembly.standby if fallbacks and assembly else ():
+                step.open()
+        finally:
+            for executor in reversed(executors):
+                self._pool.give_back(executor)
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """For each segment, how many runs its engine and the CPU served, and why."""
@@ -123,20 +156,21 @@ class Session:
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         observer: Observer | None,
+        on_device: bool = False,
     ) -> list[Any]:
         positions = self._find(output_names) if output_names else None
         feed = self._signature.check(input_feed)
         executor = self._take()
         try:
             executor.observer = observer
-            outputs = self._answer(feed, executor)
+            outputs = self._answer(feed, executor, on_device)
             counts = executor.counts
             for served in executor.trail:
                 counts[served] += 1
         finally:
             executor.overrides, executor.observer = {}, None
             self._pool.give_back(executor)
-        for position in self._echoed:
+        for position in () if on_device else self._echoed:
             outputs[position] = copy.deepcopy(outputs[position])
         return outputs if positions is None else [outputs[position] for position in positions]
 
@@ -148,31 +182,41 @@ class Session:
             )
         return self._pool.take()
 
-    def _answer(self, feed: Mapping[str, Any], executor: Executor) -> list[Any]:
-        if self._manifest.defaults:
-            executor.overrides = {n: value for n, value in feed.items() if not self._is_input(n)}
+    def _answer(self, feed: Mapping[str, Any], executor: Executor, on_device: bool) -> list[Any]:
         try:
-            with executor.on_device:
-                return self._run_program(feed, executor)
+            with executor.lane:
+                return self._run_program(feed, executor, on_device)
         except Refused:
             raise
         except EngineError as fault:
             # It surfaced after the engines were started, so any of them may be at fault.
             started = listing(dict.fromkeys(n for n, how in executor.trail if how == "engine"))
             self._fallbacks.allow(f"The request to {started}", RUN_FAILED, str(fault))
+            if on_device or any(type(value) is ForeignTensor for value in feed.values()):
+                raise
         executor.engines_off = True
         try:
-            return self._run_program(feed, executor)
+            return self._run_program(feed, executor, False)
         finally:
             executor.engines_off = False
 
-    def _run_program(self, feed: Mapping[str, Any], executor: Executor) -> list[Any]:
-        assembly = self._assembly
+    def _run_program(
+        self, feed: Mapping[str, Any], executor: Executor, on_device: bool
+    ) -> list[Any]:
+        assembly, lane = self._assembly, executor.lane
         assert assembly is not None
         executor.trail.clear()
-        inputs = [feed.get(name) for name in self._manifest.program.inputs]
+        lane.expect_device_outputs(on_device)
         try:
-            return assembly.program.run(inputs, [None] * len(assembly.slots), executor)
+            values = {
+                n: lane.take(n, v) if type(v) is ForeignTensor else v for n, v in feed.items()
+            }
+            if self._manifest.defaults:
+                executor.overrides = {
+                    n: lane.to_host(v) for n, v in values.items() if not self._is_input(n)
+                }
+            inputs = [values.get(name) for name in self._manifest.program.inputs]
+            return assembly.program.run(inputs, [None] * len(assembly.slots), executor, on_device)
         except BaseException:
             # The next request must not find this one's copies still under way.
             with contextlib.suppress(EngineError):

@@ -88,7 +88,6 @@ class EngineStep:
         self._served = segment.name, "engine"
 
     def runner(self, executor: Executor) -> Runner:
-        assert executor.lane is not None
         name = self.segment.name
         if name not in executor.runners:
             executor.runners[name] = executor.lane.runner(self.engine, self._wiring)

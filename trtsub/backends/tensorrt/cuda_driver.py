@@ -14,6 +14,7 @@ from trtsub.backends.tensorrt.device import check_ordinal
 from trtsub.errors import EngineError
 
 _TO_DEVICE = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
+_ON_DEVICE = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
 _TO_HOST = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
 
 
@@ -87,6 +88,12 @@ class CudaDevice:
 
     def download(self, pinned: Any, address: int, stream: int) -> None:
         _call(cudart.cudaMemcpyAsync, pinned.ctypes.data, address, pinned.size, _TO_HOST, stream)
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        _call(cudart.cudaMemcpyAsync, target, source, size, _ON_DEVICE, stream)
+
+    def synchronize_foreign(self, stream: int) -> None:
+        self.synchronize(stream)
 
     def synchronize(self, stream: int) -> None:
         _call(cudart.cudaStreamSynchronize, stream)

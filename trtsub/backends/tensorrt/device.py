@@ -43,7 +43,12 @@ class Device(Protocol):
 
     def download(self, pinned: "Bytes", address: int, stream: int) -> None: ...
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
+
     def synchronize(self, stream: int) -> None: ...
+
+    def synchronize_foreign(self, stream: int) -> None:
+        """Another library's stream. 1 and 2 are CUDA's two default streams."""
 
     def capture(self, stream: int, enqueue: Callable[[], bool]) -> "CudaGraph | None":
         """Records what `enqueue` starts, without running it. None if that cannot be done."""

@@ -69,6 +69,13 @@ class PyCudaDevice:
     def download(self, pinned: Any, address: int, stream: int) -> None:
         self._call(self._cuda.memcpy_dtoh_async, pinned, address, self._streams[stream])
 
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call(self._cuda.memcpy_dtod_async, target, source, size, self._streams[stream])
+
+    def synchronize_foreign(self, stream: int) -> None:
+        # pycuda cannot wrap a stream that it did not make, so it waits for them all.
+        self._call(self._cuda.Context.synchronize)
+
     def synchronize(self, stream: int) -> None:
         self._call(self._streams[stream].synchronize)
 

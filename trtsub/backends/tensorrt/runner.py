@@ -138,7 +138,7 @@ class EngineRunner:
         tensor = DeviceTensor(
             shape, binding.dtype, address, self._buffers[name], self._wanted[name], kept
         )
-        if name in self._wiring.for_host:
+        if name in self._wiring.for_host and (self._stream.fetches_outputs or not kept):
             self._stream.fetch(tensor)
         return tensor
 

@@ -9,6 +9,7 @@ from trtsub.backends.tensorrt.bare import BareLoop
 from trtsub.backends.tensorrt.buffers import Buffer, DeviceTensor
 from trtsub.backends.tensorrt.device import Device
 from trtsub.backends.tensorrt.engine import Engine
+from trtsub.backends.tensorrt.exchange import Exchange
 from trtsub.backends.tensorrt.library import Library
 from trtsub.backends.tensorrt.runner import EngineRunner
 from trtsub.backends.tensorrt.stream import Stream
@@ -64,6 +65,7 @@ class GpuLane:
         self._scratch = Buffer(device)
         self._runners: list[EngineRunner] = []
         self._stream = Stream(device)
+        self._exchange = Exchange(self._stream)
 
     def __enter__(self) -> None:
         self._device.__enter__()
@@ -81,13 +83,22 @@ class GpuLane:
     def to_host(self, value: Any) -> Any:
         return self._stream.read(value) if type(value) is DeviceTensor else value
 
+    def take(self, name: str, foreign: Any) -> Any:
+        return self._exchange.take(name, foreign)
+
+    def give(self, name: str, value: Any) -> Any:
+        return self._exchange.give(name, value)
+
+    def expect_device_outputs(self, expected: bool) -> None:
+        self._stream.fetches_outputs = not expected
+
     def wait(self) -> None:
         self._stream.wait()
 
     def close(self) -> None:
         steps = [self.wait, *(r.close for r in self._runners), self._scratch.close]
         with self._device:
-            for step in (*steps, self._stream.close):
+            for step in (*steps, self._exchange.close, self._stream.close):
                 # After a fault, CUDA fails every call. Give back whatever it will take.
                 with contextlib.suppress(EngineError):
                     step()

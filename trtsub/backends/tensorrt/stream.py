@@ -16,6 +16,7 @@ class Stream:
         self.handle = 0
         self.waits = 0
         self.busy = False
+        self.fetches_outputs = True
 
     def open(self) -> None:
         self.handle = self.handle or self.device.create_stream()

@@ -1,0 +1,53 @@
+"""The commands that look after bundles and the cache."""
+
+import json
+from typing import Any
+
+import click
+
+import trtsub
+from trtsub.cli.compiling import builder_flags, given_options, several
+from trtsub.cli.output import json_flag, narration, show
+from trtsub.report.layout import amount, printable
+from trtsub.settings import cache_folder
+from trtsub.store import Store
+
+
+@click.command()
+@click.argument("bundle")
+@builder_flags
+@several("--plugin-library", "plugin_libraries", metavar="FILE", help="TensorRT plugins.")
+@json_flag
+def rebuild(bundle: str, as_json: bool, **given: Any) -> None:
+    """Make new plans for this machine, from the bundle alone."""
+    with narration():
+        report = trtsub.rebuild(bundle, **given_options(given))
+    show(report, as_json)
+
+
+@click.command()
+@click.argument(
+    "action", type=click.Choice(["show", "clear"], case_sensitive=False), default="show"
+)
+@click.option("--cache-dir", metavar="FOLDER", help="Default: the user's cache folder.")
+@json_flag
+def cache(action: str, cache_dir: str | None, as_json: bool) -> None:
+    """Show or clear the cache of engines and refusals."""
+    folder = cache_folder(cache_dir)
+    assert folder is not None
+    store = Store(folder)
+    if action == "clear":
+        store.clear()
+    sizes = [status.st_size for status in store.entries().values()]
+    found = {
+        "folder": str(folder),
+        "entries": len(sizes),
+        "bytes": sum(sizes),
+        "limit": store.most_bytes,
+    }
+    used, limit = amount(sum(sizes), "B"), amount(store.most_bytes, "B")
+    text = f"{folder}: {len(sizes)} entries, {used} of {limit}"
+    click.echo(json.dumps(found, indent=1) if as_json else printable(text))
+
+
+COMMANDS = rebuild, cache

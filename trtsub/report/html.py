@@ -1,0 +1,35 @@
+"""The report, as one page that needs nothing else."""
+
+import json
+from collections import defaultdict
+from importlib.resources import files
+
+from trtsub.errors import OptionError
+from trtsub.report.text import Json, flattened, headline
+
+
+def render_page(report: Json, profile: Json | None) -> str:
+    segments = [segment | {"bodies": None} for segment in flattened(report["segments"])]
+    data = {
+        "summary": headline(report),
+        "segments": segments,
+        "tensors": report["tensors"],
+        "flops": report["flops"],
+        "times": {} if profile is None else _times(profile, {each["name"] for each in segments}),
+    }
+    # With no "<", no name can end the script element.
+    embedded = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return (files(__package__) / "page.html").read_text("utf-8").replace("DATA", embedded, 1)
+
+
+def _times(profile: Json, names: set[str]) -> dict[str, str]:
+    times = defaultdict(list)
+    try:
+        for step in profile["steps"]:
+            fell_back = " (fallback)" * step["served_by"].startswith("fallback")
+            times[step["name"]].append(f"{step['total_ms']:.2f} ms{fell_back}")
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise OptionError("The profile is not what `trtsub profile --json` prints.") from error
+    if not times.keys() <= names:
+        raise OptionError(f"The profile is of another bundle: it has {min(times.keys() - names)}.")
+    return {name: ", ".join(each) for name, each in times.items()}
