@@ -69,17 +69,18 @@ def write(view: View, device: tuple[int, int], owner: object) -> Any:
     shape = (ctypes.c_int64 * len(view.shape))(*view.shape)
     code = next(code for code, kind in _KINDS.items() if kind == view.dtype.kind)
     tensor = _Managed(view.address, *device, len(shape), code, view.dtype.itemsize * 8, 1, shape)
-    tensor.deleter = _release
+    tensor.deleter = _DELETER
     _lent[ctypes.addressof(tensor)] = tensor, shape, owner
-    return _new_capsule(ctypes.addressof(tensor), _NAME, _release_unless_consumed)
+    return _new_capsule(ctypes.addressof(tensor), _NAME, _DESTRUCTOR)
 
 
-@_Callback
 def _release(address: int, lent: dict[int, Any] = _lent) -> None:
     lent.pop(address, None)
 
 
-@_Callback
 def _release_unless_consumed(capsule: int) -> None:
     if _is_named(capsule, _NAME):
         _lent.pop(_pointer_in(capsule, _NAME), None)
+
+
+_DELETER, _DESTRUCTOR = _Callback(_release), _Callback(_release_unless_consumed)

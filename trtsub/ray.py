@@ -16,6 +16,7 @@ from trtsub.settings import path_of
 
 try:
     from ray import serve
+    from starlette.requests import Request
     from starlette.responses import JSONResponse
 except ImportError as error:
     raise ImportError("trtsub.ray needs Ray. Install trtsub's `ray` extra.") from error
@@ -69,7 +70,7 @@ class _Replica:
 
     async def __call__(self, request: Any) -> Any:
         """Takes a dict of arrays from a handle, or of lists as JSON over HTTP."""
-        if isinstance(request, Mapping):
+        if not isinstance(request, Request):
             return await self._answer(request)
         try:
             results = await self._answer(await request.json())

@@ -1,5 +1,4 @@
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
@@ -93,7 +92,7 @@ def test_a_damaged_entry_is_a_miss_and_clear_spares_other_files(jobs, tmp_path, 
         )
         for action in ([], ["clear"])
     )
-    assert (shown["entries"] > 4, cleared["entries"], os.listdir(folder)) == (
+    assert (shown["entries"] > 4, cleared["entries"], [each.name for each in folder.iterdir()]) == (
         True,
         0,
         ["notes.entry"],

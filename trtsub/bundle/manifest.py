@@ -1,9 +1,9 @@
 """What manifest.json holds. Add only fields that have defaults: old bundles must still open."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from trtsub.backends.protocol import Points
 from trtsub.feeds import Port
@@ -39,7 +39,7 @@ class TensorEntry(_Record):
 class GivenRange(_Record):
     name: str
     kind: Literal["shape", "values"]
-    points: list[list[int | float]]
+    points: Annotated[list[list[int | float]], Field(min_length=3, max_length=3)]
     source: str
 
 
@@ -150,4 +150,4 @@ class Manifest(_Record):
 
     @property
     def opt_points(self) -> dict[tuple[str, str], list[int | float]]:
-        return {(each.name, each.kind): each.points[1] for each in self.ranges if each.points[1:]}
+        return {(each.name, each.kind): each.points[1] for each in self.ranges}

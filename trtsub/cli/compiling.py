@@ -1,6 +1,7 @@
 """The commands that take a model."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from trtsub.cli.shape_flags import read_shape_values, read_shapes
 from trtsub.report.layout import plural, printable
 
 
-def several(*names: str, metavar: str, help: str) -> Any:
+def several(
+    *names: str, metavar: str, help: str
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option(*names, multiple=True, metavar=metavar, help=help)
 
 

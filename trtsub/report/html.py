@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from importlib.resources import files
+from typing import Any
 
 from trtsub.errors import OptionError
 from trtsub.report.text import Json, flattened, headline
@@ -22,7 +23,7 @@ def render_page(report: Json, profile: Json | None) -> str:
     return (files(__package__) / "page.html").read_text("utf-8").replace("DATA", embedded, 1)
 
 
-def _times(profile: Json, names: set[str]) -> dict[str, str]:
+def _times(profile: Json, names: set[Any]) -> dict[str, str]:
     times = defaultdict(list)
     try:
         for step in profile["steps"]:
