@@ -8,6 +8,7 @@ from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.tellers.base import Teller
 from trtsub.tellers.col_dims import ColDimsTeller
 from trtsub.tellers.matmul_rank import MatMulRankTeller
+from trtsub.tellers.misreading import MisreadingTeller
 from trtsub.tellers.op_type import OpTypeTeller
 from trtsub.tellers.padding import PaddingTeller
 from trtsub.tellers.paddle_ops import PaddleOps
@@ -25,6 +26,7 @@ def default_rules(backend: str, limits: Limits, parses: Callable[[Node], bool]) 
         ),
         *([SymmetricQuantizationTeller()] if limits.signed_only else []),
         TensorTypeTeller(limits),
+        MisreadingTeller(backend, limits.misread),
         PaddingTeller(limits.max_spatial_dims),
         MatMulRankTeller(max_rank=limits.max_rank),
         ColDimsTeller(most=limits.max_rank),

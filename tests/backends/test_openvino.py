@@ -106,3 +106,18 @@ def test_an_int8_layer_with_no_bias_feeds_a_pool_and_another_node(bundle):
     assert report.to_dict()["work_by_precision"] == {"int8": 1}
     result = trtsub.verify(bundle, [feed], tolerance=0.05)
     assert (result.ok, result.ran) == (True, "plan")
+
+
+@pytest.mark.parametrize("antialias", [0, 1])
+def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, antialias):
+    proto = model(
+        f"""(float[1,1,8,8] x) => (float[1,1,4,4] y) {{
+            r = Relu(x)  y = Resize<mode = "linear", antialias = {antialias}>(r, , scales) }}""",
+        scales=np.float32([1, 1, 0.5, 0.5]),
+    )
+    report = compiled(proto, bundle)
+    wrong = {"y": "openvino gives wrong results for Resize with 'antialias' set"}
+    assert cpu_reasons(report) == (wrong if antialias else {})
+    with trtsub.load(bundle, fallback="error") as session:
+        feed = random_feed(proto)
+        assert_same(session.run(None, feed), reference(proto, feed))

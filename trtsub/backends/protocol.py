@@ -30,6 +30,8 @@ class Limits:
     signed_only: bool
     # For float16 and bfloat16, the ops that cannot run in that type.
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
+    # For an op, the attributes and inputs that it accepts and gets wrong. Empty means any use of it.
+    misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
