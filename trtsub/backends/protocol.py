@@ -30,7 +30,7 @@ class Limits:
     signed_only: bool
     # For float16 and bfloat16, the ops that cannot run in that type.
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
-    # For an op, the attributes and inputs that it accepts and gets wrong. Empty means any use of it.
+    # For an op, the attributes and inputs that it accepts and gets wrong. Empty means any use.
     misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
 
