@@ -48,7 +48,8 @@ def rapidocr(folder, backend):
     with replacing(
         "rapidocr_onnxruntime.utils.infer_engine.InferenceSession", folder, backend
     ) as made:
-        same = "the same" if read() == expected else "DIFFERENT"
+        found = read()
+        same = "the same" if found == expected else f"DIFFERENT: {found}"
     return f"{len(expected)} lines, {same}; {engine_runs(made)} engine runs"
 
 
