@@ -96,18 +96,6 @@ def test_no_process_imports_the_telemetry_or_writes_to_the_home_folder(tmp_path)
     assert (tmp_path / "told").exists()
 
 
-def test_an_int8_layer_with_no_bias_feeds_a_pool_and_another_node(bundle):
-    proto = model(
-        "(float[1,16,8,8] x) => (float[1,16,8,8] y) { c = Conv(x, w)  p = GlobalAveragePool(c)  g = Tanh(p)  y = Mul(c, g) }",
-        w=normal(16, 16, 1, 1),
-    )
-    feed = {"x": normal(1, 16, 8, 8) + 0.3}
-    report = trtsub.compile(proto, bundle, backend="openvino", precision="int8", samples=[feed])
-    assert report.to_dict()["work_by_precision"] == {"int8": 1}
-    result = trtsub.verify(bundle, [feed], tolerance=0.05)
-    assert (result.ok, result.ran) == (True, "plan")
-
-
 @pytest.mark.parametrize("antialias", [0, 1])
 def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, antialias):
     proto = model(

@@ -3,16 +3,14 @@
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from trtsub.backends.openvino.int8 import fence_layers
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
 from trtsub.errors import OptionError
 
 # For rules that go by TensorRT's version, it counts as a current one.
 _GENERATION = 10
-_LAYERS = "Convolution", "ConvolutionBackpropData", "GroupConvolution", "MatMul"
-_NEXT_TO_NOTHING = 1e-20
 
 
 class OpenVinoBuilder:
@@ -54,25 +52,10 @@ class OpenVinoBuilder:
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
                 config["SNIPPETS_MODE"] = "DISABLE"
-                self._add_biases(model)
+                fence_layers(model, self._openvino.opset13)
             try:
                 plan = self._core.compile_model(model, "CPU", config).export_model()
             except RuntimeError as error:
                 return Outcome(tidy(error))
             job.plan.write_bytes(plan.getbuffer())
         return Outcome()
-
-    def _add_biases(self, model: Any) -> None:
-        """OpenVINO 2026.5 applies an int8 layer's scale twice, if the layer has no bias and both a
-        pool and another node read it. It would drop a bias of zero."""
-        for op in model.get_ops():
-            if (
-                op.get_type_name() in _LAYERS
-                and len(readers := op.output(0).get_target_inputs()) > 1
-            ):
-                ops = self._openvino.opset13
-                bias = ops.constant(_NEXT_TO_NOTHING, op.get_element_type())
-                biased = ops.add(op, bias).output(0)
-                for reader in readers:
-                    if reader.get_node().get_type_name() != "Result":
-                        reader.replace_source_output(biased)
