@@ -109,3 +109,14 @@ def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, antialias):
     with trtsub.load(bundle, fallback="error") as session:
         feed = random_feed(proto)
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_inputs_that_it_cannot_share_outlive_the_run(bundle):
+    """Each is copied. A copy that was freed early would be overwritten by the next."""
+    proto = model(
+        "(float[64,64] a, float[64,64] b, float[64,64] c) => (float[64,64] y) { d = Sub(a, b)  y = Mul(d, c) }"
+    )
+    assert not cpu_reasons(compiled(proto, bundle))
+    feed = {name: array.T for name, array in random_feed(proto).items()}
+    with trtsub.load(bundle, fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

@@ -59,14 +59,15 @@ class _Runner:
         self._outputs = [
             (np.dtype(t), name in wiring.for_caller) for name, t in wiring.outputs.items()
         ]
+        self._inputs: list[Any] = []
         self._results: Any = None
 
     def send(self, inputs: Sequence[Any]) -> None:
+        # OpenVINO shares only memory that it could write to, and does not keep that memory alive.
+        self._inputs = [array if array.flags.carray else array.copy() for array in inputs]
         try:
-            for index, array in enumerate(inputs):
-                # OpenVINO shares only memory that it could write to, although it does not.
-                shareable = array if array.flags.carray else array.copy()
-                self._request.set_input_tensor(index, self._tensor(shareable, True))
+            for index, array in enumerate(self._inputs):
+                self._request.set_input_tensor(index, self._tensor(array, True))
         except RuntimeError as error:
             raise EngineError(f"OpenVINO refuses an input: {tidy(error)}") from error
 
@@ -78,7 +79,7 @@ class _Runner:
 
     def collect(self) -> list[Any]:
         """The engine's own memory, unless the caller will keep it."""
-        results, self._results = self._results.to_tuple(), None
+        results, self._results, self._inputs = self._results.to_tuple(), None, []
         return [
             a.astype(dtype, copy=kept)
             for a, (dtype, kept) in zip(results, self._outputs, strict=True)
