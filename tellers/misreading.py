@@ -22,6 +22,8 @@ class MisreadingTeller(Teller):
         if not features:
             return Verdict.refuse(f"{self.backend} gives wrong results for {node.op}")
         used = _features_in_use(node)
+        if node.op == "Loop" and _may_stack_nothing(node, graph):
+            used.add("scan_outputs")
         if feature := next((each for each in features if each in used), None):
             return Verdict.refuse(
                 f"{self.backend} gives wrong results for {node.op} with '{feature}' set"
@@ -45,3 +47,9 @@ def _features_in_use(node: Node) -> set[str]:
         for each in node.proto.attribute
         if helper.get_attribute_value(each) != defaults.get(each.name)
     }
+
+
+def _may_stack_nothing(loop: Node, graph: Graph) -> bool:
+    stacks = len(loop.outputs) > len(loop.inputs[2:])
+    trips_and_condition = (graph.tensor(name).value for name in loop.inputs[:2] if name)
+    return stacks and not all(each is not None and (each > 0).all() for each in trips_and_condition)

@@ -9,6 +9,7 @@ from trtsub.tellers.base import Teller
 from trtsub.tellers.col_dims import ColDimsTeller
 from trtsub.tellers.matmul_rank import MatMulRankTeller
 from trtsub.tellers.misreading import MisreadingTeller
+from trtsub.tellers.narrow_integers import NarrowIntegerTeller
 from trtsub.tellers.op_type import OpTypeTeller
 from trtsub.tellers.padding import PaddingTeller
 from trtsub.tellers.paddle_ops import PaddleOps
@@ -27,6 +28,7 @@ def default_rules(backend: str, limits: Limits, parses: Callable[[Node], bool]) 
         *([SymmetricQuantizationTeller()] if limits.signed_only else []),
         TensorTypeTeller(limits),
         MisreadingTeller(backend, limits.misread),
+        *([NarrowIntegerTeller(backend)] if limits.narrow_integers else []),
         PaddingTeller(limits.max_spatial_dims),
         MatMulRankTeller(max_rank=limits.max_rank),
         ColDimsTeller(most=limits.max_rank),

@@ -120,3 +120,81 @@ def test_inputs_that_it_cannot_share_outlive_the_run(bundle):
     feed = {name: array.T for name, array in random_feed(proto).items()}
     with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def assert_answers(proto, bundle, *feeds, fallback="error"):
+    with trtsub.load(bundle, fallback=fallback) as session:
+        for feed in feeds:
+            assert_same(session.run(None, feed), reference(proto, feed))
+        return session.stats()
+
+
+def test_an_engine_takes_the_int64_of_a_cpu_segment(bundle):
+    proto = model(
+        "(float[4,8] x) => (float[4,8] y) { i = ArgMax<axis = 1, keepdims = 0>(x)  y = Gather(w, i) }",
+        w=normal(8, 8),
+    )
+    assert list(cpu_reasons(compiled(proto, bundle, cpu_ops=["ArgMax"]))) == ["i"]
+    assert assert_answers(proto, bundle, random_feed(proto))["engine_0"]["engine_runs"] == 1
+
+
+def test_a_request_beyond_32_bits_falls_back(bundle):
+    proto = model("(int64[2] x) => (int64[2] y) { y = Add(x, x) }")
+    compiled(proto, bundle)
+    feeds = {"x": np.array([1, 2])}, {"x": np.array([1, 1_700_000_000_000])}
+    stats = assert_answers(proto, bundle, *feeds, fallback="silent")["engine_0"]
+    assert (stats["engine_runs"], stats["fallbacks"]) == (1, {"run_failed": 1})
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "k", "why"),
+    [
+        ("Div", np.int64([123456789]), np.int64(10), "as floats"),
+        ("Mod", np.int32([123456789]), np.int32(10), "as floats"),
+        ("Sub", np.uint8([1]), np.uint8(2), "saturates"),
+        ("Add", np.int64([1]), np.int64(10**10), "32 bits"),
+    ],
+)
+def test_integer_arithmetic_that_it_gets_wrong_stays_on_the_cpu(bundle, op, x, k, why):
+    proto = model(f"({x.dtype}[1] x) => ({x.dtype}[1] y) {{ y = {op}(x, k) }}", k=k)
+    assert why in cpu_reasons(compiled(proto, bundle))["y"]
+    assert_answers(proto, bundle, {"x": x})
+
+
+def test_sizes_are_divided_in_the_engine(bundle):
+    proto = model(
+        "(float[N] x) => (float[M] y) { s = Shape(x)  h = Div(s, two)  y = Slice(x, h, end) }",
+        two=np.int64([2]),
+        end=np.int64([2**63 - 1]),
+    )
+    assert not cpu_reasons(compiled(proto, bundle, shapes={"x": ((2,), (4,), (8,))}))
+    assert_answers(proto, bundle, {"x": normal(5)})
+
+
+def test_a_loop_of_no_turns_stacks_nothing(bundle):
+    proto = model(
+        """(float[2] x, int64 k) => (float[2] y, float[K,2] z) {
+            y, z = Loop(k, , x) <body = b (int64 i, bool c, float[2] u) => (bool d, float[2] v, float[2] s) {
+                d = Identity(c)  v = Add(u, u)  s = Neg(u) }> }"""
+    )
+    assert "scan_outputs" in cpu_reasons(compiled(proto, bundle))["y"]
+    assert_answers(proto, bundle, *({"x": normal(2), "k": np.array(k)} for k in (2, 0)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])
+def test_a_square_weight_is_read_as_it_is_and_transposed(bundle, precision):
+    proto = model(
+        "(float[4,64] x) => (float[4,64] y) { a = Gemm<transB = 1>(x, w)  y = MatMul(a, w) }",
+        w=normal(64, 64),
+    )
+    feed = random_feed(proto)
+    assert not cpu_reasons(compiled(proto, bundle, precision=precision, samples=[feed]))
+    result = trtsub.verify(bundle, [feed])
+    assert (result.ok, result.ran) == (True, "plan")
+
+
+def test_a_product_with_a_vector_keeps_its_shape_in_int8(bundle):
+    proto = model("(float[8] x) => (float[8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    feed = random_feed(proto)
+    assert not cpu_reasons(compiled(proto, bundle, precision="int8", samples=[feed]))
+    assert_answers(proto, bundle, feed)

@@ -1,5 +1,6 @@
 """What the compiler and the runtime ask of a backend."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le
@@ -32,6 +33,8 @@ class Limits:
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
     # For an op, the attributes and inputs that it accepts and gets wrong. Empty means any use.
     misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    # Whether it holds int64 in 32 bits, divides integers as floats, and saturates 8-bit sums.
+    narrow_integers: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,14 @@ class Outcome:
     shape_inputs: tuple[str, ...] = ()
     # Whether the same job might succeed another time, so that the failure must not be cached.
     may_pass: bool = False
+
+
+def is_short_of_memory(complaint: str) -> bool:
+    return bool(
+        re.search(
+            r"(?i)out ?of ?memory|bad_alloc|insufficient memory|failed to allocate", complaint
+        )
+    )
 
 
 class Builder(Protocol):

@@ -91,7 +91,7 @@ def race(contenders: Mapping[str, Action], seconds: float, warmup: int) -> dict[
             action()
             now = time.perf_counter()
             end = now + seconds / _TURNS
-            while now < end:
+            while now <= end:
                 started = time.perf_counter()
                 action()
                 now = time.perf_counter()

@@ -65,6 +65,7 @@ class Stopwatch:
                 contenders = partial(run, values), partial(session.run, None, feed)
                 turns = [list(map(_turn, contenders)) for _ in range(_ROUNDS)]
         except EngineError as error:
+            _log.warning("An engine builds but fails to run, so it stays on the CPU: %s", error)
             return f"its engine fails when it is run: {error}"
         ours, theirs = map(min, zip(*turns, strict=True))
         if ours + _CUT_SECONDS < theirs:

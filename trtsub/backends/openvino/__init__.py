@@ -8,10 +8,12 @@ from trtsub.errors import EngineError
 
 # Its CPU device computes in 32 bits, so uint32 and uint64 would lose half their range.
 _BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "uint8"})
-# Found by running ONNX's node tests on OpenVINO 2026.5.
+# Found on OpenVINO 2026.5, most of them by running ONNX's node tests.
 _MISREAD = {
     "Attention": ("left_window_size", "right_window_size"),
     "BitShift": (),
+    # After no turn, they hold an earlier request's values.
+    "Loop": ("scan_outputs",),
     "LSTM": ("P",),
     "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
     "RotaryEmbedding": (),
@@ -32,6 +34,7 @@ class OpenVino:
         max_spatial_dims=3,
         signed_only=False,
         misread=_MISREAD,
+        narrow_integers=True,
     )
     costs = Costs(
         speedup=1.2, launch_seconds=30e-6, transfer_bytes_per_second=20e9, asynchronous=False

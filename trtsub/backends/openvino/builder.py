@@ -2,11 +2,13 @@
 
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trtsub.backends.openvino.int8 import fence_layers
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
-from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
+from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome, is_short_of_memory
 from trtsub.errors import OptionError
 
 # For rules that go by TensorRT's version, it counts as a current one.
@@ -44,11 +46,12 @@ class OpenVinoBuilder:
                 r"ONNX node '<Node\(\w+\): (.*?)>': (.*?)\n\n", str(error), re.DOTALL
             )
             refused = {name: tidy(RuntimeError(why)) for name, why in found}
-            return Outcome(tidy(error), parsed=False, refused=refused)
+            return replace(_failed(error), parsed=False, refused=refused)
         finally:
             Path(file.name).unlink()
         if job.plan is not None:
             config = dict(AS_WRITTEN)
+            self._untie_square_weights(model)
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
                 config["SNIPPETS_MODE"] = "DISABLE"
@@ -56,6 +59,19 @@ class OpenVinoBuilder:
             try:
                 plan = self._core.compile_model(model, "CPU", config).export_model()
             except RuntimeError as error:
-                return Outcome(tidy(error))
+                return _failed(error)
             job.plan.write_bytes(plan.getbuffer())
         return Outcome()
+
+    def _untie_square_weights(self, model: Any) -> None:
+        """OpenVINO 2026.5 packs a weight once for each address and shape. So one that is read both
+        as it is and transposed would lose its transposition."""
+        for op in model.get_ops():
+            if op.get_type_name() == "Constant" and len(op.shape) == 2 and len(set(op.shape)) == 1:
+                for reader in list(op.output(0).get_target_inputs())[1:]:
+                    copy = self._openvino.op.Constant(op.get_tensor_view(), False)
+                    reader.replace_source_output(copy.output(0))
+
+
+def _failed(error: RuntimeError) -> Outcome:
+    return Outcome(tidy(error), may_pass=is_short_of_memory(str(error)))

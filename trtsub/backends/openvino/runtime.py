@@ -49,7 +49,10 @@ class OpenVinoRuntime(HostLane):
             raise EngineError(f"OpenVINO failed to create a request: {tidy(error)}") from error
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
-        request, inputs = self.load(plan).create_infer_request(), list(feed.values())
+        request, inputs = (
+            self.load(plan).create_infer_request(),
+            list(map(_shareable, feed.values())),
+        )
         return lambda: request.infer(inputs, share_inputs=True)
 
 
@@ -63,8 +66,8 @@ class _Runner:
         self._results: Any = None
 
     def send(self, inputs: Sequence[Any]) -> None:
-        # OpenVINO shares only memory that it could write to, and does not keep that memory alive.
-        self._inputs = [array if array.flags.carray else array.copy() for array in inputs]
+        # OpenVINO does not keep alive the memory that it shares.
+        self._inputs = list(map(_shareable, inputs))
         try:
             for index, array in enumerate(self._inputs):
                 self._request.set_input_tensor(index, self._tensor(array, True))
@@ -84,3 +87,13 @@ class _Runner:
             a.astype(dtype, copy=kept)
             for a, (dtype, kept) in zip(results, self._outputs, strict=True)
         ]
+
+
+def _shareable(array: Any) -> Any:
+    if array.dtype == np.int64:
+        if (array.astype(np.int32) != array).any():
+            raise EngineError("an input has a value beyond 32 bits, which OpenVINO would wrap")
+        # ONNX Runtime's int64 is C's long long, which OpenVINO takes for another type.
+        array = array.view(np.int64)
+    # It shares only memory that it could write to.
+    return array if array.flags.carray else array.copy()

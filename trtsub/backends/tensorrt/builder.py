@@ -3,7 +3,14 @@
 import re
 from typing import Any
 
-from trtsub.backends.protocol import BuildSettings, Identity, Job, NoDevice, Outcome
+from trtsub.backends.protocol import (
+    BuildSettings,
+    Identity,
+    Job,
+    NoDevice,
+    Outcome,
+    is_short_of_memory,
+)
 from trtsub.backends.tensorrt.device import open_device
 from trtsub.backends.tensorrt.library import Library
 from trtsub.errors import CompileError, OptionError
@@ -11,7 +18,6 @@ from trtsub.store import Store
 
 # TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
 _RTX_GENERATION = 10
-_SHORT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|insufficient memory", re.IGNORECASE)
 
 
 class TensorRTBuilder:
@@ -68,7 +74,7 @@ class TensorRTBuilder:
         plan = self._build(network, config) if accepted else None
         if plan is None:
             complaint = self._library.complaint()
-            return Outcome(_tidy(complaint), may_pass=bool(_SHORT_OF_MEMORY.search(complaint)))
+            return Outcome(_tidy(complaint), may_pass=is_short_of_memory(complaint))
         job.plan.write_bytes(plan)
         return Outcome(shape_inputs=shape_inputs)
 
