@@ -32,7 +32,7 @@ class NarrowIntegerTeller(Teller):
 
 def _is_a_size(node: Node, graph: Graph) -> bool:
     """Whether its first input comes from shapes and constants alone."""
-    pending, seen = [node.inputs[0]], set()
+    pending, seen = [node.inputs[0]], set[str]()
     while pending and len(seen) < _LONGEST_SEARCH:
         name = pending.pop()
         if name in seen or graph.is_constant(name):

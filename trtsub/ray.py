@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from trtsub.settings import path_of
 try:
     from ray import serve
     from starlette.requests import Request
-    from starlette.responses import JSONResponse
+    from starlette.responses import JSONResponse, Response
 except ImportError as error:
     raise ImportError("trtsub.ray needs Ray. Install trtsub's `ray` extra.") from error
 
@@ -74,9 +75,11 @@ class _Replica:
             return await self._answer(request)
         try:
             results = await self._answer(await request.json())
-            return JSONResponse({name: np.asarray(each).tolist() for name, each in results.items()})
         except ValueError as error:
             return JSONResponse({"error": str(error)}, 400)
+        # JSONResponse refuses NaN and infinity, which a model may return.
+        lists = {name: np.asarray(each).tolist() for name, each in results.items()}
+        return Response(json.dumps(lists), media_type="application/json")
 
     def stats(self) -> dict[str, Any]:
         return self._predictor.session.stats()
@@ -89,10 +92,10 @@ class _Replica:
 
     @serve.batch  # type: ignore[untyped-decorator]
     async def _batched(self, feeds: list[Arrays]) -> list[Arrays | Error]:
-        results: dict[int, Arrays | Error] = {}
-        for group in groups(feeds, self._most_rows):
-            found = await asyncio.to_thread(self._run, [feeds[number] for number in group])
-            results.update(zip(group, found, strict=True))
+        joined = groups(feeds, self._most_rows)
+        runs = (asyncio.to_thread(self._run, [feeds[number] for number in each]) for each in joined)
+        found = await asyncio.gather(*runs)
+        results = dict(zip(itertools.chain(*joined), itertools.chain(*found), strict=True))
         return [results[number] for number in range(len(feeds))]
 
     def _run(self, feeds: Sequence[Arrays]) -> list[Arrays | Error]:

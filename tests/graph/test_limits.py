@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
@@ -42,8 +43,16 @@ def sparse():
             "limit is 4 GiB",
         ),
         (sparse(), "limit is 4 GiB"),
+        (
+            model(
+                "() => (float[N] y, float[N] z) { y = ConstantOfShape(size)  z = Expand(one, size) }",
+                size=[10**9],
+                one=np.float32(1),
+            ),
+            "limit is 4 GiB",
+        ),
     ],
-    ids=["nodes", "nesting", "fill", "range", "sparse"],
+    ids=["nodes", "nesting", "fill", "range", "sparse", "together"],
 )
 def test_small_files_that_ask_for_too_much(proto, cause, bundle):
     with pytest.raises(trtsub.ModelError, match=cause):

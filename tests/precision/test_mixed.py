@@ -186,3 +186,39 @@ def test_openvino_runs_bf16_and_respects_the_nodes_kept_in_fp32(bundle):
         (low, kept), expected = session.run(None, feed), reference(proto, feed)
     assert_same([kept], expected[1:], 1e-5)
     assert 1e-4 < np.abs(low - expected[0]).max() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("making", "cpu_nodes"),
+    [
+        (
+            "s = Shape(x)  big = ConstantOfShape<value = float[1] {-1e12}>(s)  mask = Mul(big, off)",
+            [],
+        ),
+        ("wide = Mul(off, fill)  mask = Cast<to = 1>(wide)", []),
+        ("mask = Mul(off, fill)", ["mask"]),
+    ],
+)
+def test_a_huge_mask_is_known_however_it_is_made(making, cpu_nodes, bundle):
+    proto = model(
+        f"(float[N,32] x, float[N,32] off) => (float[N,32] y) {{ a = MatMul(x, w)  {making}  m = Add(a, mask)  y = Softmax(m) }}",
+        w=W,
+        fill=np.float32(-1e12),
+    )
+    feed = {"x": normal(4, 32), "off": np.float32(normal(4, 32) > 0)}
+    feed["off"][0] = 1
+    shapes = dict.fromkeys(feed, ((1, 32), (4, 32), (8, 32)))
+    report = trtsub.compile(
+        proto, bundle, precision="fp16", shapes=shapes, cpu_nodes=cpu_nodes, offload="all"
+    )
+    assert report.to_dict()["work_by_precision"] == {"fp16": 1}
+    assert trtsub.verify(bundle, [feed]).ok
+
+
+def test_a_weight_that_would_vanish_stays_in_fp32(bundle):
+    proto = model(
+        "(float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=W * np.float32(1e-10)
+    )
+    assert trtsub.compile(proto, bundle, precision="fp16").to_dict()["work_by_precision"] == {
+        "fp32": 1
+    }

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import trtsub
+import trtsub.precision
 from tests.support import (
     assert_same,
     cpu_reasons,
@@ -191,3 +192,35 @@ def test_each_width_follows_the_observers(bits, fake, tmp_path):
     assert_same(
         reference(written, {"x": x}), [AbsMax(bits)(x) @ ChannelWiseAbsMax(bits, axis=1)(weight)]
     )
+
+
+_LAYER = model("(float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"observer": trtsub.precision.AbsMax().freeze()}, "frozen"),
+        ({"observer": trtsub.precision.AbsMax(4)}, "8 bits"),
+        ({"weight_only": True, "tolerance": 0.1}, "NaN in 'x'"),
+    ],
+)
+def test_calibration_that_would_go_wrong_unseen(options, cause, bundle):
+    samples = [{"x": np.full((4, 8), np.nan, np.float32)}]
+    with pytest.raises(trtsub.OptionError, match=cause):
+        trtsub.compile(_LAYER, bundle, precision="int8", samples=samples, **options)
+
+
+def test_a_quantized_model_is_left_as_it_is_with_a_warning(bundle, tmp_path):
+    trtsub.quantize(_LAYER, tmp_path / "weights.onnx", weight_only=True)
+    report = trtsub.compile(tmp_path / "weights.onnx", bundle, precision="int8").to_dict()
+    assert report["work_by_precision"] == {"fp32 with int8 weights": 1}
+    assert "quantized already" in report["warnings"][0]
+
+
+def test_the_scales_do_not_overwrite_a_model(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(_LAYER.SerializeToString())
+    with pytest.raises(trtsub.OptionError, match="would overwrite"):
+        trtsub.quantize(
+            path, tmp_path / "out.onnx", samples=[{"x": normal(4, 8)}], save_scales=path
+        )

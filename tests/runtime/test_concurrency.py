@@ -1,7 +1,9 @@
 import asyncio
 import os
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import onnx
@@ -59,15 +61,14 @@ def test_requests_overlap_and_close_waits_for_them(compiled):
             step.run(values, executor)
 
     session = trtsub.load(compiled, concurrency=2)
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(4) as pool:
         requests = [pool.submit(observed_run, session, feed_of(n), Pause()) for n in (1, 2)]
         inside.wait()
-        closing = pool.submit(session.close)
-        with pytest.raises(TimeoutError):
-            closing.result(0.2)
+        closers = [pool.submit(session.close) for _ in range(2)]
+        assert not wait(closers, 0.2).done
         go_on.set()
         assert [each.result()[0][0, 0] for each in requests] == [-2, -4]
-        closing.result()
+        assert [each.result() for each in closers] == [None, None]
 
 
 def test_run_async(compiled):
@@ -77,6 +78,45 @@ def test_run_async(compiled):
     with trtsub.load(compiled) as session:
         assert [y[0, 0] for (y,) in asyncio.run(several(session))] == [-2 * n for n in range(8)]
     assert runs(session)["engine_0"] == (8, 0)
+
+
+def test_close_waits_for_the_async_requests_that_are_queued(compiled):
+    async def close_under_load(session):
+        tasks = [asyncio.create_task(session.run_async(None, feed_of(1))) for _ in range(40)]
+        await asyncio.sleep(0)
+        session.close()
+        with pytest.raises(trtsub.RequestError, match="closed"):
+            await session.run_async(None, feed_of(1))
+        await asyncio.gather(*tasks)
+
+    session = trtsub.load(compiled, concurrency=1)
+    asyncio.run(close_under_load(session))
+    assert runs(session)["engine_0"] == (40, 0)
+
+
+def test_a_forked_child_loads_the_bundle_in_place_of_its_parents_session(bundle):
+    trtsub.compile(PROTO, bundle, backend="openvino", **OPTIONS)
+    script = """
+import gc, os, signal, sys, numpy, trtsub
+feed = {"x": numpy.ones((1, 4), "float32")}
+session = trtsub.load(sys.argv[1], fallback="error")
+session.run(None, feed)
+if not os.fork():
+    signal.alarm(30)
+    session = trtsub.load(sys.argv[1], fallback="error")
+    gc.collect()
+    os._exit(int(session.run(None, feed)[0][0, 0] != -2))
+sys.exit(bool(os.wait()[1]))"""
+    assert subprocess.run([sys.executable, "-c", script, bundle]).returncode == 0
+
+
+def test_a_fallback_refuses_files_that_were_written_over(compiled):
+    with trtsub.load(compiled, fallback="silent") as session:
+        original = compiled / "engine_0.original.onnx"
+        original.write_bytes(original.read_bytes().replace(b"Neg", b"Abs"))
+        assert ask(session, 1)
+        with pytest.raises(trtsub.BundleError, match="written over"):
+            ask(session, 9)
 
 
 def test_a_session_that_crosses_a_fork_says_so(compiled):

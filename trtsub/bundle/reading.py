@@ -1,5 +1,6 @@
 """Opens a bundle, and checks it before anything in it is used."""
 
+import contextlib
 import hashlib
 import json
 import mmap
@@ -22,6 +23,7 @@ class Bundle:
 
     def __init__(self, path: PathLike) -> None:
         self.path = path_of("bundle", path)
+        self._opened: dict[str, os.stat_result] = {}
         for attempts_left in reversed(range(_ATTEMPTS)):
             self.manifest = read_manifest(self.path)
             try:
@@ -44,6 +46,20 @@ class Bundle:
     def view(self, name: str) -> memoryview:
         return memoryview(self._files[name])
 
+    def check_unchanged(self) -> None:
+        """A file that is written over, and not replaced, changes under its open mapping."""
+        for name, then in self._opened.items():
+            with contextlib.suppress(OSError):
+                now = (self.path / name).stat()
+                if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
+                    try:
+                        self._open(name).close()
+                    except BundleError:
+                        raise BundleError(
+                            f"'{name}' of the bundle '{self.path}' was written over after it was "
+                            "loaded. Load it again. To replace a live bundle, rename its folder."
+                        ) from None
+
     def release_pages(self) -> None:
         """What has been read is held elsewhere now. The pages come back if they are needed."""
         if hasattr(mmap, "MADV_DONTNEED"):
@@ -54,12 +70,13 @@ class Bundle:
         path = self.path / name
         about = f"The bundle '{self.path}' is damaged: '{name}'"
         # A download cache links every file of a bundle into one folder of blobs.
-        if path.resolve().parent != (self.path / MANIFEST_FILE).resolve().parent:
+        if Path(os.path.realpath(path)).parent != (self.path / MANIFEST_FILE).resolve().parent:
             raise BundleError(f"{about} is a link that leaves the bundle.")
         try:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name]:
                     raise BundleError(f"{about} does not match its checksum.")
+                self._opened[name] = os.fstat(file.fileno())
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
             raise BundleError(f"{about} cannot be read ({error}).") from error

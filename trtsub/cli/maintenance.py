@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import trtsub
-from trtsub.cli.compiling import builder_flags, given_options, several
+from trtsub.cli.compiling import builder_flags, cache_flags, given_options, several
 from trtsub.cli.output import json_flag, narration, show
 from trtsub.report.layout import amount, printable
 from trtsub.settings import cache_folder
@@ -17,6 +17,7 @@ from trtsub.store import Store
 @click.argument("bundle")
 @builder_flags
 @several("--plugin-library", "plugin_libraries", metavar="FILE", help="TensorRT plugins.")
+@cache_flags
 @json_flag
 def rebuild(bundle: str, as_json: bool, **given: Any) -> None:
     """Make new plans for this machine, from the bundle alone."""

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import trtsub
-from trtsub.cli.compiling import given_options, library_flags, several, with_the_rest
+from trtsub.cli.compiling import cache_flags, given_options, library_flags, several, with_the_rest
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.report.layout import lines_of, table
 
@@ -16,7 +16,12 @@ device_flags = flags(
     click.option("--driver", metavar="NAME", help="cuda-bindings (default) or pycuda."),
     library_flags,
 )
-threads_flag = click.option("--threads", type=int, metavar="N", help="CPU threads. Default: all.")
+session_flags = flags(
+    click.option("--fallback", metavar="NAME", help="warn (default), error or silent."),
+    click.option("--threads", type=int, metavar="N", help="CPU threads. Default: all."),
+    click.option("--concurrency", type=int, metavar="N", help="Requests at once. Default: 4."),
+    cache_flags,
+)
 request_flags = flags(
     several("--inputs", "--samples", metavar="PATH", help="An .npz file, or a folder of them."),
     click.argument("more_inputs", nargs=-1, metavar=""),
@@ -31,8 +36,7 @@ def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
 @click.argument("bundle")
 @click.option("--inputs", required=True, type=Path, metavar="IN.npz", help="Arrays by name.")
 @click.option("--outputs", type=Path, metavar="OUT.npz", help="Where to save the outputs.")
-@click.option("--fallback", metavar="NAME", help="warn (default), error or silent.")
-@threads_flag
+@session_flags
 @device_flags
 @json_flag
 def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
@@ -90,7 +94,7 @@ def verify(bundle: str, as_json: bool, **given: Any) -> None:
     "--values", is_flag=True, help="Describe each segment's outputs, and the reference's."
 )
 @click.option("--trace", metavar="FILE.json", help="Write a Chrome trace, for Perfetto.")
-@threads_flag
+@session_flags
 @device_flags
 @json_flag
 def profile(bundle: str, trace: str | None, as_json: bool, **given: Any) -> None:
@@ -107,7 +111,7 @@ def profile(bundle: str, trace: str | None, as_json: bool, **given: Any) -> None
 @request_flags
 @click.option("--seconds", type=float, help="Timed seconds for each contender. Default: 3.")
 @click.option("--warmup", type=int, metavar="N", help="Untimed runs before those. Default: 5.")
-@threads_flag
+@session_flags
 @device_flags
 @json_flag
 def bench(bundle: str, as_json: bool, **given: Any) -> None:

@@ -19,6 +19,7 @@ from trtsub.errors import CompileError
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.op_facts import is_random
 from trtsub.partition.segments import Program, Segment
+from trtsub.precision.calibration import refuse_nan
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.precision.search import fewest_to_raise
 
@@ -38,7 +39,8 @@ class Guard:
         self._expected = [scratch / f"expected{number}" for number in range(len(prepared.samples))]
         reference = on_cpu(prepared.cpu, prepared.graph, optimize=True)
         has_random = any(map(is_random, walk(prepared.graph.nodes)))
-        for feed, file in zip(prepared.samples, self._expected, strict=True):
+        for number, (feed, file) in enumerate(zip(prepared.samples, self._expected, strict=True)):
+            refuse_nan(number, feed)
             outputs = dict(reference(feed))
             if has_random:
                 again = reference(feed)
@@ -66,7 +68,8 @@ class Guard:
                 raise CompileError(
                     f"The tolerance {self._tolerance:g} cannot be met: with no node in a lower "
                     f"precision, the error is still {max(errors(frozenset(layers)))[0]:.2g}. That "
-                    "comes from float32 rounding, or from a converter that is not exact."
+                    "comes from float32 rounding, a converter that is not exact, or a fault of the "
+                    "backend. Compile without it, and `verify` shows the segment."
                 )
             found = errors(lowering.raised)
             worst = sorted(everything, key=lambda number: -found[number][1])[:_RANKING_SAMPLES]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
 from trtsub.backends.protocol import Limits
 from trtsub.compiler.engine_source import lowered_graph
@@ -122,6 +122,12 @@ class Lowering:
 class MixedPrecision(Lowering):
     def observe(self, program: Program) -> None:
         """Only fp16 can overflow. The graph takes each maximum itself, so no tensor is kept."""
+        has_bodies = any(node.bodies for node in self._prepared.graph.nodes)
+        is_unguarded = self.precision == "fp16" and self._options.tolerance is None
+        if has_bodies and is_unguarded and self._prepared.samples:
+            self.warnings["bodies"] = (
+                "The samples do not show what overflows inside If, Loop and Scan. Set a tolerance."
+            )
         engines = [lowered_graph(each) for each in program.segments if each.is_engine]
         wanted = {name for graph in engines for name in _floats(graph)} - self._magnitudes.keys()
         if not (wanted and self._prepared.samples and self.precision == "fp16"):
@@ -153,12 +159,28 @@ class MixedPrecision(Lowering):
     def _lower(
         self, segment: Segment, raised: Collection[str], only: str
     ) -> tuple[Graph, list[str]]:
-        graph, options, dtype = self._base(segment), self._options, _SIXTEEN_BITS[self.precision]
+        graph = self._base(segment)
+        choice = self._choose(graph, self._is_kept(segment, raised), only, set(self._huge_tensors))
+        for op in choice.refused_white_ops:
+            self.warnings[op] = (
+                f"{op} is on the white list, but cannot run in {self.precision} here."
+            )
+        return in_low_precision(graph, choice.low, choice.dtype), choice.roots
+
+    @cached_property
+    def _huge_tensors(self) -> set[str]:
+        """From the whole model, because a mask may be made in one segment and read in another."""
+        return self._choose(self._prepared.graph, lambda node: False, "", set()).huge_tensors
+
+    def _choose(
+        self, graph: Graph, is_kept: Callable[[Node], bool], only: str, huge: set[str]
+    ) -> Choice:
+        options, dtype = self._options, _SIXTEEN_BITS[self.precision]
         lists = MixedPrecisionLists(options.white_ops, options.black_ops, options.rules)
         choice = Choice(
             dtype=dtype,
             lists=lists,
-            is_kept=self._is_kept(segment, raised),
+            is_kept=is_kept,
             is_passed_over=lambda node: (
                 node.name in self.refused
                 or (only not in ("", node.name) and starts_low(node, graph, lists))
@@ -166,13 +188,10 @@ class MixedPrecision(Lowering):
             unsupported_ops=self._limits.fp32_only.get(dtype, ()),
             magnitudes=self._magnitudes,
             weight_magnitudes=self._weight_magnitudes,
+            huge_tensors=huge,
         )
         choice.walk(graph)
-        for op in choice.refused_white_ops:
-            self.warnings[op] = (
-                f"{op} is on the white list, but cannot run in {self.precision} here."
-            )
-        return in_low_precision(graph, choice.low, dtype), choice.roots
+        return choice
 
 
 class Quantization(Lowering):
@@ -221,15 +240,17 @@ class Quantization(Lowering):
 
 
 def lowering_for(prepared: Prepared, options: Options, limits: Limits) -> Lowering:
-    kind: Any = Lowering
     if options.precision in _SIXTEEN_BITS:
-        kind = MixedPrecision
-    elif options.precision in ("int8", "fp8"):
-        has_scales = any(
-            n.op in QUANTIZERS or rounds_activations(n) for n in walk(prepared.graph.nodes)
+        return MixedPrecision(prepared, options, limits)
+    plain = Lowering(prepared, options, limits)
+    if options.precision in ("int8", "fp8"):
+        if not any(n.op in QUANTIZERS or rounds_activations(n) for n in walk(prepared.graph.nodes)):
+            return Quantization(prepared, options, limits)
+        plain.warnings["scales"] = (
+            f"The model is quantized already, and stays as it is: precision={options.precision} "
+            "quantizes no more of it, and its options do not apply."
         )
-        kind = Lowering if has_scales else Quantization
-    return kind(prepared, options, limits)  # type: ignore[no-any-return]
+    return plain
 
 
 def _floats(graph: Graph) -> list[str]:

@@ -13,12 +13,11 @@ from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.partition.partitioner import ORDERS
 from trtsub.precision import MixedPrecisionLists, Observer
-from trtsub.precision.calibration import read_observer, read_scales
+from trtsub.precision.calibration import read_observer, read_scales, scales_destination
 from trtsub.settings import (
     cache_folder,
     library_paths,
     many,
-    path_of,
     positive_number,
     whole_number,
     words,
@@ -169,5 +168,5 @@ _READERS: dict[str, Any] = {
     "weight_only": yes_or_no,
     "observer": read_observer,
     "scales": read_scales,
-    "save_scales": path_of,
+    "save_scales": scales_destination,
 }

@@ -146,7 +146,10 @@ class Planner:
     def _warnings(self) -> list[str]:
         warnings = [*self._driver.warnings.values(), *self._lowering.warnings.values()]
         if (precision := self._options.precision) in self._worker.identity().emulated:
-            warnings.append(f"This machine has no {precision} arithmetic, so it will be no faster.")
+            warnings.append(
+                f"This machine has no {precision} arithmetic, so it will be no faster, and may "
+                "round and overflow less than one that has."
+            )
         return warnings
 
 

@@ -19,7 +19,7 @@ from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
 from trtsub.graph.inference import Inference
 from trtsub.graph.input_ranges import input_ranges, read_ranges
-from trtsub.graph.limits import check_constant
+from trtsub.graph.limits import DECODING_GROWTH, check_constant
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.normalize import index_model
 from trtsub.graph.operators import Operators
@@ -90,12 +90,15 @@ def typed_graph(
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
     graph = replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs))
     # ONNX Runtime and the builders would fold what is too large to fold here.
-    constant = set(graph.initializers)
+    constant, generated = set(graph.initializers), 0
     for node in walk(graph.nodes):
         if constant.issuperset(node.reads):
             constant.update(node.writes)
+            read = sum(graph.tensor(name).nbytes for name in node.reads)
             for name in node.writes:
-                check_constant(name, graph.tensor(name).nbytes)
+                size = graph.tensor(name).nbytes
+                generated += size if size > DECODING_GROWTH * read else 0
+                check_constant(name, max(size, generated))
     return graph, lenient
 
 

@@ -49,6 +49,7 @@ def quantize(
 ) -> list[str]:
     """Returns the names of the quantized layers. `fake` writes float arithmetic, not Q/DQ."""
     shared = {"scales": scales, "skip_quant": skip_quant, "fp32_nodes": fp32_nodes}
+    shared |= {"save_scales": save_scales}
     options = Options.read({"precision": precision, "weight_only": weight_only, **shared})
     scheme = Scheme(
         FP8 if options.precision == "fp8" else "int8",
@@ -83,8 +84,8 @@ def quantize(
         except OpsetError as error:
             raise OptionError(f"Q/DQ needs a newer opset, but {error}.") from error
         _save(result, original, graph, folder, destination)
-    if save_scales is not None:
-        calibration.save_scales(save_scales, thresholds)
+    if options.save_scales:
+        calibration.save_scales(options.save_scales, thresholds)
     return chosen
 
 

@@ -19,6 +19,7 @@ _OPTIONS = (
     "optimization_level",
     "build_timeout",
     "plugin_libraries",
+    "cache_dir",
 )
 _log = logging.getLogger("trtsub")
 

@@ -9,6 +9,8 @@ from trtsub.errors import ModelError
 DEEPEST_NESTING = 24
 MOST_NODES = 1_000_000
 LARGEST_COMPUTED_CONSTANT = 4 << 30
+# What grows by more than decoding a weight could is made from nothing. Those share one limit.
+DECODING_GROWTH = 64
 
 
 def check_structure(model: onnx.ModelProto) -> None:
@@ -38,6 +40,6 @@ def check_structure(model: onnx.ModelProto) -> None:
 def check_constant(name: str, size: int) -> None:
     if size > LARGEST_COMPUTED_CONSTANT:
         raise ModelError(
-            f"The constant '{name}' would take {size / 2**30:,.0f} GiB once it is computed, "
+            f"With '{name}', the computed constants would take {size / 2**30:,.0f} GiB, "
             f"and the limit is {LARGEST_COMPUTED_CONSTANT >> 30} GiB."
         )

@@ -3,8 +3,8 @@
 import copy
 import json
 import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ OBSERVERS: dict[str, type[Observer]] = {
     "moving_average_abs_max": MovingAverageAbsMax,
     "channel_wise_abs_max": ChannelWiseAbsMax,
 }
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _KEY = "thresholds"
 _log = logging.getLogger("trtsub")
 
@@ -57,6 +58,8 @@ def read_observer(option: str, value: Any, bits: int = 8) -> Observer:
             "channel_wise_abs_max is for weights, which always get it. "
             "An activation has one scale, so choose another observer."
         )
+    if value.frozen or value.bit_length != bits:
+        raise OptionError(f"To calibrate, the observer must not be frozen, and have {bits} bits.")
     return value  # type: ignore[no-any-return]
 
 
@@ -80,14 +83,14 @@ def shown(samples: Samples) -> Iterator[dict[str, Any]]:
     """Each sample, with the progress logged."""
     for number, feed in enumerate(samples):
         _log.info("Calibrating: sample %d of %d", number + 1, len(samples))
-        for name, values in feed.items():
-            if (
-                isinstance(values, np.ndarray)
-                and values.dtype.kind == "f"
-                and np.isnan(values).any()
-            ):
-                raise OptionError(f"Sample {number} holds NaN in '{name}'.")
+        refuse_nan(number, feed)
         yield feed
+
+
+def refuse_nan(number: int, sample: Mapping[str, Any]) -> None:
+    for name, values in sample.items():
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f" and np.isnan(values).any():
+            raise OptionError(f"Sample {number} holds NaN in '{name}'.")
 
 
 def read_scales(option: str, value: Any) -> dict[str, float]:
@@ -101,15 +104,22 @@ def read_scales(option: str, value: Any) -> dict[str, float]:
     except (KeyError, TypeError, AttributeError) as error:
         raise OptionError(f"The scales '{path}' lack the object \"{_KEY}\".") from error
     for name, threshold in thresholds:
-        if type(threshold) not in (int, float) or not 0 <= threshold < math.inf:
+        if type(threshold) not in (int, float) or not 0 <= threshold <= _LARGEST_FLOAT32:
             raise OptionError(
-                f"The scales '{path}' give '{name}' {threshold!r}, not a number from 0 up."
+                f"The scales '{path}' give '{name}' {threshold!r}, not a number from 0 to 3e38."
             )
     return dict(thresholds)
 
 
-def save_scales(path: Any, thresholds: Mapping[str, float]) -> None:
+def scales_destination(option: str, value: Any) -> Path:
+    path = path_of(option, value)
+    if path.exists() and path.suffix.lower() != ".json":
+        raise OptionError(f"{option} would overwrite '{path}', which is no .json file.")
+    return path
+
+
+def save_scales(path: Path, thresholds: Mapping[str, float]) -> None:
     try:
-        path_of("save_scales", path).write_text(json.dumps({_KEY: thresholds}, indent=1) + "\n")
+        path.write_text(json.dumps({_KEY: thresholds}, indent=1) + "\n")
     except OSError as error:
         raise OptionError(f"Cannot write the scales '{path}': {error.strerror}.") from error

@@ -32,6 +32,8 @@ class Choice:
     magnitudes: Mapping[str, float]
     # By weight: its largest finite magnitude. Shared between walks, because it takes a full read.
     weight_magnitudes: dict[str, float]
+    # The tensors that carry a constant which overflows, such as an additive mask.
+    huge_tensors: set[str]
 
     low: set[str] = field(default_factory=set)
     # Those that start low. Each other one is low because one of these is.
@@ -39,7 +41,6 @@ class Choice:
     refused_white_ops: set[str] = field(default_factory=set)
     _low_tensors: set[str] = field(default_factory=set)
     _black_tensors: set[str] = field(default_factory=set)
-    _huge_tensors: set[str] = field(default_factory=set)
 
     def walk(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -53,8 +54,8 @@ class Choice:
         reads = [node.inputs[n] for n in data_positions(node, graph, self.dtype)]
         is_square = op == "Mul" and len(node.reads) == 1 and op not in lists.white
         is_huge = any(self._is_huge(name, graph) for name in reads) and not _is_mask(node, graph)
-        if is_huge and op in MOVEMENT | ARITHMETIC:
-            self._huge_tensors.update(node.writes)
+        if (is_huge and op in MOVEMENT | ARITHMETIC) or self._makes_huge(node, graph):
+            self.huge_tensors.update(node.writes)
         overflows = any(
             self.magnitudes.get(name, 0) * _HEADROOM > _LARGEST[self.dtype]
             for name in (*reads, *node.writes)
@@ -67,6 +68,7 @@ class Choice:
             or is_square
             or is_huge
             or overflows
+            or any(map(self._vanishes, reads))
             or follows_black
             or self.is_kept(node)
         ):
@@ -77,26 +79,29 @@ class Choice:
             if op in lists.white:
                 self.refused_white_ops.add(op)
         elif is_root or (op in lists.gray and not self._low_tensors.isdisjoint(reads)):
-            if any(self._vanishes(name, graph) for name in reads):
-                return
             self.low.add(node.name)
             self._low_tensors.update(node.writes)
             self.roots += [node.name] if is_root else []
 
+    def _makes_huge(self, node: Node, graph: Graph) -> bool:
+        if node.op == "ConstantOfShape":
+            fill = np.abs(np.asarray(node.attrs.get("value", 0), np.float64))
+            return bool(_LARGEST[self.dtype] < fill.max() < np.inf)
+        is_float = graph.tensor(node.input(0)).dtype in ("float32", "float64")
+        return node.op in ("Cast", "CastLike") and is_float and self._is_huge(node.inputs[0], graph)
+
     def _is_huge(self, name: str, graph: Graph) -> bool:
         if not graph.is_constant(name):
-            return name in self._huge_tensors
+            return name in self.huge_tensors
         if name not in self.weight_magnitudes:
             values = np.abs(np.asarray(graph.constant(name)))
             self.weight_magnitudes[name] = float(values.max(initial=0, where=np.isfinite(values)))
         return self.weight_magnitudes[name] > _LARGEST[self.dtype]
 
-    def _vanishes(self, name: str, graph: Graph) -> bool:
+    def _vanishes(self, name: str) -> bool:
         """Whether it is a constant, such as an epsilon, that would become all zeros."""
         largest = self.weight_magnitudes.get(name, 0)
-        return (
-            0 < largest < 1 and graph.tensor(name).size == 1 and not np.array(largest, self.dtype)
-        )
+        return 0 < largest < 1 and not np.array(largest, self.dtype)
 
 
 def starts_low(node: Node, graph: Graph, lists: MixedPrecisionLists) -> bool:

@@ -114,7 +114,9 @@ class MovingAverageAbsMax(Observer):
 
     def __init__(self, bit_length: int = 8, moving_rate: float = 0.9) -> None:
         super().__init__(bit_length)
-        self.moving_rate = moving_rate and positive_number("moving_rate", moving_rate, most=1)
+        self.moving_rate = (
+            0 if moving_rate == 0 else positive_number("moving_rate", moving_rate, most=1)
+        )
         self._state = self._accum = 0.0
 
     def _update(self, magnitudes: Array) -> None:

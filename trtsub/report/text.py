@@ -108,11 +108,12 @@ def _accuracy(report: Json) -> Iterator[str]:
     if found := report["accuracy"]:
         by = {"simulation": "a simulation on the CPU, and no engine"}.get(found["checked_by"])
         yield (
-            f"Error {found['error']:.2g} on {plural(found['samples'], 'sample')}, for a tolerance "
-            f"of {found['tolerance']:g}. Checked by {by or 'the ' + found['checked_by']}."
+            f"Error {found['error']:.2g} beyond atol on {plural(found['samples'], 'sample')}, for "
+            f"a tolerance of {found['tolerance']:g}. "
+            f"Checked by {by or 'the ' + found['checked_by']}."
         )
         if found["raised"]:
-            yield "Raised to fp32, each with the gray nodes after it"
+            yield "Raised to fp32, each with what follows it up to the next layer"
         yield from (f"  {name}" for name in found["raised"])
 
 

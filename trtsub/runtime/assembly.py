@@ -44,7 +44,7 @@ class Assembly:
         return Program(entry, steps, self.slots)
 
     def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
-        cpu = CpuStep(segment, self.slots, partial(self._open, segment))
+        cpu = CpuStep(segment, self.slots, partial(_open, self.bundle, self._cpu, segment))
         if segment.control_flow:
             self.standby.append(cpu)
             bodies = {key: self._program(body) for key, body in segment.bodies.items()}
@@ -63,14 +63,17 @@ class Assembly:
         self.engine_steps.append(EngineStep(segment, self.slots, wiring, cpu, self._fallbacks))
         return self.engine_steps[-1]
 
-    def _open(self, segment: SegmentEntry) -> Any:
-        model = self.bundle.read(str(segment.original or segment.source))
-        try:
-            return self._cpu.open(model, self.bundle.weights)
-        except Exception as error:
-            raise BundleError(
-                f"ONNX Runtime cannot open {segment.name} of '{self.bundle.path}': "
-                f"{complaint(error)} If the model has custom ops, name their op_libraries."
-            ) from error
-        finally:
-            self.bundle.release_pages()
+
+def _open(bundle: Bundle, cpu: Cpu, segment: SegmentEntry) -> Any:
+    """It is no method, so that no cycle keeps the engines alive after `close`."""
+    bundle.check_unchanged()
+    model = bundle.read(str(segment.original or segment.source))
+    try:
+        return cpu.open(model, bundle.weights)
+    except Exception as error:
+        raise BundleError(
+            f"ONNX Runtime cannot open {segment.name} of '{bundle.path}': "
+            f"{complaint(error)} If the model has custom ops, name their op_libraries."
+        ) from error
+    finally:
+        bundle.release_pages()

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import copy
 import os
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from trtsub.backends import BACKENDS
@@ -21,6 +23,7 @@ from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.executor import Executor, NoEngines, Observer, Pool, Served
 from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
+from trtsub.runtime.forks import never_free_in_a_child
 
 
 class Session:
@@ -47,7 +50,10 @@ class Session:
         runtime = open_runtime() if steps else None
         self._runtime = runtime
         self._pool = Pool(lambda: Executor(runtime.lane() if runtime else NoEngines()), concurrency)
+        self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
+        self._closing = threading.Lock()
         self._pid = os.getpid()
+        never_free_in_a_child(self, self._assembly, self._pool)
         self._release = weakref.finalize(self, _release, self._pool, runtime, self._pid)
         # At exit, a daemon thread may be inside a request that will never return.
         self._release.atexit = False
@@ -82,10 +88,15 @@ class Session:
         *,
         device_outputs: bool = False,
     ) -> list[Any]:
-        """`run`, on one of the event loop's threads."""
-        return await asyncio.to_thread(
-            self._request, output_names, input_feed, None, device_outputs
-        )
+        """`run`, on one of the session's own threads, so that `close` knows of those that wait."""
+        self._check_process()
+        try:
+            answer = self._async_threads.submit(
+                self._request, output_names, input_feed, None, device_outputs
+            )
+        except RuntimeError:
+            raise RequestError("The session is closed.") from None
+        return await asyncio.wrap_future(answer)
 
     def warmup(self, feed: Mapping[str, Any] | None = None, *, fallbacks: bool = False) -> None:
         """Makes every context, and runs `feed`, or a made-up request, in each. None is counted."""
@@ -142,8 +153,10 @@ class Session:
     def close(self) -> None:
         """Waits for the requests in flight, then frees everything."""
         if os.getpid() == self._pid:
-            self._release()
-            self._assembly = None
+            with self._closing:
+                self._async_threads.shutdown()
+                self._release()
+                self._assembly = None
 
     def __enter__(self) -> Self:
         return self
@@ -175,12 +188,15 @@ class Session:
         return outputs if positions is None else [outputs[position] for position in positions]
 
     def _take(self) -> Executor:
+        self._check_process()
+        return self._pool.take()
+
+    def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise RequestError(
                 "This session was loaded before the process forked, and neither CUDA nor thread "
                 "pools survive that. Start workers with 'spawn', or load the bundle after the fork."
             )
-        return self._pool.take()
 
     def _answer(self, feed: Mapping[str, Any], executor: Executor, on_device: bool) -> list[Any]:
         try:
@@ -229,6 +245,7 @@ class Session:
     def _find(self, output_names: Sequence[str]) -> list[int]:
         if isinstance(output_names, str):
             raise RequestError(f"output_names is a list or None. Write ['{output_names}'].")
+        output_names = list(output_names)
         for name in output_names:
             if name not in self._positions:
                 raise RequestError(

@@ -140,6 +140,8 @@ class EngineStep:
             by_name = dict(zip(self._wiring.inputs, shapes, strict=True))
             for group in self._equal:
                 if len({by_name[name][axis] for name, axis in group}) > 1:
+                    for name, _ in group:
+                        self._fallbacks.record_miss(self.segment.name, name, "shape", by_name[name])
                     tied = listing(name for name, _ in group)
                     detail = f"{tied} differ in a dimension that the model names alike"
                     return self._allowed(causes.OUT_OF_RANGE, detail)
