@@ -33,17 +33,17 @@ def scaling(bundle):
 
 
 def memory_under_load(bundle):
-    """Resident memory after 10,000 requests from 16 threads, over that after 1,000."""
+    """Resident memory, with 16 threads and one request in ten out of range."""
     model = MODELS["ocr-cls"]
     line = real.text_lines(192)[0]
     feeds = [{"x": line[..., : 96 if n % 10 == 9 else 192].repeat(1 + n % 2, 0)} for n in range(10)]
     trtsub.compile(model.path(), bundle, backend="openvino", shapes=model.shapes)
     with trtsub.load(bundle, fallback="silent") as session:
         sizes = []
-        for repeats in 100, 900:
+        for repeats in 100, 900, 1000, 1000:
             ask(session, feeds * repeats, 16)
             sizes.append(psutil.Process().memory_info().rss)
-    return f"{sizes[1] / sizes[0]:.3f}"
+    return ", ".join(f"{size / 1e6:.0f}" for size in sizes)
 
 
 def warm_compile(folder):
@@ -56,7 +56,11 @@ def warm_compile(folder):
 
 def measures(folder):
     yield "Throughput of two threads over one", ">= 1.6", scaling(folder / "bundle")
-    yield "Memory after 10,000 requests over 1,000", "flat", memory_under_load(folder / "bundle")
+    yield (
+        "MB after 1, 10, 20 and 30 thousand requests",
+        "flat",
+        memory_under_load(folder / "bundle"),
+    )
     yield "Warm compile of Piper over cold", "<= 0.25", warm_compile(folder)
     (folder / "kills").mkdir()
     yield "Wrong loads after 50 kills", "0", wrong_after_kills(folder / "kills", 50)
