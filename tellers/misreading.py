@@ -24,6 +24,8 @@ class MisreadingTeller(Teller):
         used = _features_in_use(node)
         if node.op == "Loop" and _may_stack_nothing(node, graph):
             used.add("scan_outputs")
+        if node.op == "QuantizeLinear" and _scales_an_inner_axis(node, graph):
+            used.add("inner_axis")
         if feature := next((each for each in features if each in used), None):
             return Verdict.refuse(
                 f"{self.backend} gives wrong results for {node.op} with '{feature}' set"
@@ -53,3 +55,12 @@ def _may_stack_nothing(loop: Node, graph: Graph) -> bool:
     stacks = len(loop.outputs) > len(loop.inputs[2:])
     trips_and_condition = (graph.tensor(name).value for name in loop.inputs[:2] if name)
     return stacks and not all(each is not None and (each > 0).all() for each in trips_and_condition)
+
+
+def _scales_an_inner_axis(quantizer: Node, graph: Graph) -> bool:
+    """Whether its scale varies along an axis after the batch and the channels."""
+    data, scale = (graph.tensor(name) for name in quantizer.inputs[:2])
+    if scale.shape in ((), (1,)) or quantizer.attrs.get("block_size"):
+        return False
+    axis = quantizer.attrs.get("axis", 1)
+    return bool((axis % data.rank if data.rank else axis) not in (0, 1))

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import trtsub
-from tests.support import cpu_reasons, model, normal, reference
+from tests.support import assert_same, cpu_reasons, model, normal, reference
 
 # Each makes `y` of `a` and `b`, all of 16 channels of 8 by 8.
 BLOCKS = (
@@ -76,3 +76,31 @@ def test_each_block_after_a_layer_with_no_bias(bundle, block):
 def test_random_networks(bundle, seed):
     generator = random.Random(seed)
     assert_computes_its_graph(generator.choices(BLOCKS, k=5), generator.choice, bundle)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        """q = QuantizeLinear(x, step, zero)
+        r = QLinearConv(q, step, zero, square, steps, zeros, step, zero)
+        y = DequantizeLinear(r, step, zero)""",
+        *(
+            f"""t = Abs(x)  q = QuantizeLinear<axis = {axis}>(t, steps, zeros)
+            y = DequantizeLinear<axis = {axis}>(q, steps, zeros)"""
+            for axis in (0, 1, 2, 3, -2)
+        ),
+    ],
+)
+def test_scales_stay_on_their_axis_when_all_axes_are_as_long(bundle, body):
+    proto = model(
+        f"(float[4,4,4,4] x) => (float[4,4,4,4] y) {{ {body} }}",
+        square=np.int8(normal(4, 4, 1, 1) * 3),
+        step=np.float32(0.125),
+        zero=np.int8(-11),
+        steps=np.float32([0.013, 0.029, 0.061, 0.127]),
+        zeros=np.zeros(4, np.int8),
+    )
+    feed = {"x": normal(4, 4, 4, 4)}
+    assert not cpu_reasons(trtsub.compile(proto, bundle, backend="openvino", offload="all"))
+    with trtsub.load(bundle, fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

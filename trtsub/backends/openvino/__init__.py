@@ -15,6 +15,9 @@ _MISREAD = {
     # After no turn, they hold an earlier request's values.
     "Loop": ("scan_outputs",),
     "LSTM": ("P",),
+    # It puts the weight's scales on the input channels.
+    "QLinearConv": (),
+    "QuantizeLinear": ("inner_axis",),
     "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
     "RotaryEmbedding": (),
     "SpaceToDepth": ("mode",),
