@@ -29,6 +29,13 @@ def compiled(proto, bundle, **options):
     return trtsub.compile(proto, bundle, **{"backend": "OpenVINO", "offload": "all"} | options)
 
 
+def assert_answers(proto, bundle, *feeds, fallback="error"):
+    with trtsub.load(bundle, fallback=fallback) as session:
+        for feed in feeds:
+            assert_same(session.run(None, feed), reference(proto, feed))
+        return session.stats()
+
+
 def test_engines_run_beside_an_op_that_it_lacks_and_fp32_means_fp32(bundle):
     report = compiled(HYBRID, bundle, shapes=SHAPES)
     assert layout(report) == ["engine: m", "cpu: d", "engine: y"]
@@ -106,9 +113,7 @@ def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, antialias):
     report = compiled(proto, bundle)
     wrong = {"y": "openvino gives wrong results for Resize with 'antialias' set"}
     assert cpu_reasons(report) == (wrong if antialias else {})
-    with trtsub.load(bundle, fallback="error") as session:
-        feed = random_feed(proto)
-        assert_same(session.run(None, feed), reference(proto, feed))
+    assert_answers(proto, bundle, random_feed(proto))
 
 
 def test_inputs_that_it_cannot_share_outlive_the_run(bundle):
@@ -118,15 +123,7 @@ def test_inputs_that_it_cannot_share_outlive_the_run(bundle):
     )
     assert not cpu_reasons(compiled(proto, bundle))
     feed = {name: array.T for name, array in random_feed(proto).items()}
-    with trtsub.load(bundle, fallback="error") as session:
-        assert_same(session.run(None, feed), reference(proto, feed))
-
-
-def assert_answers(proto, bundle, *feeds, fallback="error"):
-    with trtsub.load(bundle, fallback=fallback) as session:
-        for feed in feeds:
-            assert_same(session.run(None, feed), reference(proto, feed))
-        return session.stats()
+    assert_answers(proto, bundle, feed)
 
 
 def test_an_engine_takes_the_int64_of_a_cpu_segment(bundle):

@@ -72,6 +72,18 @@ def test_each_block_after_a_layer_with_no_bias(bundle, block):
     assert_computes_its_graph([block], min, bundle)
 
 
+def test_an_int8_layer_with_no_bias_feeds_a_pool_and_another_node(bundle):
+    proto = model(
+        "(float[1,16,8,8] x) => (float[1,16,8,8] y) { c = Conv(x, w)  p = GlobalAveragePool(c)  g = Tanh(p)  y = Mul(c, g) }",
+        w=normal(16, 16, 1, 1),
+    )
+    feed = {"x": normal(1, 16, 8, 8) + 0.3}
+    report = trtsub.compile(proto, bundle, backend="openvino", precision="int8", samples=[feed])
+    assert report.to_dict()["work_by_precision"] == {"int8": 1}
+    result = trtsub.verify(bundle, [feed], tolerance=0.05)
+    assert (result.ok, result.ran) == (True, "plan")
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_networks(bundle, seed):
     generator = random.Random(seed)

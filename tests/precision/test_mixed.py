@@ -5,6 +5,7 @@ import pytest
 import trtsub
 from tests.support import (
     assert_same,
+    cpu_reasons,
     engine_count,
     model,
     normal,
@@ -211,6 +212,7 @@ def test_a_huge_mask_is_known_however_it_is_made(making, cpu_nodes, bundle):
     report = trtsub.compile(
         proto, bundle, precision="fp16", shapes=shapes, cpu_nodes=cpu_nodes, offload="all"
     )
+    assert list(cpu_reasons(report)) == cpu_nodes
     assert report.to_dict()["work_by_precision"] == {"fp16": 1}
     assert trtsub.verify(bundle, [feed]).ok
 
@@ -219,6 +221,6 @@ def test_a_weight_that_would_vanish_stays_in_fp32(bundle):
     proto = model(
         "(float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", w=W * np.float32(1e-10)
     )
-    assert trtsub.compile(proto, bundle, precision="fp16").to_dict()["work_by_precision"] == {
-        "fp32": 1
-    }
+    report = trtsub.compile(proto, bundle, precision="fp16")
+    assert not cpu_reasons(report)
+    assert report.to_dict()["work_by_precision"] == {"fp32": 1}

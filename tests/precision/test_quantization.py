@@ -213,9 +213,10 @@ def test_calibration_that_would_go_wrong_unseen(options, cause, bundle):
 
 def test_a_quantized_model_is_left_as_it_is_with_a_warning(bundle, tmp_path):
     trtsub.quantize(_LAYER, tmp_path / "weights.onnx", weight_only=True)
-    report = trtsub.compile(tmp_path / "weights.onnx", bundle, precision="int8").to_dict()
-    assert report["work_by_precision"] == {"fp32 with int8 weights": 1}
-    assert "quantized already" in report["warnings"][0]
+    report = trtsub.compile(tmp_path / "weights.onnx", bundle, precision="int8")
+    assert not cpu_reasons(report)
+    assert report.to_dict()["work_by_precision"] == {"fp32 with int8 weights": 1}
+    assert "quantized already" in report.to_dict()["warnings"][0]
 
 
 def test_the_scales_do_not_overwrite_a_model(tmp_path):

@@ -105,7 +105,8 @@ if not os.fork():
     signal.alarm(30)
     session = trtsub.load(sys.argv[1], fallback="error")
     gc.collect()
-    os._exit(int(session.run(None, feed)[0][0, 0] != -2))
+    is_right = session.run(None, feed)[0][0, 0] == -2
+    os._exit(0 if is_right and session.stats()["engine_0"]["engine_runs"] == 1 else 1)
 sys.exit(bool(os.wait()[1]))"""
     assert subprocess.run([sys.executable, "-c", script, bundle]).returncode == 0
 
