@@ -31,7 +31,7 @@ class Limits:
     signed_only: bool
     # For float16 and bfloat16, the ops that cannot run in that type.
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
-    # For an op, the attributes and inputs that it accepts and gets wrong. Empty means any use.
+    # For an op, the attributes, inputs and cases that it gets wrong. Empty means any use.
     misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     # Whether it holds int64 in 32 bits, divides integers as floats, and saturates 8-bit sums.
     narrow_integers: bool = False

@@ -48,9 +48,16 @@ def quantize(
     fp32_nodes: Iterable[str] = (),
 ) -> list[str]:
     """Returns the names of the quantized layers. `fake` writes float arithmetic, not Q/DQ."""
-    shared = {"scales": scales, "skip_quant": skip_quant, "fp32_nodes": fp32_nodes}
-    shared |= {"save_scales": save_scales}
-    options = Options.read({"precision": precision, "weight_only": weight_only, **shared})
+    options = Options.read(
+        {
+            "precision": precision,
+            "weight_only": weight_only,
+            "scales": scales,
+            "skip_quant": skip_quant,
+            "fp32_nodes": fp32_nodes,
+            "save_scales": save_scales,
+        }
+    )
     scheme = Scheme(
         FP8 if options.precision == "fp8" else "int8",
         whole_number("bits", bits, least=2, most=8),

@@ -49,10 +49,8 @@ class OpenVinoRuntime(HostLane):
             raise EngineError(f"OpenVINO failed to create a request: {tidy(error)}") from error
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
-        request, inputs = (
-            self.load(plan).create_infer_request(),
-            list(map(_shareable, feed.values())),
-        )
+        request = self.load(plan).create_infer_request()
+        inputs = list(map(_shareable, feed.values()))
         return lambda: request.infer(inputs, share_inputs=True)
 
 
