@@ -116,3 +116,21 @@ def test_scales_stay_on_their_axis_when_all_axes_are_as_long(bundle, body):
     assert not cpu_reasons(trtsub.compile(proto, bundle, backend="openvino", offload="all"))
     with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+@pytest.mark.parametrize("activations", [np.uint8, np.int8])
+@pytest.mark.parametrize(("op", "shape"), [("MatMul", (16, 64)), ("Conv", (1, 64, 4, 4))])
+def test_the_models_own_8_bit_weights_do_not_saturate(op, shape, activations, bundle):
+    weights = np.int8(np.sign(normal(64, 64)) * 127).reshape(64, 64, *[1] * (len(shape) - 2))
+    proto = model(
+        f"""(float{list(shape)} x) => (float{list(shape)} y) {{
+            q = QuantizeLinear(x, one, zero)  d = DequantizeLinear(q, one, zero)
+            e = DequantizeLinear(w, one)  y = {op}(d, e) }}""",
+        one=np.float32(1),
+        zero=activations(0),
+        w=weights,
+    )
+    feed = {"x": normal(*shape) * 200}
+    assert not cpu_reasons(trtsub.compile(proto, bundle, backend="openvino"))
+    with trtsub.load(bundle, fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

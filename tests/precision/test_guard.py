@@ -4,8 +4,12 @@ import pytest
 import trtsub
 from tests.support import model, normal
 
-# The third layer takes a small difference of large values, which a low precision loses.
-ROUGH = np.eye(16, dtype=np.float32) - np.roll(np.eye(16, dtype=np.float32), 1, axis=1)
+# The third layer takes a small difference of large values, which a low precision loses. Rounding
+# its weights is enough for that, which is all that a CPU without bf16 does.
+ROUGH = sum(
+    share * np.roll(np.eye(16, dtype=np.float32), n, axis=1)
+    for n, share in enumerate((1.003, -0.7, -0.303))
+)
 PROTO = model(
     """(float[8,16] x) => (float[8,16] y) {
         a = MatMul(x, w)  b = MatMul(a, w)  s = Sin(b)  high = Add(s, offset)  c = MatMul(high, rough)  y = MatMul(c, w) }""",

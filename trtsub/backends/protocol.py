@@ -71,6 +71,8 @@ class Identity:
     runs_here: bool
     # The precisions that this target takes, but computes in fp32.
     emulated: tuple[str, ...] = ()
+    # A layer with wider int8 weights would saturate there, so it runs in float.
+    weight_bits: int = 8
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtsub.backends.openvino.int8 import fence_layers
+from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, weight_bits
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome, is_short_of_memory
 from trtsub.errors import OptionError
@@ -22,6 +22,7 @@ class OpenVinoBuilder:
                 raise OptionError(f"{option} is TensorRT's setting, which OpenVINO does not have.")
         self._openvino = load_openvino()
         self._core = self._openvino.Core()
+        self._weight_bits = weight_bits(self._core, self._openvino)
 
     def identity(self) -> Identity:
         cpu = self._core.get_property("CPU", "FULL_DEVICE_NAME").strip()
@@ -29,7 +30,9 @@ class OpenVinoBuilder:
         target = f"{cpu}{' with bf16' * ('BF16' in features)}"
         version = self._openvino.__version__.split("-")[0]
         emulated = tuple(each for each in ("fp16", "bf16") if each.upper() not in features)
-        return Identity("openvino", version, (target,), _GENERATION, True, emulated)
+        return Identity(
+            "openvino", version, (target,), _GENERATION, True, emulated, self._weight_bits
+        )
 
     def supports(self, op: str) -> bool:
         """It has no list to ask, so the front end is tried on the node."""
@@ -50,12 +53,11 @@ class OpenVinoBuilder:
         finally:
             Path(file.name).unlink()
         if job.plan is not None:
-            config = dict(AS_WRITTEN)
+            config = AS_WRITTEN
             self._untie_square_weights(model)
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
-                # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
-                config["SNIPPETS_MODE"] = "DISABLE"
-                fence_layers(model, self._openvino.opset13)
+                config = FOR_INT8
+                fence_layers(model, self._openvino.opset13, self._weight_bits < 8)
             try:
                 plan = self._core.compile_model(model, "CPU", config).export_model()
             except RuntimeError as error:

@@ -1,32 +1,74 @@
-"""Keeps OpenVINO from the rewrites of quantized graphs that change their results.
+"""Keeps OpenVINO from the ways in which it gets quantized graphs wrong.
 
 OpenVINO 2026.5 moves scales down a graph and quantizations up it, and gets many cases wrong: past a
 Concat or a pool, with a negative scale, or with one for each row. It moves nothing past a Maximum.
 So Maximums that change nothing fence in each layer, together with what it fuses with.
+
+An x86 CPU without VNNI adds pairs of 8-bit products in 16 bits, which saturates unless the weights
+fit 7 bits. A fence before a layer with wider weights makes it run in float32.
 """
 
 import math
 from typing import Any
 
+import numpy as np
+
+from trtsub.backends.openvino.library import AS_WRITTEN
+
+# OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
+FOR_INT8 = AS_WRITTEN | {"SNIPPETS_MODE": "DISABLE"}
 _CONVOLUTIONS = "Convolution", "ConvolutionBackpropData", "GroupConvolution"
 # The bias, the shortcut and the activation. A fence between these would cost a third of the speed.
 _FUSED = "Add", "Add", "Relu"
+_PREPARES_A_WEIGHT = "Convert", "Multiply", "Reshape", "Subtract", "Transpose"
+# Twice this, times 255, still fits 16 bits.
+_LARGEST_SAFE_WEIGHT = 64
 
 
-def fence_layers(model: Any, ops: Any) -> None:
+def weight_bits(core: Any, openvino: Any) -> int:
+    """The widest weights whose sums are exact on this CPU. No property tells, so it is tried."""
+    ops, size = openvino.opset13, 64
+    x = ops.parameter([1, size], np.float32)
+    ends = np.float32(0), np.float32(255)
+    weights = ops.convert(ops.constant(np.full((size, size), 127, np.int8)), np.float32)
+    layer = ops.matmul(
+        ops.fake_quantize(x, *ends, *ends, 256), ops.multiply(weights, np.float32(2)), False, False
+    )
+    compiled = core.compile_model(openvino.Model([layer], [x]), "CPU", FOR_INT8)
+    sums = compiled(np.full((1, size), 255, np.float32))[0]
+    return 8 if np.allclose(sums, 255 * 127 * 2 * size) else 7
+
+
+def fence_layers(model: Any, ops: Any, saturates: bool) -> None:
+    def fence(source: Any) -> Any:
+        return ops.maximum(source, ops.constant(-math.inf, source.get_element_type())).output(0)
+
     nodes = _varying(model)
-    layers = (op for op in nodes if op.get_type_name() in (*_CONVOLUTIONS, "MatMul"))
+    layers = [op for op in nodes if op.get_type_name() in (*_CONVOLUTIONS, "MatMul")]
     results = {_last_fused(op).output(0) for op in layers}
     quantized = {op.input_value(0) for op in nodes if op.get_type_name() == "FakeQuantize"}
     for source in results | quantized:
         readers = source.get_target_inputs()
         is_fused = source in results and source in quantized and len(readers) == 1
         if source.get_element_type().is_real() and not is_fused:
-            fence = ops.maximum(source, ops.constant(-math.inf, source.get_element_type()))
+            fenced = fence(source)
             for reader in readers:
                 # The graph's outputs keep their names.
                 if reader.get_node().get_type_name() != "Result":
-                    reader.replace_source_output(fence.output(0))
+                    reader.replace_source_output(fenced)
+    for layer in layers:
+        if saturates and layer.get_element_type().is_real() and _has_wide_weights(layer):
+            layer.input(0).replace_source_output(fence(layer.input_value(0)))
+
+
+def _has_wide_weights(layer: Any) -> bool:
+    source = layer.input_value(1).get_node()
+    while source.get_type_name() in _PREPARES_A_WEIGHT:
+        source = source.input_value(0).get_node()
+    if source.get_type_name() != "Constant":
+        return True
+    is_bytes = source.get_element_type().bitwidth == 8
+    return bool(is_bytes and np.abs(source.data.astype(np.int16)).max() > _LARGEST_SAFE_WEIGHT)
 
 
 def _varying(model: Any) -> list[Any]:
