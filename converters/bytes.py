@@ -12,7 +12,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import VIEW, Rewrite
+from trtsub.converters.surgery import Rewrite
 from trtsub.graph.index import Graph, Node
 
 OFFSET = 128
@@ -21,7 +21,7 @@ OFFSET = 128
 def as_float(graph: Rewrite, tensor: Any) -> Any:
     if tensor.dtype != np.uint8 or isinstance(tensor, gs.Constant):
         return graph.cast(tensor, np.float32)
-    return _view(tensor, "float32", graph.cast(tensor, np.float32))
+    return graph.view(tensor, "float32", graph.cast(tensor, np.float32))
 
 
 def as_int8(graph: Rewrite, tensor: Any) -> Any:
@@ -29,14 +29,14 @@ def as_int8(graph: Rewrite, tensor: Any) -> Any:
         return tensor
     if isinstance(tensor, gs.Constant):
         return (tensor.values ^ np.uint8(OFFSET)).view(np.int8)
-    return _view(tensor, "int8", _lowered(graph, as_float(graph, tensor)))
+    return graph.view(tensor, "int8", _lowered(graph, as_float(graph, tensor)))
 
 
 def from_float(graph: Rewrite, output: Any, values: Any) -> Any:
     """What replaces `output`, given its values as whole float32 numbers."""
     if output.dtype == np.uint8:
-        values = _view(output, "float32", graph.op("Identity", values))
-        _view(output, "int8", _lowered(graph, values))
+        values = graph.view(output, "float32", graph.op("Identity", values))
+        graph.view(output, "int8", _lowered(graph, values))
     return graph.cast(values, output.dtype)
 
 
@@ -44,18 +44,13 @@ def from_int8(graph: Rewrite, output: Any, values: Any) -> Any:
     if output.dtype != np.uint8:
         return values
     raised = graph.op(
-        "Add", graph.cast(_view(output, "int8", values), np.float32), np.float32(OFFSET)
+        "Add", graph.cast(graph.view(output, "int8", values), np.float32), np.float32(OFFSET)
     )
-    return graph.cast(_view(output, "float32", raised), np.uint8)
+    return graph.cast(graph.view(output, "float32", raised), np.uint8)
 
 
 def _lowered(graph: Rewrite, values: Any) -> Any:
     return graph.cast(graph.op("Sub", values, np.float32(OFFSET)), np.int8)
-
-
-def _view(of: Any, dtype: str, tensor: Any) -> Any:
-    tensor.name, tensor.dtype = f"{of.name}{VIEW}{dtype}", np.dtype(dtype)
-    return tensor
 
 
 class Uint8Cast(Converter):
@@ -64,7 +59,7 @@ class Uint8Cast(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         names = *node.reads, *node.writes
         touches = any(graph.tensor(name).dtype == "uint8" for name in names)
-        return () if touches and not any(VIEW in name for name in names) else None
+        return () if touches and not any(map(graph.names.viewed, names)) else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
         x, y = node.inputs[0], node.outputs[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import VIEW, Decline
+from trtsub.converters.surgery import Decline
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
 from trtsub.graph.inference import Inference
@@ -63,14 +63,17 @@ class Driver:
         fragment, opset = converter._rewrite(node, claimed, graph)
 
         def is_result(name: str) -> bool:
-            return name in node.writes or name.partition(VIEW)[0] in node.writes
+            return (graph.names.viewed(name) or name) in node.writes
+
+        def keeps_name(name: str) -> bool:
+            return name in node.writes or graph.names.viewed(name) is not None
 
         # The node's own outputs keep what was known of them.
         found: dict[str, Any] = {}
         scratch = replace(graph, tensors=ChainMap(found, graph.tensors))
-        prefix = f"{node.name}/{type(converter).__name__}/"
+        owner = graph.names.fresh(f"{node.name}/{type(converter).__name__}")
         opsets = {**graph.opsets, "": opset}
-        nodes = adopt(scratch, fragment, opsets, prefix, lambda n: n in node.writes or VIEW in n)
+        nodes = adopt(scratch, fragment, opsets, owner, keeps_name)
         inference = Inference(self._operators, scratch.tensors)
         inference.run(nodes)
         _check(node, nodes, inference, graph)
@@ -100,7 +103,7 @@ def _without_idle_cast(node: Node, graph: Graph) -> Node:
     dtypes = {graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
     if node.op != "Cast" or len(dtypes) > 1:
         return node
-    return Node.make("Identity", node.inputs, node.outputs[0], node.opset)
+    return graph.new_node("Identity", node.inputs, node.outputs[0], node.opset)
 
 
 def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:

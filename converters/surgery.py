@@ -16,10 +16,6 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.tensors import onnx_dtype
 
-# A tensor with this in its name is another form of the tensor named before it. Its writer and
-# its readers each may compute it, and a segment keeps only the first that does.
-VIEW = "/as:"
-
 
 class Decline(Exception):
     """Raise it, with the reason, for a variant of the op that the converter does not cover."""
@@ -105,7 +101,7 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
                 raise ValueError(f"it returned nothing for the output '{name}'")
             if name:
                 result = _as_tensor(result)
-                if id(result) in names or not result.inputs or VIEW in result.name:
+                if id(result) in names or not result.inputs or self._is_view(result):
                     result = self.op("Identity", result)
                 names[id(result)] = name
         fragment = onnx.GraphProto()
@@ -113,8 +109,9 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
 
         def name_of(tensor: Any) -> str:
             if id(tensor) not in names and not tensor.is_empty():
-                is_view = VIEW in tensor.name and tensor.name not in self._given
-                name = names[id(tensor)] = tensor.name if is_view else f"trtsub_{len(names)}"
+                is_new_view = self._is_view(tensor) and tensor.name not in self._given
+                local = self._source.names.derived(f"trtsub_{len(names)}")
+                name = names[id(tensor)] = tensor.name if is_new_view else local
                 if isinstance(tensor, gs.Constant):
                     fragment.initializer.append(numpy_helper.from_array(tensor.values, name))
             return names.get(id(tensor), "")
@@ -131,6 +128,14 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
                 helper.make_node(node.op, inputs, outputs, domain=node.domain, **attrs)
             )
         return fragment
+
+    def view(self, of: Any, dtype: str, tensor: Any) -> Any:
+        """Names `tensor` as the form of `of` in that type, which other conversions share."""
+        tensor.name, tensor.dtype = self._source.names.view(of.name, dtype), np.dtype(dtype)
+        return tensor
+
+    def _is_view(self, tensor: Any) -> bool:
+        return self._source.names.viewed(tensor.name) is not None
 
     def _is_intact(self, name: str) -> bool:
         return name not in self._stored or self._given[name].values is self._stored[name].array

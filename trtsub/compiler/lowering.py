@@ -133,19 +133,21 @@ class MixedPrecision(Lowering):
         if not (wanted and self._prepared.samples and self.precision == "fp16"):
             return
 
+        named = self._prepared.graph.names.derived
+
         def extend(graph: Graph) -> Graph:
             names = [name for name in _floats(graph) if name in wanted]
-            probes = []
+            probes, opset = [], graph.opsets[""]
             for name in names:
-                opset = graph.opsets[""]
-                probes.append(Node.make("Abs", [name], f"{name}/abs", opset))
-                probes.append(Node.make("ReduceMax", [f"{name}/abs"], f"{name}/largest", opset))
-            outputs = (*graph.outputs, *(f"{name}/largest" for name in names))
+                size = named(name, "abs")
+                probes.append(graph.new_node("Abs", [name], size, opset))
+                probes.append(graph.new_node("ReduceMax", [size], named(name, "largest"), opset))
+            outputs = (*graph.outputs, *(named(name, "largest") for name in names))
             return graph.part([*graph.nodes, *probes], graph.inputs, outputs)
 
         for values in self._watch(program, extend):
             for name in wanted:
-                largest = float(values[f"{name}/largest"].max(initial=0))
+                largest = float(values[named(name, "largest")].max(initial=0))
                 self._magnitudes[name] = max(largest, self._magnitudes.get(name, 0))
 
     def _base(self, segment: Segment) -> Graph:
@@ -195,10 +197,16 @@ class MixedPrecision(Lowering):
 
 
 class Quantization(Lowering):
-    def __init__(self, prepared: Prepared, options: Options, limits: Limits) -> None:
+    def __init__(
+        self, prepared: Prepared, options: Options, limits: Limits, weight_bits: int
+    ) -> None:
         super().__init__(prepared, options, limits)
         self._scheme = Scheme(FP8 if self.precision == "fp8" else "int8", 8, options.weight_only)
-        self._scheme = replace(self._scheme, has_unsigned=not limits.signed_only)
+        self._scheme = replace(
+            self._scheme,
+            has_unsigned=not limits.signed_only,
+            weight_bits=8 if options.weight_only else weight_bits,
+        )
         if self._scheme.dtype not in limits.dtypes:
             raise OptionError(f"This backend has no {self.precision}.")
 
@@ -239,13 +247,15 @@ class Quantization(Lowering):
         return [n.name for n in layers(graph) if not is_kept(n) and n.name not in self.refused]
 
 
-def lowering_for(prepared: Prepared, options: Options, limits: Limits) -> Lowering:
+def lowering_for(
+    prepared: Prepared, options: Options, limits: Limits, weight_bits: int
+) -> Lowering:
     if options.precision in _SIXTEEN_BITS:
         return MixedPrecision(prepared, options, limits)
     plain = Lowering(prepared, options, limits)
     if options.precision in ("int8", "fp8"):
         if not any(n.op in QUANTIZERS or rounds_activations(n) for n in walk(prepared.graph.nodes)):
-            return Quantization(prepared, options, limits)
+            return Quantization(prepared, options, limits, weight_bits)
         plain.warnings["scales"] = (
             f"The model is quantized already, and stays as it is: precision={options.precision} "
             "quantizes no more of it, and its options do not apply."

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from trtsub.converters.base import Converter
 from trtsub.converters.driver import Driver, without_repeats
-from trtsub.converters.surgery import VIEW
 from trtsub.graph.index import Graph, Node, free_tensors
 from trtsub.partition.units import Mark
 from trtsub.tellers.base import Teller, first_refusal
@@ -88,7 +87,9 @@ class Marker:
             if reason := self._unwanted.get(member.name):
                 return Mark(f"{label} would take in a {member.op} that stays out: {reason}")
         nodes = conversion.nodes
-        views = [n for each in nodes for n in each.writes if n.partition(VIEW)[0] in node.writes]
+        views = [
+            n for each in nodes for n in each.writes if (graph.names.viewed(n) or n) in node.writes
+        ]
         form = graph.part(nodes, free_tensors(nodes), node.writes)
         inner = self._lower(form, views, (*above, converter))
         if reason := inner.reason or self.learned.refusal_of_group(inner.lowered):

@@ -69,7 +69,9 @@ class Planner:
             options.order == "file",
             self._estimator.worth_overlapping,
         )
-        self._lowering = lowering_for(prepared, options, backend.limits)
+        self._lowering = lowering_for(
+            prepared, options, backend.limits, worker.identity().weight_bits
+        )
         self._building = Building(prepared, worker, trials, self._lowering, self._recovery)
         self._guard = None
         if options.tolerance is not None:

@@ -37,7 +37,7 @@ class Prepared:
     model: onnx.ModelProto
     # What holds for every request, which is all that a CPU segment may assume.
     graph: Graph
-    # The same, with the ranks that hold within the ranges. Engines are made from this.
+    # The same, with the ranks that hold within the ranges. Converters add to this, for the engines.
     ranked: Graph
     ranges: Ranges
     samples: Samples
@@ -63,10 +63,11 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     cpu = Cpu(op_libraries=options.op_libraries)
     sizes = DataSizes(graph, samples, cpu, shapes, values)
     ranges = derive_ranges(graph, input_ranges(graph, shapes, samples), sizes, operators)
+    ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph.tensors))
     return Prepared(
         model=model,
         graph=graph,
-        ranked=replace(graph, tensors=ranges.with_ranks(graph.tensors)),
+        ranked=ranked,
         ranges=ranges,
         samples=samples,
         inputs=inputs,

@@ -11,7 +11,7 @@ from trtsub.converters.driver import without_repeats
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import OptionError
 from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import Graph
 from trtsub.partition.segments import Program, Segment
 
 Values = dict[str, Any]
@@ -41,14 +41,20 @@ def as_it_runs(prepared: Prepared, segment: Segment, form: Callable[[Segment], G
     """The segment as plain ONNX, with each engine in it in the `form` given."""
     if segment.is_engine:
         return form(segment)
-    nodes: Sequence[Node] = segment.nodes
-    if segment.bodies:
-        programs = {body: segment.bodies[key] for key, body in nodes[0].bodies.items()}
-        nodes = [nodes[0].with_bodies(lambda body: _flat(prepared, programs[body], form))]
-    graph = replace(
-        prepared.graph, tensors=ChainMap(prepared.graph.tensors, prepared.ranked.tensors)
+    if not segment.bodies:
+        return prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
+    (node,) = segment.nodes
+    parts = {
+        body: [as_it_runs(prepared, each, form) for each in segment.bodies[key].segments]
+        for key, body in node.bodies.items()
+    }
+    graphs = [prepared.graph, *(each for inner in parts.values() for each in inner)]
+    flat = node.with_bodies(lambda b: without_repeats(n for each in parts[b] for n in each.nodes))
+    return replace(
+        prepared.graph.part([flat], segment.inputs, segment.outputs),
+        tensors=ChainMap(*(each.tensors for each in graphs)),
+        initializers=ChainMap(*(each.initializers for each in graphs)),
     )
-    return graph.part(nodes, segment.inputs, segment.outputs)
 
 
 def through(stages: Sequence[Stage], feeds: Iterable[Values]) -> Iterator[Values]:
@@ -65,9 +71,3 @@ def watching(prepared: Prepared, program: Program, extend: Callable[[Graph], Gra
     return [
         on_cpu(prepared.cpu, extend(graph) if each.is_engine else graph) for each, graph in graphs
     ]
-
-
-def _flat(prepared: Prepared, program: Program, form: Callable[[Segment], Graph]) -> list[Node]:
-    return without_repeats(
-        n for each in program.segments for n in as_it_runs(prepared, each, form).nodes
-    )

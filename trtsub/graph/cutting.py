@@ -18,9 +18,9 @@ def cut(
     `declared` replaces what the graph knows of some inputs. Unless `overridable`, the
     model's defaults become plain weights.
     """
-    given = set(part.inputs)
+    part, given = part.overlay(), set(part.inputs)
     live = live_nodes(_substituted(part.nodes), part.outputs, given)
-    nodes, opsets = in_one_opset(part, [_leaving_alone(given, node) for node in live])
+    nodes, opsets = in_one_opset(part, [_leaving_alone(part, given, node) for node in live])
     used = dict.fromkeys((*free_tensors(nodes), *part.outputs))
     inputs = [name for name in part.inputs if name in used]
     if overridable:
@@ -51,8 +51,9 @@ def _substituted(nodes: Iterable[Node]) -> list[Node]:
     ]
 
 
-def _leaving_alone(given: set[str], node: Node) -> Node:
+def _leaving_alone(graph: Graph, given: set[str], node: Node) -> Node:
     """A node that is repeated here for one output must not also write one that is fed."""
     if given.isdisjoint(node.writes):
         return node
-    return node.rewired(outputs=[f"{n}/again" if n in given else n for n in node.outputs])
+    outputs = (graph.names.derived(n, "again") if n in given else n for n in node.outputs)
+    return node.rewired(outputs=outputs)

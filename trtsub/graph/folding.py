@@ -14,14 +14,15 @@ def fold(graph: Graph, nodes: Sequence[Node], keep: Callable[[str], bool]) -> li
         known = {name: value for name, value in values.items() if value is not None}
         if len(known) == len(values) and not _carries_precision(graph, node):
             for name, value in known.items():
-                held = f"{name}/value" if keep(name) else name
-                graph.add_constant(held, value)
                 if keep(name):
-                    remaining.append(_copy(node, held, name))
+                    held = graph.add_constant(graph.names.fresh(f"{name}/value"), value)
+                    remaining.append(_copy(graph, node, held, name))
+                else:
+                    graph.initializers[name] = graph.weights.draft(name, value)
         elif node.op == "If" and (condition := graph.tensor(node.inputs[0]).value) is not None:
             taken = node.bodies["then_branch" if condition.all() else "else_branch"]
             pairs = zip(taken.outputs, node.outputs, strict=True)
-            copies = [_copy(node, source, name) for source, name in pairs if name]
+            copies = [_copy(graph, node, source, name) for source, name in pairs if name]
             remaining += fold(graph, [*taken.nodes, *copies], keep)
         else:
             remaining.append(
@@ -34,8 +35,8 @@ def fold(graph: Graph, nodes: Sequence[Node], keep: Callable[[str], bool]) -> li
     return remaining
 
 
-def _copy(node: Node, source: str, name: str) -> Node:
-    return Node.make("Identity", [source], name, 13 if node.domain else node.opset)
+def _copy(graph: Graph, node: Node, source: str, name: str) -> Node:
+    return graph.new_node("Identity", [source], name, 13 if node.domain else node.opset)
 
 
 def _carries_precision(graph: Graph, node: Node) -> bool:

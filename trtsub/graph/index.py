@@ -1,6 +1,6 @@
 """A read-only index of a model's protos. Tellers, converters and the partitioner work on it."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import (
     Callable,
     Collection,
@@ -18,6 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from trtsub.graph.loading import subgraphs
+from trtsub.graph.names import Names
 from trtsub.graph.tensors import SMALL, Array, Tensor, dtype_name
 from trtsub.graph.weights import Weights
 
@@ -107,11 +108,6 @@ class Node:
         proto.output[:] = self.outputs if outputs is None else outputs
         return Node(proto, self.opset, self.bodies)
 
-    @staticmethod
-    def make(op: str, inputs: Sequence[str], output: str, opset: int, **attrs: Any) -> "Node":
-        """A node with one output, which it is named after."""
-        return Node(helper.make_node(op, inputs, [output], f"{output}/{op}", **attrs), opset)
-
 
 @dataclass(frozen=True, eq=False)
 class Body:
@@ -139,18 +135,20 @@ class Graph:
     """Nodes in a valid order, and what is known of their tensors.
 
     Every name is unique across the model, bodies included, and every constant is in
-    `initializers`. So the graphs of a model and of its parts share their tables.
+    `initializers`. So the graphs of a model and of its parts share their tables. A pass that adds
+    tensors takes an `overlay`, and gets their names from `names`.
     """
 
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     opsets: Mapping[str, int]
-    initializers: dict[str, onnx.TensorProto]
+    initializers: MutableMapping[str, onnx.TensorProto]
     # The initializers that a request may override.
     defaults: frozenset[str]
     tensors: MutableMapping[str, Tensor]
     weights: Weights
+    names: Names
 
     def tensor(self, name: str) -> Tensor:
         return self.tensors.get(name, _UNKNOWN)
@@ -177,9 +175,31 @@ class Graph:
         captured = (name for name in body.captures if not self.is_constant(name))
         return self.part(body.nodes, (*body.inputs, *captured), body.outputs)
 
-    def add_constant(self, name: str, array: Array) -> None:
+    def overlay(self) -> "Graph":
+        """This graph, with tables that take additions without changing its own."""
+        return replace(self, initializers=_over(self.initializers), tensors=_over(self.tensors))
+
+    def add_tensor(self, name: str, tensor: Tensor) -> str:
+        if name in self.tensors:
+            raise ValueError(f"the name '{name}' is taken")
+        self.tensors[name] = tensor
+        return name
+
+    def add_like(self, name: str, other: str, dtype: str) -> str:
+        """A tensor with the shape of `other`."""
+        return self.add_tensor(name, Tensor(dtype, self.tensor(other).shape))
+
+    def add_constant(self, name: str, array: Array) -> str:
+        self.add_tensor(name, Tensor.of_array(array))
         self.initializers[name] = self.weights.draft(name, array)
-        self.tensors[name] = Tensor.of_array(array)
+        return name
+
+    def new_node(
+        self, op: str, inputs: Sequence[str], output: str, opset: int, **attrs: Any
+    ) -> Node:
+        """A node with one output, which it is named after."""
+        name = self.names.derived(output, op)
+        return Node(helper.make_node(op, inputs, [output], name, **attrs), opset)
 
     def position(self, node: Node) -> int:
         return self._positions[node]
@@ -231,6 +251,10 @@ def live_nodes(
             live.append(node)
             needed.update(name for name in node.reads if name not in given)
     return tuple(reversed(live))
+
+
+def _over(table: MutableMapping[str, Any]) -> ChainMap[str, Any]:
+    return table.new_child() if isinstance(table, ChainMap) else ChainMap({}, table)
 
 
 def _plain(value: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,6 +13,7 @@ from trtsub.errors import ModelError, listing
 from trtsub.graph.index import Graph, Node, describe_initializer, free_tensors, live_nodes
 from trtsub.graph.limits import check_constant
 from trtsub.graph.loading import subgraphs
+from trtsub.graph.names import Names
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import DRAFTS_FILE, Weights
 
@@ -26,7 +27,8 @@ def index_model(model: onnx.ModelProto, weights: Weights) -> Graph:
     opsets = {_domain(each.domain): each.version for each in model.opset_import}
     opsets.setdefault("", 13)
     top = model.graph
-    flattener = _Flattener(weights)
+    names = Names(_names_in(top))
+    flattener = _Flattener(weights, names, lambda name, uses: names.fresh(name) if uses else name)
     flattener.flatten(top, ChainMap(), is_body=False)
     constants = flattener.constants
 
@@ -54,6 +56,7 @@ def index_model(model: onnx.ModelProto, weights: Weights) -> Graph:
         defaults=frozenset(info.name for info in overridable),
         tensors=tensors,
         weights=weights,
+        names=names,
     )
 
 
@@ -61,15 +64,19 @@ def adopt(
     graph: Graph,
     fragment: onnx.GraphProto,
     opsets: Mapping[str, int],
-    prefix: str,
+    owner: str,
     keeps_name: Callable[[str], bool],
 ) -> list[Node]:
-    """Indexes new nodes under names that start with `prefix`. Their constants join `graph`."""
-    flattener = _Flattener(graph.weights, prefix, keeps_name)
+    """Indexes new nodes under names that start with `owner`. Their constants join `graph`."""
+
+    def rename(name: str, uses: int) -> str:
+        return graph.names.derived(owner, name, *([str(uses)] if uses else []))
+
+    flattener = _Flattener(graph.weights, graph.names, rename, keeps_name)
     flattener.flatten(fragment, ChainMap(), is_body=False)
     for name, proto in flattener.constants.items():
+        graph.add_tensor(name, describe_initializer(proto))
         graph.initializers[name] = graph.weights.store(proto, file=DRAFTS_FILE)
-        graph.tensors[name] = describe_initializer(proto)
     return _ordered([Node.of_proto(proto, opsets) for proto in fragment.node])
 
 
@@ -88,39 +95,42 @@ def _expanded_copy(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.ModelProto.FromString(model.SerializeToString())
 
 
-class _Names:
-    def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
-        self._taken: set[str] = set()
-        self._counts: dict[str, int] = defaultdict(int)
-
-    def unique(self, wanted: str) -> str:
-        name = wanted = self._prefix + wanted
-        while name in self._taken:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._taken.add(name)
-        return name
+def _names_in(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from (each.name for each in graph.input)
+    yield from (each.name for each in graph.initializer)
+    yield from (each.values.name for each in graph.sparse_initializer)
+    for index, node in enumerate(graph.node):
+        yield from (node.name or f"{node.op_type}_{index}", *node.input, *node.output)
+        for _, body in subgraphs(node):
+            yield from _names_in(body)
 
 
 class _Flattener:
-    """Gives all scopes one namespace, and collects their constants."""
+    """Gives all scopes one namespace, and collects their constants.
+
+    `rename` gets a name, and how often it has been declared before.
+    """
 
     def __init__(
-        self, weights: Weights, prefix: str = "", keeps_name: Callable[[str], bool] | None = None
+        self,
+        weights: Weights,
+        names: Names,
+        rename: Callable[[str, int], str],
+        keeps_name: Callable[[str], bool] = lambda name: False,
     ) -> None:
-        self._keeps_name = keeps_name
         self.constants: dict[str, onnx.TensorProto] = {}
-        self._weights = weights
-        self._tensor_names = _Names(prefix)
-        self._node_names = _Names(prefix)
+        self._weights, self._names = weights, names
+        self._rename, self._keeps_name = rename, keeps_name
+        self._uses: Counter[tuple[str, str]] = Counter()
 
     def flatten(self, graph: onnx.GraphProto, outer: ChainMap[str, str], is_body: bool) -> None:
         held = [*graph.initializer, *map(self._dense, graph.sparse_initializer)]
         for node in graph.node:
             if node.op_type == "Loop" and len(node.input) > 1 and not node.input[1]:
                 # It means the same, and TensorRT-RTX 1.7 cannot parse a Loop that omits it.
-                node.input[1] = f"{next(filter(None, node.output), '')}/condition"
+                node.input[1] = self._names.derived(
+                    next(filter(None, node.output), ""), "condition"
+                )
                 held.append(numpy_helper.from_array(np.array(True), node.input[1]))
         scope = outer.new_child(self._declare(graph, held))
         nodes = []
@@ -129,7 +139,7 @@ class _Flattener:
             if node.op_type == "Constant" and not node.domain and node.attribute:
                 held.append(self._constant(node))
                 continue
-            node.name = self._node_names.unique(node.name or f"{node.op_type}_{index}")
+            node.name = self._unique("node", node.name or f"{node.op_type}_{index}")
             node.input[:] = [scope.get(name, name) for name in node.input]
             node.output[:] = [scope.get(name, name) for name in node.output]
             for _, body in subgraphs(node):
@@ -152,11 +162,12 @@ class _Flattener:
                 raise ModelError(f"Tensor '{name}' is written twice.")
             scope[name] = None
         return {
-            name: name
-            if self._keeps_name and self._keeps_name(name)
-            else self._tensor_names.unique(name)
-            for name in scope
+            name: name if self._keeps_name(name) else self._unique("tensor", name) for name in scope
         }
+
+    def _unique(self, kind: str, name: str) -> str:
+        self._uses[kind, name] += 1
+        return self._rename(name, self._uses[kind, name] - 1)
 
     def _own_outputs(
         self, body: onnx.GraphProto, nodes: list[onnx.NodeProto]
@@ -168,9 +179,8 @@ class _Flattener:
             if info.name in unused:
                 unused.remove(info.name)
                 continue
-            source, info.name = info.name, self._tensor_names.unique(f"{info.name}_copy")
-            name = self._node_names.unique(info.name)
-            copies.append(helper.make_node("Identity", [source], [info.name], name))
+            source, info.name = info.name, self._names.fresh(f"{info.name}_copy")
+            copies.append(helper.make_node("Identity", [source], [info.name], info.name))
         return copies
 
     def _constant(self, node: onnx.NodeProto) -> onnx.TensorProto:

@@ -53,9 +53,8 @@ def in_one_opset(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Node], dict[
 
 def in_opset(graph: Graph, opset: int) -> Graph:
     """The graph in at least this opset, with every node stamped so."""
-    nodes, opsets = in_one_opset(
-        replace(graph, opsets={"": max(opset, graph.opsets[""])}), graph.nodes
-    )
+    graph = replace(graph.overlay(), opsets={"": max(opset, graph.opsets[""])})
+    nodes, opsets = in_one_opset(graph, graph.nodes)
 
     def stamped(each: Iterable[Node]) -> Iterator[Node]:
         for node in each:
@@ -106,12 +105,12 @@ def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:
     del model.graph.input[:], model.graph.output[:]
     for proto in model.graph.node:
         proto.name = ""
-    prefix = f"{node.name}/opset{opset}/"
-    nodes = adopt(graph, model.graph, {"": opset}, prefix, node.writes.__contains__)
+    owner = graph.names.derived(node.name, f"opset{opset}")
+    nodes = adopt(graph, model.graph, {"": opset}, owner, node.writes.__contains__)
     # What an adapter adds around the node has the type of its data, unless it is a size.
     for name in (name for each in nodes for name in each.writes if name not in graph.tensors):
         is_size = any(each.op == "Shape" and name in each.writes for each in nodes)
-        graph.tensors[name] = Tensor("int64" if is_size else graph.tensor(node.writes[0]).dtype)
+        graph.add_tensor(name, Tensor("int64" if is_size else graph.tensor(node.writes[0]).dtype))
     # The backend names the nodes that it refuses, so the one that does the work keeps its name.
     for each in nodes:
         if each.op == node.op:

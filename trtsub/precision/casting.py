@@ -10,9 +10,9 @@ from trtsub.graph.tensors import onnx_dtype
 from trtsub.precision.mixed import clamped, data_positions
 
 
-def cast_node(graph: Graph, source: str, name: str, dtype: str) -> Node:
-    graph.tensors.setdefault(name, replace(graph.tensor(source), dtype=dtype, value=None))
-    return Node.make("Cast", [source], name, graph.opsets[""], to=onnx_dtype(dtype))
+def cast_node(graph: Graph, source: str, name: str) -> Node:
+    to = onnx_dtype(graph.tensor(name).dtype)
+    return graph.new_node("Cast", [source], name, graph.opsets[""], to=to)
 
 
 def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
@@ -20,22 +20,23 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
 
     Tensors keep their names in float32, so the graph's inputs and outputs keep their types.
     """
+    graph = graph.overlay()
 
     def rewrite(
-        nodes: Iterable[Node], outputs: Iterable[str], twins: ChainMap[str, str], scope: str
+        nodes: Iterable[Node], outputs: Iterable[str], twins: ChainMap[str, str], *scope: str
     ) -> tuple[Node, ...]:
         rewritten: list[Node] = []
 
         def twin(name: str) -> str:
             if graph.is_constant(name):
-                if not graph.is_constant(held := f"{name}/{dtype}"):
+                if not graph.is_constant(held := graph.names.derived(name, dtype)):
                     graph.add_constant(
                         held, clamped(graph.weights.array(graph.initializers[name]), dtype)
                     )
                 return held
             if name not in twins:
-                twins[name] = f"{name}/{dtype}{scope}"
-                rewritten.append(cast_node(graph, name, twins[name], dtype))
+                twins[name] = graph.add_like(graph.names.derived(name, dtype, *scope), name, dtype)
+                rewritten.append(cast_node(graph, name, twins[name]))
             return twins[name]
 
         for node in nodes:
@@ -44,7 +45,7 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
                     node = node.rewired([twins[node.inputs[0]]])
                 rewritten.append(
                     node.with_bodies(
-                        lambda b: rewrite(b.nodes, b.outputs, twins.new_child(), f"/{b.outputs[0]}")
+                        lambda b: rewrite(b.nodes, b.outputs, twins.new_child(), b.outputs[0])
                     )
                 )
                 continue
@@ -54,17 +55,16 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
                 name for name in _data_outputs(node) if graph.tensor(name).dtype == "float32"
             ]
             for name in results:
-                twins[name] = f"{name}/{dtype}"
-                graph.tensors[twins[name]] = replace(graph.tensor(name), dtype=dtype, value=None)
+                twins[name] = graph.add_like(graph.names.derived(name, dtype), name, dtype)
             born_low.update(results)
             rewritten.append(
                 node.rewired(inputs, [twins[n] if n in results else n for n in node.outputs])
             )
-            rewritten += [cast_node(graph, twins[name], name, "float32") for name in results]
+            rewritten += [cast_node(graph, twins[name], name) for name in results]
         return live_nodes(rewritten, outputs)
 
     born_low: set[str] = set()
-    return replace(graph, nodes=rewrite(graph.nodes, graph.outputs, ChainMap(), ""))
+    return replace(graph, nodes=rewrite(graph.nodes, graph.outputs, ChainMap()))
 
 
 def _data_outputs(node: Node) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -24,10 +25,16 @@ class Scheme:
     fake: bool = False
     # Whether a tensor that is never negative may be uint8, which halves its step.
     has_unsigned: bool = False
+    # The most that a weight may have, whatever `bits` is.
+    weight_bits: int = 8
 
     @property
     def bins(self) -> int:
         return _FP8_LARGEST if self.dtype == FP8 else int(2 ** (self.bits - 1) - 1)
+
+    @property
+    def weight_bins(self) -> int:
+        return replace(self, bits=min(self.bits, self.weight_bits)).bins
 
     @property
     def opset(self) -> int:
@@ -81,6 +88,7 @@ def quantized(
     graph: Graph, chosen: Collection[str], thresholds: Mapping[str, float], scheme: Scheme
 ) -> Graph:
     sites = {} if scheme.weight_only else activation_sites(graph, chosen)
+    graph = graph.overlay()
     writer = _Writer(graph, scheme)
     for node in graph.nodes:
         inputs = list(node.inputs)
@@ -121,62 +129,56 @@ class _Writer:
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
         self.nodes: list[Node] = []
         self._graph, self._scheme = graph, scheme
-        self._written: set[str] = set()
 
     def activation(self, name: str, threshold: float) -> str:
-        scheme, result = self._scheme, f"{name}/dequantized"
-        if result in self._written:
+        graph, scheme, named = self._graph, self._scheme, partial(self._graph.names.derived, name)
+        result = named("dequantized")
+        if result in graph.tensors:
             return result
-        is_unsigned = scheme.has_unsigned and _is_never_negative(name, self._graph)
+
+        def constant(role: str, value: Array) -> str:
+            return graph.add_constant(named(role), np.asarray(value))
+
+        is_unsigned = scheme.has_unsigned and _is_never_negative(name, graph)
         dtype = "uint8" if is_unsigned else scheme.dtype
         step = scale_for(threshold, 255 if is_unsigned else scheme.bins)
-        scale = self._constant(f"{name}/scale", step)
-        value = name
+        scale, value = constant("scale", step), name
         if scheme.fake or scheme.bits < 8:
             most = step * np.float32(scheme.bins)
-            ends = self._constant(f"{name}/least", -most), self._constant(f"{name}/most", most)
-            value = self._add("Clip", [name, *ends], f"{name}/clipped")
+            ends = constant("least", -most), constant("most", most)
+            value = self._add("Clip", [name, *ends], named("clipped"))
         if scheme.fake:
-            steps = self._add("Div", [value, scale], f"{name}/steps")
-            return self._add("Mul", [self._add("Round", [steps], f"{name}/rounded"), scale], result)
-        zero = self._constant(f"{name}/zero_point", np.zeros((), dtype))
-        stored = self._add("QuantizeLinear", [value, scale, zero], f"{name}/quantized")
-        self._graph.tensors[stored] = replace(self._graph.tensor(name), dtype=dtype, value=None)
+            steps = self._add("Div", [value, scale], named("steps"))
+            return self._add("Mul", [self._add("Round", [steps], named("rounded")), scale], result)
+        zero = constant("zero_point", np.zeros((), dtype))
+        stored = self._add("QuantizeLinear", [value, scale, zero], named("quantized"), dtype)
         return self._add("DequantizeLinear", [stored, scale, zero], result)
 
     def weight(self, name: str, axis: int | None) -> str:
-        graph, scheme = self._graph, self._scheme
-        stem = f"{name}/axis{axis}"
-        if not graph.is_constant(f"{stem}/stored"):
-            values = np.asarray(graph.constant(name))
-            others = tuple(n for n in range(values.ndim) if n != axis)
-            scale = scale_for(np.abs(values).max(axis=others, keepdims=True), scheme.bins)
-            steps = (values / scale).clip(-scheme.bins, scheme.bins)
-            steps = steps if scheme.dtype == FP8 else steps.round()
-            graph.add_constant(
-                f"{stem}/stored", steps * scale if scheme.fake else steps.astype(scheme.dtype)
-            )
-            scale = scale.reshape(() if axis is None else -1)
-            graph.add_constant(f"{stem}/scale", scale)
-            graph.add_constant(f"{stem}/zero_point", np.zeros(scale.shape, scheme.dtype))
+        graph, scheme, bins = self._graph, self._scheme, self._scheme.weight_bins
+        named = partial(graph.names.derived, name, f"axis{axis}")
+        result = named("dequantized")
+        if result in graph.tensors:
+            return result
+        values = np.asarray(graph.constant(name))
+        others = tuple(n for n in range(values.ndim) if n != axis)
+        scale = scale_for(np.abs(values).max(axis=others, keepdims=True), bins)
+        steps = (values / scale).clip(-bins, bins)
+        steps = steps if scheme.dtype == FP8 else steps.round()
         if scheme.fake:
-            return f"{stem}/stored"
-        inputs = [f"{stem}/{part}" for part in ("stored", "scale", "zero_point")]
-        return self._add("DequantizeLinear", inputs, f"{stem}/dequantized", axis=axis or 0)
+            return graph.add_constant(result, steps * scale)
+        scale = scale.reshape(() if axis is None else -1)
+        inputs = [
+            graph.add_constant(named("stored"), steps.astype(scheme.dtype)),
+            graph.add_constant(named("scale"), scale),
+            graph.add_constant(named("zero_point"), np.zeros(scale.shape, scheme.dtype)),
+        ]
+        return self._add("DequantizeLinear", inputs, result, axis=axis or 0)
 
-    def _constant(self, name: str, value: Array) -> str:
-        self._graph.add_constant(name, np.asarray(value))
-        return name
-
-    def _add(self, op: str, inputs: list[str], output: str, **attrs: int) -> str:
-        if output not in self._written:
-            self._written.add(output)
-            self._graph.tensors[output] = replace(
-                self._graph.tensor(inputs[0]), dtype="float32", value=None
-            )
-            self.nodes.append(
-                Node.make(
-                    op, inputs, output, max(self._scheme.opset, self._graph.opsets[""]), **attrs
-                )
-            )
-        return output
+    def _add(
+        self, op: str, inputs: list[str], output: str, dtype: str = "float32", **attrs: int
+    ) -> str:
+        graph = self._graph
+        opset = max(self._scheme.opset, graph.opsets[""])
+        self.nodes.append(graph.new_node(op, inputs, output, opset, **attrs))
+        return graph.add_like(output, inputs[0], dtype)

@@ -14,6 +14,8 @@ _NARROW = "float16", "bfloat16"
 
 
 def with_explicit_rounding(graph: Graph) -> Graph:
+    graph = graph.overlay()
+
     def is_narrow(name: str) -> bool:
         return graph.tensor(name).dtype in _NARROW
 
@@ -27,18 +29,17 @@ def with_explicit_rounding(graph: Graph) -> Graph:
             ):
                 rewritten.append(node.with_bodies(lambda body: rewrite(body.nodes)))
                 continue
-            wide = {n: f"{node.name}/wide/{n}" for n in (*node.reads, *node.writes) if is_narrow(n)}
-            rewritten += [cast_node(graph, n, wide[n], "float32") for n in node.reads if n in wide]
+            wide = {
+                n: graph.add_like(graph.names.derived(node.name, "wide", n), n, "float32")
+                for n in filter(is_narrow, (*node.reads, *node.writes))
+            }
+            rewritten += [cast_node(graph, n, wide[n]) for n in node.reads if n in wide]
             rewritten.append(
                 node.rewired(
                     *([wide.get(n, n) for n in side] for side in (node.inputs, node.outputs))
                 )
             )
-            rewritten += [
-                cast_node(graph, wide[n], n, graph.tensor(n).dtype)
-                for n in node.writes
-                if n in wide
-            ]
+            rewritten += [cast_node(graph, wide[n], n) for n in node.writes if n in wide]
         return rewritten
 
     return replace(graph, nodes=live_nodes(rewrite(graph.nodes), graph.outputs))
