@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu lint conformance demo models bench precision services
+.PHONY: test test-gpu lint conformance demo models bench kernels precision services
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -41,6 +41,9 @@ services: .venv/bench
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.compile_time
+
+kernels: .venv/bench
+	$(BIN)/python -m benchmarks.kernels
 
 precision: .venv/bench
 	$(BIN)/python -m benchmarks.precision

@@ -16,12 +16,12 @@ def hub(repository, file):
     return Path(hf_hub_download(repository, file))
 
 
-def made_once(make):
+def made_once(make, name=None):
     """Turns `make(path)`, which writes a model, into a function that returns the model's path."""
 
     @functools.wraps(make)
     def cached():
-        folder = CACHE / make.__name__
+        folder = CACHE / (name or make.__name__)
         if not folder.exists():
             CACHE.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(dir=CACHE))

@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.downloads import export, made_once
 
 
-def _wrapped(model, forward):
+def wrapped(model, forward):
     """A module with plain tensors for its inputs and outputs."""
     import torch
 
@@ -37,6 +37,15 @@ def resnet(path):
 
 
 @made_once
+def vit(path):
+    from transformers import ViTForImageClassification
+
+    model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    example = {"pixel_values": np.zeros((2, 3, 224, 224), np.float32)}
+    export(wrapped(model, lambda m, x: m(x).logits), example, path, dynamic_shapes=_dynamic(0))
+
+
+@made_once
 def whisper_encoder(path):
     from transformers import WhisperModel
 
@@ -51,7 +60,7 @@ def whisper_decoder(path):
     def forward(decoder, ids, encoded):
         return decoder(ids, encoder_hidden_states=encoded, use_cache=False).last_hidden_state
 
-    module = _wrapped(WhisperModel.from_pretrained("openai/whisper-tiny").decoder, forward)
+    module = wrapped(WhisperModel.from_pretrained("openai/whisper-tiny").decoder, forward)
     example = {
         "input_ids": np.ones((1, 4), np.int64),
         "encoded": np.zeros((1, 1500, 384), np.float32),
@@ -65,7 +74,7 @@ def wav2vec2(path):
 
     model = Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
     example = {"input_values": np.zeros((1, 16000), np.float32)}
-    export(_wrapped(model, lambda m, x: m(x).logits), example, path, dynamic_shapes=_dynamic(1))
+    export(wrapped(model, lambda m, x: m(x).logits), example, path, dynamic_shapes=_dynamic(1))
 
 
 @made_once
@@ -90,7 +99,7 @@ def detr(path):
     )
     assert not found["missing_keys"], found["missing_keys"]
     example = {"pixel_values": np.zeros((1, 3, 480, 640), np.float32)}
-    export(_wrapped(model, lambda m, x: m(x).to_tuple()[:2]), example, path)
+    export(wrapped(model, lambda m, x: m(x).to_tuple()[:2]), example, path)
 
 
 def _decoder_with_cache(name, layers, heads, path):
@@ -107,12 +116,24 @@ def _decoder_with_cache(name, layers, heads, path):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     past = {f"past_{n}": np.zeros((1, heads, 5, 64), np.float32) for n in range(2 * layers)}
     example = {"input_ids": np.ones((1, 3), np.int64)} | past
-    export(_wrapped(model, forward), example, path, dynamic_shapes=_dynamic(1, *[2] * len(past)))
+    export(wrapped(model, forward), example, path, dynamic_shapes=_dynamic(1, *[2] * len(past)))
 
 
 @made_once
 def gpt2(path):
     _decoder_with_cache("distilbert/distilgpt2", 6, 12, path)
+
+
+@made_once
+def gpt2_without_cache(path):
+    from transformers import AutoModelForCausalLM
+
+    def forward(model, ids, mask):
+        return model(ids, attention_mask=mask, use_cache=False).logits
+
+    module = wrapped(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), forward)
+    example = {name: np.ones((2, 5), np.int64) for name in ("input_ids", "attention_mask")}
+    export(module, example, path, dynamic_shapes=(({0: "batch", 1: "length"},) * 2,))
 
 
 @made_once

@@ -135,6 +135,19 @@ MODELS = {
     "resnet-qdq": Model(variants.resnet_qdq, photographs, float_model="resnet"),
     "resnet-qoperator": Model(variants.resnet_qoperator, photographs, float_model="resnet"),
     "detr": Model(exports.detr, lambda: [{"pixel_values": real.picture("chelsea", 480, 640)}]),
+    "vit": Model(
+        exports.vit, photographs, {"pixel_values": tuple((n, 3, 224, 224) for n in (1, 1, 8))}
+    ),
+    "gpt2": Model(
+        exports.gpt2_without_cache,
+        lambda: [
+            {
+                "input_ids": np.array([[464, 1755, 4512, 284], [50256, 50256, 464, 1755]]),
+                "attention_mask": np.array([[1, 1, 1, 1], [0, 0, 1, 1]]),
+            }
+        ],
+        {name: TOKENS[name] for name in ("input_ids", "attention_mask")},
+    ),
     "gpt2-cache": Model(exports.gpt2, lambda: _turns(6, 12), _cache_shapes(6, 12)),
     "gpt2-fused": Model(variants.gpt2_fused, lambda: _turns(6, 12), _cache_shapes(6, 12)),
     "smollm2-cache": Model(exports.smollm2, lambda: _turns(30, 3), _cache_shapes(30, 3)),

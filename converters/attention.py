@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.converters.base import Converter
+from trtsub.converters.onnx_attention import by_head, side_by_side
 from trtsub.converters.surgery import Decline, Rewrite, optional
 
 
@@ -21,9 +22,7 @@ class Attention(Converter):
         packed = graph.op("MatMul", x, weights)
         packed = packed if bias is None else graph.op("Add", packed, bias)
         parts = graph.op("Split", packed, sizes, axis=2, outputs=3)
-        q, k, v = (
-            _by_head(graph, part, heads, size) for part, size in zip(parts, sizes, strict=True)
-        )
+        q, k, v = (by_head(graph, part, heads) for part in parts)
         earlier = 0 if past is None else graph.size(past, 3)
         if past is not None:
             k, v = (
@@ -53,18 +52,13 @@ class MultiHeadAttention(Converter):
             size = graph.fixed(tensor, 2)
             if bias is not None:
                 tensor = graph.op("Add", tensor, graph.op("Slice", bias, [start], [start + size]))
-            return _by_head(graph, tensor, heads, size)
+            return by_head(graph, tensor, heads)
 
         q, k, v = (prepared(each, n * width) for n, each in enumerate((query, key, value)))
         earlier = 0 if past[0] is None else graph.size(past[0], 2)
         if past[0] is not None:
             k, v = (graph.op("Concat", *pair, axis=2) for pair in zip(past, (k, v), strict=True))
         return _attend(graph, node, q, k, v, mask, extra, width // heads, earlier), k, v
-
-
-def _by_head(graph: Rewrite, tensor: Any, heads: int, width: int) -> Any:
-    split = graph.op("Reshape", tensor, [0, 0, heads, width // heads])
-    return graph.op("Transpose", split, perm=[0, 2, 1, 3])
 
 
 def _attend(
@@ -99,8 +93,7 @@ def _attend(
         rows = graph.op("Where", is_last, keys, graph.op("Add", rows, earlier))
         seen = graph.op("LessOrEqual", columns, graph.op("Unsqueeze", rows, [1]))
         scores = graph.op("Where", seen, scores, number(np.finfo(number).min))
-    mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v)
-    return graph.op("Reshape", graph.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+    return side_by_side(graph, graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v))
 
 
 def _kept(graph: Rewrite, mask: Any, x: Any, columns: Any) -> Any:

@@ -78,7 +78,8 @@ class Driver:
         inference.run(nodes)
         _check(node, nodes, inference, graph)
         nodes = [_without_idle_cast(each, scratch) for each in nodes]
-        nodes = fold(scratch, nodes, is_result)
+        origins = dict.fromkeys(name for each in (node, *claimed) for name in each.origins)
+        nodes = [each.standing_for(origins) for each in fold(scratch, nodes, is_result)]
         graph.tensors.update({name: t for name, t in found.items() if name not in node.writes})
         results = [name for each in nodes for name in each.writes if is_result(name)]
         live = live_nodes([*claimed, *nodes], results)

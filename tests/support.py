@@ -87,3 +87,9 @@ def runs(session):
     """Each engine segment's engine runs and CPU runs."""
     stats = session.stats().items()
     return {n: (s["engine_runs"], s["cpu_runs"]) for n, s in stats if s["kind"] == "engine"}
+
+
+def kernels(report):
+    """Those of the only engine."""
+    (engine,) = [each for each in segments(report) if each["kind"] == "engine"]
+    return engine["kernels"]

@@ -10,9 +10,10 @@ ROUGH = sum(
     share * np.roll(np.eye(16, dtype=np.float32), n, axis=1)
     for n, share in enumerate((1.003, -0.7, -0.303))
 )
+GRAPH = """(float[8,16] x) => (float[8,16] y) {
+        a = MatMul(x, w)  b = MatMul(a, w)  s = Sin(b)  high = Add(s, offset)  c = MatMul(high, rough)  y = MatMul(c, w) }"""
 PROTO = model(
-    """(float[8,16] x) => (float[8,16] y) {
-        a = MatMul(x, w)  b = MatMul(a, w)  s = Sin(b)  high = Add(s, offset)  c = MatMul(high, rough)  y = MatMul(c, w) }""",
+    GRAPH,
     w=normal(16, 16) / 4,
     offset=np.float32(1000),
     rough=ROUGH,
@@ -69,3 +70,15 @@ def test_a_tolerance_that_cannot_be_met_fails_the_compile(bundle):
             PROTO, bundle, precision="fp16", samples=SAMPLES, tolerance=0.05, converters=[Rough()]
         )
     assert not bundle.exists()
+
+
+def test_a_layer_leaves_int8_for_fp16_and_only_then_for_fp32(bundle, no_gpu):
+    found = []
+    for offset in 30, 1000:
+        proto = model(GRAPH, w=normal(16, 16) / 4, offset=np.float32(offset), rough=ROUGH)
+        report = trtsub.compile(
+            proto, bundle, precision="int8+fp16", samples=SAMPLES, tolerance=0.05
+        )
+        assert report.to_dict()["accuracy"]["raised"] == ["c"]
+        found.append(report.to_dict()["work_by_precision"])
+    assert found == [{"int8": 0.75, "fp16": 0.25}, {"int8": 0.75, "fp32": 0.25}]

@@ -1,13 +1,17 @@
 """What the compiler and the runtime ask of a backend."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trtsub.errors import EngineError, RequestError
+
+if TYPE_CHECKING:
+    from trtsub.converters import Converter
+    from trtsub.tuning.editor import Rewrite
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -35,6 +39,30 @@ class Limits:
     misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     # Whether it holds int64 in 32 bits, divides integers as floats, and saturates 8-bit sums.
     narrow_integers: bool = False
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A warning for a model in which one of these ops has that precision, or is on the "cpu"."""
+
+    ops: Collection[str]
+    precision: str
+    text: str
+    # Whether it belongs at the head of the report.
+    is_alert: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the compiler does to a graph for one backend's sake. Each list is in order."""
+
+    converters: Sequence["Converter"] = ()
+    rewrites: Sequence["Rewrite"] = ()
+    # The precisions that the target cannot run, each with a sentence that says so.
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    advice: Sequence[Advice] = ()
+    # The most bits that trtsub gives the weights of an int8 layer.
+    weight_bits: int = 8
 
 
 @dataclass(frozen=True)
@@ -69,10 +97,8 @@ class Identity:
     # The TensorRT release whose ops it has, for rules that depend on one.
     generation: int
     runs_here: bool
-    # The precisions that this target takes, but computes in fp32.
+    # What this target takes, but cannot compute as it is: "fp16", "bf16" or "int8".
     emulated: tuple[str, ...] = ()
-    # A layer with wider int8 weights would saturate there, so it runs in float.
-    weight_bits: int = 8
 
 
 @dataclass(frozen=True)
@@ -87,6 +113,24 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    name: str
+    # "attention", "gemm" or "convolution", or else the backend's own word.
+    kind: str
+    # That of its operands. None if it has no real numbers.
+    precision: str | None
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a plan launches, in order."""
+
+    launches: tuple[Kernel, ...]
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     """`failure` is empty on success. `refused` gives the parser's reason for each node it names."""
 
@@ -97,6 +141,8 @@ class Outcome:
     shape_inputs: tuple[str, ...] = ()
     # Whether the same job might succeed another time, so that the failure must not be cached.
     may_pass: bool = False
+    # For a build, where the backend tells.
+    kernels: Kernels | None = None
 
 
 def is_short_of_memory(complaint: str) -> bool:
@@ -251,6 +297,8 @@ class Backend(Protocol):
     def how_to_install(self) -> str: ...
 
     def installed(self) -> bool: ...
+
+    def rules(self, settings: BuildSettings, identity: Identity) -> Rules: ...
 
     def builder(self, settings: BuildSettings) -> Builder: ...
 

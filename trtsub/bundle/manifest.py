@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from trtsub.backends.protocol import Points
+from trtsub.backends.protocol import Kernels, Points
 from trtsub.feeds import Port
 
 FORMAT = 1
@@ -26,6 +26,8 @@ class NodeEntry(_Record):
     converters: list[str] = []
     # For convolutions and matrix products.
     precision: str | None = None
+    # Whether the options or the accuracy guard held it in a wider precision.
+    kept_wide: bool = False
 
 
 class TensorEntry(_Record):
@@ -52,6 +54,8 @@ class EngineEntry(_Record):
     equal: list[list[tuple[str, int]]] = []
     # The failure that made it an engine apart from the one before.
     split_cause: str | None = None
+    # One node for each attention in it, fused or not.
+    attention: list[str] = []
 
 
 class ControlFlow(_Record):
@@ -75,6 +79,7 @@ class SegmentEntry(_Record):
     plan: str | None = None
     original: str | None = None
     engine: EngineEntry | None = None
+    kernels: Kernels | None = None
     control_flow: ControlFlow | None = None
     bodies: dict[str, "ProgramEntry"] = {}
 
@@ -145,6 +150,8 @@ class Manifest(_Record):
     # The error that `verify` allows, unless it is told another.
     tolerance: float
     warnings: list[str] = []
+    # The warnings that go at the head of the report.
+    alerts: list[str] = []
     # The SHA-256 of every other file.
     files: dict[str, str] = {}
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 TOLERANCES = {"fp32": 1e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1e-1}
+TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")}
 ATOL = 1e-5
 
 

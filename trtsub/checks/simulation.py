@@ -19,6 +19,7 @@ from trtsub.graph.operators import Operators
 from trtsub.graph.weights import Weights
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
+from trtsub.settings import precision_parts
 
 
 class SourceRuntime(HostLane):
@@ -39,7 +40,7 @@ class SourceRuntime(HostLane):
 
     def load(self, plan: bytes) -> bytes:
         source = self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
-        if self._bundle.manifest.build.precision not in ("fp16", "bf16"):
+        if precision_parts(self._bundle.manifest.build.precision)[1] not in ("fp16", "bf16"):
             return source
         graph = index_model(onnx.ModelProto.FromString(source), Weights(self._bundle.path))
         Inference(Operators(self._cpu.op_libraries), graph.tensors).run(graph.nodes)

@@ -146,6 +146,10 @@ class _Judge:
                 return Finding(NOT_COMPARABLE, None, ran, "depends on a random op")
             if needed <= self._tolerance:
                 return Finding(PASSED, error, ran)
+            # Without VNNI, the int8 kernels that ONNX Runtime's optimizer picks saturate.
+            written, needed = error_between(results[name], once(False)[name], self._atol)
+            if needed <= self._tolerance:
+                return Finding(PASSED, written, ran, "against the original with no optimization")
             own = max(error_between(once(o)[name], expected[name])[0] for o in (True, False))
             if self._tolerance < own < math.inf and error <= own * _NOISE_MARGIN:
                 note = f"differs by {own:.1e} between ONNX Runtime's own optimization levels"

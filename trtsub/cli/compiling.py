@@ -11,6 +11,7 @@ import trtsub
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.cli.shape_flags import read_shape_values, read_shapes
 from trtsub.report.layout import plural, printable
+from trtsub.report.text import kernel_list
 
 
 def several(
@@ -53,7 +54,9 @@ _model_flags = flags(
     several("--max-shapes", metavar="x:1x3,...", help="The largest shapes that they take."),
     several("--shape-values", metavar="n:MIN/OPT/MAX", help="The values of a shape tensor."),
     click.option(
-        "--precision", metavar="NAME", help="fp32 (default), tf32, fp16, bf16, int8, fp8."
+        "--precision",
+        metavar="NAME",
+        help="fp32 (default), tf32, fp16, bf16, int8, fp8, int8+fp16, fp8+fp16.",
     ),
     click.option("--tolerance", type=float, help="The error to hold on the samples."),
     several("--fp32-tensors", metavar="GLOB,...", help="Tensor names that stay in fp32."),
@@ -112,11 +115,18 @@ def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
 @click.command()
 @click.argument("model", metavar="MODEL|BUNDLE")
 @click.option("--build", is_flag=True, help="Ask the builder too, so that the report is final.")
+@click.option("--kernels", is_flag=True, help="List each engine's kernels. Implies --build.")
 @click.option("--html", type=Path, metavar="FILE.html", help="Write the report as a page too.")
 @click.option("--profile", type=Path, metavar="FILE.json", help="Timings, from profile --json.")
 @_model_flags
 def explain(
-    model: str, build: bool, html: Path | None, profile: Path | None, as_json: bool, **given: Any
+    model: str,
+    build: bool,
+    kernels: bool,
+    html: Path | None,
+    profile: Path | None,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Show the segments, and why each CPU node is on the CPU."""
     if profile and not html:
@@ -128,10 +138,12 @@ def explain(
     except ValueError as error:
         raise trtsub.OptionError(f"The profile '{profile}' is not JSON: {error}.") from error
     with narration():
-        report = trtsub.explain(model, build=build, **_model_options(given))
+        report = trtsub.explain(model, build=build or kernels, **_model_options(given))
     if html:
         html.expanduser().write_text(report.to_html(timings), "utf-8")
     show(report, as_json)
+    if kernels and not as_json:
+        click.echo(kernel_list(report.to_dict()))
 
 
 @click.command()

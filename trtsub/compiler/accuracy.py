@@ -10,7 +10,8 @@ from pathlib import Path
 from trtsub.backends.protocol import Runtime, within
 from trtsub.bundle.manifest import Accuracy
 from trtsub.checks.error import error_between
-from trtsub.compiler.engine_source import EngineSource
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.engine_source import EngineSource, plain_graph
 from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.preparing import Prepared
 from trtsub.compiler.rehearsal import Stage, Values, as_it_runs, on_cpu, through
@@ -27,6 +28,8 @@ from trtsub.precision.search import fewest_to_raise
 Build = Callable[[Graph], tuple[EngineSource, Path] | None]
 # Layers are ranked on the samples with the largest errors, because each takes a run of its own.
 _RANKING_SAMPLES = 2
+_Layers = frozenset[str]
+_NONE: _Layers = frozenset()
 _log = logging.getLogger("trtsub")
 
 
@@ -49,51 +52,76 @@ class Guard:
                 raise CompileError("The tolerance cannot be checked: every output is random.")
             file.write_bytes(pickle.dumps(outputs))
 
-    def hold(self, program: Program, runtime: Callable[[], Runtime] | None) -> Accuracy:
-        """Sets `lowering.raised`. With no `runtime`, the engines are simulated."""
+    def hold(
+        self, program: Program, decisions: Decisions, runtime: Callable[[], Runtime] | None
+    ) -> tuple[Accuracy, Decisions]:
+        """The error, with the decisions that reach it. With no `runtime`, engines are simulated."""
         lowering, everything = self._lowering, range(len(self._expected))
 
         @cache
-        def errors(raised: frozenset[str]) -> list[tuple[float, float]]:
-            _log.info("Checking the accuracy, with %d nodes raised", len(raised))
-            with self._stages(program, lambda s: lowering.graph(s, raised), runtime) as stages:
+        def errors(raised: _Layers, unquantized: _Layers) -> list[tuple[float, float]]:
+            _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
+            more = decisions | Decisions(raised=raised, unquantized=unquantized)
+            with self._stages(program, lambda s: lowering.graph(s, more), runtime) as stages:
                 return self._errors(stages, everything)
 
-        def passes(raised: frozenset[str]) -> bool:
-            return max(needed for _, needed in errors(raised)) <= self._tolerance
+        def passes(raised: _Layers, unquantized: _Layers) -> bool:
+            return max(needed for _, needed in errors(raised, unquantized)) <= self._tolerance
 
-        layers = [name for engine in program.engines for name in lowering.layers(engine)]
-        if not passes(lowering.raised):
-            if not passes(frozenset(layers)):
+        def ranked(
+            layers: Sequence[str], form: Callable[[Segment, str], Graph]
+        ) -> dict[str, float]:
+            found = errors(_NONE, _NONE)
+            worst = sorted(everything, key=lambda number: -found[number][1])[:_RANKING_SAMPLES]
+            return self._caused(program, layers, form, worst)
+
+        narrow, quantized = (
+            [name for engine in program.engines for name in layers(engine, decisions)]
+            for layers in (lowering.narrow_layers, lowering.quantized_layers)
+        )
+        raised, unquantized, all_quantized = _NONE, _NONE, frozenset(quantized)
+        # 16 bits must meet the tolerance first. What is left of it goes to the 8-bit layers.
+        if not passes(raised, unquantized) and not passes(raised, all_quantized):
+            if not passes(frozenset(narrow), all_quantized):
+                error = max(errors(frozenset(narrow), all_quantized))[0]
                 raise CompileError(
                     f"The tolerance {self._tolerance:g} cannot be met: with no node in a lower "
-                    f"precision, the error is still {max(errors(frozenset(layers)))[0]:.2g}. That "
+                    f"precision, the error is still {error:.2g}. That "
                     "comes from float32 rounding, a converter that is not exact, or a fault of the "
                     "backend. Compile without it, and `verify` shows the segment."
                 )
-            found = errors(lowering.raised)
-            worst = sorted(everything, key=lambda number: -found[number][1])[:_RANKING_SAMPLES]
-            lowering.raised = fewest_to_raise(self._caused(program, layers, worst), passes)
+            caused = ranked(narrow, lowering.with_one_narrow)
+            raised = fewest_to_raise(caused, lambda some: passes(some, all_quantized))
+        if not passes(raised, unquantized):
+            caused = ranked([n for n in quantized if n not in raised], lowering.with_one_quantized)
+            unquantized = fewest_to_raise(caused, lambda some: passes(raised, some))
         nested = len(program.engines) > sum(each.is_engine for each in program.segments)
+        found = Decisions(raised=raised, unquantized=unquantized)
+        all_raised = {*decisions.raised, *decisions.unquantized, *raised, *unquantized}
+        nodes = (node for engine in program.engines for node in walk(plain_graph(engine).nodes))
         return Accuracy(
             tolerance=self._tolerance,
-            error=max(needed for _, needed in errors(lowering.raised)),
+            error=max(needed for _, needed in errors(raised, unquantized)),
             samples=len(everything),
             checked_by="simulation"
             if runtime is None
             else "engines and simulation"
             if nested
             else "engines",
-            raised=[name for name in layers if name in lowering.raised],
-        )
+            raised=[node.name for node in nodes if node.name in all_raised],
+        ), found
 
     def _caused(
-        self, program: Program, layers: Sequence[str], samples: Collection[int]
+        self,
+        program: Program,
+        layers: Sequence[str],
+        form: Callable[[Segment, str], Graph],
+        samples: Collection[int],
     ) -> dict[str, float]:
         caused = {}
         for number, name in enumerate(layers, 1):
             _log.info("Ranking layer %d of %d by the error it causes", number, len(layers))
-            with self._stages(program, lambda s: self._lowering.graph(s, (), name), None) as stages:  # noqa: B023
+            with self._stages(program, lambda s: form(s, name), None) as stages:  # noqa: B023
                 caused[name] = sum(needed**2 for _, needed in self._errors(stages, samples))
         return caused
 

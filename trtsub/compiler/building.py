@@ -1,23 +1,25 @@
 """Tries a program's engines on the backend, and learns from those that fail."""
 
-import bisect
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from trtsub.backends.protocol import Outcome
 from trtsub.backends.worker import Worker
 from trtsub.compiler.backend_choice import check_builder
+from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.engine_source import (
     Engine,
     EngineSource,
     Unbuildable,
     engine_source,
-    lowered_graph,
+    plain_graph,
 )
 from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.preparing import Prepared
 from trtsub.compiler.recovery import Recovery
+from trtsub.compiler.retreating import retreat
 from trtsub.compiler.trials import Trials
 from trtsub.graph.index import Graph
 from trtsub.graph.opsets import OpsetError
@@ -40,14 +42,16 @@ class Building:
         self._lowering, self._recovery = lowering, recovery
         self._builder_works = False
 
-    def try_all(self, program: Program, build: bool) -> dict[Segment, Engine] | None:
+    def try_all(
+        self, program: Program, decisions: Decisions, build: bool
+    ) -> tuple[dict[Segment, Engine] | None, Decisions]:
         """Every engine, or None if one failed. Its cause has then been learned."""
-        engines, segments = {}, program.engines
+        engines, segments, found = {}, program.engines, Decisions()
         for number, segment in enumerate(segments, 1):
             verb, size = "Building" if build else "Parsing", len(segment.nodes)
             _log.info("%s engine %d of %d (%d nodes)", verb, number, len(segments), size)
             try:
-                graph = self._lowering.graph(segment)
+                graph = self._lowering.graph(segment, decisions)
                 source = self._source(graph)
                 outcome, plan = (
                     self._trials.build(source) if build else (self._trials.parse(source), None)
@@ -55,10 +59,10 @@ class Building:
             except (Unbuildable, OpsetError) as error:
                 outcome = Outcome(str(error), parsed=False)
             if outcome.failure:
-                self._recover(segment, outcome)
+                found |= self._recover(segment, decisions, outcome)
             else:
-                engines[segment] = Engine(graph, source, outcome.shape_inputs, plan)
-        return engines if len(engines) == len(segments) else None
+                engines[segment] = Engine(graph, source, outcome, plan)
+        return engines if len(engines) == len(segments) else None, found
 
     def trial_plan(self, graph: Graph) -> tuple[EngineSource, Path] | None:
         """A plan that is needed only for a moment, and that the caller deletes."""
@@ -66,40 +70,27 @@ class Building:
         plan = self._trials.build_once(source)
         return None if plan is None else (source, plan)
 
-    def _recover(self, segment: Segment, failure: Outcome) -> None:
+    def _recover(self, segment: Segment, decisions: Decisions, failure: Outcome) -> Decisions:
         if failure.parsed and not self._builder_works:
             check_builder(self._worker)
             self._builder_works = True
         ask = self._trials.builds if failure.parsed else self._trials.parse
 
-        def in_fp32(part: Segment) -> Outcome:
-            return self._ask(ask, lambda: lowered_graph(part))
+        def lowered(part: Segment, more: Decisions) -> Outcome:
+            return self._ask(ask, lambda: self._lowering.graph(part, decisions | more))
 
-        # A lower precision costs its node that precision, and never its place in the engine.
-        plain = in_fp32(segment) if self._lowering.is_active else failure
-        if plain.failure:
-            self._recovery.recover(segment, plain, in_fp32)
-        else:
-            self._keep_in_fp32(segment, failure, ask)
+        def in_either_form(part: Segment) -> Outcome:
+            """Some targets take a node only in a lower precision, and others only in fp32."""
+            outcome = self._ask(ask, lambda: plain_graph(part))
+            return (
+                outcome if not outcome.failure or lowered(part, Decisions()).failure else Outcome()
+            )
 
-    def _keep_in_fp32(self, segment: Segment, failure: Outcome, ask: Ask) -> None:
-        """Finds the first node whose lowering makes the engine fail."""
-        lowering = self._lowering
-        _log.info("Looking for the node that fails in %s", lowering.precision)
-        try:
-            nodes = lowering.low_nodes(segment)
-        except OpsetError:
-            nodes = []
-        before = set(lowering.refused)
-
-        def fails_with(count: int) -> bool:
-            lowering.refused = before | {node.name for node in nodes[count:]}
-            return bool(self._ask(ask, lambda: lowering.graph(segment)).failure)
-
-        named = [n for n, node in enumerate(nodes) if node.name in failure.refused]
-        position = named[0] if named else bisect.bisect(range(1, len(nodes)), False, key=fails_with)
-        lowering.refused = before
-        lowering.refuse(segment, nodes[position] if nodes else None, failure.failure)
+        # A rewrite or a lower precision never costs a node its place in the engine.
+        if (plain := in_either_form(segment)).failure:
+            self._recovery.recover(segment, plain, in_either_form)
+            return Decisions()
+        return retreat(segment, decisions, self._lowering, partial(lowered, segment))
 
     def _ask(self, ask: Ask, graph: Callable[[], Graph]) -> Outcome:
         try:

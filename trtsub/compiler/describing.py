@@ -5,6 +5,8 @@ from collections import Counter
 from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
 from trtsub.checks.error import TOLERANCES
+from trtsub.compiler.kernels import attention_nodes, in_the_models_names
+from trtsub.compiler.lowering import kept_by_options
 from trtsub.compiler.options import Options
 from trtsub.compiler.planning import Plan
 from trtsub.compiler.preparing import Prepared
@@ -43,6 +45,9 @@ def describe(
         f"ONNX Runtime lacks {op}, so the CPU and verify use its converter's form too."
         for op in substituted
     ]
+    program = _Describer(prepared, plan, options, with_files).program(plan.program)
+    found = {(node.op, node.precision) for segment in program.walk() for node in segment.nodes}
+    advice = [a for a in plan.rules.advice if any((op, a.precision) in found for op in a.ops)]
     return stored.Manifest(
         trtsub_format=stored.FORMAT,
         build=stored.BuildEntry(
@@ -65,7 +70,7 @@ def describe(
             version=model.model_version,
             custom_metadata_map={entry.key: entry.value for entry in model.metadata_props},
         ),
-        program=_Describer(prepared, plan, with_files).program(plan.program),
+        program=program,
         tensors={name: _tensor(prepared, name) for name in crossing},
         ranges=[
             stored.GivenRange(name=name, kind=kind, points=each.points, source=each.source)  # type: ignore[arg-type]
@@ -79,19 +84,28 @@ def describe(
         accuracy=plan.accuracy,
         tolerance=options.tolerance
         or max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
-        warnings=[*ranges.warnings, *plan.warnings, *unchecked, *_unmatched(prepared, options)],
+        warnings=[
+            *ranges.warnings,
+            *plan.warnings,
+            *(each.text for each in advice if not each.is_alert),
+            *unchecked,
+            *_unmatched(prepared, options),
+        ],
+        alerts=[*plan.rules.lacking.values(), *(each.text for each in advice if each.is_alert)],
     )
 
 
 class _Describer:
-    def __init__(self, prepared: Prepared, plan: Plan, with_files: bool) -> None:
+    def __init__(self, prepared: Prepared, plan: Plan, options: Options, with_files: bool) -> None:
         self._prepared, self._plan, self._with_files = prepared, plan, with_files
         self._names = segment_names(plan.program)
         # A node that is repeated is listed once: where it is placed, or else first repeated.
         self._home = {n: s for s in reversed(self._names) for n in s.nodes}
         self._precisions: dict[str, str] = {}
-        for engine in plan.engines.values():
-            self._precisions |= precisions(engine.lowered)
+        self._kept_wide = set(plan.accuracy.raised if plan.accuracy else ())
+        for segment, engine in plan.engines.items():
+            self._kept_wide.update(kept_by_options(segment, options))
+            self._precisions = precisions(engine.lowered) | self._precisions
         self._home |= {unit.node: s for s in self._names for unit in s.units}
 
     def program(self, program: Program) -> stored.ProgramEntry:
@@ -110,6 +124,7 @@ class _Describer:
         marks |= {unit.node: unit.mark for unit in segment.members}
         reads = {*(n for node in segment.nodes for n in node.reads), *segment.outputs}
         splits = (self._plan.split_causes.get(unit.node.name) for unit in segment.units)
+        own = dict.fromkeys(node.name for node in walk(segment.nodes))
         return stored.SegmentEntry(
             name=name,
             kind="engine" if engine else "cpu",
@@ -124,10 +139,17 @@ class _Describer:
             defaults=sorted(reads & segment.graph.defaults),
             engine=stored.EngineEntry(
                 shapes=engine.source.shapes,
-                values={each: engine.source.values[each] for each in engine.shape_inputs},
+                values={each: engine.source.values[each] for each in engine.outcome.shape_inputs},
                 equal=engine.source.equal,
                 split_cause=next(filter(None, splits), None),
+                attention=[
+                    next(name for name in node.origins if name in own)
+                    for node in attention_nodes(engine.lowered)
+                ],
             )
+            if engine
+            else None,
+            kernels=in_the_models_names(engine.outcome.kernels, engine.source.model, list(own))
             if engine
             else None,
             control_flow=_control_flow(segment.units[0].node) if segment.bodies else None,
@@ -146,6 +168,7 @@ class _Describer:
                 flops=0 if each.bodies else flops(each, self._prepared.ranges.typical),
                 converters=list(dict.fromkeys(mark.converters)) if each is node else [],
                 precision=self._precision(each, mark),
+                kept_wide=each.name in self._kept_wide,
             )
             for each in ([node] if segment.bodies else walk([node]))
         ]
@@ -153,9 +176,7 @@ class _Describer:
     def _precision(self, node: Node, mark: Mark) -> str | None:
         if node.op not in MATRIX_OPS:
             return None
-        names = (node.name, *(each.name for each in walk(mark.lowered)))
-        found = next((self._precisions[name] for name in names if name in self._precisions), None)
-        return "cpu" if mark.reason else found
+        return "cpu" if mark.reason else self._precisions.get(node.name)
 
 
 def _control_flow(node: Node) -> stored.ControlFlow:

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+from onnx import helper
 
-from trtsub.backends.protocol import Points
+from trtsub.backends.protocol import Outcome, Points
 from trtsub.converters.driver import without_repeats
 from trtsub.feeds import Port
 from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph, live_nodes
+from trtsub.graph.index import Graph, free_tensors, live_nodes
+from trtsub.graph.polynomials import unknown
 from trtsub.graph.ranges import Ranges
+from trtsub.graph.symbolic import Dims
 from trtsub.graph.tensors import Tensor
 from trtsub.partition.segments import Segment
 
@@ -36,23 +39,19 @@ class EngineSource:
 class Engine:
     lowered: Graph
     source: EngineSource
-    shape_inputs: tuple[str, ...]
+    outcome: Outcome
     plan: Path | None
 
 
-def lowered_graph(segment: Segment) -> Graph:
+def plain_graph(segment: Segment) -> Graph:
     nodes = without_repeats(node for unit in segment.members for node in unit.mark.lowered)
     live = live_nodes(nodes, segment.outputs, set(segment.inputs))
-    return segment.graph.part(live, segment.inputs, segment.outputs)
+    used = {*free_tensors(live), *segment.outputs}
+    return segment.graph.part(live, filter(used.__contains__, segment.inputs), segment.outputs)
 
 
 def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineSource:
-    shapes = {}
-    for name in part.inputs:
-        points = ranges.shape(name)
-        if points is None:
-            raise Unbuildable(ranges.causes.get(name, f"'{name}' has no range"))
-        shapes[name] = points
+    shapes = _input_ranges(part, ranges)
     declared = {
         name: Tensor(
             part.tensor(name).dtype,
@@ -61,27 +60,53 @@ def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineS
         for name, points in shapes.items()
     }
     model = cut(part, declared, overridable=False)
-    shapes = {info.name: shapes[info.name] for info in model.graph.input}
-    equal = _name_equal_dimensions(model, shapes, ports)
+    # An input that only a rewrite has made idle stays, because the rewrite relied on its range.
+    del model.graph.input[:]
+    model.graph.input.extend(helper.make_value_info(n, t.to_type()) for n, t in declared.items())
+    dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    equal = _equal_dimensions(shapes, ports)
+    for label, places in equal.items():
+        for name, axis in places:
+            dims[name][axis].dim_param = label
     values = {name: points for name in shapes if (points := ranges.values(name))}
-    return EngineSource(model, shapes, values, equal)
+    return EngineSource(model, shapes, values, list(equal.values()))
 
 
-def _name_equal_dimensions(
-    model: onnx.ModelProto, shapes: Mapping[str, Points], ports: Sequence[Port]
-) -> list[list[tuple[str, int]]]:
+def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, Dims]:
+    """What holds of the inputs of each request that the runtime lets into the engine."""
+    shapes = _input_ranges(part, ranges)
+    labels = {at: label for label, all_ in _equal_dimensions(shapes, ports).items() for at in all_}
+    return {
+        name: tuple(
+            unknown(labels.get((name, axis), f"{name}:{axis}"), low, high)
+            for axis, (low, _, high) in enumerate(zip(*points, strict=True))
+        )
+        for name, points in shapes.items()
+    }
+
+
+def _input_ranges(part: Graph, ranges: Ranges) -> dict[str, Points]:
+    shapes = {}
+    for name in part.inputs:
+        points = ranges.shape(name)
+        if points is None:
+            raise Unbuildable(ranges.causes.get(name, f"'{name}' has no range"))
+        shapes[name] = points
+    return shapes
+
+
+def _equal_dimensions(
+    shapes: Mapping[str, Points], ports: Sequence[Port]
+) -> dict[str, list[tuple[str, int]]]:
     """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
     uses = defaultdict(list)
     for port in ports:
         for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
             if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
                 uses[label].append((port.name, axis))
-    inputs = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    groups = []
+    groups = {}
     for label, places in uses.items():
         (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
         if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
-            groups.append(places)
-            for name, axis in places:
-                inputs[name][axis].dim_param = label
+            groups[label] = places
     return groups

@@ -19,6 +19,7 @@ from trtsub.settings import (
     library_paths,
     many,
     positive_number,
+    precision_parts,
     whole_number,
     words,
     yes_or_no,
@@ -27,7 +28,7 @@ from trtsub.tellers import Teller
 from trtsub.tellers.rules import RULES
 
 OFFLOADS = ("profitable", "all")
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int8+fp16", "fp8+fp16")
 _SYNONYMS = {
     "float": "fp32",
     "float32": "fp32",
@@ -79,7 +80,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, precisions in _ONLY_FOR.items():
-            if getattr(self, name) and self.precision not in precisions:
+            if getattr(self, name) and not {*precisions} & {*precision_parts(self.precision)}:
                 raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
         if self.tolerance is not None and self.samples is None:
             raise OptionError(
@@ -120,8 +121,9 @@ class Options:
 
 
 def _precision(option: str, value: Any) -> str:
-    typed = str(value).strip().lower()
-    return choose(option, _SYNONYMS.get(typed, value), PRECISIONS)
+    parts = (_SYNONYMS.get(word, word) for word in re.findall(r"[^\s+,]+", str(value).lower()))
+    spelled = "+".join(sorted(parts, key=lambda part: part.endswith("16")))
+    return choose(option, spelled if spelled in PRECISIONS else value, PRECISIONS)
 
 
 def _globs(option: str, value: Any) -> tuple[str, ...]:

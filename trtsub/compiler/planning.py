@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.protocol import Rules, RunSettings
 from trtsub.backends.worker import Worker
 from trtsub.bundle.manifest import Accuracy
 from trtsub.compiler.accuracy import Guard
 from trtsub.compiler.building import Building
+from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.engine_source import Engine
-from trtsub.compiler.lowering import lowering_for
+from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.marking import Marker
 from trtsub.compiler.options import Options
 from trtsub.compiler.preparing import Prepared
@@ -42,6 +43,7 @@ class Plan:
     split_causes: dict[str, str]
     inexact: dict[str, str]
     warnings: list[str]
+    rules: Rules
 
 
 class Planner:
@@ -50,7 +52,9 @@ class Planner:
     ) -> None:
         backend = worker.backend
         self._prepared, self._options, self._worker = prepared, options, worker
-        self._driver = Driver([*options.converters, *built_in(backend.limits)], prepared.operators)
+        self._rules = backend.rules(options.build_settings, worker.identity())
+        converters = [*options.converters, *self._rules.converters, *built_in(backend.limits)]
+        self._driver = Driver(converters, prepared.operators)
         wishes = [
             ExclusionTeller(options.cpu_ops, options.cpu_nodes),
             SkipQuantTeller(options.skip_quant),
@@ -69,9 +73,7 @@ class Planner:
             options.order == "file",
             self._estimator.worth_overlapping,
         )
-        self._lowering = lowering_for(
-            prepared, options, backend.limits, worker.identity().weight_bits
-        )
+        self._lowering = Lowering(prepared, options, backend.limits, self._rules)
         self._building = Building(prepared, worker, trials, self._lowering, self._recovery)
         self._guard = None
         if options.tolerance is not None:
@@ -85,14 +87,17 @@ class Planner:
         runtime = partial(self._worker.backend.runtime, settings)
         stopwatch = Stopwatch(self._prepared, runtime)
         slower: dict[str, Mark] = {}
+        decisions = Decisions()
         while True:
             program = self._partition(slower, estimates=not runs)
             self._lowering.observe(program)
-            engines = self._accepted(program, build)
+            engines, found = self._accepted(program, decisions, build)
             accuracy = None
             if engines is not None and self._guard:
-                accuracy = self._guard.hold(program, runtime if runs else None)
-                engines = self._accepted(program, build)
+                accuracy, raised = self._guard.hold(program, decisions, runtime if runs else None)
+                decisions |= raised
+                engines, found = self._accepted(program, decisions, build)
+            decisions |= found
             if engines is None:
                 continue
             weighs = self._weighs(program)
@@ -104,19 +109,25 @@ class Planner:
                 engines=engines,
                 placement=("measured" if runs else "estimated") if weighs else "all",
                 accuracy=accuracy,
-                thresholds=self._lowering.thresholds,
+                thresholds=self._lowering.observed.thresholds,
                 split_causes=self._recovery.split_causes,
                 inexact=self._marker.inexact,
-                warnings=self._warnings(),
+                warnings=[
+                    *self._driver.warnings.values(),
+                    *self._lowering.warnings(program, decisions),
+                ],
+                rules=self._rules,
             )
 
-    def _accepted(self, program: Program, build: bool) -> dict[Segment, Engine] | None:
+    def _accepted(
+        self, program: Program, decisions: Decisions, build: bool
+    ) -> tuple[dict[Segment, Engine] | None, Decisions]:
         # Parsing is quick, and its refusals change the engines, so it goes first.
-        is_lone = build and len(program.engines) == 1
-        parsed = {} if is_lone else self._building.try_all(program, build=False)
-        return (
-            self._building.try_all(program, build=True) if build and parsed is not None else parsed
-        )
+        if not build or len(program.engines) > 1:
+            parsed, found = self._building.try_all(program, decisions, build=False)
+            if parsed is None or not build:
+                return parsed, found
+        return self._building.try_all(program, decisions, build=True)
 
     def _partition(self, slower: Mapping[str, Mark], estimates: bool) -> Program:
         graph = self._prepared.ranked
@@ -144,15 +155,6 @@ class Planner:
         # TensorRT ignores domains, and would read com.microsoft's Attention as ONNX's.
         is_custom = not node.substitute and not node.domain.startswith(("com.microsoft", "ai.onnx"))
         return is_custom and bool(self._options.plugin_libraries)
-
-    def _warnings(self) -> list[str]:
-        warnings = [*self._driver.warnings.values(), *self._lowering.warnings.values()]
-        if (precision := self._options.precision) in self._worker.identity().emulated:
-            warnings.append(
-                f"This machine has no {precision} arithmetic, so it will be no faster, and may "
-                "round and overflow less than one that has."
-            )
-        return warnings
 
 
 def _demoted(losses: Mapping[Segment, str]) -> dict[str, Mark]:

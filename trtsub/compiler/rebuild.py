@@ -1,13 +1,18 @@
 """`trtsub.rebuild`: new plans for this machine, from a bundle alone."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
+import onnx
+
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import Job
+from trtsub.backends.protocol import Job, Kernels
+from trtsub.bundle.manifest import ProgramEntry
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
 from trtsub.compiler.backend_choice import BackendChoice
+from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.errors import CompileError, OptionError
 from trtsub.report import Report
@@ -37,6 +42,8 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
     given = {name: value for name, value in options.items() if value is not None}
     chosen = Options.read(kept | {"backend": "auto" if is_automatic else was.backend} | given)
     engines = [(each, each.engine) for each in manifest.program.walk() if each.engine]
+    names = [node.name for segment in manifest.program.walk() for node in segment.nodes]
+    kernels = {}
     with (
         staging(old.path.resolve()) as folder,
         BackendChoice(chosen.backend, chosen.build_settings, chosen.build_timeout) as choice,
@@ -50,18 +57,34 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         for number, (segment, engine) in enumerate(engines, 1):
             _log.info("Building engine %d of %d", number, len(engines))
             source, plan = old.read(str(segment.source)), folder / str(segment.plan)
-            if failure := worker.attempt(
-                Job(source, folder, engine.shapes, engine.values, plan)
-            ).failure:
+            outcome = worker.attempt(Job(source, folder, engine.shapes, engine.values, plan))
+            if failure := outcome.failure:
                 raise CompileError(
                     f"{identity.backend} cannot build {segment.name}: {failure}. Compile the "
                     "bundle's model.onnx here, which finds the cuts that this machine needs."
                 )
+            built = onnx.ModelProto.FromString(source)
+            kernels[segment.name] = in_the_models_names(outcome.kernels, built, names)
         now = {
             "backend": identity.backend,
             "version": identity.version,
             "target": list(identity.target),
         }
         now |= {"workspace": chosen.workspace, "optimization_level": chosen.optimization_level}  # type: ignore[dict-item]
-        updated = manifest.model_copy(update={"build": was.model_copy(update=now)})
+        updated = manifest.model_copy(
+            update={
+                "build": was.model_copy(update=now),
+                "program": _with_kernels(manifest.program, kernels),
+            }
+        )
         return Report(publish(folder, updated, old.path.resolve()))
+
+
+def _with_kernels(program: ProgramEntry, kernels: Mapping[str, Kernels | None]) -> ProgramEntry:
+    segments = []
+    for each in program.segments:
+        bodies = {key: _with_kernels(body, kernels) for key, body in each.bodies.items()}
+        segments.append(
+            each.model_copy(update={"kernels": kernels.get(each.name), "bodies": bodies})
+        )
+    return program.model_copy(update={"segments": segments})

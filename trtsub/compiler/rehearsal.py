@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trtsub.compiler.engine_source import lowered_graph
+from trtsub.compiler.engine_source import plain_graph
 from trtsub.compiler.preparing import Prepared
 from trtsub.converters.driver import without_repeats
 from trtsub.cpu import Cpu, complaint
@@ -67,7 +67,7 @@ def through(stages: Sequence[Stage], feeds: Iterable[Values]) -> Iterator[Values
 
 def watching(prepared: Prepared, program: Program, extend: Callable[[Graph], Graph]) -> list[Stage]:
     """The stages in fp32, with each top-level engine's graph given more outputs by `extend`."""
-    graphs = ((each, as_it_runs(prepared, each, lowered_graph)) for each in program.segments)
+    graphs = ((each, as_it_runs(prepared, each, plain_graph)) for each in program.segments)
     return [
         on_cpu(prepared.cpu, extend(graph) if each.is_engine else graph) for each, graph in graphs
     ]

@@ -1,11 +1,11 @@
 """Asks the backend to parse or build a source, unless the answer is known already."""
 
 import hashlib
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
+from pydantic import TypeAdapter
 
 from trtsub.backends.protocol import Job, Outcome
 from trtsub.backends.worker import Worker
@@ -14,7 +14,8 @@ from trtsub.graph.weights import Weights
 from trtsub.store import Store
 
 # Raise it when the same job would be built differently.
-_CACHE_LAYOUT = 1
+_CACHE_LAYOUT = 2
+_OUTCOME = TypeAdapter(Outcome)
 
 
 class Trials:
@@ -70,7 +71,7 @@ class Trials:
         if key not in self._outcomes:
             saved = self._store.read(key) if self._store else None
             self._outcomes[key] = (
-                Outcome(**json.loads(saved))
+                _OUTCOME.validate_json(saved)
                 if saved
                 else self._attempt(key, source, plan, keep_plan)
             )
@@ -86,7 +87,7 @@ class Trials:
             if plan and keep_plan and not outcome.failure:
                 with plan.open("rb") as built:
                     self._store.write_from(Store.key("plan", key), built)
-            self._store.write(key, json.dumps(asdict(outcome)).encode())
+            self._store.write(key, _OUTCOME.dump_json(outcome))
         return outcome
 
     def _fetch(self, key: str, plan: Path) -> bool:

@@ -23,6 +23,10 @@ from trtsub.graph.tensors import SMALL, Array, Tensor, dtype_name
 from trtsub.graph.weights import Weights
 
 _UNKNOWN = Tensor()
+# Keys of a node's metadata_props, which follow it into the engine's file.
+ORIGIN, WIDTH = "trtsub.origin", "trtsub.width"
+# A rewrite's wish for a node: 16 bits if an input has them, or fp32, whatever the lists say.
+NARROW, WIDE = "narrow", "wide"
 
 
 class Node:
@@ -78,6 +82,23 @@ class Node:
     def annotations(self) -> dict[str, str]:
         """Its metadata_props."""
         return {entry.key: entry.value for entry in self.proto.metadata_props}
+
+    @cached_property
+    def origins(self) -> tuple[str, ...]:
+        """Its name, and those of the nodes that converters and rewrites made it of."""
+        return self.name, *(each.value for each in self.proto.metadata_props if each.key == ORIGIN)
+
+    def renamed(self, name: str) -> "Node":
+        node = self.rewired()
+        node.name = node.proto.name = name
+        return node
+
+    def standing_for(self, origins: Iterable[str], width: str = "") -> "Node":
+        node = self.rewired()
+        for key, value in *((ORIGIN, n) for n in origins if n != self.name), (WIDTH, width):
+            if value:
+                node.proto.metadata_props.add(key=key, value=value)
+        return node
 
     @cached_property
     def kind(self) -> tuple[Any, ...]:

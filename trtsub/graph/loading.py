@@ -33,7 +33,7 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     for node in _all_nodes(light):
         for tensor in _embedded_tensors(node):
             tensor.CopyFrom(weights.store(tensor, path))
-        _move_annotations(node)
+        _tidy_annotations(node)
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             weights.solid.update(node.input[1:])
     light.graph.initializer.extend(weights.store(each, path) for each in model.graph.initializer)
@@ -94,8 +94,11 @@ def _embedded_tensors(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
         yield from attr.g.initializer
 
 
-def _move_annotations(node: onnx.NodeProto) -> None:
-    """Paddle writes these as attributes, which no op has, so ONNX Runtime would refuse them."""
+def _tidy_annotations(node: onnx.NodeProto) -> None:
+    # An engine's file, compiled again, speaks of another model's nodes.
+    for entry in [each for each in node.metadata_props if each.key.startswith("trtsub.")]:
+        node.metadata_props.remove(entry)
+    # Paddle writes these as attributes, which no op has, so ONNX Runtime would refuse them.
     for attr in [attr for attr in node.attribute if attr.name in ("skip_quant", "op_namescope")]:
         value = onnx.helper.get_attribute_value(attr)
         text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)

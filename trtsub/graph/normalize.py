@@ -42,7 +42,7 @@ def index_model(model: onnx.ModelProto, weights: Weights) -> Graph:
             raise ModelError(f"Input '{info.name}' has no type.")
 
     outputs = tuple(info.name for info in top.output)
-    nodes = _ordered([Node.of_proto(proto, opsets) for proto in top.node])
+    nodes = ordered([Node.of_proto(proto, opsets) for proto in top.node])
     written = {name for node in nodes for name in node.writes}
     for name in (*free_tensors(nodes), *outputs):
         if name not in tensors and name not in written:
@@ -77,7 +77,7 @@ def adopt(
     for name, proto in flattener.constants.items():
         graph.add_tensor(name, describe_initializer(proto))
         graph.initializers[name] = graph.weights.store(proto, file=DRAFTS_FILE)
-    return _ordered([Node.of_proto(proto, opsets) for proto in fragment.node])
+    return ordered([Node.of_proto(proto, opsets) for proto in fragment.node])
 
 
 def _domain(name: str) -> str:
@@ -204,9 +204,9 @@ class _Flattener:
         return self._weights.store(numpy_helper.from_array(dense, sparse.values.name))
 
 
-def _ordered(nodes: Sequence[Node]) -> list[Node]:
+def ordered(nodes: Sequence[Node]) -> list[Node]:
     """The valid order that is closest to the file's."""
-    nodes = [n.with_bodies(lambda b: live_nodes(_ordered(b.nodes), b.outputs)) for n in nodes]
+    nodes = [n.with_bodies(lambda b: live_nodes(ordered(b.nodes), b.outputs)) for n in nodes]
     writer = {name: index for index, node in enumerate(nodes) for name in node.writes}
     followers = defaultdict(list)
     waiting = [0] * len(nodes)
@@ -216,15 +216,15 @@ def _ordered(nodes: Sequence[Node]) -> list[Node]:
                 followers[writer[name]].append(index)
                 waiting[index] += 1
     ready = [index for index, count in enumerate(waiting) if not count]
-    ordered = []
+    found = []
     while ready:
         index = heapq.heappop(ready)
-        ordered.append(nodes[index])
+        found.append(nodes[index])
         for follower in followers[index]:
             waiting[follower] -= 1
             if not waiting[follower]:
                 heapq.heappush(ready, follower)
-    if len(ordered) < len(nodes):
+    if len(found) < len(nodes):
         stuck = (f"'{node.name}'" for node, count in zip(nodes, waiting, strict=True) if count)
         raise ModelError(f"The graph has a cycle. These nodes wait on it: {listing(stuck, 5)}.")
-    return ordered
+    return found

@@ -105,6 +105,7 @@ def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:
     del model.graph.input[:], model.graph.output[:]
     for proto in model.graph.node:
         proto.name = ""
+        del proto.metadata_props[:]
     owner = graph.names.derived(node.name, f"opset{opset}")
     nodes = adopt(graph, model.graph, {"": opset}, owner, node.writes.__contains__)
     # What an adapter adds around the node has the type of its data, unless it is a size.
@@ -116,4 +117,4 @@ def _converted(graph: Graph, node: Node, opset: int) -> list[Node]:
         if each.op == node.op:
             each.name = each.proto.name = node.name
             break
-    return nodes
+    return [each.standing_for(node.origins) for each in nodes]

@@ -4,10 +4,16 @@ from collections import ChainMap
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from trtsub.graph.index import Graph, Node, live_nodes
-from trtsub.graph.op_facts import READS_SHAPE_ONLY
+from trtsub.graph.op_facts import QUANTIZERS, READS_SHAPE_ONLY
 from trtsub.graph.tensors import onnx_dtype
 from trtsub.precision.mixed import clamped, data_positions
+
+_READS_ANY_WIDTH = READS_SHAPE_ONLY | {"IsNaN"}
+# The first in which Q/DQ takes a scale of 16 bits.
+_QUANTIZER_OPSET = 19
 
 
 def cast_node(graph: Graph, source: str, name: str) -> Node:
@@ -21,19 +27,26 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
     Tensors keep their names in float32, so the graph's inputs and outputs keep their types.
     """
     graph = graph.overlay()
+    born_low: set[str] = set()
+
+    def converted(name: str, is_scale: bool) -> str:
+        held = graph.names.derived(name, f"{dtype}{' scale' * is_scale}")
+        if not graph.is_constant(held):
+            values = clamped(graph.weights.array(graph.initializers[name]), dtype)
+            # TensorRT wants every scale above zero.
+            least = np.finfo(np.float16).smallest_subnormal
+            graph.add_constant(held, np.asarray(np.maximum(values, least) if is_scale else values))
+        return held
 
     def rewrite(
         nodes: Iterable[Node], outputs: Iterable[str], twins: ChainMap[str, str], *scope: str
     ) -> tuple[Node, ...]:
         rewritten: list[Node] = []
 
-        def twin(name: str) -> str:
+        def twin(node: Node, position: int) -> str:
+            name = node.inputs[position]
             if graph.is_constant(name):
-                if not graph.is_constant(held := graph.names.derived(name, dtype)):
-                    graph.add_constant(
-                        held, clamped(graph.weights.array(graph.initializers[name]), dtype)
-                    )
-                return held
+                return converted(name, node.op in QUANTIZERS and position == 1)
             if name not in twins:
                 twins[name] = graph.add_like(graph.names.derived(name, dtype, *scope), name, dtype)
                 rewritten.append(cast_node(graph, name, twins[name]))
@@ -41,7 +54,7 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
 
         for node in nodes:
             if node.name not in low:
-                if node.op in READS_SHAPE_ONLY and node.inputs[0] in born_low:
+                if node.op in _READS_ANY_WIDTH and node.inputs[0] in born_low:
                     node = node.rewired([twins[node.inputs[0]]])
                 rewritten.append(
                     node.with_bodies(
@@ -50,20 +63,25 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
                 )
                 continue
             positions = data_positions(node, graph, dtype)
-            inputs = [twin(name) if n in positions else name for n, name in enumerate(node.inputs)]
+            inputs = [twin(node, n) if n in positions else e for n, e in enumerate(node.inputs)]
             results = [
                 name for name in _data_outputs(node) if graph.tensor(name).dtype == "float32"
             ]
             for name in results:
                 twins[name] = graph.add_like(graph.names.derived(name, dtype), name, dtype)
             born_low.update(results)
-            rewritten.append(
-                node.rewired(inputs, [twins[n] if n in results else n for n in node.outputs])
-            )
-            rewritten += [cast_node(graph, twins[name], name) for name in results]
+            narrow = node.rewired(inputs, [twins[n] if n in results else n for n in node.outputs])
+            if node.op in QUANTIZERS:
+                narrow.opset = max(node.opset, _QUANTIZER_OPSET)
+            rewritten.append(narrow)
+            if node.op == "DequantizeLinear":
+                # A layer in fp32 is quantized only if it reads a DequantizeLinear directly.
+                name = graph.names.derived(node.name, "float32")
+                rewritten.append(node.renamed(name).standing_for([node.name]))
+            else:
+                rewritten += [cast_node(graph, twins[name], name) for name in results]
         return live_nodes(rewritten, outputs)
 
-    born_low: set[str] = set()
     return replace(graph, nodes=rewrite(graph.nodes, graph.outputs, ChainMap()))
 
 

@@ -22,7 +22,7 @@ ARITHMETIC = frozenset({"Abs", "Add", "Div", "Max", "Min", "Mul", "Neg", "Sub"})
 _OTHER_GRAY = """
     BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization
     Clip Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu Selu Sigmoid Sqrt Swish Tanh
-    AveragePool GlobalAveragePool GlobalMaxPool MaxPool TopK"""
+    RotaryEmbedding AveragePool GlobalAveragePool GlobalMaxPool MaxPool TopK"""
 
 
 class MixedPrecisionLists:

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, defs
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import NARROW, WIDE, WIDTH, Graph, Node
+from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import Array, onnx_dtype
 from trtsub.precision.lists import ARITHMETIC, MOVEMENT, MixedPrecisionLists
@@ -15,6 +16,8 @@ from trtsub.precision.lists import ARITHMETIC, MOVEMENT, MixedPrecisionLists
 # A request may be this many times larger than the samples.
 _HEADROOM = 2
 _LARGEST = {"float16": 65504.0, "bfloat16": float(ml_dtypes.bfloat16(3.38e38))}
+# In fp16, a smaller scale would be over 0.4% off, and a larger one overflow on fp8's 448.
+_SCALES = 2.0**-17, 2.0**7
 
 
 @dataclass
@@ -23,17 +26,17 @@ class Choice:
 
     dtype: str
     lists: MixedPrecisionLists
-    # Nodes that stay in fp32, and take the gray nodes after them along.
-    is_kept: Callable[[Node], bool]
-    # Nodes that stay in fp32, and have no say in what follows.
-    is_passed_over: Callable[[Node], bool]
     unsupported_ops: Collection[str]
     # The largest magnitude of each tensor in the samples.
     magnitudes: Mapping[str, float]
     # By weight: its largest finite magnitude. Shared between walks, because it takes a full read.
     weight_magnitudes: dict[str, float]
     # The tensors that carry a constant which overflows, such as an additive mask.
-    huge_tensors: set[str]
+    huge_tensors: set[str] = field(default_factory=set)
+    # Nodes that stay in fp32, and take the gray nodes after them along.
+    is_kept: Callable[[Node], bool] = lambda node: False
+    # Nodes that stay in fp32, and have no say in what follows.
+    is_passed_over: Callable[[Node], bool] = lambda node: False
 
     low: set[str] = field(default_factory=set)
     # Those that start low. Each other one is low because one of these is.
@@ -46,42 +49,63 @@ class Choice:
         for node in graph.nodes:
             for body in node.bodies.values():
                 self.walk(graph.body(body))
-            if not node.bodies and any(graph.tensor(n).dtype == "float32" for n in node.writes):
+            if node.op in QUANTIZERS:
+                self._decide_quantizer(node, graph)
+            elif not node.bodies and any(graph.tensor(n).dtype == "float32" for n in node.writes):
                 self._decide(node, graph)
 
     def _decide(self, node: Node, graph: Graph) -> None:
         lists, op = self.lists, node.qualified_op
         reads = [node.inputs[n] for n in data_positions(node, graph, self.dtype)]
-        is_square = op == "Mul" and len(node.reads) == 1 and op not in lists.white
-        is_huge = any(self._is_huge(name, graph) for name in reads) and not _is_mask(node, graph)
-        if (is_huge and op in MOVEMENT | ARITHMETIC) or self._makes_huge(node, graph):
-            self.huge_tensors.update(node.writes)
-        overflows = any(
-            self.magnitudes.get(name, 0) * _HEADROOM > _LARGEST[self.dtype]
-            for name in (*reads, *node.writes)
-            if self.dtype == "float16" and not _is_mask(node, graph)
-        )
+        follows_low = not self._low_tensors.isdisjoint(reads)
+        is_asked = node.annotations.get(WIDTH) == NARROW and follows_low
         is_root = starts_low(node, graph, lists)
-        follows_black = op in lists.gray and not self._black_tensors.isdisjoint(reads)
-        if (
-            op in lists.black
-            or is_square
-            or is_huge
-            or overflows
-            or any(map(self._vanishes, reads))
-            or follows_black
-            or self.is_kept(node)
-        ):
+        if (not is_asked and self._is_unsafe(node, graph, reads)) or self.is_kept(node):
             self._black_tensors.update(node.writes)
-        elif self.is_passed_over(node) or any(graph.producer(n, "DequantizeLinear") for n in reads):
+        elif self.is_passed_over(node) or any(
+            graph.producer(n, "DequantizeLinear") and n not in self._low_tensors for n in reads
+        ):
             return
         elif not reads or op in self.unsupported_ops:
             if op in lists.white:
                 self.refused_white_ops.add(op)
-        elif is_root or (op in lists.gray and not self._low_tensors.isdisjoint(reads)):
+        elif is_root or is_asked or (op in lists.gray and follows_low):
             self.low.add(node.name)
             self._low_tensors.update(node.writes)
             self.roots += [node.name] if is_root else []
+
+    def _is_unsafe(self, node: Node, graph: Graph, reads: list[str]) -> bool:
+        lists, op, is_mask = self.lists, node.qualified_op, _is_mask(node, graph)
+        is_square = op == "Mul" and len(node.reads) == 1 and op not in lists.white
+        is_huge = any(self._is_huge(name, graph) for name in reads) and not is_mask
+        if (is_huge and op in MOVEMENT | ARITHMETIC) or self._makes_huge(node, graph):
+            self.huge_tensors.update(node.writes)
+        return (
+            op in lists.black
+            or node.annotations.get(WIDTH) == WIDE
+            or is_square
+            # An integer layer, as a converter writes it. Its sums need every bit.
+            or (op in lists.white and any(n.op == "Round" for n in graph.readers(node.writes[0])))
+            or is_huge
+            or (overflows(node, self.magnitudes) and not is_mask)
+            or any(map(self._vanishes, reads))
+            or (op in lists.gray and not self._black_tensors.isdisjoint(reads))
+        )
+
+    def _decide_quantizer(self, node: Node, graph: Graph) -> None:
+        """A pair has one scale, so both its nodes go the same way. bf16 is too coarse for one."""
+        scale = graph.constant(node.inputs[1])
+        if (
+            self.dtype == "float16"
+            and node.op not in self.unsupported_ops
+            and scale is not None
+            and scale.dtype == np.float32
+            and _SCALES[0] <= scale.max(initial=0) <= _SCALES[1]
+            and graph.tensor(node.inputs[0]).dtype != "int32"
+            and not (self.is_kept(node) or self.is_passed_over(node))
+        ):
+            self.low.add(node.name)
+            self._low_tensors.update(node.writes)
 
     def _makes_huge(self, node: Node, graph: Graph) -> bool:
         if node.op == "ConstantOfShape":
@@ -104,6 +128,12 @@ class Choice:
         return 0 < largest < 1 and not np.array(largest, self.dtype)
 
 
+def overflows(node: Node, magnitudes: Mapping[str, float]) -> bool:
+    """Whether a sample brings one of its tensors near fp16's limit."""
+    largest = max(magnitudes.get(name, 0) for name in (*node.reads, *node.writes))
+    return largest * _HEADROOM > _LARGEST["float16"]
+
+
 def starts_low(node: Node, graph: Graph, lists: MixedPrecisionLists) -> bool:
     """A white op, or a lookup in a weight table, which has no input to follow."""
     is_lookup = node.op == "Gather" and graph.is_constant(node.inputs[0])
@@ -113,6 +143,8 @@ def starts_low(node: Node, graph: Graph, lists: MixedPrecisionLists) -> bool:
 
 def data_positions(node: Node, graph: Graph, dtype: str) -> list[int]:
     """The float32 inputs that change type with the node. None, if ONNX does not let it change."""
+    if node.op in QUANTIZERS:
+        return [n for n in (0, 1) if graph.tensor(node.inputs[n]).dtype == "float32"]
     schema = schema_of(node)
     if schema is None or not schema.inputs:
         return []

@@ -7,13 +7,14 @@ _LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m
 
 
 def precisions(graph: Graph) -> dict[str, str]:
-    """By node name, bodies included. A layer is 8-bit only if both its operands are."""
+    """For each origin of a node, in bodies too. A layer is 8-bit only if both operands are."""
     found: dict[str, str] = {}
     for node in graph.nodes:
         for body in node.bodies.values():
-            found |= precisions(graph.body(body))
+            found = precisions(graph.body(body)) | found
         if node.op in MATRIX_OPS:
-            found[node.name] = _precision(node, graph)
+            for name in node.origins:
+                found.setdefault(name, _precision(node, graph))
     return found
 
 

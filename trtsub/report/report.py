@@ -1,8 +1,11 @@
-from collections import Counter, defaultdict
+from collections import defaultdict
+from dataclasses import asdict
 from typing import Any
 
+from trtsub.backends.protocol import Kernels
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
 from trtsub.report.html import render_page
+from trtsub.report.shortfalls import kernel_warnings, too_little_lowered, work_by_precision
 from trtsub.report.text import render
 
 
@@ -36,10 +39,7 @@ class Report:
         for node in nodes:
             if node.reason is not None:
                 reasons[node.reason].append({"name": node.name, "op": node.op})
-        work: Counter[str] = Counter()
-        for node in nodes:
-            if node.precision and node.flops:
-                work[node.precision] += node.flops
+        alerts = [*manifest.alerts, *too_little_lowered(manifest)]
         return {
             "backend": manifest.build.backend,
             "backend_version": manifest.build.version,
@@ -52,7 +52,7 @@ class Report:
             "flops": total,
             "offloaded_nodes": share_of_nodes,
             "offloaded_flops": sum(n.flops for n in offloaded) / total if total else share_of_nodes,
-            "work_by_precision": {name: part / work.total() for name, part in work.most_common()},
+            "work_by_precision": work_by_precision(manifest),
             "segments": self._segments(manifest.program),
             "cpu_reasons": [
                 {"reason": reason, "nodes": members}
@@ -62,7 +62,8 @@ class Report:
             "ranges": [each.model_dump(mode="json") for each in manifest.ranges],
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
-            "warnings": list(manifest.warnings),
+            "warnings": [*manifest.warnings, *kernel_warnings(manifest), *alerts],
+            "alerts": alerts,
         }
 
     def _segments(self, program: ProgramEntry) -> list[dict[str, Any]]:
@@ -84,9 +85,19 @@ class Report:
             "flops": sum(node.flops for node in segment.nodes),
             "input_bytes": self._bytes(segment.inputs),
             "output_bytes": self._bytes(segment.outputs),
+            "kernels": segment.kernels and _kernels(segment.kernels),
             "bodies": {key: self._segments(body) for key, body in segment.bodies.items()},
         }
 
     def _bytes(self, names: list[str]) -> int | None:
         sizes = [self._manifest.tensors[name].bytes for name in names]
         return None if None in sizes else sum(filter(None, sizes))
+
+
+def _kernels(kernels: Kernels) -> dict[str, Any]:
+    return {
+        "count": len(kernels.launches),
+        "fused_attention": sum(each.kind == "attention" for each in kernels.launches),
+        "scratch_bytes": kernels.scratch_bytes,
+        "list": [asdict(each) | {"nodes": list(each.nodes)} for each in kernels.launches],
+    }

@@ -16,7 +16,17 @@ _PLACEMENTS = {
 
 
 def render(report: Json) -> str:
-    sections = (_summary, _segments, _cpu_nodes, _splits, _converted, _accuracy, _ranges, _warnings)
+    sections = (
+        _summary,
+        _segments,
+        _kernels,
+        _cpu_nodes,
+        _splits,
+        _converted,
+        _accuracy,
+        _ranges,
+        _warnings,
+    )
     blocks = [list(section(report)) for section in sections]
     return "\n\n".join(lines_of(block) for block in blocks if block)
 
@@ -48,6 +58,7 @@ def _summary(report: Json) -> Iterator[str]:
     if work := report["work_by_precision"]:
         parts = (f"{share(part)} {'on the CPU' if n == 'cpu' else n}" for n, part in work.items())
         yield f"Conv and MatMul work: {', '.join(parts)}."
+    yield from (f"Warning: {alert}" for alert in report["alerts"])
     if report["placement"] in _PLACEMENTS:
         yield _PLACEMENTS[report["placement"]]
     if report["provisional"]:
@@ -72,6 +83,31 @@ def _segments(report: Json) -> list[str]:
             )
         )
     return table(rows, left=(0, 5))
+
+
+def _kernels(report: Json) -> list[str]:
+    rows = []
+    for segment in flattened(report["segments"]):
+        if kernels := segment["kernels"]:
+            fused = kernels["fused_attention"]
+            attention = f"{fused} of {max(fused, len(segment['engine']['attention']))}"
+            scratch = amount(kernels["scratch_bytes"], "B")
+            rows.append((segment["name"], kernels["count"], attention, scratch))
+    return table([("Engine", "Kernels", "Fused attention", "Scratch"), *rows]) if rows else []
+
+
+def kernel_list(report: Json) -> str:
+    lines = []
+    for segment in flattened(report["segments"]):
+        if segment["kernels"]:
+            lines += ["", f"Kernels of {segment['name']}, in order. A count is not a time."]
+            for number, each in enumerate(segment["kernels"]["list"], 1):
+                lines.append(
+                    f"{number:5}  {each['kind']:11}  {each['precision'] or '':4}  {each['name']}"
+                )
+                lines += [f"{'':26}  {name}" for name in each["nodes"]]
+    none = "No kernels are known: TensorRT tells them as it builds an engine."
+    return lines_of(lines or ["", none])
 
 
 def _cpu_nodes(report: Json) -> Iterator[str]:
@@ -113,7 +149,7 @@ def _accuracy(report: Json) -> Iterator[str]:
             f"Checked by {by or 'the ' + found['checked_by']}."
         )
         if found["raised"]:
-            yield "Raised to fp32, each with what follows it up to the next layer"
+            yield "Raised to a wider precision, each with what follows it up to the next layer"
         yield from (f"  {name}" for name in found["raised"])
 
 
@@ -137,4 +173,6 @@ def _ranges(report: Json) -> list[str]:
 
 
 def _warnings(report: Json) -> list[str]:
-    return [f"Warning: {warning}" for warning in report["warnings"]]
+    return [
+        f"Warning: {warning}" for warning in report["warnings"] if warning not in report["alerts"]
+    ]

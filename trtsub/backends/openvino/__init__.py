@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from trtsub.backends.protocol import Builder, BuildSettings, Costs, Limits, RunSettings, Runtime
+from trtsub.backends.protocol import (
+    Builder,
+    BuildSettings,
+    Costs,
+    Identity,
+    Limits,
+    Rules,
+    RunSettings,
+    Runtime,
+)
 from trtsub.errors import EngineError
 
 # Its CPU device computes in 32 bits, so uint32 and uint64 would lose half their range.
@@ -36,6 +45,7 @@ class OpenVino:
         max_rank=8,
         max_spatial_dims=3,
         signed_only=False,
+        fp32_only={"float16": frozenset({"DequantizeLinear", "QuantizeLinear"})},
         misread=_MISREAD,
         narrow_integers=True,
     )
@@ -45,6 +55,11 @@ class OpenVino:
 
     def installed(self) -> bool:
         return find_spec("openvino") is not None
+
+    def rules(self, settings: BuildSettings, identity: Identity) -> Rules:
+        from trtsub.backends.openvino.rules import rules
+
+        return rules(settings, identity)
 
     def builder(self, settings: BuildSettings) -> Builder:
         from trtsub.backends.openvino.builder import OpenVinoBuilder

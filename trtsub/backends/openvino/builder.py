@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, weight_bits
+from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome, is_short_of_memory
 from trtsub.errors import OptionError
@@ -22,7 +22,7 @@ class OpenVinoBuilder:
                 raise OptionError(f"{option} is TensorRT's setting, which OpenVINO does not have.")
         self._openvino = load_openvino()
         self._core = self._openvino.Core()
-        self._weight_bits = weight_bits(self._core, self._openvino)
+        self._saturates = saturates(self._core, self._openvino)
 
     def identity(self) -> Identity:
         cpu = self._core.get_property("CPU", "FULL_DEVICE_NAME").strip()
@@ -31,7 +31,12 @@ class OpenVinoBuilder:
         version = self._openvino.__version__.split("-")[0]
         emulated = tuple(each for each in ("fp16", "bf16") if each.upper() not in features)
         return Identity(
-            "openvino", version, (target,), _GENERATION, True, emulated, self._weight_bits
+            "openvino",
+            version,
+            (target,),
+            _GENERATION,
+            True,
+            emulated + ("int8",) * self._saturates,
         )
 
     def supports(self, op: str) -> bool:
@@ -57,7 +62,7 @@ class OpenVinoBuilder:
             self._untie_square_weights(model)
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 config = FOR_INT8
-                fence_layers(model, self._openvino.opset13, self._weight_bits < 8)
+                fence_layers(model, self._openvino.opset13, self._saturates)
             try:
                 plan = self._core.compile_model(model, "CPU", config).export_model()
             except RuntimeError as error:

@@ -25,8 +25,8 @@ _PREPARES_A_WEIGHT = "Convert", "Multiply", "Reshape", "Subtract", "Transpose"
 _LARGEST_SAFE_WEIGHT = 64
 
 
-def weight_bits(core: Any, openvino: Any) -> int:
-    """The widest weights whose sums are exact on this CPU. No property tells, so it is tried."""
+def saturates(core: Any, openvino: Any) -> bool:
+    """Whether the sums of 8-bit weights do on this CPU. No property tells, so it is tried."""
     ops, size = openvino.opset13, 64
     x = ops.parameter([1, size], np.float32)
     ends = np.float32(0), np.float32(255)
@@ -36,10 +36,10 @@ def weight_bits(core: Any, openvino: Any) -> int:
     )
     compiled = core.compile_model(openvino.Model([layer], [x]), "CPU", FOR_INT8)
     sums = compiled(np.full((1, size), 255, np.float32))[0]
-    return 8 if np.allclose(sums, 255 * 127 * 2 * size) else 7
+    return not np.allclose(sums, 255 * 127 * 2 * size)
 
 
-def fence_layers(model: Any, ops: Any, saturates: bool) -> None:
+def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
     def fence(source: Any) -> Any:
         return ops.maximum(source, ops.constant(-math.inf, source.get_element_type())).output(0)
 
@@ -57,7 +57,7 @@ def fence_layers(model: Any, ops: Any, saturates: bool) -> None:
                 if reader.get_node().get_type_name() != "Result":
                     reader.replace_source_output(fenced)
     for layer in layers:
-        if saturates and layer.get_element_type().is_real() and _has_wide_weights(layer):
+        if needs_7_bits and layer.get_element_type().is_real() and _has_wide_weights(layer):
             layer.input(0).replace_source_output(fence(layer.input_value(0)))
 
 

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from trtsub.backends.protocol import Builder, BuildSettings, Costs, Limits, RunSettings, Runtime
+from trtsub.backends.protocol import (
+    Builder,
+    BuildSettings,
+    Costs,
+    Identity,
+    Limits,
+    Rules,
+    RunSettings,
+    Runtime,
+)
 from trtsub.errors import EngineError
 
 _BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "uint8"})
@@ -29,6 +38,11 @@ class TensorRT:
 
     def installed(self) -> bool:
         return find_spec(self.module) is not None
+
+    def rules(self, settings: BuildSettings, identity: Identity) -> Rules:
+        from trtsub.backends.tensorrt.rules import rules
+
+        return rules(settings, identity)
 
     def builder(self, settings: BuildSettings) -> Builder:
         from trtsub.backends.tensorrt.builder import TensorRTBuilder

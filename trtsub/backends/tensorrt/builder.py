@@ -7,12 +7,15 @@ from trtsub.backends.protocol import (
     BuildSettings,
     Identity,
     Job,
+    Kernels,
     NoDevice,
     Outcome,
     is_short_of_memory,
 )
 from trtsub.backends.tensorrt.device import open_device
+from trtsub.backends.tensorrt.kernels import from_inspector, from_log
 from trtsub.backends.tensorrt.library import Library
+from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.errors import CompileError, OptionError
 from trtsub.store import Store
 
@@ -46,6 +49,7 @@ class TensorRTBuilder:
 
     def attempt(self, job: Job) -> Outcome:
         self._library.errors.clear()
+        self._library.engine_facts.clear()
         network, parser = self._open_parser()
         if not parser.parse(job.model, str(job.folder / "model.onnx")):
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
@@ -76,7 +80,13 @@ class TensorRTBuilder:
             complaint = self._library.complaint()
             return Outcome(_tidy(complaint), may_pass=is_short_of_memory(complaint))
         job.plan.write_bytes(plan)
-        return Outcome(shape_inputs=shape_inputs)
+        return Outcome(shape_inputs=shape_inputs, kernels=self._kernels(plan))
+
+    def _kernels(self, plan: Any) -> Kernels | None:
+        if self._library.is_rtx:
+            return from_log(self._library.engine_facts)
+        engine = self._trt.Runtime(self._library.logger).deserialize_cuda_engine(plan)
+        return None if engine is None else from_inspector(self._trt, engine)
 
     def _open_parser(self) -> tuple[Any, Any]:
         strongly_typed = 1 << int(self._trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -92,8 +102,9 @@ class TensorRTBuilder:
         members = self._trt.ComputeCapability.__members__
         known = [name.lower() for name in members if name.startswith("SM")]
         if not asked:
-            # With no target given, RTX leaves Turing out.
-            return (self._gpu,) if self._gpu else tuple(name for name in known if name != "sm75")
+            # With no target given, RTX leaves out Turing, and those that lack a type of the model.
+            able = (name for name in known if not missing_types(name, self._settings.precision))
+            return (self._gpu,) if self._gpu else tuple(name for name in able if name != "sm75")
         if asked != (self._gpu,) and (unknown := [name for name in asked if name not in known]):
             raise OptionError(f"Unknown target '{unknown[0]}'. Choose from: {', '.join(known)}.")
         return asked
@@ -101,6 +112,8 @@ class TensorRTBuilder:
     def _config(self) -> Any:
         trt, settings = self._trt, self._settings
         config = self._builder.create_builder_config()
+        # Without it, TensorRT tells only the names of its kernels.
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
         if settings.precision != "tf32":
             config.clear_flag(trt.BuilderFlag.TF32)
         if settings.workspace is not None:

@@ -56,6 +56,8 @@ class Engine:
         with self._creating:
             context = self._handle.create_execution_context(self._config or self._strategy)
         self.library.check(context, "create a context").set_device_memory(scratch, size)
+        # Plans are built with the detail that lists their kernels, which would slow each enqueue.
+        context.nvtx_verbosity = self.library.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         return context
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from trtsub.backends.tensorrt.kernels import LOGGED
 from trtsub.errors import EngineError
 
 # Logged beside every real error on a machine without a GPU.
@@ -19,6 +20,8 @@ class Library:
     trt: Any
     logger: Any
     errors: deque[str]
+    # What it has logged of the engines that it built.
+    engine_facts: deque[str]
 
     @property
     def is_rtx(self) -> bool:
@@ -61,6 +64,7 @@ def load_library(module: str) -> Library:
 
 def wrap_library(trt: Any) -> Library:
     errors: deque[str] = deque(maxlen=32)
+    engine_facts: deque[str] = deque(maxlen=32)
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -69,9 +73,11 @@ def wrap_library(trt: Any) -> Library:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 errors.append(message)
+            elif message.startswith(LOGGED):
+                engine_facts.append(message)
 
     logger = Logger()
     if hasattr(trt, "init_libnvinfer_plugins"):
         # Standard TensorRT implements a few ONNX ops, such as RoiAlign, in its own plugins.
         trt.init_libnvinfer_plugins(logger, "")
-    return Library(trt, logger, errors)
+    return Library(trt, logger, errors, engine_facts)

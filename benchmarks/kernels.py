@@ -1,0 +1,89 @@
+"""Counts the kernels of the models, or of those named, beside those of a plain cast to fp16."""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import trtsub
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.measure import show
+from benchmarks.peer import build_peer
+from benchmarks.precision import samples
+from benchmarks.zoo import MODELS
+from trtsub.report.layout import share
+from trtsub.report.text import flattened
+
+EVERY_MODEL = MODELS | ARCHITECTURES
+_MOST = {"minilm": 0.85, "gpt2": 0.85, "gpt2-cache": 0.85, "vit": 0.85}
+_QUANTIZED = ("minilm", "int8+fp16"), ("minilm", "fp8+fp16"), ("minilm-int8", "fp16")
+
+
+def compiled(name, folder, precision="fp16", **options):
+    """The report, and the kernels of all its engines."""
+    model = EVERY_MODEL[name]
+    report = trtsub.compile(
+        model.path(),
+        folder / "bundle",
+        **{"backend": "tensorrt-rtx", "target": "8.9", "offload": "all", "cache_dir": False},
+        **model.options() | options | {"precision": precision},
+    ).to_dict()
+    engines = (each["kernels"] for each in flattened(report["segments"]) if each["kernels"])
+    return report, [kernel for each in engines for kernel in each["list"]]
+
+
+def verdict(name, folder):
+    result = trtsub.verify(folder / "bundle", EVERY_MODEL[name].feeds())
+    error = max(each.error or 0 for each in result.outputs.values())
+    return f"{error:.4f}", "passed" if result.ok else "FAILED"
+
+
+def against_the_peer(name, folder):
+    """A row of the table, the ratio of kernels, and the targets that it misses."""
+    report, ours = compiled(name, folder)
+    peer = build_peer(EVERY_MODEL[name], folder, report["backend"], report["target"])
+    fused = sum(each["kind"] == "attention" for each in ours)
+    lowered = sum(v for k, v in report["work_by_precision"].items() if k[:4] in ("fp16", "int8"))
+    has_attention = any(s["engine"] and s["engine"]["attention"] for s in report["segments"])
+    misses = ["work in fp16"] * (has_attention and lowered < 0.95)
+    ratio, theirs = None, ("refused", "", "")
+    if peer:
+        ratio, their_fused = (
+            len(ours) / len(peer.launches),
+            sum(each.kind == "attention" for each in peer.launches),
+        )
+        misses += ["kernels"] * (ratio > _MOST.get(name, 1)) + ["attention"] * (fused < their_fused)
+        theirs = len(peer.launches), their_fused, f"{ratio:.2f}"
+    row = name, report["engines"], len(ours), fused, *theirs, share(lowered), *verdict(name, folder)
+    return row, ratio, [f"{name}: {each}" for each in misses]
+
+
+def quantized(name, precision, folder):
+    _, ours = compiled(name, folder, precision, samples=samples("minilm"))
+    products = [each for each in ours if each["kind"] in ("attention", "gemm")]
+    fused = sum(each["kind"] == "attention" for each in products)
+    wide = sum(each["precision"] == "fp32" for each in products)
+    misses = [f"{name} in {precision}"] * ((fused, wide) != (6, 0))
+    return (name, precision, len(ours), fused, wide, *verdict(name, folder)), misses
+
+
+def main(names):
+    with tempfile.TemporaryDirectory() as holder:
+        found = [against_the_peer(name, Path(holder)) for name in names or EVERY_MODEL]
+        more = [quantized(*each, Path(holder)) for each in _QUANTIZED if not names]
+    header = "Model", "Engines", "Kernels", "Fused", "Peer's", "Fused", "Ratio", "16 or 8 bits"
+    title = "TensorRT-RTX, fp16, for compute capability 8.9. A count of kernels is not a time."
+    show(title, (*header, "Error", "verify"), [row for row, _, _ in found])
+    misses = [miss for *_, some in (*found, *more) for miss in some]
+    if ratios := [ratio for _, ratio, _ in found if ratio]:
+        mean = statistics.geometric_mean(ratios)
+        print(f"The geometric mean of {len(ratios)} ratios is {mean:.3f}, for a target of 0.90.")
+        misses += ["the geometric mean"] * (mean > 0.9 and not names)
+    if more:
+        header = "Model", "Precision", "Kernels", "Fused", "fp32 products", "Error", "verify"
+        show("Quantized", header, [row for row, _ in more])
+    return f"Missed: {'; '.join(misses)}." if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,23 @@
+"""What the compiler does to a graph for OpenVINO's sake. The runtime never loads this."""
+
+from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
+from trtsub.graph.work import MATRIX_OPS
+
+_SATURATES = (
+    "This CPU saturates the sums of 8-bit weights. So trtsub quantizes weights to 7 bits here, and "
+    "a layer that has 8 already runs in fp32."
+)
+_EMULATES = (
+    "This CPU has no {} arithmetic, so it will be no faster, and may round and overflow less than "
+    "one that has."
+)
+
+
+def rules(settings: BuildSettings, identity: Identity) -> Rules:
+    return Rules(
+        advice=[
+            Advice(MATRIX_OPS, each, _SATURATES if each == "int8" else _EMULATES.format(each))
+            for each in identity.emulated
+        ],
+        weight_bits=7 if "int8" in identity.emulated else 8,
+    )

@@ -1,0 +1,80 @@
+"""Reads which kernels a plan launches, from what TensorRT says of its layers."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from trtsub.backends.protocol import Kernel, Kernels
+
+# The messages of RTX's log that `from_log` reads.
+LOGGED = "Layers:", "Total Activation Memory:"
+_NOT_LAUNCHED = frozenset({"Constant", "NoOp", "shape_call", "signal", "wait"})
+_PRECISIONS = {
+    "BF16|BFloat16": "bf16",
+    "Float|FP32": "fp32",
+    "FP16|Half": "fp16",
+    "FP8": "fp8",
+    "INT8|Int8": "int8",
+}
+# A model's names may hold anything, so each field is found by the words around it.
+_NEXT_LAYER = r"\nName: (?=[^\x1e\x1f]*?, LayerType: [\w ]+, Inputs: \[)"
+_LAYER = re.compile(
+    r"(.*?), LayerType: ([\w ]+), Inputs: (.*?), (?:Constants|Outputs): (.*)Metadata: (.*)",
+    re.DOTALL,
+)
+
+
+def from_log(messages: Collection[str]) -> Kernels | None:
+    """TensorRT-RTX cannot inspect a plan without a GPU, but logs the same as it builds."""
+    tables, scratch = ([m for m in messages if m.startswith(start)] for start in LOGGED)
+    if not (tables and scratch):
+        return None
+    lines = re.split(_NEXT_LAYER, tables[-1].rpartition("\nI/O Tensors:")[0] or tables[-1])[1:]
+    launches = (
+        _kernel(found[1], found[2], re.findall(r"Datatype: ([^,}]+)", found[3]), found[5])
+        for found in map(_LAYER.match, lines)
+        if found and found[2] not in _NOT_LAUNCHED
+    )
+    return Kernels(tuple(launches), int(re.findall(r"\d+", scratch[-1])[0]))
+
+
+def from_inspector(trt: Any, engine: Any) -> Kernels:
+    told = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    launches = (
+        _kernel(
+            layer["Name"],
+            layer["LayerType"],
+            (each.get("Datatype") or each.get("Format/Datatype", "") for each in layer["Inputs"]),
+            layer.get("Metadata", ""),
+        )
+        # It does not escape the control character between a layer's ONNX names.
+        for layer in json.loads(told, strict=False)["Layers"]
+        if layer["LayerType"] not in _NOT_LAUNCHED
+    )
+    return Kernels(tuple(launches), engine.device_memory_size_v2)
+
+
+def _kernel(name: str, layer_type: str, input_types: Iterable[str], metadata: str) -> Kernel:
+    precisions = (
+        label
+        for text in input_types
+        for words, label in _PRECISIONS.items()
+        if re.search(rf"\b(?:{words})\b", text)
+    )
+    nodes = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX|\s*\Z)", metadata, re.DOTALL)
+    return Kernel(
+        name, _kind(name, layer_type), next(precisions, None), tuple(dict.fromkeys(nodes))
+    )
+
+
+def _kind(name: str, layer_type: str) -> str:
+    if name.startswith("_gemm_mha"):
+        return "attention"
+    # Such a kernel is named after the ops that it fuses.
+    fused = name if layer_type == "runtime_fusion" else ""
+    if re.search("(?i)gemm|MatrixMultiply", layer_type) or "Fc" in fused:
+        return "gemm"
+    if re.search("(?i)convolution|correlation", layer_type) or re.search("Corr|Deco", fused):
+        return "convolution"
+    return layer_type

@@ -1,0 +1,50 @@
+"""What the compiler does to a graph for TensorRT's sake. The runtime never loads this."""
+
+from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
+from trtsub.backends.tensorrt.targets import missing_types
+from trtsub.converters.onnx_attention import OnnxAttention
+from trtsub.tuning import attention, convolutions, movement, norms, projections, widths
+
+
+def rules(settings: BuildSettings, identity: Identity) -> Rules:
+    for_16_bits = attention.fusible_masks, norms.whole_layer_norms, widths.narrow_gelu
+    return Rules(
+        converters=[OnnxAttention()],
+        rewrites=[
+            movement.no_idle_nodes,
+            movement.unflattened_products,
+            movement.direct_transposes,
+            movement.constant_reshapes,
+            projections.packed_projections,
+            movement.merged_transposes,
+            convolutions.folded_scales,
+            convolutions.channels_last_means,
+            *(for_16_bits if settings.precision.endswith("16") else ()),
+        ],
+        lacking={
+            part: f"{target} has no {part}, which needs compute capability {first}."
+            for target in identity.target
+            for part, first in missing_types(target, settings.precision).items()
+        },
+        advice=_for_rtx(settings, identity) if identity.backend == "tensorrt-rtx" else (),
+    )
+
+
+def _for_rtx(settings: BuildSettings, identity: Identity) -> list[Advice]:
+    advice = [
+        Advice(
+            ("Conv", "ConvTranspose"),
+            each,
+            f"TensorRT-RTX does not fuse what follows an {each} convolution, so it takes more "
+            "kernels than fp16. Time both on your GPU.",
+        )
+        for each in ("int8", "fp8")
+        if settings.precision.startswith(each)
+    ]
+    if "sm75" in identity.target:
+        text = (
+            "TensorRT-RTX has no fp32 MatMul for compute capability 7.5, so those run on the CPU. "
+            "Use fp16, or install trtsub's `tensorrt` extra."
+        )
+        advice.append(Advice(("Einsum", "Gemm", "MatMul"), "cpu", text, is_alert=True))
+    return advice

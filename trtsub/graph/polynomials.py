@@ -1,0 +1,82 @@
+"""Sizes as polynomials of the unknown ones, so that equal expressions compare equal."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import product
+
+
+@dataclass(frozen=True, order=True)
+class Unknown:
+    name: str
+    least: int = field(default=0, compare=False)
+    most: int = field(default=2**62, compare=False)
+
+
+_Term = tuple[tuple[Unknown, ...], int]
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    """Never a constant: arithmetic gives an int for that."""
+
+    terms: tuple[_Term, ...]
+
+    def __add__(self, other: "Size") -> "Size":
+        return _sum((*self.terms, *_terms(other)))
+
+    def __mul__(self, other: "Size") -> "Size":
+        return _sum(((*a, *b), m * n) for (a, m), (b, n) in product(self.terms, _terms(other)))
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + other * -1
+
+    def __rsub__(self, other: "Size") -> "Size":
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Size = int | Polynomial
+
+
+def unknown(name: str, least: int = 0, most: int = 2**62) -> Size:
+    """Some size within these bounds, which are not negative."""
+    return least if least == most else Polynomial((((Unknown(name, least, most),), 1),))
+
+
+def least(size: Size) -> int:
+    """A lower bound."""
+    return sum(
+        factor * math.prod(each.least if factor > 0 else each.most for each in unknowns)
+        for unknowns, factor in _terms(size)
+    )
+
+
+def quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless it divides exactly, term by term."""
+    if len(_terms(divisor)) != 1:
+        (_, top), (_, bottom) = (_terms(each)[-1] if each else ((), 0) for each in (size, divisor))
+        return top // bottom if bottom and divisor * (top // bottom) == size else None
+    ((unknowns, factor),) = _terms(divisor)
+    terms = []
+    for own, coefficient in _terms(size):
+        if coefficient % factor or Counter(unknowns) - Counter(own):
+            return None
+        terms.append((tuple((Counter(own) - Counter(unknowns)).elements()), coefficient // factor))
+    return _sum(terms)
+
+
+def _terms(size: Size) -> tuple[_Term, ...]:
+    if isinstance(size, Polynomial):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def _sum(terms: Iterable[_Term]) -> Size:
+    factors: Counter[tuple[Unknown, ...]] = Counter()
+    for unknowns, factor in terms:
+        factors[tuple(sorted(unknowns))] += factor
+    kept = sorted(each for each in factors.items() if each[1])
+    return Polynomial(tuple(kept)) if any(each for each, _ in kept) else factors[()]

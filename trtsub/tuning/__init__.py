@@ -1,0 +1,1 @@
+"""Exact rewrites of an engine's graph, which make its backend build fewer kernels."""

@@ -1,0 +1,123 @@
+"""Packs the projections of queries, keys and values into one product.
+
+TensorRT-RTX 1.7 merges the three products by itself, but then adds each bias and moves each result
+in a kernel of its own. It also takes apart a packed product that is split on its last axis. So the
+result is transposed whole, and split by heads, which makes one kernel of all the moves.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from trtsub.graph.index import Graph, Node
+from trtsub.graph.tensors import Array
+from trtsub.tuning.editor import Editor
+from trtsub.tuning.heads import Part, heads_of
+
+_PER_COLUMN_OPSET = 13
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A matrix with a column for each output. With a `scale` for each column, it is quantized."""
+
+    values: Array
+    scale: Array | None
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: Node
+    add: Node | None
+    weight: _Weight
+    bias: Array
+    parts: Sequence[Part]
+
+
+def packed_projections(editor: Editor) -> None:
+    groups = defaultdict(list)
+    for node in editor.graph.nodes:
+        if found := _projection(editor, node):
+            depth = found.parts[0].heads.shape[1]
+            groups[node.inputs[0], found.weight.values.dtype, depth].append(found)
+    for (x, _, depth), group in groups.items():
+        parts = [part for each in group for part in each.parts]
+        if len(parts) > 1:
+            _split(editor, _packed(editor, x, group), parts, depth)
+
+
+def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
+    def joined(arrays: Sequence[Array]) -> Array:
+        pairs = zip(arrays, group, strict=True)
+        return np.concatenate(
+            [array[..., part.heads.ravel()] for array, each in pairs for part in each.parts], -1
+        )
+
+    patch = editor.instead_of(*(each.product for each in group))
+    values = joined([each.weight.values for each in group])
+    if scales := [each.weight.scale for each in group if each.weight.scale is not None]:
+        zeros = np.zeros(values.shape[1], values.dtype)
+        opset = (editor.graph.producer(group[0].product.inputs[1]) or group[0].product).opset
+        weight = replace(patch, opset=max(opset, _PER_COLUMN_OPSET)).op(
+            "DequantizeLinear", values, joined(scales), zeros, axis=1
+        )
+        product = patch.op("MatMul", x, weight)
+    else:
+        product = patch.op("MatMul", x, values)
+    if adds := [each.add for each in group if each.add]:
+        return editor.instead_of(*adds).op("Add", product, joined([each.bias for each in group]))
+    return product
+
+
+def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> None:
+    patch = editor.instead_of(*(node for part in parts for node in part.nodes))
+    leading, counts = len(parts[0].token_axes), [len(part.heads) for part in parts]
+    heads = patch.op("Reshape", packed, [*[0] * leading, sum(counts), depth])
+    swap = [*range(leading - 1), leading, leading - 1, leading + 1]
+    pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, leading - 1)
+    for part, piece in zip(parts, pieces, strict=True):
+        piece = patch.op("Transpose", piece, perm=swap)
+        piece = patch.op("Mul", piece, part.factor) if part.factor else piece
+        if part.is_unproven:
+            last = part.nodes[-1]
+            patch.op("Reshape", piece, last.inputs[1], to=part.name, **last.attrs)
+        else:
+            order = np.argsort([*part.token_axes, *part.head_axes]).tolist()
+            patch.op("Transpose", piece, to=part.name, perm=order)
+
+
+def _projection(editor: Editor, node: Node) -> _Projection | None:
+    graph = editor.graph
+    weight = _weight(graph, node.inputs[1]) if node.qualified_op == "MatMul" else None
+    if weight is None:
+        return None
+    width, add = weight.values.shape[1], editor.only_reader(node.outputs[0], "Add")
+    zeros = np.zeros(width, graph.tensor(node.outputs[0]).dtype)
+    bias = graph.constant(add.inputs[add.inputs[0] == node.outputs[0]]) if add else zeros
+    if bias is None or bias.shape != (width,):
+        return None
+    parts = heads_of(editor, (add or node).outputs[0], width)
+    nodes = (node, add or node, *(each for part in parts for each in part.nodes))
+    if len({part.heads.shape[1] for part in parts}) != 1 or any(map(editor.is_pinned, nodes)):
+        return None
+    return _Projection(node, add, weight, bias, parts)
+
+
+def _weight(graph: Graph, name: str) -> _Weight | None:
+    if graph.tensor(name).rank != 2:
+        return None
+    if (values := graph.constant(name)) is not None:
+        return _Weight(values, None)
+    source = graph.producer(name, "DequantizeLinear", "Transpose")
+    values = None if source is None else graph.constant(source.inputs[0])
+    if source is None or values is None or source.attrs.get("block_size"):
+        return None
+    if source.op == "Transpose":
+        return _Weight(values.transpose(source.attrs.get("perm")), None)
+    scale, zero = graph.constant(source.inputs[1]), graph.constant(source.input(2))
+    if scale is None or (source.input(2) and (zero is None or zero.any())):
+        return None
+    is_per_column = scale.size == 1 or source.attrs.get("axis", 1) % 2 == 1
+    return _Weight(values, np.broadcast_to(scale, values.shape[1:])) if is_per_column else None
