@@ -22,6 +22,7 @@ _QUANTIZED = ("minilm", "int8+fp16"), ("minilm", "fp8+fp16"), ("minilm-int8", "f
 def compiled(name, folder, precision="fp16", **options):
     """The report, and the kernels of all its engines."""
     model = EVERY_MODEL[name]
+    print(f"{name} in {precision}", file=sys.stderr, flush=True)
     report = trtsub.compile(
         model.path(),
         folder / "bundle",

@@ -32,12 +32,12 @@ class OnnxAttention(Converter):
         if past[0] is not None:
             k, v = (graph.op("Concat", *pair, axis=2) for pair in zip(past, (k, v), strict=True))
         keys = graph.op("Transpose", repeated(graph, k, q), perm=[0, 1, 3, 2])
-        scores = graph.op("MatMul", q, keys)
+        # Scaling comes first, because the product alone may overflow 16 bits.
         if "scale" in attrs:
-            scores = graph.op("Mul", scores, number(attrs["scale"]))
+            scaled = graph.op("Mul", q, number(attrs["scale"]))
         else:
-            depth = graph.cast(graph.size(q, 3), number)
-            scores = graph.op("Div", scores, graph.op("Sqrt", depth))
+            scaled = graph.op("Div", q, graph.op("Sqrt", graph.cast(graph.size(q, 3), number)))
+        scores = graph.op("MatMul", scaled, keys)
         left, right = (attrs.get(f"{side}_window_size", -1) for side in ("left", "right"))
         seen = window(graph, q, k, earlier, left, 0 if attrs.get("is_causal") else right)
         weights = graph.op("Softmax", _masked(graph, scores, mask, seen, number), axis=-1)

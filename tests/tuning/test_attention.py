@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import model, normal, source_ops
+import trtsub
+from tests.support import cpu_reasons, model, normal, source_ops
 
 LOWEST = np.finfo(np.float32).min
 CONSTANTS = {
@@ -30,6 +31,11 @@ MASKINGS = {
     "billion": "added = Where(keep, zero, billion)  m = Add(added, s)",
     "thousands": "f = Cast<to = 1>(keep)  off = Sub(one, f)  added = Mul(off, thousands)  m = Add(s, added)",
     "given": "m = Add(s, mask)",
+    "two masks": "a = Where(keep, s, lowest)  m = Add(a, mask)",
+    "mask, then bias": "added = Where(keep, zero, lowest)  a = Add(s, added)  m = Add(a, slopes)",
+    "subtracted": "up = Neg(mask)  m = Sub(s, up)",
+    "scaled after": "a = Where(keep, s, lowest)  two = Add(one, one)  m = Mul(a, two)",
+    "zeroed": "a = Add(s, slopes)  m = Where(keep, a, zero)",
     "biased": "added = Where(keep, slopes, lowest)  m = Add(s, added)",
 }
 
@@ -136,3 +142,21 @@ def test_attention_in_a_branch(tune):
         else_branch = e () => (float[B,4,S,32] b) {{ b = Neg(q) }}>"""
     feeds = [each | {"q": np.abs(each["q"])} for each in requests()]
     assert tune(attention(body), feeds)["fused_attention"] == 1
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"a = Add(s, slopes)  t = Tanh(a)  m = Mul(t, one)  p = Softmax<axis = -1>(m)  {GUARD}",
+        f"a = Add(s, slopes)  m = Mul(a, slopes)  p = Softmax<axis = -1>(m)  {GUARD}",
+        f"m = Add(s, mask)  p = Softmax<axis = 2>(m)  {GUARD}",
+        "m = Add(s, slopes)  p = Softmax<axis = -1>(m)  h = Mul(m, root)  o = Softmax<axis = -1>(h)  a = MatMul(p, v)  b = MatMul(o, v)  y = Add(a, b)",
+    ],
+)
+def test_what_only_looks_like_attention_keeps_its_numbers(rest, bundle):
+    proto, feeds = attention(f"{SCORES}  {rest}"), requests(fills=(-1e9,))
+    feeds = [each | {"mask": normal(*each["mask"].shape)} for each in feeds]
+    report = trtsub.compile(proto, bundle, precision="fp16", samples=feeds)
+    assert not cpu_reasons(report)
+    assert not any("undone" in each for each in report.to_dict()["warnings"])
+    assert trtsub.verify(bundle, feeds).ok

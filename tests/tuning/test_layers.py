@@ -6,6 +6,7 @@ import pytest
 import trtsub
 from tests.support import kernels, model, normal, source_ops
 from trtsub.backends import protocol, worker
+from trtsub.tuning import convolutions
 
 TOKENS = [{"x": normal(1, 2, 64)}, {"x": normal(3, 9, 64)}]
 PICTURES = [{"x": normal(1, 16, 4, 4)}, {"x": normal(2, 16, 9, 12)}]
@@ -74,6 +75,7 @@ def test_a_global_mean_takes_one_kernel(tune):
     [
         ("t = Shape(x)", True),
         ("n = Shape<end = 1>(x)  t = Concat<axis = 0>(n, rest)", True),
+        ("s = Shape(x)  n = Slice(s, one, none, , back)  t = Concat<axis = 0>(n, width)", False),
         # Equal at min, opt and max, but not between them.
         ("n = Shape<start = 1, end = 2>(x)  t = Concat<axis = 0>(n, rest)", False),
     ],
@@ -82,12 +84,17 @@ def test_a_reshape_goes_only_if_it_does_nothing_in_the_whole_range(target, is_id
     proto = model(
         f"(float[B,S,64] x) => (float[P,Q,64] y) {{ a = Relu(x)  {target}  r = Reshape(a, t)  y = Neg(r) }}",
         rest=[-1, 64],
+        one=[1],
+        none=[-9],
+        back=[-1],
+        width=[64],
     )
     wholly(proto, feeds=TOKENS, shapes={"x": ((1, 1, 64), (4, 4, 64), (9, 9, 64))})
     assert ("Reshape" not in source_ops(bundle)) == is_idle
 
 
-def test_a_rewrite_that_does_not_build_is_undone(bundle, monkeypatch):
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_rewrite_that_fails_is_undone(raises, bundle, monkeypatch):
     attempt = worker.Worker.attempt
 
     def refusing(self, job):
@@ -97,7 +104,10 @@ def test_a_rewrite_that_does_not_build_is_undone(bundle, monkeypatch):
             else attempt(self, job)
         )
 
-    monkeypatch.setattr(worker.Worker, "attempt", refusing)
+    if raises:
+        monkeypatch.setattr(convolutions, "_affine", None)
+    else:
+        monkeypatch.setattr(worker.Worker, "attempt", refusing)
     proto = model(
         "(float[N,16,H,W] x) => (float[N,16,H,W] y) { c = Conv(x, w)  s = Mul(c, half)  t = Shape(s)  y = Reshape(s, t) }",
         w=normal(16, 16, 1, 1),

@@ -15,6 +15,7 @@ WEIGHTS = {
     "w": normal(64, 192) / 8,
     "b": normal(192),
     "scale": np.float32(0.25),
+    "fifth": np.full((1,) * 5, 0.5, np.float32),
     "by_head": [-1, 16],
     "in_three": [3, 4, 16],
     "interleaved": [4, 3, 16],
@@ -72,6 +73,9 @@ FORMS = {
     "five axes": PACKED
     + "five = Concat<axis = 0>(lead, in_three)  r = Reshape(a, five)  t = Transpose<perm = [2,0,3,1,4]>(r) "
     + each("{name} = Gather(t, at{n})"),
+    "scaled in five axes": PACKED
+    + "five = Concat<axis = 0>(lead, in_three)  r = Reshape(a, five)  scaled = Mul(r, fifth) "
+    + each("g{name} = Gather<axis = 2>(scaled, at{n})  {name} = " + SWAP + "(g{name})"),
     "interleaved": PACKED
     + "five = Concat<axis = 0>(lead, interleaved)  r = Reshape(a, five) "
     + each("g{name} = Gather<axis = 3>(r, at{n})  {name} = " + SWAP + "(g{name})"),

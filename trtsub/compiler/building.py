@@ -24,6 +24,7 @@ from trtsub.compiler.trials import Trials
 from trtsub.graph.index import Graph
 from trtsub.graph.opsets import OpsetError
 from trtsub.partition.segments import Program, Segment
+from trtsub.tuning.editor import RewriteError
 
 _log = logging.getLogger("trtsub")
 Ask = Callable[[EngineSource], Outcome]
@@ -56,7 +57,7 @@ class Building:
                 outcome, plan = (
                     self._trials.build(source) if build else (self._trials.parse(source), None)
                 )
-            except (Unbuildable, OpsetError) as error:
+            except (Unbuildable, OpsetError, RewriteError) as error:
                 outcome = Outcome(str(error), parsed=False)
             if outcome.failure:
                 found |= self._recover(segment, decisions, outcome)
@@ -95,7 +96,7 @@ class Building:
     def _ask(self, ask: Ask, graph: Callable[[], Graph]) -> Outcome:
         try:
             return ask(self._source(graph()))
-        except (Unbuildable, OpsetError) as error:
+        except (Unbuildable, OpsetError, RewriteError) as error:
             return Outcome(str(error), parsed=False)
 
     def _source(self, graph: Graph) -> EngineSource:

@@ -22,7 +22,7 @@ from trtsub.precision.lists import MixedPrecisionLists
 from trtsub.precision.mixed import Choice, overflows, starts_low
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
 from trtsub.settings import precision_parts
-from trtsub.tuning.editor import Context, Rewrite, tuned
+from trtsub.tuning.editor import Context, Rewrite, RewriteError, tuned
 
 _SIXTEEN_BITS = {"fp16": "float16", "bf16": "bfloat16"}
 # The first opset in which Conv and the pools take bfloat16.
@@ -83,7 +83,7 @@ class Lowering:
         """Each precision below fp32 that a node of the plain graph has, with the node's name."""
         try:
             graph = self.graph(segment, decisions)
-        except OpsetError:
+        except (OpsetError, RewriteError):
             return []
         narrow = {
             name

@@ -69,7 +69,7 @@ class Sizes:
         if op == "Shape":
             dims = self.dims(node.inputs[0], graph)
             return dims and dims[attrs.get("start") : attrs.get("end")]
-        given: list[Any] = [self._value(name, graph) for name in node.inputs if name]
+        given: list[Any] = [self._value(name, graph) if name else [1] for name in node.inputs]
         if None in given:
             return None
         if op in _SAME_VALUES and graph.tensor(node.writes[0]).dtype == "int64":

@@ -8,6 +8,7 @@ from trtsub.errors import listing
 from trtsub.report.layout import plural, share
 from trtsub.settings import precision_parts
 
+_USUAL = "TensorRT gives no reason. Any op on the scores but a scale or a mask can prevent it."
 _ENOUGH = 0.9
 _BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8}
 _PRODUCTS = "attention", "convolution", "gemm"
@@ -43,6 +44,7 @@ def kernel_warnings(manifest: Manifest) -> Iterator[str]:
             continue
         launches, nodes = segment.kernels.launches, {node.name: node for node in segment.nodes}
         fused = {name for each in launches if each.kind == "attention" for name in each.nodes}
+        fused.update(node.name for node in segment.nodes if node.kept_wide)
         unfused += [name for name in segment.engine.attention if name not in fused]
         for kernel in (each for each in launches if each.kind in _PRODUCTS and each.precision):
             for node in (nodes[name] for name in kernel.nodes if name in nodes):
@@ -50,7 +52,7 @@ def kernel_warnings(manifest: Manifest) -> Iterator[str]:
                 if node.precision and not node.kept_wide and _BITS[str(kernel.precision)] > wanted:
                     widened[node.name] = str(kernel.precision)
     if unfused and _BITS.get(asked) != 32:
-        why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else "See explain --kernels."
+        why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else _USUAL
         yield f"{plural(len(unfused), 'attention')} did not fuse, at {listing(unfused, 3)}. {why}"
     if widened:
         yield (

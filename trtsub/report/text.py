@@ -105,7 +105,7 @@ def kernel_list(report: Json) -> str:
                 lines.append(
                     f"{number:5}  {each['kind']:11}  {each['precision'] or '':4}  {each['name']}"
                 )
-                lines += [f"{'':26}  {name}" for name in each["nodes"]]
+                lines += [f"{'':28}{', '.join(each['nodes'])}"] if each["nodes"] else []
     none = "No kernels are known: TensorRT tells them as it builds an engine."
     return lines_of(lines or ["", none])
 

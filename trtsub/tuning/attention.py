@@ -66,20 +66,50 @@ def _steps(graph: Graph, name: str, budget: int) -> tuple[tuple[Node, str], ...]
 def fusible_masks(editor: Editor) -> None:
     shifted: dict[str, tuple[str, str]] = {}
     for attention in attentions(editor.graph):
-        masks = [(node, scores) for node, scores in attention.steps if node.op in ("Add", "Where")]
-        selections = {node: _as_selection(editor, node, scores) for node, scores in masks}
+        if not _is_self_contained(editor, attention):
+            continue
+        steps = [(n, scores) for n, scores in attention.steps if not _only_scales(editor, n)]
+        last = attention.steps[-1] if attention.steps and steps == [attention.steps[-1]] else None
+        selection = last and _as_selection(editor, *last)
         guard = _guard(editor, attention.softmax)
         # Without -inf, the guard has nothing to catch.
-        if guard and all(each and math.isfinite(each.fill) for each in selections.values()):
+        if guard and (not steps or (selection and math.isfinite(selection.fill))):
             editor.instead_of(guard).op("Identity", guard.inputs[2], to=guard.outputs[0])
             guard = None
-        for node, scores in masks:
-            if guard and not selections[node] and node.op == "Add":
-                _add_in_16_bits(editor, node, scores, shifted)
-            else:
-                _mask(editor, node, scores, selections[node], bool(guard))
+        if last and selection:
+            _select(editor, *last, selection, is_guarded=bool(guard))
+        elif guard and last and _adds_float32(editor, *last):
+            _add_in_16_bits(editor, *last, shifted)
+        else:
+            for node in (node for node, _ in steps if node.op in ("Add", "Sub")):
+                # In 16 bits, a large term would overflow, or round away a masked row's scores.
+                editor.ask(node, WIDE)
+            if guard:
+                _guard_the_result(editor, guard)
+            continue
         for node in (attention.softmax, guard) if guard else ():
             editor.ask(node, NARROW)
+
+
+def _is_self_contained(editor: Editor, attention: Attention) -> bool:
+    """Whether the scores serve only this Softmax, which takes each row by itself."""
+    softmax, graph = attention.softmax, editor.graph
+    scores = [*(name for _, name in attention.steps), softmax.inputs[0]]
+    axis = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1)
+    product = graph.producer(scores[0])
+    return (
+        axis in (-1, len(editor.dims(scores[-1]) or ()) - 1)
+        and all(sum(each.op != "Shape" for each in graph.readers(name)) == 1 for name in scores)
+        and set(graph.outputs).isdisjoint(scores)
+        and not (product and editor.is_pinned(product))
+    )
+
+
+def _only_scales(editor: Editor, node: Node) -> bool:
+    """Whether it leaves finite scores finite."""
+    factors = (editor.scalar(name) for name in node.inputs[node.op == "Div" :])
+    is_scaling = node.op in ("Div", "Mul") and any(1e-4 < abs(each or 0) < 1e4 for each in factors)
+    return is_scaling or node.op in ("Identity", "Reshape", "Tanh")
 
 
 @dataclass(frozen=True)
@@ -94,38 +124,36 @@ class _Selection:
 def _as_selection(editor: Editor, node: Node, scores: str) -> _Selection | None:
     if node.op == "Where":
         where, kept = node, [name == scores for name in node.inputs[1:]]
-    elif found := editor.graph.producer(_other(node, scores), "Where"):
+    elif node.op == "Add" and (found := editor.graph.producer(_other(node, scores), "Where")):
         where, kept = found, [editor.scalar(name) == 0 for name in found.inputs[1:]]
     else:
         return None
     fill = editor.scalar(where.inputs[2 if kept[0] else 1])
-    if not any(kept) or fill is None or (node.op == "Add" and not fill <= _ABSORBS_ALL):
+    ranks = {len(editor.dims(name) or ()) for name in (scores, node.outputs[0])}
+    if not any(kept) or fill is None or len(ranks) > 1:
         return None
-    return _Selection(where.inputs[0], kept[0], fill)
+    is_exact = node.op == "Where" or fill <= _ABSORBS_ALL
+    return _Selection(where.inputs[0], kept[0], fill) if is_exact and fill < 0 else None
 
 
-def _mask(
-    editor: Editor, node: Node, scores: str, selection: _Selection | None, is_guarded: bool
-) -> None:
-    graph, result = editor.graph, node.outputs[0]
-    if selection is None:
-        if node.op == "Add":
-            # In 16 bits, a large term would overflow, or round away the scores of a masked row.
-            editor.ask(node, WIDE)
-    elif _is_always(graph, selection.condition, selection.keeps_on) and (
-        editor.is_shaped_like(scores, result)
-    ):
-        editor.instead_of(node).op("Identity", scores, to=result)
-    else:
-        patch, number = editor.instead_of(node), np.dtype(graph.tensor(scores).dtype).type
+def _select(editor: Editor, node: Node, scores: str, mask: _Selection, is_guarded: bool) -> None:
+    patch, result = editor.instead_of(node), node.outputs[0]
+    number = np.dtype(editor.graph.tensor(scores).dtype).type
+    choices = number(0) if is_guarded else scores, number(mask.fill)
+    operands = mask.condition, *choices[:: 1 if mask.keeps_on else -1]
+    hides_nothing = _is_always(editor.graph, mask.condition, mask.keeps_on)
+    if hides_nothing and editor.is_shaped_like(scores, result):
+        patch.op("Identity", scores, to=result)
+    elif is_guarded:
         # Given a Where of the scores and a guard, it takes seven kernels to pack the sequences.
-        is_added = is_guarded and selection.fill == -math.inf
-        choices = (number(0) if is_added else scores, number(selection.fill))
-        operands = selection.condition, *choices[:: 1 if selection.keeps_on else -1]
-        if is_added:
-            patch.op("Add", scores, patch.op("Where", *operands), to=result, width=NARROW)
-        else:
-            patch.op("Where", *operands, to=result, width=NARROW if is_guarded else "")
+        patch.op("Add", scores, patch.op("Where", *operands), to=result, width=NARROW)
+    else:
+        patch.op("Where", *operands, to=result)
+
+
+def _adds_float32(editor: Editor, node: Node, scores: str) -> bool:
+    mask = editor.graph.tensor(_other(node, scores)) if node.op == "Add" else None
+    return bool(mask and mask.dtype == "float32" and mask.rank)
 
 
 def _add_in_16_bits(
@@ -136,9 +164,6 @@ def _add_in_16_bits(
     Where even that entry would have absorbed the scores, they are dropped.
     """
     patch, mask = editor.instead_of(node), _other(node, scores)
-    tensor = editor.graph.tensor(mask)
-    if tensor.dtype != "float32" or not tensor.rank:
-        return
     if mask not in shifted:
         top = patch.reduce("ReduceMax", mask, [-1])
         lowest = np.finfo(np.float32).min
@@ -154,8 +179,18 @@ def _guard(editor: Editor, softmax: Node) -> Node | None:
     for node in editor.graph.readers(weights):
         test = node.op == "Where" and editor.graph.producer(node.inputs[0], "IsNaN")
         if test and test.inputs[0] == weights == node.inputs[2]:
-            return node
+            is_plain = editor.scalar(node.inputs[1]) == 0
+            return node if is_plain and editor.is_shaped_like(weights, node.outputs[0]) else None
     return None
+
+
+def _guard_the_result(editor: Editor, guard: Node) -> None:
+    """A row of weights is all NaN or has none, and so is its result. This costs a kernel."""
+    product = editor.only_reader(guard.outputs[0], "MatMul")
+    if product and product.inputs[0] == guard.outputs[0] != product.inputs[1]:
+        y = editor.instead_of(product).op("MatMul", guard.inputs[2], product.inputs[1])
+        patch, zero = editor.instead_of(guard), np.zeros((), editor.graph.tensor(y).dtype)
+        patch.op("Where", patch.op("IsNaN", y), zero, y, to=product.outputs[0])
 
 
 def _is_always(graph: Graph, name: str, value: bool) -> bool:

@@ -13,10 +13,14 @@ from trtsub.graph.inference import Inference
 from trtsub.graph.normalize import ordered
 from trtsub.graph.operators import Operators
 from trtsub.graph.symbolic import Dims, Sizes
-from trtsub.graph.tensors import Array
+from trtsub.graph.tensors import Array, Tensor
 
 # An input of a new node: a tensor's name, or a constant. A list of ints is int64.
 Operand = str | Array | np.generic | Sequence[int]
+
+
+class RewriteError(Exception):
+    """A fault of trtsub's own, which costs the engine that rewrite."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,18 @@ class Editor:
 
     def ask(self, node: Node, width: str) -> None:
         self._added[node].append(node.standing_for((), width))
-        self._rewritten.update(node.writes)
+        for name in node.writes:
+            self._rewrite(name, self.graph.tensor(name))
+
+    def _rewrite(self, name: str, new: Tensor) -> None:
+        old = self.graph.tensor(name)
+        if (
+            name in self._rewritten
+            or old.dtype != new.dtype
+            or len({old.rank, new.rank} - {None}) > 1
+        ):
+            raise ValueError(f"it writes '{name}' twice, or with another type or rank")
+        self._rewritten.add(name)
 
     def result(self) -> Graph:
         if not self._added:
@@ -127,7 +142,7 @@ class Patch:
         found = Inference(editor._context.operators, graph.tensors).outputs_of(node)
         for given, write, tensor in zip(outputs, writes, found, strict=True):
             if given:
-                editor._rewritten.add(given)
+                editor._rewrite(given, tensor)
             else:
                 graph.add_tensor(write, replace(tensor, value=None))
         added.append(node)
@@ -149,12 +164,16 @@ Rewrite = Callable[[Editor], None]
 def tuned(graph: Graph, rewrites: Collection[Rewrite], context: Context) -> Graph:
     def rewritten(part: Graph) -> Graph:
         if any(node.bodies for node in part.nodes):
+            context.sizes.follow(part.nodes, part)
             nodes = (n.with_bodies(lambda b: rewritten(part.body(b)).nodes) for n in part.nodes)
             part = replace(part, nodes=tuple(nodes))
         for rewrite in rewrites:
             editor = Editor(part, context, rewrite.__name__)
-            rewrite(editor)
-            part = editor.result()
+            try:
+                rewrite(editor)
+                part = editor.result()
+            except Exception as error:
+                raise RewriteError(f"{type(error).__name__}: {error}") from error
         return part
 
     return rewritten(graph.overlay()) if rewrites else graph

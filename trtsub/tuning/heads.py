@@ -21,7 +21,7 @@ class Part:
     token_axes: tuple[int, ...]
     nodes: tuple[Node, ...] = ()
     # A Mul by one number that it went through.
-    factor: str | None = None
+    factor: Array | None = None
     # Whether its last node is a Reshape that is not known to keep the leading axes.
     is_unproven: bool = False
 
@@ -67,8 +67,8 @@ def _through(editor: Editor, node: Node, part: Part) -> list[Part]:
         return []
     values = [np.ravel(each).tolist() for each in given if each is not None]
     axis = node.attrs.get("axis", 0) % columns.ndim
-    if op == "Mul" and before == after and len(values[0]) == 1 and not part.factor:
-        return [replace(part, factor=node.inputs[1])]
+    if op == "Mul" and before == after and len(values[0]) == 1 and part.factor is None:
+        return [replace(part, factor=np.squeeze(np.asarray(given[0])))]
     if op == "Transpose" and (order := node.attrs.get("perm")):
         moved = tuple(map(order.index, tokens))
         return [replace(part, columns=columns.transpose(order), token_axes=moved)]

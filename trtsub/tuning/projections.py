@@ -79,7 +79,7 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
     pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, leading - 1)
     for part, piece in zip(parts, pieces, strict=True):
         piece = patch.op("Transpose", piece, perm=swap)
-        piece = patch.op("Mul", piece, part.factor) if part.factor else piece
+        piece = piece if part.factor is None else patch.op("Mul", piece, part.factor)
         if part.is_unproven:
             last = part.nodes[-1]
             patch.op("Reshape", piece, last.inputs[1], to=part.name, **last.attrs)

@@ -23,6 +23,10 @@ _LAYER = re.compile(
     r"(.*?), LayerType: ([\w ]+), Inputs: (.*?), (?:Constants|Outputs): (.*)Metadata: (.*)",
     re.DOTALL,
 )
+# In a body, the name is followed by those of the body and of its node.
+_NODE = re.compile(
+    r"\[ONNX Layer: (.*?)(?: \| [^|]* \(\w+\))*\](?=[\x1e\x1f]|\[ONNX|\s*\Z)", re.DOTALL
+)
 
 
 def from_log(messages: Collection[str]) -> Kernels | None:
@@ -56,16 +60,18 @@ def from_inspector(trt: Any, engine: Any) -> Kernels:
 
 
 def _kernel(name: str, layer_type: str, input_types: Iterable[str], metadata: str) -> Kernel:
-    precisions = (
+    precisions = [
         label
         for text in input_types
         for words, label in _PRECISIONS.items()
         if re.search(rf"\b(?:{words})\b", text)
-    )
-    nodes = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX|\s*\Z)", metadata, re.DOTALL)
-    return Kernel(
-        name, _kind(name, layer_type), next(precisions, None), tuple(dict.fromkeys(nodes))
-    )
+    ]
+    kind = _kind(name, layer_type)
+    if kind == "attention":
+        # Its mask may be wider than its operands.
+        precisions.sort(key="fp32".__eq__)
+    nodes = _NODE.findall(metadata)
+    return Kernel(name, kind, next(iter(precisions), None), tuple(dict.fromkeys(nodes)))
 
 
 def _kind(name: str, layer_type: str) -> str:
