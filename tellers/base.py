@@ -9,17 +9,18 @@ from trtsub.graph.index import Graph, Node
 @dataclass(frozen=True)
 class Verdict:
     reason: str | None = None
+    remedy: str = ""
 
     @staticmethod
     def accept() -> "Verdict":
         return _ACCEPTED
 
     @staticmethod
-    def refuse(reason: str) -> "Verdict":
-        """A good reason gives the value seen, and what would change the verdict."""
+    def refuse(reason: str, remedy: str = "") -> "Verdict":
+        """A good reason gives the value seen. A remedy says what would change the verdict."""
         if not reason:
             raise ValueError("a refusal needs a reason")
-        return Verdict(str(reason))
+        return Verdict(str(reason), str(remedy))
 
     def __bool__(self) -> bool:
         return self.reason is None
@@ -36,7 +37,7 @@ class Teller(ABC):
         """Must not change the node or the graph."""
 
 
-def first_refusal(tellers: Iterable[Teller], node: Node, graph: Graph) -> str | None:
+def first_refusal(tellers: Iterable[Teller], node: Node, graph: Graph) -> Verdict:
     for teller in tellers:
         try:
             verdict = teller.tell(node, graph)
@@ -48,5 +49,5 @@ def first_refusal(tellers: Iterable[Teller], node: Node, graph: Graph) -> str | 
                 f"{type(error).__name__}: {error}"
             ) from error
         if verdict.reason is not None:
-            return verdict.reason
-    return None
+            return verdict
+    return _ACCEPTED

@@ -23,17 +23,8 @@ class TensorTypeTeller(Teller):
             if tensor.dtype not in self.limits.dtypes:
                 kind = "string" if tensor.dtype == "object" else tensor.dtype
                 return Verdict.refuse(f"it works on {kind} values, which an engine cannot hold")
-            if tensor.dtype == "uint8" and self.limits.signed_only and not _is_edge(node, graph):
-                return Verdict.refuse(
-                    "it works on uint8, which an engine takes only in a Cast to or from float32"
-                )
             if (tensor.rank or 0) > self.limits.max_rank:
                 return Verdict.refuse(
                     f"it has a tensor of rank {tensor.rank}; at most {self.limits.max_rank} passes"
                 )
         return Verdict.accept()
-
-
-def _is_edge(node: Node, graph: Graph) -> bool:
-    dtypes = {graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
-    return node.op == "Cast" and not dtypes.isdisjoint(("float32", "float16"))

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 import trtsub
 from tests import standin
 from tests.support import assert_same, random_feed, reference
+from trtsub.backends.cuda.device import open_device
 from trtsub.backends.protocol import NoDevice
-from trtsub.backends.tensorrt.device import open_device
 
 settings.register_profile(
     "seeded",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 PROGRAM = """if True:
     import sys, trtsub, trtsub.tellers, trtsub.converters
-    from trtsub.compiler.backend_choice import smallest_model
+    from trtsub.compiler.build.backend_choice import smallest_model
     for module in trtsub, trtsub.tellers, trtsub.converters:
         assert module.__file__.startswith(sys.argv[1]), module
     report = trtsub.compile(smallest_model(), "b", require_full=True)

@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401  (it registers bfloat16 and its kin with NumPy)
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from trtsub.device_arrays import ForeignTensor, is_on_gpu
+from trtsub.backends.cuda.device_arrays import ForeignTensor, is_on_gpu
 from trtsub.errors import OptionError, RequestError, listing, suggestion
 
 

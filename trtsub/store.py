@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -85,6 +86,14 @@ class Store:
             with contextlib.suppress(OSError):
                 found[path] = path.stat()
         return found
+
+
+@cache
+def own_version() -> str:
+    """A digest of trtsub's source, since an install from a clone keeps its version number."""
+    package = Path(__file__).parent
+    files = sorted({*package.rglob("*.py"), *package.glob("*/*.py")})
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 def _copy(key: str, source: BinaryIO, out: BinaryIO) -> bytes:

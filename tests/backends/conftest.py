@@ -6,8 +6,8 @@ import pytest
 
 import trtsub
 from tests import standin
+from trtsub.backends.cuda import device
 from trtsub.backends.protocol import NoDevice
-from trtsub.backends.tensorrt import device
 
 
 class Counting:

@@ -10,7 +10,7 @@ from cuda.bindings import runtime
 
 from tests.standin import context, cudart, tensorrt
 from tests.standin.gpu import POISON, Violation
-from trtsub.backends.tensorrt.device import open_device
+from trtsub.backends.cuda.device import open_device
 
 
 def public_methods(kind):

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tests.conformance.cases import all_cases, check
-from trtsub.backends.tensorrt import RTX
+from trtsub.converters.dynamic_quantization import DynamicQuantization
 from trtsub.converters.library import built_in
 
 LEAST_OFFLOADED = 1025
@@ -67,7 +67,10 @@ def main(wanted):
     )
     if not wanted:
         extras = sorted(
-            (op, type(c).__name__) for c in built_in(RTX.limits) for op in c.ops if "::" in op
+            (op, type(c).__name__)
+            for c in [DynamicQuantization(), *built_in()]
+            for op in c.ops
+            if "::" in op
         )
         page = PAGE.format(
             onnx=version("onnx"),

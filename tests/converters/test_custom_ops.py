@@ -7,7 +7,7 @@ import pytest
 
 import trtsub
 from examples.custom_op import SoftClip, SoftClipTeller
-from tests.converters.test_driver import DETERMINANT, SmallDet
+from tests.converters.test_conversions import DETERMINANT, SmallDet
 from tests.support import assert_same, layout, model, normal
 
 FEED = {"x": normal(2, 2)}

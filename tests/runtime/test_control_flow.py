@@ -39,7 +39,6 @@ def test_a_loop_with_a_cpu_node_is_driven_turn_by_turn(offload, bundle):
     assert [(s["depth"], s["kind"]) for s in segments(report)] == [
         (0, "engine"),
         (0, "cpu"),
-        (0, "cpu"),
         (1, "engine"),
         (1, "cpu"),
         (1, "engine"),

@@ -9,7 +9,7 @@ import trtsub
 from tests.runtime.test_concurrency import OPTIONS, PROTO
 from tests.standin.gpu import Work
 from tests.support import assert_same, model, normal, reference
-from trtsub import dlpack
+from trtsub.backends.cuda import dlpack
 
 X = normal(3, 4)
 

@@ -7,7 +7,7 @@ import pytest
 
 import trtsub
 from tests.support import assert_same, model, normal, reference, runs
-from trtsub.runtime.session import observed_run
+from trtsub.runtime.session import watched_run
 
 PROTO = model(
     "(float[N,4] x) => (float[N,4] y, float[N,4] c) { a = Exp(x)  c = Cos(a)  y = Neg(c) }"
@@ -120,5 +120,5 @@ def test_each_intermediate_is_released_after_its_last_reader(session):
             held.append({name for name, slot in step.slots.items() if values[slot] is not None})
             step.run(values, executor)
 
-    observed_run(session, FEED, Watcher())
+    watched_run(session, FEED, Watcher())
     assert held == [{"x"}, {"x", "a"}, {"x", "c"}]

@@ -12,7 +12,8 @@ from tests.standin.cudart import CudaRuntime
 from tests.standin.gpu import Gpu
 from tests.standin.pycuda import driver_module
 from tests.standin.tensorrt import TensorRTModule
-from trtsub.backends.tensorrt import cuda_driver, library
+from trtsub.backends.cuda import cuda_driver
+from trtsub.backends.tensorrt import library
 
 
 def install(monkeypatch, rtx=True):

@@ -11,6 +11,7 @@ from trtsub.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
     from trtsub.converters import Converter
+    from trtsub.tellers import Teller
     from trtsub.tuning.editor import Rewrite
 
 # The min, opt and max of a shape, or of a shape tensor's values.
@@ -31,14 +32,8 @@ class Limits:
     boundary_dtypes: frozenset[str]
     max_rank: int
     max_spatial_dims: int
-    # Whether Q/DQ must be symmetric, and uint8 be cast as soon as it enters.
-    signed_only: bool
     # For float16 and bfloat16, the ops that cannot run in that type.
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
-    # For an op, the attributes, inputs and cases that it gets wrong. Empty means any use.
-    misread: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
-    # Whether it holds int64 in 32 bits, divides integers as floats, and saturates 8-bit sums.
-    narrow_integers: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +51,7 @@ class Advice:
 class Rules:
     """What the compiler does to a graph for one backend's sake. Each list is in order."""
 
+    tellers: Sequence["Teller"] = ()
     converters: Sequence["Converter"] = ()
     rewrites: Sequence["Rewrite"] = ()
     # The precisions that the target cannot run, each with a sentence that says so.
@@ -63,6 +59,8 @@ class Rules:
     advice: Sequence[Advice] = ()
     # The most bits that trtsub gives the weights of an int8 layer.
     weight_bits: int = 8
+    # Whether an activation that is never negative may be uint8.
+    has_unsigned: bool = False
 
 
 @dataclass(frozen=True)
@@ -298,7 +296,10 @@ class Backend(Protocol):
 
     def installed(self) -> bool: ...
 
-    def rules(self, settings: BuildSettings, identity: Identity) -> Rules: ...
+    def rules(
+        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
+    ) -> Rules:
+        """`supports` tells whether its parser has an op."""
 
     def builder(self, settings: BuildSettings) -> Builder: ...
 

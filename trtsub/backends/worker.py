@@ -24,6 +24,10 @@ class _Died(Exception):
     pass
 
 
+class _TimedOut(_Died):
+    pass
+
+
 class _Process:
     def __init__(self) -> None:
         self.environment = _environment()
@@ -60,8 +64,9 @@ class _Process:
                 reply = pickle.load(replies)
                 self._unanswered -= 1
         except (EOFError, pickle.UnpicklingError):
-            late = f"it took over {timeout:g} s, the build_timeout"
-            raise _Died(late if expired.is_set() else self._cause_of_death()) from None
+            if expired.is_set():
+                raise _TimedOut(f"it took over {timeout:g} s, the build_timeout") from None
+            raise _Died(self._cause_of_death()) from None
         finally:
             timer.cancel()
         if isinstance(reply, Exception):
@@ -152,7 +157,7 @@ class Worker:
 
     def attempt(self, job: Job) -> Outcome:
         try:
-            return self._call(self._timeout, "attempt", job)  # type: ignore[no-any-return]
+            return self._twice_if_it_crashes("attempt", job)  # type: ignore[no-any-return]
         except _Died as death:
             return Outcome(str(death), parsed=job.plan is not None, may_pass=True)
 
@@ -165,6 +170,15 @@ class Worker:
             _spare.keep(process)
         elif process is not None:
             process.stop()
+
+    def _twice_if_it_crashes(self, method: str, *arguments: Any) -> Any:
+        """What earlier jobs left in a process may have been the cause."""
+        try:
+            return self._call(self._timeout, method, *arguments)
+        except _TimedOut:
+            raise
+        except _Died:
+            return self._call(self._timeout, method, *arguments)
 
     def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
         process = self._opened()

@@ -1,7 +1,7 @@
 """What manifest.json holds. Add only fields that have defaults: old bundles must still open."""
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -22,6 +22,7 @@ class NodeEntry(_Record):
     op: str
     # Why it is on the CPU. None in an engine.
     reason: str | None
+    reason_kind: str | None = None
     flops: int
     converters: list[str] = []
     # For convolutions and matrix products.
@@ -95,6 +96,14 @@ class ProgramEntry(_Record):
             yield segment
             for body in segment.bodies.values():
                 yield from body.walk()
+
+    def with_changes(self, changes: Callable[[SegmentEntry], Mapping[str, Any]]) -> "ProgramEntry":
+        """`changes` gives new values for some fields of each segment."""
+        segments = []
+        for each in self.segments:
+            bodies = {key: body.with_changes(changes) for key, body in each.bodies.items()}
+            segments.append(each.model_copy(update={**changes(each), "bodies": bodies}))
+        return self.model_copy(update={"segments": segments})
 
 
 class BuildEntry(_Record):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import hashlib
 import os
 import shutil
@@ -14,9 +15,10 @@ from filelock import FileLock, Timeout
 
 from trtsub.bundle.manifest import MANIFEST_FILE, Manifest
 from trtsub.bundle.reading import is_bundle
-from trtsub.errors import BundleError
+from trtsub.errors import BundleError, CompileError
 
 _AT_CWD, _EXCHANGE = -100, 2
+_FULL = errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOSPC
 _PREFIX = ".trtsub-staging-"
 _OWN_SUFFIXES = (".bin", ".onnx", ".plan")
 
@@ -24,6 +26,7 @@ _OWN_SUFFIXES = (".bin", ".onnx", ".plan")
 @contextlib.contextmanager
 def staging(destination: Path) -> Iterator[Path]:
     """A folder beside the destination to assemble the bundle in. It is gone afterwards."""
+    holder = None
     try:
         check_replaceable(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +39,13 @@ def staging(destination: Path) -> Iterator[Path]:
             folder.mkdir()
             yield folder
     except OSError as error:
+        # A write names no file. The caller's own code, such as a source of samples, may fail too.
+        named = str(error.filename or "")
+        is_own = (
+            named.startswith((holder or "", str(destination))) if named else error.errno in _FULL
+        )
+        if holder and not is_own:
+            raise CompileError(f"The compile stopped: {type(error).__name__}: {error}.") from error
         raise BundleError(
             f"Cannot write the bundle '{destination}': {error.strerror or error}."
         ) from error

@@ -14,11 +14,11 @@ from trtsub.bundle.reading import PathLike
 from trtsub.checks.requests import requests_for
 from trtsub.cpu import complaint
 from trtsub.errors import EngineError
-from trtsub.graph.samples import SamplesLike
 from trtsub.report.layout import lines_of, table
 from trtsub.runtime.loading import load
 from trtsub.runtime.session import Session, parts_of
 from trtsub.settings import positive_number, whole_number
+from trtsub.shapes.samples import SamplesLike
 
 Action = Callable[[], object]
 _PROVIDERS = {

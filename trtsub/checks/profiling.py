@@ -13,12 +13,12 @@ from trtsub.bundle.reading import PathLike
 from trtsub.checks.profile import Profile, Span
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
-from trtsub.graph.samples import SamplesLike
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.loading import load
-from trtsub.runtime.program import Step
-from trtsub.runtime.session import observed_run, parts_of
+from trtsub.runtime.schedule import Step
+from trtsub.runtime.session import parts_of, watched_run
 from trtsub.settings import whole_number
+from trtsub.shapes.samples import SamplesLike
 
 _WARM_UP_RUNS = 2
 
@@ -42,11 +42,11 @@ def profile(
                 session.run(None, feed)
             for _ in range(runs):
                 with timer.request():
-                    observed_run(session, feed, timer)
+                    watched_run(session, feed, timer)
         described = None
         if values:
             watcher = _Watcher(Reference(opened, cpu), requests[0])
-            observed_run(session, requests[0], watcher)
+            watched_run(session, requests[0], watcher)
             described = watcher.described
     return Profile(opened.manifest.build.backend, timer.spans, described)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
@@ -16,7 +17,7 @@ Values = dict[str, Any]
 
 
 class Reference:
-    def __init__(self, bundle: Bundle, cpu: Cpu) -> None:
+    def __init__(self, bundle: Bundle | Draft, cpu: Cpu) -> None:
         self._bundle, self._cpu = bundle, replace(cpu, spin=False)
         self._sessions: dict[tuple[bytes, bool], Any] = {}
         self._model = bundle.read(REFERENCE_FILE)

@@ -6,7 +6,7 @@ from typing import Any
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError
 from trtsub.feeds import Signature, made_up
-from trtsub.graph.samples import SamplesLike, each_feed
+from trtsub.shapes.samples import SamplesLike, each_feed
 
 
 def requests_for(manifest: Manifest, feeds: SamplesLike) -> Iterator[dict[str, Any]]:

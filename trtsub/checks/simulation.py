@@ -13,13 +13,13 @@ from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
 from trtsub.graph.cutting import cut
-from trtsub.graph.inference import Inference
 from trtsub.graph.normalize import index_model
-from trtsub.graph.operators import Operators
 from trtsub.graph.weights import Weights
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 from trtsub.settings import precision_parts
+from trtsub.shapes.inference import Inference
+from trtsub.shapes.operators import Operators
 
 
 class SourceRuntime(HostLane):

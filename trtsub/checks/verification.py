@@ -21,14 +21,14 @@ from trtsub.checks.findings import (
 from trtsub.checks.reference import Reference, Values
 from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import SourceRuntime
-from trtsub.graph.samples import SamplesLike
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import OUT_OF_RANGE, OVERRIDDEN
 from trtsub.runtime.loading import read_run_options
-from trtsub.runtime.program import Step
-from trtsub.runtime.session import Session, observed_run
+from trtsub.runtime.schedule import Step
+from trtsub.runtime.session import Session, watched_run
 from trtsub.settings import positive_number
+from trtsub.shapes.samples import SamplesLike
 
 # An error may be this many times the model's own, and still be put down to rounding.
 _NOISE_MARGIN = 4
@@ -94,7 +94,7 @@ class _Judge:
             self.outputs, results, expected, "bundle", lambda o: reference.outputs(feed, o)
         )
         self._crossings = reference.crossings(feed)
-        observed_run(session, feed, self)
+        watched_run(session, feed, self)
 
     def run(self, step: Step, values: list[Any], executor: Executor) -> None:
         """Runs a segment on the reference's inputs, and hands the reference's outputs on."""

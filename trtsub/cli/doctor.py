@@ -12,8 +12,8 @@ import click
 
 import trtsub
 from trtsub.backends import AUTOMATIC, BACKENDS
+from trtsub.backends.cuda.device import DRIVERS, open_device
 from trtsub.backends.protocol import Backend, NoDevice
-from trtsub.backends.tensorrt.device import DRIVERS, open_device
 from trtsub.cli.output import json_flag, narration
 from trtsub.report.layout import lines_of
 
@@ -45,7 +45,7 @@ def _try_driver(driver: str) -> dict[str, str | None]:
 
 
 def _try_backend(backend: Backend) -> dict[str, Any]:
-    from trtsub.compiler.backend_choice import smallest_model
+    from trtsub.compiler.build.backend_choice import smallest_model
 
     found: dict[str, Any] = {"version": None, "builds": False, "runs": False, "problem": None}
     if not backend.installed():

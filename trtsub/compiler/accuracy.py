@@ -1,172 +1,125 @@
-"""The accuracy guard: raises nodes until the error on the samples is within the tolerance."""
+"""Measures the error on the samples, for the accuracy guard."""
 
-import contextlib
-import logging
 import pickle
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from trtsub.backends.protocol import Runtime, within
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Accuracy
 from trtsub.checks.error import error_between
-from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.engine_source import EngineSource, plain_graph
-from trtsub.compiler.lowering import Lowering
-from trtsub.compiler.preparing import Prepared
-from trtsub.compiler.rehearsal import Stage, Values, as_it_runs, on_cpu, through
-from trtsub.compiler.timing import on_engine
-from trtsub.errors import CompileError
-from trtsub.graph.index import Graph, walk
+from trtsub.compiler.build.building import Building
+from trtsub.compiler.build.engine_source import Built
+from trtsub.compiler.emitting import Forms
+from trtsub.compiler.options import Options
+from trtsub.errors import CompileError, EngineError
+from trtsub.graph.evaluating import evaluate
+from trtsub.graph.index import walk
 from trtsub.graph.op_facts import is_random
 from trtsub.partition.segments import Program, Segment
+from trtsub.precision import guard
 from trtsub.precision.calibration import refuse_nan
+from trtsub.precision.concessions import Concessions
 from trtsub.precision.rounding import with_explicit_rounding
-from trtsub.precision.search import fewest_to_raise
+from trtsub.runtime.session import Session
+from trtsub.shapes.prepared import Prepared
 
-# Builds a graph. None if that fails.
-Build = Callable[[Graph], tuple[EngineSource, Path] | None]
-# Layers are ranked on the samples with the largest errors, because each takes a run of its own.
-_RANKING_SAMPLES = 2
-_Layers = frozenset[str]
-_NONE: _Layers = frozenset()
-_log = logging.getLogger("trtsub")
+_Engines = Mapping[Segment, Built]
 
 
-class Guard:
-    def __init__(
-        self, prepared: Prepared, lowering: Lowering, tolerance: float, build: Build, scratch: Path
-    ) -> None:
-        self._prepared, self._lowering, self._build = prepared, lowering, build
-        self._tolerance = tolerance
-        self._expected = [scratch / f"expected{number}" for number in range(len(prepared.samples))]
-        reference = on_cpu(prepared.cpu, prepared.graph, optimize=True)
-        has_random = any(map(is_random, walk(prepared.graph.nodes)))
-        for number, (feed, file) in enumerate(zip(prepared.samples, self._expected, strict=True)):
+@dataclass(frozen=True)
+class Meter:
+    """Where the engines cannot run, it simulates them."""
+
+    prepared: Prepared
+    options: Options
+    building: Building
+    draft: Callable[[Program, Forms], Draft]
+    open: Callable[[Draft], Session]
+    runs_engines: bool
+    scratch: Path
+    _measured: dict[tuple[Built, ...], list[float]] = field(default_factory=dict)
+
+    def to_raise(
+        self, program: Program, engines: _Engines, concessions: Concessions
+    ) -> Concessions:
+        tolerance = self.options.tolerance
+        if tolerance is None or max(errors := self._shipping(program, engines)) <= 1:
+            return Concessions()
+        simulate = partial(self._with_form, program, False)
+        measure = partial(self._with_form, program, self.runs_engines)
+        try:
+            lowering = self.building.lowering
+            return guard.to_raise(program, concessions, lowering, errors, measure, simulate)
+        except guard.Unreachable as left:
+            raise CompileError(
+                f"The tolerance {tolerance:g} cannot be met: with no node in a lower precision, "
+                f"the error is still {left.args[0] * tolerance:.2g}. That comes from float32 "
+                "rounding, a converter that is not exact, or a fault of the backend. Compile "
+                "without it, and `verify` shows the segment."
+            ) from None
+
+    def accuracy(self, program: Program, engines: _Engines, made: Concessions) -> Accuracy | None:
+        if (tolerance := self.options.tolerance) is None:
+            return None
+        nodes = (node.name for each in program.engines for node in walk(each.converted.nodes))
+        return Accuracy(
+            tolerance=tolerance,
+            error=max(self._shipping(program, engines)) * tolerance,
+            samples=len(self.prepared.samples),
+            checked_by="engines" if self.runs_engines else "simulation",
+            raised=[name for name in nodes if name in made.raised or name in made.unquantized],
+        )
+
+    def _shipping(self, program: Program, engines: _Engines) -> list[float]:
+        if (key := tuple(engines.values())) not in self._measured:
+            simulated = {s: with_explicit_rounding(each.graph) for s, each in engines.items()}
+            forms = engines if self.runs_engines else simulated
+            self._measured[key] = self._errors(program, forms, range(len(self.prepared.samples)))
+        return self._measured[key]
+
+    def _with_form(
+        self, program: Program, build: bool, form: guard.Form, samples: Collection[int]
+    ) -> list[float]:
+        forms: dict[Segment, Any] = {}
+        with self.building.trials.passing_plans():
+            for segment in program.engines:
+                built = build and self.building.attempt(partial(form, segment), True, keep=False)
+                is_built = isinstance(built, Built)
+                forms[segment] = built if is_built else with_explicit_rounding(form(segment))
+            return self._errors(program, forms, samples)
+
+    def _errors(self, program: Program, forms: Forms, samples: Collection[int]) -> list[float]:
+        """For each sample, its worst output's error, as a multiple of the tolerance."""
+        found, draft = [], self.draft(program, forms)
+        with self.open(draft) as session:
+            for number in samples:
+                expected = pickle.loads(self._expected[number].read_bytes())
+                try:
+                    results = session.run(list(expected), self.prepared.samples[number])
+                except EngineError as error:
+                    raise CompileError(f"The tolerance cannot be checked: {error}") from error
+                pairs = zip(results, expected.values(), strict=True)
+                found.append(
+                    max(error_between(*pair)[1] for pair in pairs) / (self.options.tolerance or 1)
+                )
+        return found
+
+    @cached_property
+    def _expected(self) -> list[Path]:
+        graph, files = self.prepared.graph, []
+        times = 2 if any(map(is_random, walk(graph.nodes))) else 1
+        feeds = (feed for feed in self.prepared.samples for _ in range(times))
+        results = evaluate(self.prepared.cpu, graph, feeds)
+        for number, feed in enumerate(self.prepared.samples):
             refuse_nan(number, feed)
-            outputs = dict(reference(feed))
-            if has_random:
-                again = reference(feed)
+            outputs, *others = (next(results) for _ in range(times))
+            for again in others:
                 outputs = {n: v for n, v in outputs.items() if not error_between(again[n], v)[0]}
             if not outputs:
                 raise CompileError("The tolerance cannot be checked: every output is random.")
-            file.write_bytes(pickle.dumps(outputs))
-
-    def hold(
-        self, program: Program, decisions: Decisions, runtime: Callable[[], Runtime] | None
-    ) -> tuple[Accuracy, Decisions]:
-        """The error, with the decisions that reach it. With no `runtime`, engines are simulated."""
-        lowering, everything = self._lowering, range(len(self._expected))
-
-        @cache
-        def errors(raised: _Layers, unquantized: _Layers) -> list[tuple[float, float]]:
-            _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
-            more = decisions | Decisions(raised=raised, unquantized=unquantized)
-            with self._stages(program, lambda s: lowering.graph(s, more), runtime) as stages:
-                return self._errors(stages, everything)
-
-        def passes(raised: _Layers, unquantized: _Layers) -> bool:
-            return max(needed for _, needed in errors(raised, unquantized)) <= self._tolerance
-
-        def ranked(
-            layers: Sequence[str], form: Callable[[Segment, str], Graph]
-        ) -> dict[str, float]:
-            found = errors(_NONE, _NONE)
-            worst = sorted(everything, key=lambda number: -found[number][1])[:_RANKING_SAMPLES]
-            return self._caused(program, layers, form, worst)
-
-        narrow, quantized = (
-            [name for engine in program.engines for name in layers(engine, decisions)]
-            for layers in (lowering.narrow_layers, lowering.quantized_layers)
-        )
-        raised, unquantized, all_quantized = _NONE, _NONE, frozenset(quantized)
-        # 16 bits must meet the tolerance first. What is left of it goes to the 8-bit layers.
-        if not passes(raised, unquantized) and not passes(raised, all_quantized):
-            if not passes(frozenset(narrow), all_quantized):
-                error = max(errors(frozenset(narrow), all_quantized))[0]
-                raise CompileError(
-                    f"The tolerance {self._tolerance:g} cannot be met: with no node in a lower "
-                    f"precision, the error is still {error:.2g}. That "
-                    "comes from float32 rounding, a converter that is not exact, or a fault of the "
-                    "backend. Compile without it, and `verify` shows the segment."
-                )
-            caused = ranked(narrow, lowering.with_one_narrow)
-            raised = fewest_to_raise(caused, lambda some: passes(some, all_quantized))
-        if not passes(raised, unquantized):
-            caused = ranked([n for n in quantized if n not in raised], lowering.with_one_quantized)
-            unquantized = fewest_to_raise(caused, lambda some: passes(raised, some))
-        nested = len(program.engines) > sum(each.is_engine for each in program.segments)
-        found = Decisions(raised=raised, unquantized=unquantized)
-        all_raised = {*decisions.raised, *decisions.unquantized, *raised, *unquantized}
-        nodes = (node for engine in program.engines for node in walk(plain_graph(engine).nodes))
-        return Accuracy(
-            tolerance=self._tolerance,
-            error=max(needed for _, needed in errors(raised, unquantized)),
-            samples=len(everything),
-            checked_by="simulation"
-            if runtime is None
-            else "engines and simulation"
-            if nested
-            else "engines",
-            raised=[node.name for node in nodes if node.name in all_raised],
-        ), found
-
-    def _caused(
-        self,
-        program: Program,
-        layers: Sequence[str],
-        form: Callable[[Segment, str], Graph],
-        samples: Collection[int],
-    ) -> dict[str, float]:
-        caused = {}
-        for number, name in enumerate(layers, 1):
-            _log.info("Ranking layer %d of %d by the error it causes", number, len(layers))
-            with self._stages(program, lambda s: form(s, name), None) as stages:  # noqa: B023
-                caused[name] = sum(needed**2 for _, needed in self._errors(stages, samples))
-        return caused
-
-    def _errors(
-        self, stages: Sequence[Stage], samples: Collection[int]
-    ) -> list[tuple[float, float]]:
-        """For each sample, its worst output's error, and the tolerance that would pass it."""
-        found = []
-        feeds = (self._prepared.samples[number] for number in samples)
-        for number, values in zip(samples, through(stages, feeds), strict=True):
-            expected = pickle.loads(self._expected[number].read_bytes())
-            pairs = [error_between(values[name], wanted) for name, wanted in expected.items()]
-            found.append(max(pairs, key=lambda pair: pair[::-1]))
-        return found
-
-    @contextlib.contextmanager
-    def _stages(
-        self,
-        program: Program,
-        form: Callable[[Segment], Graph],
-        runtime: Callable[[], Runtime] | None,
-    ) -> Iterator[list[Stage]]:
-        def simulated(segment: Segment) -> Stage:
-            graph = as_it_runs(self._prepared, segment, lambda s: with_explicit_rounding(form(s)))
-            return on_cpu(self._prepared.cpu, graph)
-
-        def real(segment: Segment, source: EngineSource, plan: Path) -> Stage:
-            run = held.enter_context(on_engine(device, segment, source, plan, keeps=True))
-
-            def stage(values: Values) -> Values:
-                if all(within(values[name].shape, each) for name, each in source.shapes.items()):
-                    return run(values)
-                raise CompileError(
-                    f"A sample lies outside the range of {', '.join(source.shapes)}."
-                )
-
-            return stage
-
-        with contextlib.ExitStack() as held:
-            if runtime is not None:
-                device = held.enter_context(contextlib.closing(runtime()))
-            stages = []
-            for segment in program.segments:
-                built = self._build(form(segment)) if runtime and segment.is_engine else None
-                stages.append(real(segment, *built) if built else simulated(segment))
-                if built:
-                    built[1].unlink()
-            yield stages
+            files.append(self.scratch / f"expected{number}")
+            files[-1].write_bytes(pickle.dumps(outputs))
+        return files

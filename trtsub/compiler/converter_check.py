@@ -20,9 +20,9 @@ from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.op_facts import CONTROL_FLOW
-from trtsub.graph.samples import SamplesLike, each_feed
 from trtsub.report import Report
 from trtsub.settings import library_paths, many
+from trtsub.shapes.samples import SamplesLike, each_feed
 
 
 def check_converter(

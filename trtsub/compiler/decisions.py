@@ -1,48 +1,12 @@
 """What the compile has learned so far. It only grows, so the compile ends."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 
-from trtsub.errors import listing
+from trtsub.partition.refusals import Placement
+from trtsub.precision.concessions import Concessions
 
 
 @dataclass(frozen=True)
-class Decisions:
-    # The layers that the accuracy guard took out of 8 bits, and those that it raised to fp32.
-    unquantized: frozenset[str] = frozenset()
-    raised: frozenset[str] = frozenset()
-    # By a precision and a node: why that node cannot have it.
-    too_narrow: Mapping[tuple[str, str], str] = field(default_factory=dict)
-    # By a rewrite's name and a node: why that node's engine does without the rewrite.
-    undone: Mapping[tuple[str, str], str] = field(default_factory=dict)
-
-    # By a node: why its engine has no rewrite and no lower precision at all.
-    as_they_are: Mapping[str, str] = field(default_factory=dict)
-
-    def __or__(self, other: "Decisions") -> "Decisions":
-        return Decisions(*(getattr(self, f.name) | getattr(other, f.name) for f in fields(self)))
-
+class Decisions(Placement, Concessions):
     def __bool__(self) -> bool:
         return any(getattr(self, each.name) for each in fields(self))
-
-    def warnings(self, floats: str) -> list[str]:
-        """`floats` is the precision of what is not quantized."""
-        nodes = defaultdict(list)
-        for (precision, name), why in self.too_narrow.items():
-            nodes[precision, why].append(f"'{name}'")
-        return [
-            *(
-                f"{listing(names, 5)} must stay in {'fp32' if precision == floats else floats}, "
-                f"because {precision} fails: {why}"
-                for (precision, why), names in nodes.items()
-            ),
-            *(
-                f"The rewrite {rewrite} is undone in the engine that starts at '{node}': {why}"
-                for (rewrite, node), why in self.undone.items()
-            ),
-            *(
-                f"The engine that starts at '{node}' is neither tuned nor lowered: {why}"
-                for node, why in self.as_they_are.items()
-            ),
-        ]

@@ -12,8 +12,9 @@ from trtsub.compiler.plugins import installed_plugins, instances
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.partition.partitioner import ORDERS
-from trtsub.precision import MixedPrecisionLists, Observer
+from trtsub.precision import MixedPrecisionLists
 from trtsub.precision.calibration import read_observer, read_scales, scales_destination
+from trtsub.precision.options import PrecisionOptions
 from trtsub.settings import (
     cache_folder,
     library_paths,
@@ -45,7 +46,7 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(PrecisionOptions):
     backend: str = "auto"
     shapes: Mapping[str, Any] | None = None
     shape_values: Mapping[str, Any] | None = None
@@ -54,7 +55,6 @@ class Options:
     workspace: int | None = None
     optimization_level: int | None = None
     build_timeout: float = 1800
-    rules: str = "default"
     order: str = "dependency"
     offload: str = "profitable"
     cpu_ops: tuple[str, ...] = ()
@@ -65,16 +65,6 @@ class Options:
     converters: tuple[Converter, ...] = ()
     op_libraries: tuple[str, ...] = ()
     plugin_libraries: tuple[str, ...] = ()
-    precision: str = "fp32"
-    tolerance: float | None = None
-    fp32_nodes: tuple[str, ...] = ()
-    fp32_tensors: tuple[str, ...] = ()
-    white_ops: tuple[str, ...] = ()
-    black_ops: tuple[str, ...] = ()
-    weight_only: bool = False
-    observer: Observer | None = None
-    # The threshold of each activation, as read from the file.
-    scales: Mapping[str, float] | None = None
     save_scales: Path | None = None
     cache_dir: Path | None = None
 

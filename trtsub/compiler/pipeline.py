@@ -9,13 +9,12 @@ from typing import Any
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import PathLike, read_manifest
 from trtsub.bundle.writing import publish, staging
-from trtsub.compiler.backend_choice import BackendChoice
-from trtsub.compiler.describing import describe
+from trtsub.compiler.build.backend_choice import BackendChoice
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.emitting import write_files
 from trtsub.compiler.options import Options
-from trtsub.compiler.packing import check_original_nodes, pack
-from trtsub.compiler.planning import Planner
 from trtsub.compiler.preparing import prepare
-from trtsub.compiler.trials import Trials
+from trtsub.compiler.stages import Stages
 from trtsub.errors import CompileError, OptionError, listing
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.weights import Weights
@@ -54,20 +53,32 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
-        worker = choice.worker()
-        trials = Trials(worker, weights, scratch)
-        plan = Planner(prepared, options, worker, trials, scratch).settle(build)
-        plan.warnings.extend(check_original_nodes(prepared, plan))
-        manifest = describe(prepared, plan, options, worker.identity(), with_files=keep)
-    trials.finish()
+        stages = Stages(prepared, options, choice.worker(), scratch, build)
+        decisions = Decisions()
+        while True:
+            program = stages.partition(stages.mark(decisions), decisions)
+            engines = stages.build(program, decisions)
+            found = (
+                stages.refused(engines, decisions)
+                or stages.inaccurate(program, engines, decisions)
+                or stages.slow(program, engines)
+            )
+            if not found:
+                break
+            decisions |= found
+        draft = stages.emit(program, engines, decisions)
+    stages.trials.finish()
     if options.save_scales:
-        save_scales(options.save_scales, plan.thresholds)
+        save_scales(options.save_scales, stages.lowering.observed.thresholds)
     if options.require_full:
-        _require_full(manifest)
-    if keep:
-        _log.info("Writing the bundle")
-        pack(prepared, plan)
-    return manifest
+        _require_full(draft.manifest)
+    if not keep:
+        no_files = dict.fromkeys(("source", "plan", "original"))
+        entry = draft.manifest.program.with_changes(lambda segment: no_files)
+        return draft.manifest.model_copy(update={"program": entry})
+    _log.info("Writing the bundle")
+    write_files(prepared, draft)
+    return draft.manifest
 
 
 def _require_full(manifest: Manifest) -> None:

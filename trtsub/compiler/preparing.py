@@ -1,7 +1,7 @@
 """Loads a model, and works out all that is known of it before any node is placed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -9,45 +9,25 @@ import onnx
 from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
 from trtsub.converters import Converter
-from trtsub.converters.driver import Driver
+from trtsub.converters.conversions import Conversions
 from trtsub.cpu import Cpu
 from trtsub.errors import ModelError, suggestion
-from trtsub.feeds import Port, Signature
-from trtsub.graph.cutting import cut
-from trtsub.graph.data_sizes import DataSizes
+from trtsub.feeds import Signature
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
-from trtsub.graph.inference import Inference
-from trtsub.graph.input_ranges import input_ranges, read_ranges
 from trtsub.graph.limits import DECODING_GROWTH, check_constant
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.normalize import index_model
-from trtsub.graph.operators import Operators
 from trtsub.graph.opsets import schema_of
-from trtsub.graph.ranges import Ranges, derive_ranges
-from trtsub.graph.samples import Samples
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
-from trtsub.partition.segments import Segment
-
-
-@dataclass(frozen=True)
-class Prepared:
-    # The model as it was given, with its weights in the store.
-    model: onnx.ModelProto
-    # What holds for every request, which is all that a CPU segment may assume.
-    graph: Graph
-    # The same, with the ranks that hold within the ranges. Converters add to this, for the engines.
-    ranked: Graph
-    ranges: Ranges
-    samples: Samples
-    inputs: list[Port]
-    outputs: list[Port]
-    defaults: list[Port]
-    operators: Operators
-    cpu: Cpu
-    # Nodes that break their schema. ONNX Runtime runs some, unless it can see their shapes.
-    lenient: frozenset[Node]
+from trtsub.shapes.data_sizes import DataSizes
+from trtsub.shapes.inference import Inference
+from trtsub.shapes.input_ranges import input_ranges, read_ranges
+from trtsub.shapes.operators import Operators
+from trtsub.shapes.prepared import Prepared
+from trtsub.shapes.ranges import derive_ranges
+from trtsub.shapes.samples import Samples
 
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
@@ -86,7 +66,7 @@ def typed_graph(
     graph = index_model(model, weights)
     infos = (*model.graph.value_info, *model.graph.output)
     declared = {info.name: Tensor.of_type(info.type) for info in infos}
-    typing = _Typing(operators, graph, Driver(converters, operators), declared)
+    typing = _Typing(operators, graph, Conversions(converters, operators), declared)
     typing.run(graph.nodes)
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
     graph = replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs))
@@ -101,13 +81,6 @@ def typed_graph(
                 generated += size if size > DECODING_GROWTH * read else 0
                 check_constant(name, max(size, generated))
     return graph, lenient
-
-
-def original_model(prepared: Prepared, segment: Segment) -> onnx.ModelProto:
-    part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
-    if prepared.lenient.isdisjoint(segment.nodes):
-        return cut(part)
-    return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
 
 
 def _fold_all_but(graph: Graph, spared: frozenset[Node]) -> list[Node]:
@@ -125,10 +98,14 @@ class _Typing(Inference):
     """Inference that also meets the ops that neither ONNX nor ONNX Runtime knows."""
 
     def __init__(
-        self, operators: Operators, graph: Graph, driver: Driver, declared: dict[str, Tensor]
+        self,
+        operators: Operators,
+        graph: Graph,
+        conversions: Conversions,
+        declared: dict[str, Tensor],
     ) -> None:
         super().__init__(operators, graph.tensors)
-        self._graph, self._driver, self._declared = graph, driver, declared
+        self._graph, self._conversions, self._declared = graph, conversions, declared
 
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
@@ -143,8 +120,8 @@ class _Typing(Inference):
 
     def _substitute(self, node: Node) -> tuple[Node, ...]:
         excuses = []
-        for converter in self._driver.converters_for(node):
-            conversion = self._driver.apply(converter, node, self._graph)
+        for converter in self._conversions.converters_for(node):
+            conversion = self._conversions.apply(converter, node, self._graph)
             if conversion and conversion.nodes and not conversion.claimed:
                 return conversion.nodes
             excuses += [f" {conversion.excuse}."] if conversion and conversion.excuse else []

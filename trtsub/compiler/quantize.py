@@ -12,21 +12,21 @@ from trtsub.bundle.reading import PathLike
 from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
 from trtsub.compiler.preparing import typed_graph
-from trtsub.compiler.rehearsal import on_cpu, through
 from trtsub.cpu import Cpu
 from trtsub.errors import OptionError
 from trtsub.feeds import Signature
 from trtsub.graph.cutting import cut
+from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph
 from trtsub.graph.loading import ModelLike, load_model
-from trtsub.graph.operators import Operators
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.patterns import matching_glob
-from trtsub.graph.samples import Samples, SamplesLike
 from trtsub.graph.weights import Weights
 from trtsub.precision import calibration
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
 from trtsub.settings import path_of, whole_number, yes_or_no
+from trtsub.shapes.operators import Operators
+from trtsub.shapes.samples import Samples, SamplesLike
 from trtsub.tellers.skip_quant import SkipQuantTeller
 
 _LARGEST_PROTOBUF = 2**31 - 2**24
@@ -123,10 +123,9 @@ def _thresholds(
     )
     if not wanted:
         return known
-    inner = tuple(name for name in wanted if name not in graph.inputs)
-    stages = [on_cpu(Cpu(), replace(graph, outputs=inner))] if inner else []
+    cpu, watching = Cpu(optimize=False), replace(graph, outputs=tuple(wanted))
     return known | calibration.calibrate(
-        observer, wanted, through(stages, calibration.shown(samples))
+        observer, wanted, evaluate(cpu, watching, calibration.shown(samples))
     )
 
 

@@ -1,17 +1,15 @@
 """`trtsub.rebuild`: new plans for this machine, from a bundle alone."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import Job, Kernels
-from trtsub.bundle.manifest import ProgramEntry
+from trtsub.backends.protocol import Job
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
-from trtsub.compiler.backend_choice import BackendChoice
+from trtsub.compiler.build.backend_choice import BackendChoice
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.errors import CompileError, OptionError
@@ -74,17 +72,9 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         updated = manifest.model_copy(
             update={
                 "build": was.model_copy(update=now),
-                "program": _with_kernels(manifest.program, kernels),
+                "program": manifest.program.with_changes(
+                    lambda each: {"kernels": kernels.get(each.name)}
+                ),
             }
         )
         return Report(publish(folder, updated, old.path.resolve()))
-
-
-def _with_kernels(program: ProgramEntry, kernels: Mapping[str, Kernels | None]) -> ProgramEntry:
-    segments = []
-    for each in program.segments:
-        bodies = {key: _with_kernels(body, kernels) for key, body in each.bodies.items()}
-        segments.append(
-            each.model_copy(update={"kernels": kernels.get(each.name), "bodies": bodies})
-        )
-    return program.model_copy(update={"segments": segments})

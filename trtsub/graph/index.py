@@ -274,6 +274,16 @@ def live_nodes(
     return tuple(reversed(live))
 
 
+def without_repeats(nodes: Iterable[Node], written: frozenset[str] = frozenset()) -> list[Node]:
+    """The nodes, less each one whose results an earlier one has written already."""
+    kept, seen = [], set(written)
+    for node in nodes:
+        if not seen.issuperset(node.writes):
+            kept.append(node.with_bodies(lambda b: without_repeats(b.nodes, frozenset(seen))))
+            seen.update(node.writes)
+    return kept
+
+
 def _over(table: MutableMapping[str, Any]) -> ChainMap[str, Any]:
     return table.new_child() if isinstance(table, ChainMap) else ChainMap({}, table)
 

@@ -125,13 +125,6 @@ class _Flattener:
 
     def flatten(self, graph: onnx.GraphProto, outer: ChainMap[str, str], is_body: bool) -> None:
         held = [*graph.initializer, *map(self._dense, graph.sparse_initializer)]
-        for node in graph.node:
-            if node.op_type == "Loop" and len(node.input) > 1 and not node.input[1]:
-                # It means the same, and TensorRT-RTX 1.7 cannot parse a Loop that omits it.
-                node.input[1] = self._names.derived(
-                    next(filter(None, node.output), ""), "condition"
-                )
-                held.append(numpy_helper.from_array(np.array(True), node.input[1]))
         scope = outer.new_child(self._declare(graph, held))
         nodes = []
         for index, node in enumerate(graph.node):

@@ -1,5 +1,7 @@
 """Facts about ONNX ops that their schemas do not state."""
 
+from collections.abc import Iterable
+
 from trtsub.graph.index import Node, walk
 
 _RANDOM = frozenset(
@@ -58,3 +60,11 @@ def is_random(node: Node) -> bool:
 def rounds_activations(node: Node) -> bool:
     in_int8 = node.op == "MatMulNBits" and node.attrs.get("accuracy_level") == 4
     return in_int8 or node.op.startswith(("DynamicQuantize", "QGemm", "QLinear", "Quantize"))
+
+
+def random_tensors(nodes: Iterable[Node]) -> set[str]:
+    random: set[str] = set()
+    for node in walk(nodes):
+        if is_random(node) or not random.isdisjoint(node.reads):
+            random.update(node.writes, *(body.inputs for body in node.bodies.values()))
+    return random

@@ -9,10 +9,11 @@ from itertools import groupby
 from trtsub.backends.protocol import Limits
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import CONTROL_FLOW
-from trtsub.graph.ranges import Ranges
 from trtsub.partition.phases import Splits, earliest_phases, use_slack
+from trtsub.partition.refusals import Refusal, Split
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark, Unit, form_units
+from trtsub.shapes.ranges import Ranges
 
 ORDERS = ("dependency", "file")
 
@@ -21,28 +22,40 @@ ORDERS = ("dependency", "file")
 class Partitioner:
     ranges: Ranges
     limits: Limits
-    splits: Splits
     in_file_order: bool
     # Whether these CPU units are worth a segment of their own, to run while an engine does.
     worth_overlapping: Callable[[Sequence[Unit]], bool]
 
-    def partition(self, graph: Graph, marks: Mapping[str, Mark]) -> Program:
-        return self._program(graph, dict(marks), graph.inputs)
+    def partition(
+        self, graph: Graph, marks: Mapping[str, Mark], splits: Iterable[Split]
+    ) -> Program:
+        holding = sorted(
+            (each for each in splits if not any(marks[name].refusal for name in each.among)),
+            key=lambda each: (each.node, each.cause),
+        )
+        apart: dict[str, set[str]] = defaultdict(set)
+        for each in holding:
+            apart[each.node] |= each.after
+        return replace(
+            self._program(graph, dict(marks), graph.inputs, apart), splits=tuple(holding)
+        )
 
-    def _program(self, graph: Graph, marks: dict[str, Mark], inputs: tuple[str, ...]) -> Program:
+    def _program(
+        self, graph: Graph, marks: dict[str, Mark], inputs: tuple[str, ...], splits: Splits
+    ) -> Program:
         driven: dict[Node, dict[str, Program]] = {}
         while True:
-            driven.update(self._sub_programs(graph, marks, driven))
+            driven.update(self._sub_programs(graph, marks, driven, splits))
             units = form_units(graph, marks, lambda node: bool(driven.get(node)))
             phases, blocked = earliest_phases(
-                units, self.splits, self.in_file_order, lambda n: self._cannot_enter(graph, n)
+                units, splits, self.in_file_order, lambda n: self._cannot_enter(graph, n)
             )
             blocked |= self._unable_to_leave(graph, units)
             if not blocked:
                 break
-            marks.update({name: Mark(reason) for name, reason in blocked.items()})
+            marks.update({name: Mark(Refusal("limit", reason)) for name, reason in blocked.items()})
         if not self.in_file_order:
-            use_slack(phases, set(graph.outputs), self.splits, lambda n: self._bytes(graph, n))
+            use_slack(phases, set(graph.outputs), splits, lambda n: self._bytes(graph, n))
         groups = [
             list(group)
             for run in self._runs(phases)
@@ -51,19 +64,19 @@ class Partitioner:
         return Program(inputs, graph.outputs, tuple(_segments(graph, groups, driven)))
 
     def _sub_programs(
-        self, graph: Graph, marks: dict[str, Mark], done: Mapping[Node, object]
+        self, graph: Graph, marks: dict[str, Mark], done: Mapping[Node, object], splits: Splits
     ) -> dict[Node, dict[str, Program]]:
         """For each If, Loop or Scan on the CPU: its bodies' programs, if they hold an engine."""
         found = {}
         for node in graph.nodes:
             if (
                 node.bodies
-                and marks[node.name].reason
+                and marks[node.name].refusal
                 and node not in done
                 and _is_drivable(node, graph)
             ):
                 bodies = {
-                    key: self._program(graph.body(body), marks, body.inputs)
+                    key: self._program(graph.body(body), marks, body.inputs, splits)
                     for key, body in node.bodies.items()
                 }
                 found[node] = bodies if any(body.engines for body in bodies.values()) else {}

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, without_repeats
+from trtsub.partition.refusals import Split
 from trtsub.partition.units import Unit
 
 
@@ -46,6 +47,14 @@ class Segment:
         nodes = {node for unit in self.members for node in (*unit.mark.claimed, unit.node)}
         return tuple(sorted(nodes, key=self.graph.position))
 
+    @cached_property
+    def converted(self) -> Graph:
+        """The nodes that its marks give, before any tuning or lower precision."""
+        nodes = without_repeats(node for unit in self.members for node in unit.mark.nodes)
+        live = live_nodes(nodes, self.outputs, set(self.inputs))
+        used = {*free_tensors(live), *self.outputs}
+        return self.graph.part(live, filter(used.__contains__, self.inputs), self.outputs)
+
     def part(self, units: Sequence[Unit]) -> "Segment":
         """Some of its units, with the outputs that the others or later segments read."""
         chosen = set(units)
@@ -58,6 +67,8 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     segments: tuple[Segment, ...]
+    # Those that it was cut by, in its bodies too.
+    splits: tuple[Split, ...] = ()
 
     def walk(self) -> Iterator[Segment]:
         """Each segment, followed by those in its bodies."""

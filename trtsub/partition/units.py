@@ -3,19 +3,21 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from trtsub.converters import Converter
 from trtsub.graph.index import Graph, Node, free_tensors
 from trtsub.graph.op_facts import QUANTIZERS, is_random
+from trtsub.partition.refusals import Refusal
 
 
 @dataclass(frozen=True)
 class Mark:
     """Why a node stays on the CPU, or the nodes that compute it in an engine."""
 
-    reason: str | None = None
-    lowered: tuple[Node, ...] = ()
-    # The earlier nodes that the lowered ones stand for as well.
+    refusal: Refusal | None = None
+    nodes: tuple[Node, ...] = ()
+    # The earlier nodes that these stand for as well.
     claimed: tuple[Node, ...] = ()
-    converters: tuple[str, ...] = ()
+    converters: tuple[Converter, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +33,7 @@ class Unit:
 
     @property
     def in_engine(self) -> bool:
-        return self.mark.reason is None
+        return self.mark.refusal is None
 
 
 def form_units(
@@ -48,10 +50,10 @@ def form_units(
     # For each tensor that a follower writes, its unit in an engine and on the CPU.
     beside: dict[bool, dict[str, Unit]] = {True: {}, False: {}}
     constant = set(graph.initializers)
-    refused_quantizers: dict[str, str] = {}
+    refused_quantizers: dict[str, Refusal] = {}
 
     def unit(position: int, node: Node, mark: Mark) -> Unit:
-        near = {} if stands_alone(node) else beside[mark.reason is None]
+        near = {} if stands_alone(node) else beside[mark.refusal is None]
         direct = free_tensors([*mark.claimed, node]) if mark.claimed else node.reads
         reads = (
             read
@@ -76,9 +78,11 @@ def form_units(
         on_cpu = own
         if own.in_engine:
             beside[True].update(dict.fromkeys(node.writes, own))
-            on_cpu = unit(position, node, Mark("it feeds a node that is on the CPU"))
-        elif node.op in QUANTIZERS:
-            refused_quantizers[node.outputs[0]] = str(mark.reason)
+            on_cpu = unit(
+                position, node, Mark(Refusal("neighbour", "it feeds a node that is on the CPU"))
+            )
+        elif node.op in QUANTIZERS and mark.refusal:
+            refused_quantizers[node.outputs[0]] = mark.refusal
         beside[False].update(dict.fromkeys(node.writes, on_cpu))
 
     needed, live = set(graph.outputs), []
@@ -89,14 +93,16 @@ def form_units(
     return live[::-1]
 
 
-def _with_its_quantizers(node: Node, mark: Mark, graph: Graph, refused: Mapping[str, str]) -> Mark:
+def _with_its_quantizers(
+    node: Node, mark: Mark, graph: Graph, refused: Mapping[str, Refusal]
+) -> Mark:
     """A Q/DQ group is never cut, so a quantizer that stays on the CPU takes the group with it."""
-    if mark.reason is None and refused:
+    if mark.refusal is None and refused:
         for name in refused.keys() & free_tensors([*mark.claimed, node]):
             if node.op == "DequantizeLinear":
                 return Mark(refused[name])
             if graph.producer(name, "DequantizeLinear"):
                 return Mark(
-                    f"its Q/DQ group stays whole, and a quantizer is refused: {refused[name]}"
+                    refused[name].of("its Q/DQ group stays whole, and a quantizer is refused")
                 )
     return mark

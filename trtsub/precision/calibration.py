@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, choose
-from trtsub.graph.samples import Samples
 from trtsub.precision.histograms import LeastSquaredError, Percentile
 from trtsub.precision.observers import (
     AbsMax,
@@ -20,6 +19,7 @@ from trtsub.precision.observers import (
     RangeAbsMax,
 )
 from trtsub.settings import path_of
+from trtsub.shapes.samples import Samples
 
 OBSERVERS: dict[str, type[Observer]] = {
     "mse": LeastSquaredError,

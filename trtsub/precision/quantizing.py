@@ -52,8 +52,6 @@ def layers(graph: Graph) -> list[Node]:
         and graph.tensor(node.inputs[1]).dtype == "float32"
         and (graph.tensor(node.inputs[1]).rank == 2 or node.op.startswith("Conv"))
         and graph.tensor(node.inputs[1]).size
-        # OpenVINO gives a quantized product with a vector an extra axis.
-        and graph.tensor(node.inputs[0]).rank != 1
     ]
 
 

@@ -38,7 +38,7 @@ class Report:
         reasons = defaultdict(list)
         for node in nodes:
             if node.reason is not None:
-                reasons[node.reason].append({"name": node.name, "op": node.op})
+                reasons[node.reason, node.reason_kind].append({"name": node.name, "op": node.op})
         alerts = [*manifest.alerts, *too_little_lowered(manifest)]
         return {
             "backend": manifest.build.backend,
@@ -55,8 +55,10 @@ class Report:
             "work_by_precision": work_by_precision(manifest),
             "segments": self._segments(manifest.program),
             "cpu_reasons": [
-                {"reason": reason, "nodes": members}
-                for reason, members in sorted(reasons.items(), key=lambda item: -len(item[1]))
+                {"reason": reason, "kind": kind, "nodes": members}
+                for (reason, kind), members in sorted(
+                    reasons.items(), key=lambda item: -len(item[1])
+                )
             ],
             "tensors": {n: t.model_dump(mode="json") for n, t in manifest.tensors.items()},
             "ranges": [each.model_dump(mode="json") for each in manifest.ranges],

@@ -5,31 +5,32 @@ from functools import partial
 from typing import Any
 
 from trtsub.backends.protocol import Wiring
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import BundleError
 from trtsub.runtime.control_flow import ControlFlowStep
 from trtsub.runtime.fallbacks import Fallbacks
-from trtsub.runtime.program import Program, Step
+from trtsub.runtime.schedule import Schedule, Step
 from trtsub.runtime.steps import CpuStep, EngineStep
 
 
 class Assembly:
     """Opens the CPU segments. The engine steps start without engines, and open no fallback."""
 
-    def __init__(self, bundle: Bundle, cpu: Cpu, fallbacks: Fallbacks) -> None:
+    def __init__(self, bundle: Bundle | Draft, cpu: Cpu, fallbacks: Fallbacks) -> None:
         entry = bundle.manifest.program
         self.bundle, self._fallbacks = bundle, fallbacks
-        self._cpu = replace(cpu, spin=len(list(entry.walk())) == 1)
+        self._cpu = replace(cpu, spin=cpu.spin and len(list(entry.walk())) == 1)
         self.slots: dict[str, int] = {}
         self.steps: dict[str, Step] = {}
         self.engine_steps: list[EngineStep] = []
         # What opens only when it is first needed.
         self.standby: list[CpuStep] = []
-        self.program = self._program(entry)
+        self.schedule = self._schedule(entry)
 
-    def _program(self, entry: ProgramEntry) -> Program:
+    def _schedule(self, entry: ProgramEntry) -> Schedule:
         for name in (*entry.inputs, *(n for segment in entry.segments for n in segment.outputs)):
             self.slots.setdefault(name, len(self.slots))
         host = {*entry.outputs}
@@ -41,13 +42,13 @@ class Assembly:
         kept = {*entry.outputs}
         steps = [self._step(segment, host, kept) for segment in entry.segments]
         self.steps.update({step.segment.name: step for step in steps})
-        return Program(entry, steps, self.slots)
+        return Schedule(entry, steps, self.slots)
 
     def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
         cpu = CpuStep(segment, self.slots, partial(_open, self.bundle, self._cpu, segment))
         if segment.control_flow:
             self.standby.append(cpu)
-            bodies = {key: self._program(body) for key, body in segment.bodies.items()}
+            bodies = {key: self._schedule(body) for key, body in segment.bodies.items()}
             return ControlFlowStep(cpu, bodies, self.slots)
         if segment.engine is None:
             cpu.open()
@@ -64,7 +65,7 @@ class Assembly:
         return self.engine_steps[-1]
 
 
-def _open(bundle: Bundle, cpu: Cpu, segment: SegmentEntry) -> Any:
+def _open(bundle: Bundle | Draft, cpu: Cpu, segment: SegmentEntry) -> Any:
     """It is no method, so that no cycle keeps the engines alive after `close`."""
     bundle.check_unchanged()
     model = bundle.read(str(segment.original or segment.source))

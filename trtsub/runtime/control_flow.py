@@ -8,7 +8,7 @@ import numpy as np
 
 from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.program import Program
+from trtsub.runtime.schedule import Schedule
 from trtsub.runtime.steps import CpuStep, Slots
 
 # Runs the named body on these inputs.
@@ -16,7 +16,7 @@ Turn = Callable[[str, Sequence[Any]], list[Any]]
 
 
 class ControlFlowStep:
-    def __init__(self, whole: CpuStep, bodies: Mapping[str, Program], slots: Slots) -> None:
+    def __init__(self, whole: CpuStep, bodies: Mapping[str, Schedule], slots: Slots) -> None:
         """`whole` runs the node on ONNX Runtime, which knows what a loop of no turns yields."""
         self.segment, self.cpu = whole.segment, whole
         assert self.segment.control_flow is not None

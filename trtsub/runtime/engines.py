@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import NoDevice, RunSettings, Runtime
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
 from trtsub.runtime.executor import Executor
@@ -12,7 +13,7 @@ from trtsub.runtime.fallbacks import LOAD_FAILED, Fallbacks
 from trtsub.runtime.steps import EngineStep
 
 
-def open_runtime(bundle: Bundle, settings: RunSettings, policy: str) -> Runtime | None:
+def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> Runtime | None:
     name = bundle.manifest.build.backend
     if name not in BACKENDS:
         raise BundleError(f"The bundle '{bundle.path}' needs the unknown backend '{name}'.")
@@ -28,7 +29,9 @@ def open_runtime(bundle: Bundle, settings: RunSettings, policy: str) -> Runtime 
         return None
 
 
-def load_plans(bundle: Bundle, runtime: Runtime, steps: Sequence[EngineStep]) -> dict[str, str]:
+def load_plans(
+    bundle: Bundle | Draft, runtime: Runtime, steps: Sequence[EngineStep]
+) -> dict[str, str]:
     """Gives each step its engine. Returns the error of each segment whose plan does not load."""
     failures = {}
     for step in steps:
@@ -53,7 +56,7 @@ def create_runners(executor: Executor, steps: Sequence[EngineStep]) -> dict[str,
 
 
 def settle_failures(
-    bundle: Bundle,
+    bundle: Bundle | Draft,
     runtime: Runtime,
     steps: Sequence[EngineStep],
     failures: dict[str, str],

@@ -12,7 +12,7 @@ from trtsub.errors import EngineError, RequestError
 Served = tuple[str, str]
 
 
-class Observer(Protocol):
+class Watcher(Protocol):
     def run(self, step: Any, values: list[Any], executor: "Executor") -> None:
         """Runs the step, and watches it."""
 
@@ -27,7 +27,7 @@ class Executor:
         self.trail: list[Served] = []
         self.overrides: Mapping[str, Any] = {}
         self.engines_off = False
-        self.observer: Observer | None = None
+        self.watcher: Watcher | None = None
         # A profiler's hook, called as each phase of a step ends.
         self.lap: Callable[[str], None] | None = None
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from trtsub.backends.cuda.device import DRIVERS
 from trtsub.backends.protocol import RunSettings
-from trtsub.backends.tensorrt.device import DRIVERS
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.cpu import Cpu
 from trtsub.errors import choose

@@ -12,16 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from trtsub.backends import BACKENDS
+from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.protocol import Runtime
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu
-from trtsub.device_arrays import ForeignTensor
 from trtsub.errors import EngineError, OptionError, RequestError, listing, suggestion
 from trtsub.feeds import Port, Signature, made_up
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
-from trtsub.runtime.executor import Executor, NoEngines, Observer, Pool, Served
+from trtsub.runtime.executor import Executor, NoEngines, Pool, Served, Watcher
 from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
 from trtsub.runtime.forks import never_free_in_a_child
 
@@ -31,7 +32,7 @@ class Session:
 
     def __init__(
         self,
-        bundle: Bundle,
+        bundle: Bundle | Draft,
         cpu: Cpu,
         open_runtime: Callable[[], Runtime | None],
         fallback: str,
@@ -168,20 +169,20 @@ class Session:
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        observer: Observer | None,
+        watcher: Watcher | None,
         on_device: bool = False,
     ) -> list[Any]:
         positions = self._find(output_names) if output_names else None
         feed = self._signature.check(input_feed)
         executor = self._take()
         try:
-            executor.observer = observer
+            executor.watcher = watcher
             outputs = self._answer(feed, executor, on_device)
             counts = executor.counts
             for served in executor.trail:
                 counts[served] += 1
         finally:
-            executor.overrides, executor.observer = {}, None
+            executor.overrides, executor.watcher = {}, None
             self._pool.give_back(executor)
         for position in () if on_device else self._echoed:
             outputs[position] = copy.deepcopy(outputs[position])
@@ -232,7 +233,7 @@ class Session:
                     n: lane.to_host(v) for n, v in values.items() if not self._is_input(n)
                 }
             inputs = [values.get(name) for name in self._manifest.program.inputs]
-            return assembly.program.run(inputs, [None] * len(assembly.slots), executor, on_device)
+            return assembly.schedule.run(inputs, [None] * len(assembly.slots), executor, on_device)
         except BaseException:
             # The next request must not find this one's copies still under way.
             with contextlib.suppress(EngineError):
@@ -255,12 +256,12 @@ class Session:
         return [self._positions[name] for name in output_names]
 
 
-def observed_run(session: Session, feed: Mapping[str, Any], observer: Observer) -> list[Any]:
-    """A request whose steps are run by `observer`."""
-    return session._request(None, feed, observer)
+def watched_run(session: Session, feed: Mapping[str, Any], watcher: Watcher) -> list[Any]:
+    """A request whose steps are run by `watcher`."""
+    return session._request(None, feed, watcher)
 
 
-def parts_of(session: Session) -> tuple[Bundle, Cpu, Runtime | None]:
+def parts_of(session: Session) -> tuple[Bundle | Draft, Cpu, Runtime | None]:
     assert session._assembly is not None
     return session._assembly.bundle, session._cpu, session._runtime
 

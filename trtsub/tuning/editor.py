@@ -9,11 +9,11 @@ import numpy as np
 from onnx import helper
 
 from trtsub.graph.index import Graph, Node, live_nodes
-from trtsub.graph.inference import Inference
 from trtsub.graph.normalize import ordered
-from trtsub.graph.operators import Operators
-from trtsub.graph.symbolic import Dims, Sizes
 from trtsub.graph.tensors import Array, Tensor
+from trtsub.shapes.inference import Inference
+from trtsub.shapes.operators import Operators
+from trtsub.shapes.symbolic import Dims, Sizes
 
 # An input of a new node: a tensor's name, or a constant. A list of ints is int64.
 Operand = str | Array | np.generic | Sequence[int]

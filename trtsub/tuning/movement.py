@@ -7,8 +7,8 @@ the layer with what follows.
 from collections.abc import Sequence
 
 from trtsub.graph.index import Node
-from trtsub.graph.polynomials import least
-from trtsub.graph.symbolic import Dims
+from trtsub.shapes.polynomials import least
+from trtsub.shapes.symbolic import Dims
 from trtsub.tuning.editor import Editor
 
 _RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"

@@ -1,5 +1,6 @@
 """OpenVINO, whose engines run on an ordinary CPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -17,21 +18,6 @@ from trtsub.errors import EngineError
 
 # Its CPU device computes in 32 bits, so uint32 and uint64 would lose half their range.
 _BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "uint8"})
-# Found on OpenVINO 2026.5, most of them by running ONNX's node tests.
-_MISREAD = {
-    "Attention": ("left_window_size", "right_window_size"),
-    "BitShift": (),
-    # After no turn, they hold an earlier request's values.
-    "Loop": ("scan_outputs",),
-    "LSTM": ("P",),
-    # It puts the weight's scales on the input channels.
-    "QLinearConv": (),
-    "QuantizeLinear": ("inner_axis",),
-    "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
-    "RotaryEmbedding": (),
-    "SpaceToDepth": ("mode",),
-    "Unique": ("sorted",),
-}
 
 
 @dataclass(frozen=True)
@@ -44,10 +30,7 @@ class OpenVino:
         boundary_dtypes=_BOUNDARY,
         max_rank=8,
         max_spatial_dims=3,
-        signed_only=False,
         fp32_only={"float16": frozenset({"DequantizeLinear", "QuantizeLinear"})},
-        misread=_MISREAD,
-        narrow_integers=True,
     )
     costs = Costs(
         speedup=1.2, launch_seconds=30e-6, transfer_bytes_per_second=20e9, asynchronous=False
@@ -56,10 +39,12 @@ class OpenVino:
     def installed(self) -> bool:
         return find_spec("openvino") is not None
 
-    def rules(self, settings: BuildSettings, identity: Identity) -> Rules:
+    def rules(
+        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
+    ) -> Rules:
         from trtsub.backends.openvino.rules import rules
 
-        return rules(settings, identity)
+        return rules(identity)
 
     def builder(self, settings: BuildSettings) -> Builder:
         from trtsub.backends.openvino.builder import OpenVinoBuilder

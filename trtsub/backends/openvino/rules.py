@@ -1,6 +1,7 @@
 """What the compiler does to a graph for OpenVINO's sake. The runtime never loads this."""
 
-from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
+from trtsub.backends.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
+from trtsub.backends.protocol import Advice, Identity, Rules
 from trtsub.graph.work import MATRIX_OPS
 
 _SATURATES = (
@@ -13,11 +14,13 @@ _EMULATES = (
 )
 
 
-def rules(settings: BuildSettings, identity: Identity) -> Rules:
+def rules(identity: Identity) -> Rules:
     return Rules(
+        tellers=[MisreadingTeller(), NarrowIntegerTeller()],
         advice=[
             Advice(MATRIX_OPS, each, _SATURATES if each == "int8" else _EMULATES.format(each))
             for each in identity.emulated
         ],
         weight_bits=7 if "int8" in identity.emulated else 8,
+        has_unsigned=True,
     )

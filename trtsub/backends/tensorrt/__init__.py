@@ -1,5 +1,6 @@
 """Standard TensorRT and TensorRT-RTX, which share all their code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -29,7 +30,6 @@ class TensorRT:
         boundary_dtypes=_BOUNDARY,
         max_rank=8,
         max_spatial_dims=3,
-        signed_only=True,
         fp32_only={"bfloat16": frozenset({"ConvTranspose"})},
     )
     costs = Costs(
@@ -39,10 +39,12 @@ class TensorRT:
     def installed(self) -> bool:
         return find_spec(self.module) is not None
 
-    def rules(self, settings: BuildSettings, identity: Identity) -> Rules:
+    def rules(
+        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
+    ) -> Rules:
         from trtsub.backends.tensorrt.rules import rules
 
-        return rules(settings, identity)
+        return rules(settings, identity, supports)
 
     def builder(self, settings: BuildSettings) -> Builder:
         from trtsub.backends.tensorrt.builder import TensorRTBuilder
@@ -51,7 +53,7 @@ class TensorRT:
         return TensorRTBuilder(self.name, load_library(self.module), settings)
 
     def runtime(self, settings: RunSettings) -> Runtime:
-        from trtsub.backends.tensorrt.device import open_device
+        from trtsub.backends.cuda.device import open_device
         from trtsub.backends.tensorrt.library import load_library
         from trtsub.backends.tensorrt.runtime import TensorRTRuntime
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trtsub.backends.tensorrt.buffers import Buffer
+from trtsub.backends.cuda.buffers import Buffer
 from trtsub.errors import EngineError
 
 

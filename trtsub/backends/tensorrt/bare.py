@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.backends.tensorrt.buffers import Buffer
-from trtsub.backends.tensorrt.device import Device
+from trtsub.backends.cuda.buffers import Buffer
+from trtsub.backends.cuda.device import Device
+from trtsub.backends.cuda.stream import stage
 from trtsub.backends.tensorrt.engine import Engine
-from trtsub.backends.tensorrt.stream import stage
 from trtsub.errors import EngineError
 
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from trtsub.backends.cuda.device import open_device
 from trtsub.backends.protocol import (
     BuildSettings,
     Identity,
@@ -12,7 +13,6 @@ from trtsub.backends.protocol import (
     Outcome,
     is_short_of_memory,
 )
-from trtsub.backends.tensorrt.device import open_device
 from trtsub.backends.tensorrt.kernels import from_inspector, from_log
 from trtsub.backends.tensorrt.library import Library
 from trtsub.backends.tensorrt.targets import missing_types

@@ -1,15 +1,42 @@
 """What the compiler does to a graph for TensorRT's sake. The runtime never loads this."""
 
+from collections.abc import Callable
+
 from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
+from trtsub.backends.tensorrt import tellers
+from trtsub.backends.tensorrt.converters import LoopCondition
 from trtsub.backends.tensorrt.targets import missing_types
+from trtsub.converters.bytes import ByteMovement, Uint8Cast
+from trtsub.converters.dynamic_quantization import DynamicQuantization
 from trtsub.converters.onnx_attention import OnnxAttention
+from trtsub.converters.quantizers import ShiftedRounding, SymmetricQuantizers
+from trtsub.converters.shifted_layers import ShiftedLayers
+from trtsub.converters.zeros import AddZeros
 from trtsub.tuning import attention, convolutions, movement, norms, projections, widths
 
 
-def rules(settings: BuildSettings, identity: Identity) -> Rules:
+def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]) -> Rules:
+    is_rtx = identity.backend == "tensorrt-rtx"
+    lacks_products = is_rtx and "sm75" in identity.target and "fp16" not in settings.precision
     for_16_bits = attention.fusible_masks, norms.whole_layer_norms, widths.narrow_gelu
     return Rules(
-        converters=[OnnxAttention()],
+        tellers=[
+            tellers.ParserTeller(identity.backend, supports, bool(settings.plugin_libraries)),
+            tellers.SymmetricQuantizationTeller(),
+            tellers.Uint8Teller(),
+            *([tellers.TuringTeller()] if lacks_products else []),
+        ],
+        converters=[
+            DynamicQuantization(),
+            ShiftedLayers(),
+            SymmetricQuantizers(),
+            ShiftedRounding(),
+            Uint8Cast(),
+            ByteMovement(),
+            AddZeros(),
+            LoopCondition(),
+            OnnxAttention(),
+        ],
         rewrites=[
             movement.no_idle_nodes,
             movement.unflattened_products,
@@ -26,7 +53,7 @@ def rules(settings: BuildSettings, identity: Identity) -> Rules:
             for target in identity.target
             for part, first in missing_types(target, settings.precision).items()
         },
-        advice=_for_rtx(settings, identity) if identity.backend == "tensorrt-rtx" else (),
+        advice=_for_rtx(settings, identity) if is_rtx else (),
     )
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
+from trtsub.backends.cuda.device import CudaGraph
+from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.backends.protocol import Wiring
 from trtsub.backends.tensorrt.allocator import output_allocator
-from trtsub.backends.tensorrt.buffers import Buffer, DeviceTensor
-from trtsub.backends.tensorrt.device import CudaGraph
 from trtsub.backends.tensorrt.engine import Binding, Engine
-from trtsub.backends.tensorrt.stream import Stream, stage
 from trtsub.errors import EngineError, listing
 
 

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
+from trtsub.backends.cuda.device import Device
+from trtsub.backends.cuda.exchange import Exchange
+from trtsub.backends.cuda.stream import Stream
 from trtsub.backends.protocol import RunSettings, Wiring
 from trtsub.backends.tensorrt.bare import BareLoop
-from trtsub.backends.tensorrt.buffers import Buffer, DeviceTensor
-from trtsub.backends.tensorrt.device import Device
 from trtsub.backends.tensorrt.engine import Engine
-from trtsub.backends.tensorrt.exchange import Exchange
 from trtsub.backends.tensorrt.library import Library
 from trtsub.backends.tensorrt.runner import EngineRunner
-from trtsub.backends.tensorrt.stream import Stream
 from trtsub.errors import EngineError
 from trtsub.store import Store
 

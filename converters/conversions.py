@@ -1,0 +1,117 @@
+"""Runs a converter on a node, and turns what it made into indexed, typed nodes."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline
+from trtsub.graph.folding import fold
+from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
+from trtsub.graph.normalize import adopt
+from trtsub.shapes.inference import Inference
+from trtsub.shapes.operators import Operators
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """`nodes` is empty if the converter declined or failed, and `excuse` then says why."""
+
+    nodes: tuple[Node, ...] = ()
+    claimed: tuple[Node, ...] = ()
+    excuse: str = ""
+
+
+class Conversions:
+    def __init__(self, converters: Sequence[Converter], operators: Operators) -> None:
+        self._converters, self._operators = converters, operators
+        self._by_op: dict[str, list[Converter]] = {}
+        self._done: dict[tuple[int, str], Conversion | None] = {}
+        # A user's converter that breaks costs its node at most, but must not go unnoticed.
+        self.warnings: dict[str, str] = {}
+
+    def converters_for(self, node: Node) -> Sequence[Converter]:
+        if node.qualified_op not in self._by_op:
+            names = {node.op, node.qualified_op, "*"}
+            self._by_op[node.qualified_op] = [
+                each for each in self._converters if not names.isdisjoint(_as_list(each.ops))
+            ]
+        return self._by_op[node.qualified_op]
+
+    def apply(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+        """None if the converter leaves the node alone. New tensors join `graph`'s tables."""
+        key, label = (id(converter), node.name), type(converter).__name__
+        if key not in self._done:
+            try:
+                self._done[key] = self._convert(converter, node, graph)
+            except Decline as reason:
+                self._done[key] = Conversion(excuse=f"{label} declines it: {reason}")
+            except Exception as error:
+                what = f"{type(error).__name__}: {error}"
+                if not type(converter).__module__.startswith(__package__):
+                    warning = f"{label} failed on node '{node.name}': {what}"
+                    self.warnings.setdefault(label, warning)
+                self._done[key] = Conversion(excuse=f"{label} failed on it: {what}")
+        return self._done[key]
+
+    def _convert(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+        claim = converter.claim(node, graph)
+        if claim is None:
+            return None
+        claimed = sorted(set(claim) - {node}, key=graph.position)
+        fragment, opset = converter._rewrite(node, claimed, graph)
+
+        def is_result(name: str) -> bool:
+            return (graph.names.viewed(name) or name) in node.writes
+
+        def keeps_name(name: str) -> bool:
+            return name in node.writes or graph.names.viewed(name) is not None
+
+        # The node's own outputs keep what was known of them.
+        found: dict[str, Any] = {}
+        scratch = replace(graph, tensors=ChainMap(found, graph.tensors))
+        owner = graph.names.fresh(f"{node.name}/{type(converter).__name__}")
+        opsets = {**graph.opsets, "": opset}
+        nodes = adopt(scratch, fragment, opsets, owner, keeps_name)
+        inference = Inference(self._operators, scratch.tensors)
+        inference.run(nodes)
+        _check(node, nodes, inference, graph)
+        nodes = [_without_idle_cast(each, scratch) for each in nodes]
+        origins = dict.fromkeys(name for each in (node, *claimed) for name in each.origins)
+        nodes = [each.standing_for(origins) for each in fold(scratch, nodes, is_result)]
+        graph.tensors.update({name: t for name, t in found.items() if name not in node.writes})
+        results = [name for each in nodes for name in each.writes if is_result(name)]
+        live = live_nodes([*claimed, *nodes], results)
+        allowed = free_tensors([*claimed, node])
+        for name in free_tensors(live):
+            if name not in allowed and not graph.is_constant(name):
+                raise ValueError(f"its nodes read '{name}', which the claimed nodes do not")
+        return Conversion(live, tuple(claimed))
+
+
+def _without_idle_cast(node: Node, graph: Graph) -> Node:
+    dtypes = {graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
+    if node.op != "Cast" or len(dtypes) > 1:
+        return node
+    return graph.new_node("Identity", node.inputs, node.outputs[0], node.opset)
+
+
+def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:
+    for each in walk(nodes):
+        if each.name in inference.failures and not each.domain:
+            raise ValueError(f"its {each.op} is invalid: {inference.failures[each.name]}")
+    for name in node.writes:
+        before, after = graph.tensor(name), inference.tensors[name]
+        if before.dtype and after.dtype and before.dtype != after.dtype:
+            raise TypeError(f"its result for '{name}' is {after.dtype}, and must be {before.dtype}")
+        if before.shape is not None and after.shape is not None:
+            pairs = zip(before.shape, after.shape, strict=False)
+            if before.rank != after.rank or any(None not in p and p[0] != p[1] for p in pairs):
+                raise ValueError(
+                    f"its result for '{name}' has shape {after.shape}, not {before.shape}"
+                )
+
+
+def _as_list(ops: Iterable[str]) -> Iterable[str]:
+    return [ops] if isinstance(ops, str) else ops

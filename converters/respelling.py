@@ -1,0 +1,34 @@
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.graph.index import Graph, Node
+
+
+class Respelling(Converter):
+    """Changes the inputs or attributes of one node, which keeps its opset and its bodies."""
+
+    @abstractmethod
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        """`fragment` holds a copy of the node to change. False leaves the node alone."""
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if not node.domain and self.respell(node, graph, _alone(node)) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        raise Decline("the node may hold bodies, so it is changed without graphsurgeon")
+
+    def _rewrite(
+        self, node: Node, claimed: Sequence[Node], graph: Graph
+    ) -> tuple[onnx.GraphProto, int]:
+        self.respell(node, graph, fragment := _alone(node))
+        return fragment, node.opset
+
+
+def _alone(node: Node) -> onnx.GraphProto:
+    return helper.make_graph([node.proto], "node", [], [])

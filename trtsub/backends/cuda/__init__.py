@@ -1,0 +1,1 @@
+"""CUDA, below any one backend: drivers, streams, buffers, and tensors of other libraries."""

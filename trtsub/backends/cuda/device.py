@@ -1,0 +1,81 @@
+"""The little of CUDA that the runtime needs. Addresses and streams are integers."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Protocol
+
+from trtsub.backends.protocol import NoDevice
+from trtsub.errors import EngineError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+DRIVERS = ("cuda-bindings", "pycuda")
+
+
+class Device(Protocol):
+    """Use it inside `with`. Every failure is an EngineError. Copies wait in their stream."""
+
+    name: str
+    ordinal: int
+    # As in "sm89".
+    capability: str
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def allocate_pinned(self, size: int) -> "Bytes": ...
+
+    def free_pinned(self, memory: "Bytes") -> None: ...
+
+    def create_stream(self) -> int: ...
+
+    def destroy_stream(self, stream: int) -> None: ...
+
+    def upload(self, address: int, pinned: "Bytes", stream: int) -> None: ...
+
+    def download(self, pinned: "Bytes", address: int, stream: int) -> None: ...
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
+
+    def synchronize(self, stream: int) -> None: ...
+
+    def synchronize_foreign(self, stream: int) -> None:
+        """Another library's stream. 1 and 2 are CUDA's two default streams."""
+
+    def capture(self, stream: int, enqueue: Callable[[], bool]) -> "CudaGraph | None":
+        """Records what `enqueue` starts, without running it. None if that cannot be done."""
+
+
+class CudaGraph(Protocol):
+    def launch(self, stream: int) -> None: ...
+
+    def destroy(self) -> None: ...
+
+
+def open_device(driver: str, ordinal: int) -> Device:
+    if driver == "pycuda":
+        if find_spec("pycuda") is None:
+            raise EngineError("pycuda is not installed. Install trtsub's `pycuda` extra.")
+        from trtsub.backends.cuda.pycuda_driver import PyCudaDevice
+
+        return PyCudaDevice(ordinal)
+    if find_spec("cuda") is None:
+        raise NoDevice("cuda-bindings is not available on this platform")
+    from trtsub.backends.cuda.cuda_driver import CudaDevice
+
+    return CudaDevice(ordinal)
+
+
+def check_ordinal(ordinal: int, count: int) -> None:
+    if count == 0:
+        raise NoDevice("no NVIDIA GPU was found")
+    if not 0 <= ordinal < count:
+        raise EngineError(f"There is no GPU {ordinal}: this machine has {count}, counted from 0.")

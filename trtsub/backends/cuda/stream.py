@@ -1,0 +1,67 @@
+"""A CUDA stream that synchronizes only when the host needs what is still on its way."""
+
+from typing import Any
+
+import numpy as np
+
+from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
+from trtsub.backends.cuda.device import Device
+from trtsub.backends.protocol import DeviceFault
+from trtsub.errors import EngineError
+
+
+class Stream:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.handle = 0
+        self.waits = 0
+        self.busy = False
+        self.fetches_outputs = True
+
+    def open(self) -> None:
+        self.handle = self.handle or self.device.create_stream()
+
+    def wait(self) -> None:
+        if self.busy:
+            self.busy = False
+            self.waits += 1
+            try:
+                self.device.synchronize(self.handle)
+            except EngineError as error:
+                raise DeviceFault(str(error)) from error
+
+    def upload(self, array: Any, dtype: np.dtype[Any], buffer: Buffer) -> int:
+        size = array.size * dtype.itemsize
+        address = buffer.on_device(size)
+        if size:
+            self.busy = True
+            self.device.upload(address, stage(array, dtype, buffer), self.handle)
+        return address
+
+    def fetch(self, tensor: DeviceTensor) -> None:
+        """Starts the copy to the host."""
+        size = tensor.nbytes
+        if size and tensor.address:
+            self.busy = True
+            self.device.download(tensor.buffer.pinned(size), tensor.address, self.handle)
+        tensor.fetched_at = self.waits
+
+    def read(self, tensor: DeviceTensor) -> Any:
+        if tensor.fetched_at is None:
+            self.fetch(tensor)
+        if tensor.fetched_at == self.waits:
+            self.wait()
+        staged = tensor.buffer.pinned(tensor.nbytes).view(tensor.dtype).reshape(tensor.shape)
+        return staged.astype(tensor.wanted, copy=tensor.kept)
+
+    def close(self) -> None:
+        handle, self.handle = self.handle, 0
+        if handle:
+            self.device.destroy_stream(handle)
+
+
+def stage(array: Any, dtype: np.dtype[Any], buffer: Buffer) -> Any:
+    """Copies an array, whatever its strides, into pinned memory. Returns those bytes."""
+    pinned = buffer.pinned(array.size * dtype.itemsize)
+    pinned.view(dtype).reshape(array.shape)[...] = array
+    return pinned

@@ -1,0 +1,108 @@
+"""What OpenVINO is known to accept, and then compute wrongly."""
+
+import numpy as np
+from onnx import helper
+
+from trtsub.graph.index import Graph, Node
+from trtsub.graph.opsets import schema_of
+from trtsub.tellers.base import Teller, Verdict
+
+# Found on OpenVINO 2026.5, most of them by running ONNX's node tests.
+# For an op: the attributes and inputs that it gets wrong. Empty means any use.
+_MISREAD = {
+    "Attention": ("left_window_size", "right_window_size"),
+    "BitShift": (),
+    "LSTM": ("P",),
+    # It puts the weight's scales on the input channels.
+    "QLinearConv": (),
+    "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
+    "RotaryEmbedding": (),
+    "SpaceToDepth": ("mode",),
+    "Unique": ("sorted",),
+}
+# Arithmetic on sizes is short. The limit keeps marking linear.
+_LONGEST_SEARCH = 200
+
+
+class MisreadingTeller(Teller):
+    def tell(self, node: Node, graph: Graph) -> Verdict:
+        if node.op == "Loop" and _may_stack_nothing(node, graph):
+            return Verdict.refuse("after no turn, openvino gives an earlier request's scan_outputs")
+        if node.op == "QuantizeLinear" and _scales_an_inner_axis(node, graph):
+            return Verdict.refuse(
+                "openvino misplaces scales that lie along an axis after the second"
+            )
+        features = _MISREAD.get(node.qualified_op)
+        if features == ():
+            return Verdict.refuse(f"openvino gives wrong results for {node.op}")
+        if features and (used := sorted(_features_in_use(node).intersection(features))):
+            return Verdict.refuse(
+                f"openvino gives wrong results for {node.op} with '{used[0]}' set"
+            )
+        return Verdict.accept()
+
+
+def _features_in_use(node: Node) -> set[str]:
+    """The inputs that it is given, and the attributes that differ from their defaults."""
+    schema = schema_of(node)
+    if schema is None:
+        return set()
+    defaults = {
+        name: helper.get_attribute_value(each.default_value)
+        for name, each in schema.attributes.items()
+        if each.default_value.type
+    }
+    given = {formal.name for formal, name in zip(schema.inputs, node.inputs, strict=False) if name}
+    return given | {
+        each.name
+        for each in node.proto.attribute
+        if helper.get_attribute_value(each) != defaults.get(each.name)
+    }
+
+
+def _may_stack_nothing(loop: Node, graph: Graph) -> bool:
+    stacks = len(loop.outputs) > len(loop.inputs[2:])
+    trips_and_condition = (graph.tensor(name).value for name in loop.inputs[:2] if name)
+    return stacks and not all(each is not None and (each > 0).all() for each in trips_and_condition)
+
+
+def _scales_an_inner_axis(quantizer: Node, graph: Graph) -> bool:
+    """Whether its scale varies along an axis after the batch and the channels."""
+    data, scale = (graph.tensor(name) for name in quantizer.inputs[:2])
+    if scale.shape in ((), (1,)) or quantizer.attrs.get("block_size"):
+        return False
+    axis = quantizer.attrs.get("axis", 1)
+    return bool((axis % data.rank if data.rank else axis) not in (0, 1))
+
+
+class NarrowIntegerTeller(Teller):
+    """It holds int64 in 32 bits, divides integers as floats, and saturates 8-bit sums."""
+
+    def tell(self, node: Node, graph: Graph) -> Verdict:
+        op, dtype = node.qualified_op, graph.tensor(node.input(0)).dtype
+        if op in ("Add", "Mul", "Sub") and dtype in ("int8", "uint8"):
+            return Verdict.refuse(f"openvino saturates {dtype}, where ONNX Runtime wraps")
+        if op in ("Div", "Mod") and dtype in ("int32", "int64") and not _is_a_size(node, graph):
+            return Verdict.refuse("openvino divides integers as floats, inexactly past 2^24")
+        # To Slice, Clip and Min or Max, a huge bound means no bound, and saturating it is right.
+        for name in () if op in ("Clip", "Max", "Min", "Slice") else node.inputs:
+            if graph.is_constant(name) and graph.tensor(name).dtype == "int64":
+                value = graph.tensor(name).value
+                if value is not None and (value.astype(np.int32) != value).any():
+                    return Verdict.refuse(f"openvino would cut '{name}' to 32 bits")
+        return Verdict.accept()
+
+
+def _is_a_size(node: Node, graph: Graph) -> bool:
+    """Whether its first input comes from shapes and constants alone."""
+    pending, seen = [node.inputs[0]], set[str]()
+    while pending and len(seen) < _LONGEST_SEARCH:
+        name = pending.pop()
+        if name in seen or graph.is_constant(name):
+            continue
+        seen.add(name)
+        producer = graph.producer(name)
+        if producer is None:
+            return False
+        pending += () if producer.op in ("Shape", "Size") else producer.reads
+    return not pending

@@ -1,0 +1,1 @@
+"""Asks the backend to parse, build and run engines, and learns from those that fail."""

@@ -1,0 +1,58 @@
+"""Writes an engine segment as the ONNX model that its backend is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from trtsub.backends.protocol import Outcome, Points
+from trtsub.feeds import Port
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph
+from trtsub.graph.tensors import Tensor
+from trtsub.shapes.profiles import engine_shapes, equal_dimensions
+from trtsub.shapes.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    model: onnx.ModelProto
+    # The range of each input, and of the values of each that might be a shape tensor.
+    shapes: dict[str, Points]
+    values: dict[str, Points]
+    # The groups of input dimensions that are declared equal.
+    equal: list[list[tuple[str, int]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    """An engine that the backend took. It has no plan if it was only parsed."""
+
+    graph: Graph
+    source: EngineSource
+    outcome: Outcome
+    plan: Path | None
+
+
+def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineSource:
+    shapes = engine_shapes(part, ranges)
+    declared = {
+        name: Tensor(
+            part.tensor(name).dtype,
+            tuple(low if low == high else None for low, _, high in zip(*points, strict=True)),
+        )
+        for name, points in shapes.items()
+    }
+    model = cut(part, declared, overridable=False)
+    # An input that only a rewrite has made idle stays, because the rewrite relied on its range.
+    del model.graph.input[:]
+    model.graph.input.extend(helper.make_value_info(n, t.to_type()) for n, t in declared.items())
+    dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    equal = equal_dimensions(shapes, ports)
+    for label, places in equal.items():
+        for name, axis in places:
+            dims[name][axis].dim_param = label
+    values = {name: points for name in shapes if (points := ranges.values(name))}
+    return EngineSource(model, shapes, values, list(equal.values()))

@@ -1,0 +1,125 @@
+"""Finds what made an engine fail, and turns that into a refusal, a split or a concession."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from trtsub.backends.protocol import Outcome
+from trtsub.compiler.build.retreating import retreat
+from trtsub.compiler.decisions import Decisions
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.partition.refusals import Refusal, Split, group_key, signature
+from trtsub.partition.segments import Segment
+from trtsub.partition.units import Unit
+from trtsub.precision.concessions import Concessions
+from trtsub.precision.lowering import Lowering
+
+# Tries a segment in a form, as far as the stage that failed.
+Attempt = Callable[[Segment, Callable[[], Graph]], Outcome]
+_log = logging.getLogger("trtsub")
+
+
+@dataclass(frozen=True)
+class Recovery:
+    backend: str
+    lowering: Lowering
+    concessions: Concessions
+    attempt: Attempt
+
+    def decisions(self, segment: Segment) -> Decisions:
+        """Enough that the next round does not make this engine again."""
+        if (failure := self._in_either_form(segment)).failure:
+            return self._blame(segment, failure)
+        # A rewrite or a lower precision never costs a node its place in the engine.
+        attempt = partial(self._lowered, segment)
+        return Decisions() | retreat(segment, self.concessions, self.lowering, attempt)
+
+    def _lowered(self, part: Segment, more: Concessions) -> Outcome:
+        return self.attempt(part, partial(self.lowering.graph, part, self.concessions | more))
+
+    def _in_either_form(self, part: Segment) -> Outcome:
+        """Some targets take a node only in a lower precision, and others only in fp32."""
+        plain = self.attempt(part, lambda: part.converted)
+        return (
+            plain if not plain.failure or self._lowered(part, Concessions()).failure else Outcome()
+        )
+
+    def _blame(self, segment: Segment, failure: Outcome) -> Decisions:
+        if found := self._alone(segment, _units_named(segment, failure)):
+            return found
+        units = segment.units
+        _log.info("Looking for the cause among %d nodes: %s", len(units), failure.failure[:120])
+        culprit = self._longest_prefix(segment, _mentioned(units, failure.failure))
+        unit, earlier = units[culprit], units[:culprit]
+        if found := self._alone(segment, [unit]):
+            kind, later = signature(unit.node, segment.graph), units[culprit + 1 :]
+            same_op = (each for each in later if each.node.op == unit.node.op)
+            alike = [each for each in same_op if signature(each.node, segment.graph) == kind]
+            return found | self._alone(segment, alike)
+        cause = self._in_either_form(segment.part([*earlier, unit])).failure or failure.failure
+        # Apart from its producers. If that is not enough, the next round parts it from the rest.
+        producers = [each for each in earlier if not set(unit.reads).isdisjoint(each.node.writes)]
+        if not earlier:
+            refusal = Refusal("builder", f"{self.backend} fails on it now and then: {cause}")
+            return Decisions(demoted={unit.node.name: refusal})
+        after, among = (
+            frozenset(e.node.name for e in some) for some in (producers or earlier, earlier)
+        )
+        return Decisions(splits=frozenset({Split(unit.node.name, after, among, cause)}))
+
+    def _alone(self, segment: Segment, units: Sequence[Unit]) -> Decisions:
+        """A refusal for each of the units that fails by itself."""
+        alike, groups = {}, {}
+        for unit in units:
+            alone = segment.part([unit])
+            if not (outcome := self._in_either_form(alone)).failure:
+                continue
+            nodes = [node for member in alone.members for node in member.mark.nodes]
+            if node := _named(nodes, outcome):
+                refusal = self._refusal(outcome, outcome.refused[node.name])
+                alike[signature(node, segment.graph)] = refusal
+            else:
+                groups[group_key(unit.mark.nodes)] = self._refusal(outcome, outcome.failure)
+        return Decisions(refused_alike=alike, refused_groups=groups)
+
+    def _refusal(self, outcome: Outcome, why: str) -> Refusal:
+        if outcome.parsed:
+            return Refusal("builder", f"the {self.backend} builder fails on it: {why}")
+        return Refusal("parser", f"the {self.backend} parser refuses it: {why}")
+
+    def _longest_prefix(self, segment: Segment, hint: int | None) -> int:
+        """How many of the failing segment's units pass. Each try is a build: `hint` goes first."""
+        passes, fails = 0, len(segment.units)
+        guesses = [] if hint is None else [hint + step for step in (1, 0, 4, 16)]
+        while fails - passes > 1:
+            count = next((n for n in guesses if passes < n < fails), (passes + fails) // 2)
+            if self._in_either_form(segment.part(segment.units[:count])).failure:
+                fails = count
+            else:
+                passes = count
+        return passes
+
+
+def _units_named(segment: Segment, failure: Outcome) -> list[Unit]:
+    """The units that hold a node that the parser refused, or have one among their followers."""
+    holds: set[Unit] = set()
+    for unit in segment.members if failure.refused else ():
+        is_named = any(node.name in failure.refused for node in walk(unit.mark.nodes))
+        if is_named or not holds.isdisjoint(unit.followers):
+            holds.add(unit)
+    return [unit for unit in segment.units if unit in holds]
+
+
+def _mentioned(units: Sequence[Unit], message: str) -> int | None:
+    """The position of the last unit whose result the builder's message names."""
+    words = set(re.split(r"[\s,;()\[\]{}]+", message))
+    named = [n for n, unit in enumerate(units) if not words.isdisjoint(unit.node.writes)]
+    return max(named, default=None)
+
+
+def _named(nodes: Sequence[Node], outcome: Outcome) -> Node | None:
+    # A node in a body may be refused only for being there, so control flow is learned whole.
+    by_name = {node.name: node for node in nodes if not node.bodies}
+    return next((by_name[name] for name in outcome.refused if name in by_name), None)

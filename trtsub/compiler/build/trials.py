@@ -1,0 +1,113 @@
+"""Asks the backend to parse or build a source, unless the answer is known already."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from pydantic import TypeAdapter
+
+from trtsub.backends.protocol import Job, Outcome
+from trtsub.backends.worker import Worker
+from trtsub.compiler.build.backend_choice import check_builder
+from trtsub.compiler.build.engine_source import EngineSource
+from trtsub.graph.weights import Weights
+from trtsub.store import Store, own_version
+
+_OUTCOME = TypeAdapter(Outcome)
+
+
+class Trials:
+    def __init__(self, worker: Worker, weights: Weights, scratch: Path) -> None:
+        self._worker, self._weights, self._scratch = worker, weights, scratch
+        settings = worker.settings
+        self._store = None if settings.cache_dir is None else Store(settings.cache_dir)
+        self._outcomes: dict[str, Outcome] = {}
+        self._kept: set[Path] = set()
+        self._builder_works = False
+        self._context = (
+            own_version(),
+            worker.identity(),
+            replace(settings, cache_dir=None, plugin_libraries=()),
+            [
+                hashlib.sha256(Path(path).read_bytes()).hexdigest()
+                for path in settings.plugin_libraries
+            ],
+        )
+
+    def parse(self, source: EngineSource) -> Outcome:
+        return self._outcome(self._key("parse", source), source, None, keep=False)
+
+    def build(self, source: EngineSource, keep: bool) -> tuple[Outcome, Path]:
+        """Also returns where the plan is, if the build succeeded."""
+        key = self._key("build", source)
+        plan = self._scratch / f"{key}.plan"
+        outcome = self._outcome(key, source, plan, keep)
+        if not (outcome.failure or plan.exists() or self._fetch(key, plan)):
+            outcome = self._outcomes[key] = self._attempt(key, source, plan, keep)
+        if keep:
+            self._kept.add(plan)
+        return outcome, plan
+
+    def builds(self, source: EngineSource) -> Outcome:
+        """For a build that is made only to see whether it succeeds."""
+        key = self._key("build", source)
+        with self.passing_plans():
+            return self._outcome(key, source, self._scratch / f"{key}.plan", keep=False)
+
+    @contextlib.contextmanager
+    def passing_plans(self) -> Iterator[None]:
+        """Afterwards, only the plans that were to be kept remain."""
+        try:
+            yield
+        finally:
+            for plan in set(self._scratch.glob("*.plan")) - self._kept:
+                plan.unlink()
+
+    def check_the_builder(self) -> None:
+        if not self._builder_works:
+            check_builder(self._worker)
+            self._builder_works = True
+
+    def finish(self) -> None:
+        if self._store:
+            self._store.trim()
+
+    def _outcome(self, key: str, source: EngineSource, plan: Path | None, keep: bool) -> Outcome:
+        if key not in self._outcomes:
+            saved = self._store.read(key) if self._store else None
+            self._outcomes[key] = (
+                _OUTCOME.validate_json(saved) if saved else self._attempt(key, source, plan, keep)
+            )
+        return self._outcomes[key]
+
+    def _attempt(self, key: str, source: EngineSource, plan: Path | None, keep: bool) -> Outcome:
+        model = source.model.SerializeToString()
+        job = Job(model, self._weights.folder, source.shapes, source.values, plan)
+        outcome = self._worker.attempt(job)
+        if self._store and not outcome.may_pass:
+            if plan and keep and not outcome.failure:
+                with plan.open("rb") as built:
+                    self._store.write_from(Store.key("plan", key), built)
+            self._store.write(key, _OUTCOME.dump_json(outcome))
+        return outcome
+
+    def _fetch(self, key: str, plan: Path) -> bool:
+        with plan.open("wb") as out:
+            found = self._store is not None and self._store.read_into(Store.key("plan", key), out)
+        if not found:
+            plan.unlink()
+        return found
+
+    def _key(self, stage: str, source: EngineSource) -> str:
+        """All that affects the result. A weight counts by its bytes, and not by where they lie."""
+        model = onnx.ModelProto()
+        model.CopyFrom(source.model)
+        for tensor in model.graph.initializer:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.doc_string = self._weights.digest(tensor)
+                del tensor.external_data[:]
+        digest = hashlib.sha256(model.SerializeToString()).hexdigest()
+        return Store.key(stage, self._context, digest, source.shapes, source.values)

@@ -1,0 +1,179 @@
+"""Turns a program into a draft bundle, and a draft into files."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from trtsub.backends.protocol import Identity
+from trtsub.bundle import manifest as stored
+from trtsub.bundle.draft import Draft
+from trtsub.checks.error import TOLERANCES
+from trtsub.compiler.build.engine_source import Built
+from trtsub.compiler.options import Options
+from trtsub.cpu import complaint
+from trtsub.errors import ModelError
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import random_tensors, rounds_activations
+from trtsub.graph.tensors import Tensor
+from trtsub.graph.weights import DRAFTS_FILE, is_draft
+from trtsub.partition.segments import Program, Segment
+from trtsub.shapes.prepared import Prepared
+
+# What runs in a segment's place: its engine, or another graph on the CPU. Otherwise, its own nodes.
+Forms = Mapping[Segment, Built | Graph]
+
+
+def segment_names(program: Program) -> dict[Segment, str]:
+    counts: Counter[str] = Counter()
+    names = {}
+    for segment in program.walk():
+        kind = "engine" if segment.is_engine else "cpu"
+        names[segment] = f"{kind}_{counts[kind]}"
+        counts[kind] += 1
+    return names
+
+
+class Drafter:
+    def __init__(self, prepared: Prepared, options: Options, identity: Identity) -> None:
+        self._prepared, self._options, self._identity = prepared, options, identity
+        self._random = random_tensors(prepared.graph.nodes)
+
+    def draft(self, program: Program, forms: Forms) -> Draft:
+        """All that it takes to run the program. What the report needs is left out."""
+        prepared, options, identity = self._prepared, self._options, self._identity
+        names, files = segment_names(program), dict[str, Any]()
+
+        def entry_of(part: Program) -> stored.ProgramEntry:
+            segments = [segment_entry(each) for each in part.segments]
+            return stored.ProgramEntry(
+                inputs=list(part.inputs), outputs=list(part.outputs), segments=segments
+            )
+
+        def segment_entry(segment: Segment) -> stored.SegmentEntry:
+            name, form = names[segment], forms.get(segment)
+            own: dict[str, Any] = {"source": f"{name}.onnx"}
+            model = cut(form) if isinstance(form, Graph) else self._original(segment)
+            if isinstance(form, Built):
+                own |= {"plan": f"{name}.plan", "original": f"{name}.original.onnx"}
+                files[own["plan"]], files[own["original"]] = form.plan, model.SerializeToString()
+                model, own["engine"] = form.source.model, _engine(form)
+            files[own["source"]] = model.SerializeToString()
+            reads = {*(n for node in segment.nodes for n in node.reads), *segment.outputs}
+            return stored.SegmentEntry(
+                name=name,
+                kind="engine" if isinstance(form, Built) else "cpu",
+                inputs=list(segment.inputs),
+                outputs=list(form.outputs if isinstance(form, Graph) else segment.outputs),
+                nodes=[],
+                defaults=sorted(reads & segment.graph.defaults),
+                control_flow=_control_flow(segment.units[0].node) if segment.bodies else None,
+                bodies={key: entry_of(body) for key, body in segment.bodies.items()},
+                **own,
+            )
+
+        crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
+        given = ("shape", prepared.ranges.given_shapes), ("values", prepared.ranges.given_values)
+        # A last bit that differs moves a quantized value by a whole step.
+        quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
+        manifest = stored.Manifest(
+            trtsub_format=stored.FORMAT,
+            build=stored.BuildEntry(
+                backend=identity.backend,
+                version=identity.version,
+                target=list(identity.target),
+                precision=options.precision,
+                workspace=options.workspace,
+                optimization_level=options.optimization_level,
+            ),
+            inputs=prepared.inputs,
+            outputs=prepared.outputs,
+            defaults=prepared.defaults,
+            program=entry_of(program),
+            tensors={name: self._tensor(name) for name in crossing},
+            ranges=[
+                stored.GivenRange(name=name, kind=kind, points=each.points, source=each.source)  # type: ignore[arg-type]
+                for kind, ranges in given
+                for name, each in ranges.items()
+            ],
+            random=[name for name in crossing if name in self._random],
+            tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
+        )
+        return Draft(manifest, prepared.graph.weights.folder, files)
+
+    def _original(self, segment: Segment) -> onnx.ModelProto:
+        prepared = self._prepared
+        part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
+        if prepared.lenient.isdisjoint(segment.nodes):
+            return cut(part)
+        return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
+
+    def _tensor(self, name: str) -> stored.TensorEntry:
+        typical = self._prepared.ranges.typical(name)
+        return stored.TensorEntry(
+            dtype=self._prepared.graph.tensor(name).dtype,
+            bytes=typical.nbytes if typical.sized else None,
+            shape=self._prepared.ranges.shape(name),
+        )
+
+
+def _engine(built: Built) -> stored.EngineEntry:
+    source = built.source
+    values = {name: source.values[name] for name in built.outcome.shape_inputs}
+    return stored.EngineEntry(shapes=source.shapes, values=values, equal=source.equal)
+
+
+def _control_flow(node: Node) -> stored.ControlFlow:
+    attributes = dict(node.attrs)
+    if node.op == "Loop":
+        counters = node.bodies["body"].input_infos[:2]
+        attributes["counter_ranks"] = [Tensor.of_type(info.type).rank or 0 for info in counters]
+    return stored.ControlFlow(
+        op=node.op,  # type: ignore[arg-type]
+        inputs=list(node.inputs),
+        outputs=list(node.outputs),
+        attributes=attributes,
+    )
+
+
+def check_original_nodes(prepared: Prepared, draft: Draft) -> list[str]:
+    """Raises if a CPU segment cannot run. Returns a warning for each engine without a fallback."""
+    warnings = []
+    for segment in draft.manifest.program.walk():
+        fault = _why_not_open(prepared, draft.read(str(segment.original or segment.source)))
+        if fault and segment.engine:
+            warnings.append(f"{segment.name} has no fallback, and verify no reference: {fault}")
+        elif fault and not segment.bodies:
+            raise ModelError(f"Neither the backend nor ONNX Runtime can run a node: {fault}")
+    return warnings
+
+
+def _why_not_open(prepared: Prepared, model: bytes) -> str | None:
+    # Unoptimized is quick. But the optimizer removes some nodes that have no kernel.
+    for optimize in False, True:
+        try:
+            cpu = replace(prepared.cpu, optimize=optimize, threads=1)
+            cpu.open(model, prepared.graph.weights.folder)
+            return None
+        except Exception as error:
+            fault = complaint(error)
+    return fault
+
+
+def write_files(prepared: Prepared, draft: Draft) -> None:
+    weights = prepared.graph.weights
+    # The user's model, unless ONNX Runtime can run it only through converters.
+    needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
+    reference = cut(prepared.graph) if needs_converters else prepared.model
+    for name, file in {stored.REFERENCE_FILE: reference.SerializeToString(), **draft.files}.items():
+        if not isinstance(file, bytes):
+            file.rename(weights.folder / name)
+            continue
+        model = onnx.ModelProto.FromString(file)
+        for tensor in filter(is_draft, model.graph.initializer):
+            tensor.CopyFrom(weights.store(tensor))
+        (weights.folder / name).write_bytes(model.SerializeToString())
+    (weights.folder / DRAFTS_FILE).unlink(missing_ok=True)

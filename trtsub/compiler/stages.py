@@ -1,0 +1,168 @@
+"""The stages of one compile. Each takes values and returns values, and remembers only answers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trtsub.backends.protocol import RunSettings
+from trtsub.backends.worker import Worker
+from trtsub.bundle.draft import Draft
+from trtsub.checks.watching import values_of
+from trtsub.compiler.accuracy import Meter
+from trtsub.compiler.build.building import Building, Engines
+from trtsub.compiler.build.recovery import Recovery
+from trtsub.compiler.build.trials import Trials
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.describing import describe
+from trtsub.compiler.emitting import Drafter, check_original_nodes, segment_names
+from trtsub.compiler.options import Options
+from trtsub.compiler.stopwatch import losses
+from trtsub.converters.conversions import Conversions
+from trtsub.converters.library import built_in
+from trtsub.graph.index import Graph
+from trtsub.partition.cost import Estimator
+from trtsub.partition.marking import Marker
+from trtsub.partition.partitioner import Partitioner
+from trtsub.partition.refusals import Refusal
+from trtsub.partition.segments import Program, Segment
+from trtsub.partition.units import Mark
+from trtsub.precision.calibration import shown
+from trtsub.precision.lowering import Lowering
+from trtsub.runtime.session import Session
+from trtsub.shapes.prepared import Prepared
+from trtsub.tellers.exclusions import ExclusionTeller
+from trtsub.tellers.rules import default_rules, paddle_rules
+from trtsub.tellers.skip_quant import SkipQuantTeller
+
+_FOR_THE_CPU = Mark(
+    Refusal(
+        "cost", "it computes sizes that only CPU nodes read", "offload=all keeps it in an engine"
+    )
+)
+
+
+class Stages:
+    def __init__(
+        self, prepared: Prepared, options: Options, worker: Worker, scratch: Path, build: bool
+    ) -> None:
+        backend, identity = worker.backend, worker.identity()
+        self._prepared, self._options, self._backend = prepared, options, backend
+        self._build, self._runs = build, build and identity.runs_here
+        self._rules = rules = backend.rules(options.build_settings, identity, worker.supports)
+        converters = [*options.converters, *rules.converters, *built_in()]
+        self._conversions = Conversions(converters, prepared.operators)
+        wishes = [
+            ExclusionTeller(options.cpu_ops, options.cpu_nodes),
+            SkipQuantTeller(options.skip_quant),
+            *options.tellers,
+            *(
+                paddle_rules(prepared.graph, identity.generation)
+                if options.rules == "paddle"
+                else ()
+            ),
+        ]
+        limits = [*rules.tellers, *default_rules(backend.limits)]
+        self.mark = Marker(prepared.ranked, wishes, limits, self._conversions).mark
+        self._estimator = Estimator(prepared.ranges, backend.costs)
+        self.lowering = Lowering(prepared, options, backend.limits, rules, self._watch)
+        self.trials = Trials(worker, prepared.graph.weights, scratch)
+        self._building = Building(prepared, self.trials, self.lowering)
+        self._draft = Drafter(prepared, options, identity).draft
+        # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
+        as_written = partial(self._open, with_engines=True, optimize=False)
+        self._meter = Meter(
+            prepared, options, self._building, self._draft, as_written, self._runs, scratch
+        )
+        self._timed: set[tuple[str, ...]] = set()
+
+    def partition(self, marks: Mapping[str, Mark], decisions: Decisions) -> Program:
+        """Without the engines that, by an estimate, do not pay."""
+        prepared, estimator = self._prepared, self._estimator
+        in_file_order = self._options.order == "file"
+        partitioner = Partitioner(
+            prepared.ranges, self._backend.limits, in_file_order, estimator.worth_overlapping
+        )
+        while True:
+            program = partitioner.partition(prepared.ranked, marks, decisions.splits)
+            if not self._weighs(program):
+                return program
+            demoted = {
+                unit.node.name: _FOR_THE_CPU for unit in estimator.sizes_for_the_cpu(program)
+            }
+            if not (demoted or self._runs):
+                demoted = {n: Mark(why) for n, why in _by_node(estimator.losses(program)).items()}
+            if not demoted:
+                return program
+            marks = {**marks, **demoted}
+
+    def build(self, program: Program, decisions: Decisions) -> Engines:
+        return self._building.engines(program, decisions, self._build)
+
+    def refused(self, engines: Engines, decisions: Decisions) -> Decisions:
+        found = Decisions()
+        for segment, failure in engines.failed.items():
+            if failure.parsed:
+                self.trials.check_the_builder()
+            attempt = partial(self._building.outcome, failure.parsed)
+            found |= Recovery(self._backend.name, self.lowering, decisions, attempt).decisions(
+                segment
+            )
+        return found
+
+    def inaccurate(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
+        return Decisions() | self._meter.to_raise(program, engines.passed, decisions)
+
+    def slow(self, program: Program, engines: Engines) -> Decisions:
+        keys = {s: tuple(node.name for node in s.nodes) for s in engines.passed}
+        new = {
+            name: s
+            for s, name in segment_names(program).items()
+            if s in keys and keys[s] not in self._timed
+        }
+        if not (new and self._runs and self._weighs(program)):
+            return Decisions()
+        self._timed.update(keys.values())
+        whole = self._draft(program, engines.passed)
+        drafts = {e.name: whole.only(e) for e in whole.manifest.program.walk() if e.name in new}
+        found = losses(self._prepared, drafts, self._open)
+        return Decisions(demoted=_by_node({new[name]: why for name, why in found.items()}))
+
+    def emit(self, program: Program, engines: Engines, decisions: Decisions) -> Draft:
+        prepared, draft = self._prepared, self._draft(program, engines.passed)
+        facts = {
+            "placement": ("measured" if self._runs else "estimated")
+            if self._weighs(program)
+            else "all",
+            "accuracy": self._meter.accuracy(program, engines.passed, decisions),
+            "warnings": [
+                *self._conversions.warnings.values(),
+                *self.lowering.warnings(program, decisions),
+                *check_original_nodes(prepared, draft),
+            ],
+        }
+        manifest = draft.manifest.model_copy(update=facts)
+        described = describe(
+            manifest, prepared, program, engines.passed, self._options, self._rules
+        )
+        return replace(draft, manifest=described)
+
+    def _weighs(self, program: Program) -> bool:
+        is_whole = [each.is_engine for each in program.segments if each.units] == [True]
+        options = self._options
+        return options.offload == "profitable" and not (is_whole or options.require_full)
+
+    def _open(self, draft: Draft, with_engines: bool, optimize: bool = True) -> Session:
+        settings = RunSettings(plugin_libraries=self._options.plugin_libraries)
+        runtime = partial(self._backend.runtime, settings) if with_engines else lambda: None
+        cpu = replace(self._prepared.cpu, spin=False, optimize=optimize)
+        return Session(draft, cpu, runtime, "error" if with_engines else "silent", 1)
+
+    def _watch(self, program: Program, forms: Mapping[Segment, Graph]) -> Iterator[dict[str, Any]]:
+        cpu = replace(self._prepared.cpu, optimize=False)
+        return values_of(self._draft(program, forms), cpu, shown(self._prepared.samples))
+
+
+def _by_node(refusals: Mapping[Segment, Refusal]) -> dict[str, Refusal]:
+    return {unit.node.name: why for engine, why in refusals.items() for unit in engine.units}

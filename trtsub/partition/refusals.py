@@ -1,0 +1,60 @@
+"""Why nodes stay out of engines, and what the compile has learned of that."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import size_inputs
+
+
+@dataclass(frozen=True)
+class Refusal:
+    kind: Literal["asked", "limit", "parser", "builder", "wrong", "cost", "neighbour"]
+    text: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.text}; {self.remedy}" if self.remedy else self.text
+
+    def of(self, preface: str) -> "Refusal":
+        """The same cause, for a node that it reaches through another."""
+        return Refusal(self.kind, f"{preface}: {self.text}", self.remedy)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A node that fails together with earlier ones, and so starts a later engine."""
+
+    node: str
+    after: frozenset[str]
+    # All that failed together. Once one of them leaves its engine, the cause may have gone.
+    among: frozenset[str]
+    cause: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    # By `signature`: every node with the same attributes, and the same kinds of input.
+    refused_alike: Mapping[Any, Refusal] = field(default_factory=dict)
+    # By `group_key`: just these nodes, together.
+    refused_groups: Mapping[tuple[str, ...], Refusal] = field(default_factory=dict)
+    # By name: nodes that do better on the CPU, in any form.
+    demoted: Mapping[str, Refusal] = field(default_factory=dict)
+    splits: frozenset[Split] = frozenset()
+
+
+def signature(node: Node, graph: Graph) -> tuple[Any, ...]:
+    # Whether TensorRT takes a computed size depends on what computes it.
+    if node.bodies or not all(map(graph.is_constant, size_inputs(node))):
+        return (node.name,)
+    described = []
+    for name in filter(None, node.inputs):
+        tensor = graph.tensor(name)
+        value = None if tensor.value is None else tensor.value.tobytes()
+        described.append((tensor.dtype, tensor.shape, graph.is_constant(name), value))
+    return node.kind, *described
+
+
+def group_key(nodes: Iterable[Node]) -> tuple[str, ...]:
+    return tuple(node.name for node in walk(nodes))

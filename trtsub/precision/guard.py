@@ -1,0 +1,66 @@
+"""The accuracy guard: raises nodes until the error on the samples is within the tolerance."""
+
+import logging
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
+
+from trtsub.graph.index import Graph
+from trtsub.partition.segments import Program, Segment
+from trtsub.precision.concessions import Concessions
+from trtsub.precision.lowering import Lowering
+from trtsub.precision.search import fewest_to_raise
+
+Form = Callable[[Segment], Graph]
+# The error on each of some samples, as a multiple of the tolerance, with the engines in a form.
+Measure = Callable[[Form, Collection[int]], list[float]]
+# Layers are ranked on the samples with the largest errors, because each takes a run of its own.
+_RANKING_SAMPLES = 2
+_Layers = frozenset[str]
+_log = logging.getLogger("trtsub")
+
+
+def to_raise(
+    program: Program,
+    concessions: Concessions,
+    lowering: Lowering,
+    errors: Sequence[float],
+    measure: Measure,
+    simulate: Measure,
+) -> Concessions:
+    """The engines as they stand have these `errors`, of which one is above 1."""
+
+    @cache
+    def worst(raised: _Layers, unquantized: _Layers) -> float:
+        if not (raised or unquantized):
+            return max(errors)
+        _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
+        more = concessions | Concessions(unquantized, raised)
+        return max(measure(lambda segment: lowering.graph(segment, more), range(len(errors))))
+
+    def ranked(layers: Sequence[str], alone: Callable[[str, Segment], Graph]) -> dict[str, float]:
+        samples = sorted(range(len(errors)), key=lambda n: -errors[n])[:_RANKING_SAMPLES]
+        caused = {}
+        for number, name in enumerate(layers, 1):
+            _log.info("Ranking layer %d of %d by the error it causes", number, len(layers))
+            caused[name] = sum(error**2 for error in simulate(partial(alone, name), samples))
+        return caused
+
+    narrow, quantized = (
+        [name for engine in program.engines for name in layers(engine, concessions)]
+        for layers in (lowering.narrow_layers, lowering.quantized_layers)
+    )
+    raised = unquantized = frozenset[str]()
+    # 16 bits must meet the tolerance first. What is left of it goes to the 8-bit layers.
+    if worst(raised, frozenset(quantized)) > 1:
+        if (left := worst(frozenset(narrow), frozenset(quantized))) > 1:
+            raise Unreachable(left)
+        caused = ranked(narrow, lowering.with_one_narrow)
+        raised = fewest_to_raise(caused, lambda some: worst(some, frozenset(quantized)) <= 1)
+    if worst(raised, unquantized) > 1:
+        caused = ranked([n for n in quantized if n not in raised], lowering.with_one_quantized)
+        unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= 1)
+    return Concessions(unquantized, raised)
+
+
+class Unreachable(Exception):
+    """With no node in a lower precision, the error is still this multiple of the tolerance."""

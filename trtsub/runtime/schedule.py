@@ -1,0 +1,52 @@
+"""A list of steps, with every tensor's name resolved to a slot."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
+from trtsub.runtime.executor import Executor
+from trtsub.runtime.steps import Slots
+
+
+class Step(Protocol):
+    segment: SegmentEntry
+    slots: Slots
+
+    def run(self, values: list[Any], executor: Executor) -> None: ...
+
+
+class Schedule:
+    def __init__(self, entry: ProgramEntry, steps: Sequence[Step], slots: Slots) -> None:
+        self._inputs = [slots[name] for name in entry.inputs]
+        self._outputs = [(name, slots[name]) for name in entry.outputs]
+        own = {name for step in steps for name in step.segment.outputs} - {*entry.outputs}
+        last_reader = {name: step for step in steps for name in step.segment.inputs if name in own}
+        self._steps = [
+            (step, [slots[n] for n in step.segment.inputs if last_reader.get(n) is step])
+            for step in steps
+        ]
+
+    def run(
+        self, inputs: Sequence[Any], values: list[Any], executor: Executor, on_device: bool = False
+    ) -> list[Any]:
+        """The device is idle afterwards, so its buffers can be reused."""
+        for slot, value in zip(self._inputs, inputs, strict=True):
+            values[slot] = value
+        watcher = executor.watcher
+        for step, spent in self._steps:
+            if watcher is None:
+                step.run(values, executor)
+            else:
+                watcher.run(step, values, executor)
+            for slot in spent:
+                values[slot] = None
+        outputs = []
+        try:
+            for name, slot in self._outputs:
+                value = values[slot]
+                outputs.append(
+                    executor.lane.give(name, value) if on_device else executor.to_host(value)
+                )
+        finally:
+            executor.wait()
+        return outputs

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+import onnx
+
+from trtsub.cpu import Cpu
+from trtsub.feeds import Port
+from trtsub.graph.index import Graph, Node
+from trtsub.shapes.operators import Operators
+from trtsub.shapes.ranges import Ranges
+from trtsub.shapes.samples import Samples
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that is known of a model before any node is placed."""
+
+    # The model as it was given, with its weights in the store.
+    model: onnx.ModelProto
+    # What holds for every request, which is all that a CPU segment may assume.
+    graph: Graph
+    # The same, with the ranks that hold within the ranges. Converters add to this, for the engines.
+    ranked: Graph
+    ranges: Ranges
+    samples: Samples
+    inputs: list[Port]
+    outputs: list[Port]
+    defaults: list[Port]
+    operators: Operators
+    cpu: Cpu
+    # Nodes that break their schema. ONNX Runtime runs some, unless it can see their shapes.
+    lenient: frozenset[Node]

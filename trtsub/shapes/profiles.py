@@ -1,0 +1,54 @@
+"""What holds of the inputs of each request that the runtime lets into an engine."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from trtsub.feeds import Port
+from trtsub.graph.index import Graph
+from trtsub.shapes.polynomials import unknown
+from trtsub.shapes.ranges import Points, Ranges
+from trtsub.shapes.symbolic import Dims
+
+
+class NoRange(Exception):
+    """An input has none, so the nodes cannot even be handed to the backend."""
+
+
+def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, Dims]:
+    shapes = engine_shapes(part, ranges)
+    labels = {at: label for label, all_ in equal_dimensions(shapes, ports).items() for at in all_}
+    return {
+        name: tuple(
+            unknown(labels.get((name, axis), f"{name}:{axis}"), low, high)
+            for axis, (low, _, high) in enumerate(zip(*points, strict=True))
+        )
+        for name, points in shapes.items()
+    }
+
+
+def engine_shapes(part: Graph, ranges: Ranges) -> dict[str, Points]:
+    shapes = {}
+    for name in part.inputs:
+        points = ranges.shape(name)
+        if points is None:
+            raise NoRange(ranges.causes.get(name, f"'{name}' has no range"))
+        shapes[name] = points
+    return shapes
+
+
+def equal_dimensions(
+    shapes: Mapping[str, Points], ports: Sequence[Port]
+) -> dict[str, list[tuple[str, int]]]:
+    """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
+    uses = defaultdict(list)
+    for port in ports:
+        for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
+            if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
+                uses[label].append((port.name, axis))
+    groups = {}
+    for label, places in uses.items():
+        (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
+        if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
+            groups[label] = places
+    return groups
