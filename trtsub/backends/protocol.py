@@ -141,6 +141,10 @@ class Outcome:
     may_pass: bool = False
     # For a build, where the backend tells.
     kernels: Kernels | None = None
+    # The type and the rank that the parser gave each output, where the backend tells.
+    outputs: dict[str, tuple[str, int]] = field(default_factory=dict)
+    # Whether the failure is that it builds, but does not compute what it was given.
+    is_wrong: bool = False
 
 
 def is_short_of_memory(complaint: str) -> bool:

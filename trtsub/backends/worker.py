@@ -9,7 +9,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 from trtsub.backends.protocol import Backend, BuildSettings, Identity, Job, Outcome
 from trtsub.errors import CompileError
@@ -18,13 +19,14 @@ from trtsub.errors import CompileError
 # for the next compile, but briefly, because it holds memory on the GPU.
 _LINGER_SECONDS = 3
 _STARTUP_SECONDS = 120
+_Result = TypeVar("_Result")
 
 
-class _Died(Exception):
-    pass
+class Died(Exception):
+    """The worker's process crashed or hung."""
 
 
-class _TimedOut(_Died):
+class _TimedOut(Died):
     pass
 
 
@@ -66,7 +68,7 @@ class _Process:
         except (EOFError, pickle.UnpicklingError):
             if expired.is_set():
                 raise _TimedOut(f"it took over {timeout:g} s, the build_timeout") from None
-            raise _Died(self._cause_of_death()) from None
+            raise Died(self._cause_of_death()) from None
         finally:
             timer.cancel()
         if isinstance(reply, Exception):
@@ -150,7 +152,7 @@ class Worker:
         if op not in self._supported:
             try:
                 self._supported[op] = self._call(_STARTUP_SECONDS, "supports", op)
-            except _Died:
+            except Died:
                 # The parser will be asked about the node itself.
                 return True
         return self._supported[op]
@@ -158,8 +160,12 @@ class Worker:
     def attempt(self, job: Job) -> Outcome:
         try:
             return self._twice_if_it_crashes("attempt", job)  # type: ignore[no-any-return]
-        except _Died as death:
+        except Died as death:
             return Outcome(str(death), parsed=job.plan is not None, may_pass=True)
+
+    def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Calls a module's function in the worker's process."""
+        return self._twice_if_it_crashes("run", function, *arguments)  # type: ignore[no-any-return]
 
     def __enter__(self) -> Self:
         return self
@@ -177,14 +183,14 @@ class Worker:
             return self._call(self._timeout, method, *arguments)
         except _TimedOut:
             raise
-        except _Died:
+        except Died:
             return self._call(self._timeout, method, *arguments)
 
     def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
         process = self._opened()
         try:
             return process.call(timeout, method, *arguments)
-        except _Died:
+        except Died:
             process.stop()
             self._process, self._is_open = None, False
             raise
@@ -194,7 +200,7 @@ class Worker:
         if not self._is_open:
             try:
                 self._identity = process.call(_STARTUP_SECONDS, "open", self.backend, self.settings)
-            except _Died as death:
+            except Died as death:
                 raise CompileError(f"{self.backend.name} does not start: {death}.") from None
             self._is_open = True
         return process

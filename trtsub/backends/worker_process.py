@@ -6,6 +6,7 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from trtsub.backends.protocol import Backend, Builder, BuildSettings, Identity
@@ -22,6 +23,9 @@ class _Host:
         self._builders = {key: self._builders.get(key) or backend.builder(settings)}
         self.builder = self._builders[key]
         return self._builders[key].identity()
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
 
 def _listen(requests: queue.SimpleQueue[Any]) -> None:
@@ -44,7 +48,7 @@ def main() -> None:
     while True:
         method, arguments = requests.get()
         try:
-            reply = getattr(host if method == "open" else host.builder, method)(*arguments)
+            reply = getattr(host if hasattr(host, method) else host.builder, method)(*arguments)
         except (Error, OSError) as error:
             reply = error
         pickle.dump(reply, replies)

@@ -31,12 +31,17 @@ class Draft:
 
     def only(self, segment: SegmentEntry) -> "Draft":
         """One segment as a whole model."""
-        inputs, outputs = (
-            [Port(name=n, type="", dtype=self.manifest.tensors[n].dtype, shape=None) for n in names]
-            for names in (segment.inputs, segment.outputs)
-        )
         program = ProgramEntry(inputs=segment.inputs, outputs=segment.outputs, segments=[segment])
-        changes = {"inputs": inputs, "outputs": outputs, "program": program}
         names = filter(None, (segment.source, segment.plan, segment.original))
-        files = {name: self.files[name] for name in names}
-        return replace(self, manifest=self.manifest.model_copy(update=changes), files=files)
+        manifest = self.manifest.model_copy(update={"program": program})
+        return Draft(manifest, self.path, {name: self.files[name] for name in names}).as_a_part()
+
+    def as_a_part(self) -> "Draft":
+        """With the inputs and outputs of its program, which are inner tensors of the model."""
+        program, tensors = self.manifest.program, self.manifest.tensors
+        inputs, outputs = (
+            [Port(name=name, type="", dtype=tensors[name].dtype, shape=None) for name in names]
+            for names in (program.inputs, program.outputs)
+        )
+        manifest = self.manifest.model_copy(update={"inputs": inputs, "outputs": outputs})
+        return replace(self, manifest=manifest)

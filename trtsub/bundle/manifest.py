@@ -59,6 +59,14 @@ class EngineEntry(_Record):
     attention: list[str] = []
 
 
+class Checked(_Record):
+    """How an engine was checked. `note` says what was left out, or why nothing was done."""
+
+    by: Literal["engine", "parser"] | None
+    requests: int = 0
+    note: str = ""
+
+
 class ControlFlow(_Record):
     """An If, Loop or Scan that the runtime drives. An omitted input or output is ""."""
 
@@ -81,6 +89,7 @@ class SegmentEntry(_Record):
     original: str | None = None
     engine: EngineEntry | None = None
     kernels: Kernels | None = None
+    checked: Checked | None = None
     control_flow: ControlFlow | None = None
     bodies: dict[str, "ProgramEntry"] = {}
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -13,6 +14,7 @@ from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
 from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph
 from trtsub.graph.normalize import index_model
 from trtsub.graph.weights import Weights
 from trtsub.precision.rounding import with_explicit_rounding
@@ -20,6 +22,13 @@ from trtsub.runtime.session import Session
 from trtsub.settings import precision_parts
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
+
+
+def typed_graph(model: bytes, folder: Path, cpu: Cpu) -> Graph:
+    """One of a bundle's ONNX files, with what is known of its tensors."""
+    graph = index_model(onnx.ModelProto.FromString(model), Weights(folder))
+    Inference(Operators(cpu.op_libraries), graph.tensors).run(graph.nodes)
+    return graph
 
 
 class SourceRuntime(HostLane):
@@ -42,8 +51,7 @@ class SourceRuntime(HostLane):
         source = self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
         if precision_parts(self._bundle.manifest.build.precision)[1] not in ("fp16", "bf16"):
             return source
-        graph = index_model(onnx.ModelProto.FromString(source), Weights(self._bundle.path))
-        Inference(Operators(self._cpu.op_libraries), graph.tensors).run(graph.nodes)
+        graph = typed_graph(source, self._bundle.path, self._cpu)
         return cut(with_explicit_rounding(graph)).SerializeToString()
 
     def lane(self) -> "SourceRuntime":

@@ -36,6 +36,7 @@ builder_flags = flags(
     click.option("--workspace", metavar="SIZE", help="The builder's memory limit, such as 2G."),
     click.option("--optimization-level", type=int, metavar="0-5", help="TensorRT's own setting."),
     click.option("--build-timeout", type=float, metavar="SECONDS", help="For each build: 1800."),
+    click.option("--no-check", is_flag=True, help="Do not run the engines to check them."),
 )
 _quantization_flags = flags(
     several("--samples", metavar="PATH", help="Real requests: an .npz file, or a folder of them."),
@@ -80,7 +81,9 @@ _model_flags = flags(
 def given_options(given: dict[str, Any]) -> dict[str, Any]:
     """The flags that were set, as keyword arguments."""
     options = {k: v for k, v in given.items() if v is not None and v is not False and v != ()}
-    return options | {"cache_dir": False} if options.pop("no_cache", False) else options
+    turned_off = {"no_cache": "cache_dir", "no_check": "check"}
+    off = {name: False for flag, name in turned_off.items() if options.pop(flag, False)}
+    return options | off
 
 
 def with_the_rest(files: tuple[str, ...], rest: tuple[str, ...]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import trtsub
-from trtsub.cli.compiling import builder_flags, cache_flags, given_options, several
+from trtsub.cli.compiling import builder_flags, cache_flags, given_options, library_flags
 from trtsub.cli.output import json_flag, narration, show
 from trtsub.report.layout import amount, printable
 from trtsub.settings import cache_folder
@@ -16,7 +16,7 @@ from trtsub.store import Store
 @click.command()
 @click.argument("bundle")
 @builder_flags
-@several("--plugin-library", "plugin_libraries", metavar="FILE", help="TensorRT plugins.")
+@library_flags
 @cache_flags
 @json_flag
 def rebuild(bundle: str, as_json: bool, **given: Any) -> None:

@@ -76,19 +76,13 @@ class Drafter:
             )
 
         crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
+        crossing |= dict.fromkeys((*program.inputs, *program.outputs))
         given = ("shape", prepared.ranges.given_shapes), ("values", prepared.ranges.given_values)
         # A last bit that differs moves a quantized value by a whole step.
         quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
         manifest = stored.Manifest(
             trtsub_format=stored.FORMAT,
-            build=stored.BuildEntry(
-                backend=identity.backend,
-                version=identity.version,
-                target=list(identity.target),
-                precision=options.precision,
-                workspace=options.workspace,
-                optimization_level=options.optimization_level,
-            ),
+            build=build_entry(identity, options),
             inputs=prepared.inputs,
             outputs=prepared.outputs,
             defaults=prepared.defaults,
@@ -118,6 +112,17 @@ class Drafter:
             bytes=typical.nbytes if typical.sized else None,
             shape=self._prepared.ranges.shape(name),
         )
+
+
+def build_entry(identity: Identity, options: Options) -> stored.BuildEntry:
+    return stored.BuildEntry(
+        backend=identity.backend,
+        version=identity.version,
+        target=list(identity.target),
+        precision=options.precision,
+        workspace=options.workspace,
+        optimization_level=options.optimization_level,
+    )
 
 
 def _engine(built: Built) -> stored.EngineEntry:

@@ -61,6 +61,7 @@ class Options(PrecisionOptions):
     cpu_nodes: tuple[str, ...] = ()
     skip_quant: tuple[str, ...] = ()
     require_full: bool = False
+    check: bool = True
     tellers: tuple[Teller, ...] = ()
     converters: tuple[Converter, ...] = ()
     op_libraries: tuple[str, ...] = ()
@@ -144,6 +145,7 @@ _READERS: dict[str, Any] = {
     "order": lambda name, value: choose(name, value, ORDERS),
     "offload": lambda name, value: choose(name, value, OFFLOADS),
     "require_full": yes_or_no,
+    "check": yes_or_no,
     "cpu_ops": words,
     "cpu_nodes": _globs,
     "skip_quant": _globs,

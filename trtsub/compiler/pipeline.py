@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -48,18 +49,19 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
 
 
 def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bool) -> Manifest:
-    scratch = folder.parent
+    scratch, started = folder.parent, time.perf_counter()
     weights = Weights(folder, hollow=not build and options.samples is None)
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
-        stages = Stages(prepared, options, choice.worker(), scratch, build)
+        stages = Stages(prepared, options, choice.worker(), scratch, build, started)
         decisions = Decisions()
         while True:
             program = stages.partition(stages.mark(decisions), decisions)
             engines = stages.build(program, decisions)
             found = (
                 stages.refused(engines, decisions)
+                or stages.wrong(program, engines, decisions)
                 or stages.inaccurate(program, engines, decisions)
                 or stages.slow(program, engines)
             )

@@ -1,18 +1,28 @@
 """`trtsub.rebuild`: new plans for this machine, from a bundle alone."""
 
 import logging
+import time
 from typing import Any
 
 import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import Job
+from trtsub.backends.protocol import Job, Kernels
+from trtsub.backends.worker import Worker
+from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import REFERENCE_FILE, Checked
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
+from trtsub.checks.varied_requests import Hints
 from trtsub.compiler.build.backend_choice import BackendChoice
+from trtsub.compiler.build.checking import Checker, unrun
+from trtsub.compiler.emitting import build_entry
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
+from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
+from trtsub.graph.normalize import index_model
+from trtsub.graph.weights import Weights
 from trtsub.report import Report
 
 _OPTIONS = (
@@ -23,6 +33,8 @@ _OPTIONS = (
     "build_timeout",
     "plugin_libraries",
     "cache_dir",
+    "check",
+    "op_libraries",
 )
 _log = logging.getLogger("trtsub")
 
@@ -33,48 +45,70 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         raise OptionError(
             f"rebuild has no option '{min(unknown)}'. It takes: {', '.join(_OPTIONS)}."
         )
-    old = Bundle(bundle)
+    old, started = Bundle(bundle), time.perf_counter()
     manifest, was = old.manifest, old.manifest.build
     kept = was.model_dump(include={"precision", "workspace", "optimization_level"})
     is_automatic = BACKENDS.get(was.backend) in AUTOMATIC
     given = {name: value for name, value in options.items() if value is not None}
     chosen = Options.read(kept | {"backend": "auto" if is_automatic else was.backend} | given)
-    engines = [(each, each.engine) for each in manifest.program.walk() if each.engine]
-    names = [node.name for segment in manifest.program.walk() for node in segment.nodes]
-    kernels = {}
     with (
         staging(old.path.resolve()) as folder,
         BackendChoice(chosen.backend, chosen.build_settings, chosen.build_timeout) as choice,
     ):
         worker = choice.worker()
-        identity = worker.identity()
         if was.backend in BACKENDS and BACKENDS[was.backend].limits != worker.backend.limits:
             raise OptionError(f"The segments were cut for {was.backend}. Compile the model again.")
-        for name in manifest.files.keys() - {segment.plan for segment, _ in engines}:
+        for name in manifest.files.keys() - {each.plan for each in manifest.program.walk()}:
             (folder / name).write_bytes(old.view(name))
-        for number, (segment, engine) in enumerate(engines, 1):
-            _log.info("Building engine %d of %d", number, len(engines))
-            source, plan = old.read(str(segment.source)), folder / str(segment.plan)
-            outcome = worker.attempt(Job(source, folder, engine.shapes, engine.values, plan))
-            if failure := outcome.failure:
-                raise CompileError(
-                    f"{identity.backend} cannot build {segment.name}: {failure}. Compile the "
-                    "bundle's model.onnx here, which finds the cuts that this machine needs."
-                )
-            built = onnx.ModelProto.FromString(source)
-            kernels[segment.name] = in_the_models_names(outcome.kernels, built, names)
-        now = {
-            "backend": identity.backend,
-            "version": identity.version,
-            "target": list(identity.target),
-        }
-        now |= {"workspace": chosen.workspace, "optimization_level": chosen.optimization_level}  # type: ignore[dict-item]
-        updated = manifest.model_copy(
-            update={
-                "build": was.model_copy(update=now),
-                "program": manifest.program.with_changes(
-                    lambda each: {"kernels": kernels.get(each.name)}
-                ),
-            }
+        now = manifest.model_copy(update={"build": build_entry(worker.identity(), chosen)})
+        draft = Draft(now, folder, {name: folder / name for name in manifest.files})
+        kernels = _build(draft, worker)
+        checked = _check(draft, worker, chosen, started)
+        program = manifest.program.with_changes(
+            lambda each: {"kernels": kernels.get(each.name), "checked": checked.get(each.name)}
         )
+        updated = now.model_copy(update={"program": program})
         return Report(publish(folder, updated, old.path.resolve()))
+
+
+def _build(draft: Draft, worker: Worker) -> dict[str, Kernels | None]:
+    segments = list(draft.manifest.program.walk())
+    names = [node.name for segment in segments for node in segment.nodes]
+    engines, kernels = [(each, each.engine) for each in segments if each.engine], {}
+    for number, (segment, engine) in enumerate(engines, 1):
+        _log.info("Building engine %d of %d", number, len(engines))
+        source, plan = draft.read(str(segment.source)), draft.path / str(segment.plan)
+        outcome = worker.attempt(Job(source, draft.path, engine.shapes, engine.values, plan))
+        if outcome.failure:
+            raise _failure(f"{worker.backend.name} cannot build {segment.name}", outcome.failure)
+        built = onnx.ModelProto.FromString(source)
+        kernels[segment.name] = in_the_models_names(outcome.kernels, built, names)
+    return kernels
+
+
+def _check(draft: Draft, worker: Worker, options: Options, started: float) -> dict[str, Checked]:
+    manifest = draft.manifest
+    engines = [each for each in manifest.program.walk() if each.engine]
+    if not (options.check and worker.identity().runs_here):
+        # The parser was checked on these same nodes when they were compiled.
+        parsed = {each.name for each in engines if each.checked and each.checked.by}
+        return {e.name: unrun(options.check, e.name in parsed, has_plan=True) for e in engines}
+    reference = onnx.ModelProto.FromString(draft.read(REFERENCE_FILE))
+    hints = Hints.of(index_model(reference, Weights(draft.path)))
+    cpu = Cpu(op_libraries=options.op_libraries)
+    checker = Checker(worker, cpu, (), hints, draft.path.parent, started)
+    recording, checked = checker.record(draft), {}
+    is_exact = not manifest.inexact and manifest.build.precision in ("fp32", "tf32")
+    for segment in engines:
+        _log.info("Checking %s", segment.name)
+        failure, checked[segment.name] = checker.check(draft, segment, recording, is_exact)
+        if failure:
+            raise _failure(f"{worker.backend.name} gets {segment.name} wrong", failure)
+    return checked
+
+
+def _failure(what: str, why: str) -> CompileError:
+    return CompileError(
+        f"{what}: {why}. Compile the bundle's model.onnx here, which finds the cuts that this "
+        "machine needs."
+    )

@@ -9,10 +9,14 @@ from typing import Any
 from trtsub.backends.protocol import RunSettings
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Checked
+from trtsub.checks.varied_requests import Hints
 from trtsub.checks.watching import values_of
 from trtsub.compiler.accuracy import Meter
 from trtsub.compiler.build.building import Building, Engines
-from trtsub.compiler.build.recovery import Recovery
+from trtsub.compiler.build.checking import Checker, unrun
+from trtsub.compiler.build.inspection import Inspection
+from trtsub.compiler.build.recovery import Attempt, Recovery
 from trtsub.compiler.build.trials import Trials
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.describing import describe
@@ -45,7 +49,13 @@ _FOR_THE_CPU = Mark(
 
 class Stages:
     def __init__(
-        self, prepared: Prepared, options: Options, worker: Worker, scratch: Path, build: bool
+        self,
+        prepared: Prepared,
+        options: Options,
+        worker: Worker,
+        scratch: Path,
+        build: bool,
+        started: float,
     ) -> None:
         backend, identity = worker.backend, worker.identity()
         self._prepared, self._options, self._backend = prepared, options, backend
@@ -68,13 +78,16 @@ class Stages:
         self._estimator = Estimator(prepared.ranges, backend.costs)
         self.lowering = Lowering(prepared, options, backend.limits, rules, self._watch)
         self.trials = Trials(worker, prepared.graph.weights, scratch)
-        self._building = Building(prepared, self.trials, self.lowering)
+        self._building = Building(prepared, self.trials, self.lowering, options.check)
         self._draft = Drafter(prepared, options, identity).draft
         # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
         as_written = partial(self._open, with_engines=True, optimize=False)
         self._meter = Meter(
             prepared, options, self._building, self._draft, as_written, self._runs, scratch
         )
+        hints = Hints.of(prepared.graph)
+        checker = Checker(worker, prepared.cpu, prepared.samples.files, hints, scratch, started)
+        self._inspection = Inspection(self._building, checker, self._draft)
         self._timed: set[tuple[str, ...]] = set()
 
     def partition(self, marks: Mapping[str, Mark], decisions: Decisions) -> Program:
@@ -105,10 +118,17 @@ class Stages:
         for segment, failure in engines.failed.items():
             if failure.parsed:
                 self.trials.check_the_builder()
-            attempt = partial(self._building.outcome, failure.parsed)
-            found |= Recovery(self._backend.name, self.lowering, decisions, attempt).decisions(
-                segment
+            found |= self._recover(
+                segment, decisions, partial(self._building.outcome, failure.parsed)
             )
+        return found
+
+    def wrong(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
+        found = Decisions()
+        if self._runs and self._options.check:
+            for segment, verdict in self._inspection.verdicts(program, engines.passed):
+                if verdict.attempt:
+                    found |= self._recover(segment, decisions, verdict.attempt)
         return found
 
     def inaccurate(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
@@ -131,7 +151,12 @@ class Stages:
 
     def emit(self, program: Program, engines: Engines, decisions: Decisions) -> Draft:
         prepared, draft = self._prepared, self._draft(program, engines.passed)
+        names = segment_names(program)
+        checked = {names[s]: each for s, each in self._checked(program, engines).items()}
         facts = {
+            "program": draft.manifest.program.with_changes(
+                lambda e: {"checked": checked.get(e.name)}
+            ),
             "placement": ("measured" if self._runs else "estimated")
             if self._weighs(program)
             else "all",
@@ -147,6 +172,19 @@ class Stages:
             manifest, prepared, program, engines.passed, self._options, self._rules
         )
         return replace(draft, manifest=described)
+
+    def _recover(self, segment: Segment, decisions: Decisions, attempt: Attempt) -> Decisions:
+        return Recovery(self._backend.name, self.lowering, decisions, attempt).decisions(segment)
+
+    def _checked(self, program: Program, engines: Engines) -> dict[Segment, Checked]:
+        if self._runs and self._options.check:
+            return {
+                s: each.checked for s, each in self._inspection.verdicts(program, engines.passed)
+            }
+        return {
+            segment: unrun(self._options.check, bool(built.outcome.outputs), self._build)
+            for segment, built in engines.passed.items()
+        }
 
     def _weighs(self, program: Program) -> bool:
         is_whole = [each.is_engine for each in program.segments if each.units] == [True]

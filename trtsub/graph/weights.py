@@ -83,10 +83,15 @@ class Weights:
         )
         return numpy_helper.to_array(packed)
 
-    def digest(self, tensor: onnx.TensorProto) -> str:
-        """The SHA-256 of a stored tensor's bytes."""
-        where = _whereabouts(tensor)
-        return self._digests[where["location"], int(where["offset"])]
+    def digest_of_model(self, model: onnx.ModelProto) -> str:
+        """A weight counts by its bytes, and not by where they lie."""
+        copy = onnx.ModelProto()
+        copy.CopyFrom(model)
+        for tensor in copy.graph.initializer:
+            if where := _whereabouts(tensor):
+                tensor.doc_string = self._digests[where["location"], int(where["offset"])]
+                del tensor.external_data[:]
+        return hashlib.sha256(copy.SerializeToString()).hexdigest()
 
     def _append(self, file: str, data: Array, name: str) -> int:
         path = self.folder / file

@@ -82,6 +82,7 @@ class Report:
             "plan",
             "original",
             "engine",
+            "checked",
         }
         return segment.model_dump(mode="json", include=shown) | {
             "flops": sum(node.flops for node in segment.nodes),

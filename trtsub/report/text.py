@@ -9,6 +9,11 @@ from trtsub.errors import listing
 from trtsub.report.layout import amount, lines_of, plural, share, table
 
 Json = dict[str, Any]
+_CHECKS = {
+    "engine": "ran, and matched ONNX Runtime on {}.",
+    "parser": "not run. The parser gives the outputs their right types and ranks.",
+    None: "not checked.",
+}
 _PLACEMENTS = {
     "estimated": "Engines were kept where an estimate, not a measurement, says that they pay.",
     "measured": "Engines were timed against their CPU nodes on this machine, and the faster kept.",
@@ -20,6 +25,7 @@ def render(report: Json) -> str:
         _summary,
         _segments,
         _kernels,
+        _checked,
         _cpu_nodes,
         _splits,
         _converted,
@@ -94,6 +100,15 @@ def _kernels(report: Json) -> list[str]:
             scratch = amount(kernels["scratch_bytes"], "B")
             rows.append((segment["name"], kernels["count"], attention, scratch))
     return table([("Engine", "Kernels", "Fused attention", "Scratch"), *rows]) if rows else []
+
+
+def _checked(report: Json) -> Iterator[str]:
+    alike = defaultdict(list)
+    for segment in flattened(report["segments"]):
+        if checked := segment["checked"]:
+            how = _CHECKS[checked["by"]].format(plural(checked["requests"], "request"))
+            alike[f"{how} {checked['note']}".strip()].append(segment["name"])
+    yield from (f"{listing(names, 4)}: {how}" for how, names in alike.items())
 
 
 def kernel_list(report: Json) -> str:

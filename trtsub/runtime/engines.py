@@ -63,12 +63,12 @@ def settle_failures(
     fallbacks: Fallbacks,
 ) -> None:
     if len(failures) == len(steps):
-        build = bundle.manifest.build
+        build, first = bundle.manifest.build, next(iter(failures.values()))
         raise EngineError(
             f"No plan of '{bundle.path}' loads on {runtime.description}. They were built with "
             f"{build.backend} {build.version} for {', '.join(build.target)}. Run `trtsub rebuild` "
-            f"on the bundle to make plans for this machine. {next(iter(failures.values()))}"
-        )
+            f"on the bundle to make plans for this machine. {first}"
+        ) from EngineError(first)
     for step in steps:
         if step.segment.name in failures:
             step.engine, step.absence = None, LOAD_FAILED

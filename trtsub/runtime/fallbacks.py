@@ -23,6 +23,13 @@ _log = logging.getLogger("trtsub")
 class Refused(EngineError):
     """A fallback that the caller has forbidden, as opposed to a fault to recover from."""
 
+    def __init__(self, segment: str, cause: str, detail: str) -> None:
+        super().__init__(segment, cause, detail)
+        self.cause, self.detail = cause, detail
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} cannot serve, and fallback is 'error': {self.detail}."
+
 
 class Fallbacks:
     def __init__(self, policy: str) -> None:
@@ -35,7 +42,7 @@ class Fallbacks:
         """Raises if the policy forbids the CPU. Otherwise logs each segment and cause once."""
         detail = detail.rstrip(".")
         if self.policy == "error":
-            raise Refused(f"{segment} cannot serve, and fallback is 'error': {detail}.")
+            raise Refused(segment, cause, detail)
         with self._lock:
             is_new = (segment, cause) not in self._logged
             self._logged.add((segment, cause))

@@ -29,16 +29,18 @@ def unflattened_products(editor: Editor) -> None:
         back = flatten and editor.only_reader(node.outputs[0], "Reshape")
         if not (flatten and back) or node.attrs.get("transA") or editor.is_pinned(node):
             continue
-        before, flat, after = map(editor.dims, (flatten.inputs[0], node.inputs[0], back.outputs[0]))
+        before, after = editor.dims(flatten.inputs[0]), editor.dims(back.outputs[0])
         weight = graph.constant(node.inputs[1])
-        if not (before and flat and after) or weight is None or before[-1] != flat[-1]:
+        if not (before and after and len(after) > 1) or weight is None:
             continue
         is_plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
         has_row_bias = not node.input(2) or graph.tensor(node.inputs[2]).rank == 1
-        if is_plain and has_row_bias and before[:-1] == after[:-1] and len(before) > 1:
+        leading, (depth, width) = after[:-1], weight.shape[:: -1 if node.attrs.get("transB") else 1]
+        if is_plain and has_row_bias and (*before[: len(leading)], width) == after:
             patch = editor.instead_of(node)
+            x = patch.op("Reshape", flatten.inputs[0], [*[0] * len(leading), depth])
             matrix = weight.T if node.attrs.get("transB") else node.inputs[1]
-            y = patch.op("MatMul", flatten.inputs[0], matrix)
+            y = patch.op("MatMul", x, matrix)
             y = patch.op("Add", y, node.inputs[2]) if node.input(2) else y
             patch.op("Identity", y, to=back.outputs[0])
 

@@ -17,6 +17,7 @@ from trtsub.tuning.editor import Editor
 from trtsub.tuning.heads import Part, heads_of
 
 _PER_COLUMN_OPSET = 13
+_ONE_LAYER = 3
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,11 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
     patch = editor.instead_of(*(node for part in parts for node in part.nodes))
     leading, counts = len(parts[0].token_axes), [len(part.heads) for part in parts]
     heads = patch.op("Reshape", packed, [*[0] * leading, sum(counts), depth])
-    swap = [*range(leading - 1), leading, leading - 1, leading + 1]
-    pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, leading - 1)
+    # More parts are for several layers, whose moves would not share a kernel anyway.
+    axis = leading - 1 if len(parts) <= _ONE_LAYER else leading
+    swap = [*range(leading + 2)]
+    swap[axis], swap[leading] = leading, axis
+    pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, axis)
     for part, piece in zip(parts, pieces, strict=True):
         piece = patch.op("Transpose", piece, perm=swap)
         piece = piece if part.factor is None else patch.op("Mul", piece, part.factor)

@@ -1,6 +1,7 @@
 """Parses ONNX and builds plans, with NVIDIA's parser and builder."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from trtsub.backends.cuda.device import open_device
@@ -65,8 +66,11 @@ class TensorRTBuilder:
                     "give samples, or shape_values for that tensor",
                     parsed=False,
                 )
+        results = (network.get_output(index) for index in range(network.num_outputs))
+        outputs = {each.name: (_dtype_name(each.dtype), each.shape.__len__()) for each in results}
+        parsed = Outcome(shape_inputs=shape_inputs, outputs=outputs)
         if job.plan is None:
-            return Outcome(shape_inputs=shape_inputs)
+            return parsed
         config = self._config()
         profile = self._builder.create_optimization_profile()
         for tensor in inputs:
@@ -80,7 +84,7 @@ class TensorRTBuilder:
             complaint = self._library.complaint()
             return Outcome(_tidy(complaint), may_pass=is_short_of_memory(complaint))
         job.plan.write_bytes(plan)
-        return Outcome(shape_inputs=shape_inputs, kernels=self._kernels(plan))
+        return replace(parsed, kernels=self._kernels(plan))
 
     def _kernels(self, plan: Any) -> Kernels | None:
         if self._library.is_rtx:
@@ -141,6 +145,11 @@ class TensorRTBuilder:
         if plan is not None:
             store.write(key, bytes(timings.serialize()))
         return plan
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = str(dtype.name).lower()
+    return {"float": "float32", "half": "float16"}.get(name, name)
 
 
 def _tidy(message: str) -> str:

@@ -31,6 +31,7 @@ class Building:
     prepared: Prepared
     trials: Trials
     lowering: Lowering
+    check: bool
 
     def engines(self, program: Program, concessions: Concessions, build: bool) -> Engines:
         """Unless it is to `build`, they have no plans."""
@@ -62,6 +63,7 @@ class Building:
         outcome, plan = (
             self.trials.build(source, keep) if build else (self.trials.parse(source), None)
         )
+        outcome = self._unless_misread(outcome)
         return outcome if outcome.failure else Built(graph, source, outcome, plan)
 
     def outcome(self, build: bool, segment: Segment, lower: Callable[[], Graph]) -> Outcome:
@@ -69,7 +71,22 @@ class Building:
         found = self._cut(lower)
         if isinstance(found, Outcome):
             return found
-        return self.trials.builds(found[1]) if build else self.trials.parse(found[1])
+        return self._unless_misread((self.trials.builds if build else self.trials.parse)(found[1]))
+
+    def _unless_misread(self, outcome: Outcome) -> Outcome:
+        """The parser must give each output ONNX's type, and its rank at the min, opt and max."""
+        for name, found in outcome.outputs.items() if self.check else ():
+            dtype = self.prepared.graph.tensor(name).dtype
+            for probe in self.prepared.ranges.probes:
+                rank = probe[name].rank if name in probe and probe[name].sized else None
+                if rank is not None and (dtype, rank) != tuple(found):
+                    return Outcome(
+                        f"its parser makes '{name}' {found[0]} of rank {found[1]}, where ONNX has "
+                        f"{dtype} of rank {rank}",
+                        parsed=False,
+                        is_wrong=True,
+                    )
+        return outcome
 
     def _cut(self, lower: Callable[[], Graph]) -> tuple[Graph, EngineSource] | Outcome:
         try:

@@ -85,6 +85,8 @@ class Recovery:
         return Decisions(refused_alike=alike, refused_groups=groups)
 
     def _refusal(self, outcome: Outcome, why: str) -> Refusal:
+        if outcome.is_wrong:
+            return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
         if outcome.parsed:
             return Refusal("builder", f"the {self.backend} builder fails on it: {why}")
         return Refusal("parser", f"the {self.backend} parser refuses it: {why}")

@@ -2,20 +2,22 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 from pydantic import TypeAdapter
 
 from trtsub.backends.protocol import Job, Outcome
 from trtsub.backends.worker import Worker
+from trtsub.bundle.manifest import Checked
 from trtsub.compiler.build.backend_choice import check_builder
 from trtsub.compiler.build.engine_source import EngineSource
 from trtsub.graph.weights import Weights
 from trtsub.store import Store, own_version
 
+# What is wrong with a plan, or else "", and what was done to find out.
+_Verdict = tuple[str, Checked]
 _OUTCOME = TypeAdapter(Outcome)
 
 
@@ -25,6 +27,7 @@ class Trials:
         settings = worker.settings
         self._store = None if settings.cache_dir is None else Store(settings.cache_dir)
         self._outcomes: dict[str, Outcome] = {}
+        self._verdicts: dict[str, _Verdict] = {}
         self._kept: set[Path] = set()
         self._builder_works = False
         self._context = (
@@ -66,6 +69,17 @@ class Trials:
             for plan in set(self._scratch.glob("*.plan")) - self._kept:
                 plan.unlink()
 
+    def checked(self, plan: Path, requests: str, check: Callable[[], _Verdict]) -> _Verdict:
+        """`requests` is a digest of all that decides those. Only a pass is cached."""
+        key = Store.key("check", plan.stem, requests)
+        if key not in self._verdicts:
+            saved = self._store.read(key) if self._store else None
+            verdict = ("", Checked.model_validate_json(saved)) if saved else check()
+            if self._store and not (saved or verdict[0]):
+                self._store.write(key, verdict[1].model_dump_json().encode())
+            self._verdicts[key] = verdict
+        return self._verdicts[key]
+
     def check_the_builder(self) -> None:
         if not self._builder_works:
             check_builder(self._worker)
@@ -102,12 +116,5 @@ class Trials:
         return found
 
     def _key(self, stage: str, source: EngineSource) -> str:
-        """All that affects the result. A weight counts by its bytes, and not by where they lie."""
-        model = onnx.ModelProto()
-        model.CopyFrom(source.model)
-        for tensor in model.graph.initializer:
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.doc_string = self._weights.digest(tensor)
-                del tensor.external_data[:]
-        digest = hashlib.sha256(model.SerializeToString()).hexdigest()
+        digest = self._weights.digest_of_model(source.model)
         return Store.key(stage, self._context, digest, source.shapes, source.values)

@@ -1,0 +1,102 @@
+"""Runs one plan as a session does, and compares it with what was recorded, all in the worker."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtsub.backends import BACKENDS
+from trtsub.backends.protocol import RunSettings
+from trtsub.bundle.draft import Draft
+from trtsub.checks.error import TOLERANCES, error_between
+from trtsub.checks.recording import Case, read_cases
+from trtsub.checks.watching import Values
+from trtsub.cpu import Cpu
+from trtsub.errors import EngineError, listing
+from trtsub.runtime.fallbacks import OUT_OF_RANGE, Refused
+from trtsub.runtime.session import Session
+
+# An engine may be this many times as far off as rounding alone takes the model.
+_MARGIN = 3
+# 8 bits are checked against their own simulation, since their usual error would hide a fault.
+_WIDEST = TOLERANCES["bf16"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    failure: str = ""
+    requests: int = 0
+
+
+def check_engine(
+    draft: Draft, cpu: Cpu, settings: RunSettings, file: Path, is_exact: bool
+) -> Finding:
+    """Unless it `is_exact`, the engine's ONNX is known to differ from the original nodes."""
+    manifest, cases, count = draft.manifest, read_cases(file), 0
+    precision = (
+        "fp32" if is_exact and manifest.build.precision != "tf32" else manifest.build.precision
+    )
+    tolerance = TOLERANCES[precision] if TOLERANCES[precision] <= _WIDEST else TOLERANCES["fp16"]
+    runtime = partial(BACKENDS[manifest.build.backend].runtime, settings)
+    try:
+        session = Session(draft, cpu, runtime, "error", 1)
+    except EngineError as fault:
+        return Finding(f"its plan does not load: {fault.__cause__ or fault}")
+    variants = cache(lambda: _variants(draft, cpu, is_exact))
+    smallest = min(cases, key=lambda case: sum(np.size(each) for each in case.inputs.values()))
+    with session:
+        # A request that repeats the last takes another path, which may be a CUDA graph.
+        for number, case in enumerate((*cases, smallest, smallest)):
+            try:
+                results = session.run(None, case.inputs)
+            except Refused as refusal:
+                if refusal.cause == OUT_OF_RANGE:
+                    continue
+                return Finding(f"it fails on {_described(case)}: {refusal.detail}")
+            for (name, wanted), got in zip(case.expected.items(), results, strict=True):
+                error = _error(got, wanted, case.is_made_up)
+                if error <= tolerance or name in manifest.random:
+                    continue
+                noise = (_error(each[name], wanted, True) for each in variants()(case.inputs))
+                if not any(error <= tolerance + _MARGIN * each for each in noise):
+                    difference = _difference(got, wanted, case.is_made_up)
+                    return Finding(f"'{name}' {difference}, on {_described(case)}")
+            count += number < len(cases)
+    return Finding(requests=count)
+
+
+def _variants(draft: Draft, cpu: Cpu, is_exact: bool) -> Callable[[Values], Iterator[Values]]:
+    # It loads onnx, which most checks never need.
+    from trtsub.checks.noise import Variants
+
+    return Variants(draft, cpu, is_exact)
+
+
+def _error(got: Any, wanted: Any, finite_only: bool) -> float:
+    """A made-up request may lie outside the model's domain, where NaN and infinity mean nothing."""
+    if finite_only and "float" in wanted.dtype.name and np.shape(got) == wanted.shape:
+        finite = np.isfinite(wanted)
+        got, wanted = (got, wanted) if finite.all() else (got[finite], wanted[finite])
+    return error_between(got, wanted)[1]
+
+
+def _difference(got: Any, wanted: Any, finite_only: bool) -> str:
+    kinds = [f"{each.dtype}{list(each.shape)}" for each in (got, wanted)]
+    if kinds[0] != kinds[1]:
+        return f"is {kinds[0]} where ONNX Runtime gives {kinds[1]}"
+    error = _error(got, wanted, finite_only)
+    if error == math.inf:
+        return "is not finite, or not zero, where ONNX Runtime's is"
+    if "float" in wanted.dtype.name:
+        return f"is {error:.1%} off ONNX Runtime's"
+    return f"differs from ONNX Runtime's in {error:.1%} of its values"
+
+
+def _described(case: Case) -> str:
+    shapes = (f"{name}{list(np.shape(value))}" for name, value in case.inputs.items())
+    kind = "a made-up request" if case.is_made_up else "a sample"
+    return f"{kind} with {listing(shapes, 3)}" if case.inputs else kind

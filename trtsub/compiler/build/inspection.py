@@ -1,0 +1,101 @@
+"""Checks the engines of a compile, and parts of one that is wrong."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+from trtsub.backends.protocol import Outcome
+from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Checked
+from trtsub.checks.recording import Recording
+from trtsub.compiler.build.building import Building
+from trtsub.compiler.build.checking import Checker
+from trtsub.compiler.build.engine_source import Built
+from trtsub.compiler.build.recovery import Attempt
+from trtsub.compiler.emitting import Forms, segment_names
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph, walk
+from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.partition.segments import Program, Segment
+from trtsub.store import Store
+
+_log = logging.getLogger("trtsub")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    checked: Checked
+    # For an engine that is wrong: how to try its parts on the same requests.
+    attempt: Attempt | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    building: Building
+    checker: Checker
+    draft: Callable[[Program, Forms], Draft]
+
+    def verdicts(
+        self, program: Program, engines: Mapping[Segment, Built]
+    ) -> Iterator[tuple[Segment, Verdict]]:
+        draft, names = cache(lambda: self.draft(program, engines)), segment_names(program)
+        recording = cache(lambda: self.checker.record(draft()))
+        for number, (segment, built) in enumerate(engines.items(), 1):
+
+            def check(segment: Segment, built: Built) -> tuple[str, Checked]:
+                _log.info("Checking engine %d of %d", number, len(engines))  # noqa: B023
+                return self._check(draft(), names[segment], recording(), segment, built)
+
+            assert built.plan is not None
+            verdict = partial(check, segment, built)
+            failure, checked = self.building.trials.checked(built.plan, self._requests, verdict)
+            cases = recording().files.get(names[segment]) if failure else None
+            yield (
+                segment,
+                Verdict(checked, partial(self._try_part, segment, cases) if cases else None),
+            )
+
+    def _try_part(
+        self, whole: Segment, cases: Path, part: Segment, lower: Callable[[], Graph]
+    ) -> Outcome:
+        with self.building.trials.passing_plans():
+            built = self.building.attempt(lower, build=True, keep=False)
+            if isinstance(built, Outcome):
+                return built
+
+            def check() -> tuple[str, Checked]:
+                # The original nodes before the part compute its inputs.
+                earlier = whole.units[: whole.units.index(part.units[0])]
+                before = [Segment.of(whole.graph, earlier, set(part.inputs).__contains__)]
+                program = Program(
+                    whole.inputs, part.outputs, (*filter(lambda s: s.outputs, before), part)
+                )
+                draft = self.draft(program, {part: built}).as_a_part()
+                recording = self.checker.record_part(draft, cases)
+                return self._check(draft, segment_names(program)[part], recording, part, built)
+
+            assert built.plan is not None
+            failure, _ = self.building.trials.checked(built.plan, self._requests, check)
+        return Outcome(failure, is_wrong=True)
+
+    def _check(
+        self, draft: Draft, name: str, recording: Recording, segment: Segment, built: Built
+    ) -> tuple[str, Checked]:
+        graph = built.graph
+        is_lowered = any(
+            node.op in QUANTIZERS or "16" in graph.tensor(node.writes[0]).dtype
+            for node in walk(graph.nodes)
+        )
+        is_inexact = any(each.inexact for unit in segment.members for each in unit.mark.converters)
+        entry = next(each for each in draft.manifest.program.walk() if each.name == name)
+        return self.checker.check(draft, entry, recording, not (is_lowered or is_inexact))
+
+    @cached_property
+    def _requests(self) -> str:
+        prepared = self.building.prepared
+        model = prepared.graph.weights.digest_of_model(cut(prepared.graph))
+        samples = [hashlib.sha256(file.read_bytes()).hexdigest() for file in prepared.samples.files]
+        return Store.key(model, samples, prepared.ranges.given_shapes, prepared.ranges.given_values)
