@@ -1,0 +1,55 @@
+"""Runs what NVIDIA's parser made of an engine's ONNX, by TensorRT's documented meaning.
+
+The ONNX itself is never read here, so an op that the parser misreads gives a wrong value.
+"""
+
+import hashlib
+
+from tests.network.interpreter import Network
+from tests.network.layers import Undefined, Untranslated
+from trtsub.backends.protocol import HostLane
+from trtsub.bundle.reading import Bundle
+from trtsub.cpu import Cpu
+from trtsub.runtime.session import Session
+
+__all__ = ["Network", "Undefined", "Untranslated", "parsed_session"]
+
+
+def parsed_session(bundle_path):
+    """A session whose engines are their parsed networks. It never falls back."""
+    bundle = Bundle(bundle_path)
+    return Session(bundle, Cpu(threads=1), lambda: _Runtime(bundle), "error", 1)
+
+
+class _Runtime(HostLane):
+    description = "the parsed networks, in NumPy"
+
+    def __init__(self, bundle):
+        self._sources = {
+            bundle.manifest.files[segment.plan]: bundle.path / segment.source
+            for segment in bundle.manifest.program.walk()
+            if segment.plan
+        }
+
+    def load(self, plan):
+        return Network(self._sources[hashlib.sha256(plan).hexdigest()])
+
+    def lane(self):
+        return self
+
+    def runner(self, engine, wiring):
+        return _Runner(engine, wiring)
+
+
+class _Runner:
+    def __init__(self, network, wiring):
+        self._network, self._wiring = network, wiring
+
+    def send(self, inputs):
+        self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
+
+    def launch(self):
+        self._results = self._network.run(self._feed)
+
+    def collect(self):
+        return [self._results[name] for name in self._wiring.outputs]
