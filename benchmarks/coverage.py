@@ -11,7 +11,9 @@ import onnxruntime
 import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
+from tests.network import Untranslated, parsed_session
 from trtsub.bundle.reading import Bundle
+from trtsub.checks.error import error_between
 from trtsub.checks.simulation import simulated_session
 from trtsub.cpu import Cpu
 from trtsub.report.layout import amount, share
@@ -38,6 +40,17 @@ def distance_from_float(model, bundle):
     return f"{np.linalg.norm(lowered - exact) / np.linalg.norm(original - exact):.2f}"
 
 
+def error_as_parsed(model, bundle):
+    """The worst error of an output, when each engine is the network that the parser made."""
+    original = onnxruntime.InferenceSession(model.path())
+    try:
+        with parsed_session(bundle) as session:
+            pairs = ((session.run(None, feed), original.run(None, feed)) for feed in model.feeds())
+            return f"{max(error_between(*pair)[0] for pair in pairs):.0e}"
+    except Untranslated:
+        return "-"
+
+
 def row(name, bundle):
     model = MODELS[name]
     path, options = model.path(), model.options()
@@ -57,6 +70,7 @@ def row(name, bundle):
         result.ran,
         worst(parts),
         worst(result.outputs.values()),
+        error_as_parsed(model, bundle),
         distance_from_float(model, bundle),
         ", ".join(sorted(statuses)),
     )
@@ -75,6 +89,7 @@ def main(names):
         "Ran",
         "Segments",
         "Whole",
+        "As parsed",
         "From float",
         "Result",
     )

@@ -1,6 +1,10 @@
-"""Runs every node test, and rewrites docs/operators.md from the results."""
+"""Runs every node test, and rewrites docs/operators.md from the results.
+
+CONFORMANCE_PROCESSES says how many run at once. The default is one.
+"""
 
 import multiprocessing
+import os
 import re
 import sys
 from collections import Counter, defaultdict
@@ -13,14 +17,17 @@ from trtsub.converters.dynamic_quantization import DynamicQuantization
 from trtsub.converters.library import built_in
 
 LEAST_OFFLOADED = 1025
+LEAST_PARSED_SHARE = 0.9
 PAGE = """# Operators
 
 `make conformance` writes this page, from the node tests of onnx {onnx} on TensorRT-RTX {rtx}. Each
 test is compiled with its own inputs as the samples. The bundle must give the expected values, and so
-must the ONNX of its engines, run on ONNX Runtime. No plan is run.
+must the ONNX of its engines, run on ONNX Runtime, and the networks that NVIDIA's parser makes of that
+ONNX, computed layer by layer as TensorRT documents them. No plan is run.
 
 ONNX Runtime {ort} passes {runnable} of the {total} tests. trtsub passes {passed} of those, and
-offloads {offloaded} wholly.
+offloads {offloaded} wholly. Of the {with_engines} that it offloads wholly or in part, {parsed} are
+confirmed on the parsed networks.
 
 ## ONNX ops
 
@@ -56,15 +63,19 @@ def operator_rows(results):
 
 def main(wanted):
     names = [name for name in all_cases() if not wanted or any(re.search(w, name) for w in wanted)]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    processes = int(os.environ.get("CONFORMANCE_PROCESSES", "1"))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         results = [each for each in pool.map(check, names, chunksize=8) if each]
     failed = [each for each in results if each.failure]
     offloaded = sum(each.offloaded and not each.failure for each in results)
+    with_engines = sum(each.has_engines for each in results)
+    parsed = sum(each.parsed for each in results)
     for each in results if wanted else failed:
         print(each.name, each.failure or each.reasons[:1] or "offloaded")
     print(
         f"{len(results) - len(failed)} of {len(results)} pass, and {offloaded} are wholly offloaded."
     )
+    print(f"{parsed} of the {with_engines} with engines are confirmed on the parsed networks.")
     if not wanted:
         extras = sorted(
             (op, type(c).__name__)
@@ -80,11 +91,14 @@ def main(wanted):
             runnable=len(results),
             passed=len(results) - len(failed),
             offloaded=offloaded,
+            with_engines=with_engines,
+            parsed=parsed,
             rows="\n".join(operator_rows(results)),
             extras="\n".join(f"| {op} | {converter} |" for op, converter in extras),
         )
         (Path(__file__).parents[2] / "docs" / "operators.md").write_text(page)
-    return bool(failed) or (not wanted and offloaded < LEAST_OFFLOADED)
+    too_few = offloaded < LEAST_OFFLOADED or parsed < LEAST_PARSED_SHARE * with_engines
+    return bool(failed) or (not wanted and too_few)
 
 
 if __name__ == "__main__":

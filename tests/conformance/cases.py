@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
 import trtsub
+from tests.network import Untranslated, parsed_session
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.simulation import simulated_session
 from trtsub.cpu import Cpu
@@ -19,15 +21,20 @@ from trtsub.report.text import flattened
 
 # A few tests ask for none, which ONNX Runtime misses by a hair. This keeps them in the run.
 _USUAL_ATOL = 1e-7
+# The expected values are rounded once, and a network in fp16 rounds at every layer.
+_HALF_ATOL = 1e-3
 
 
 @dataclass
 class Result:
     name: str
     ops: list
-    # Empty if the bundle and its engines' ONNX both gave the expected values.
+    # Empty if the bundle, its engines' ONNX and their parsed networks all gave the expected values.
     failure: str = ""
     offloaded: bool = False
+    has_engines: bool = False
+    # Whether those networks were computed, and were right.
+    parsed: bool = False
     converters: list = field(default_factory=list)
     reasons: list = field(default_factory=list)
 
@@ -44,8 +51,8 @@ def check(name, backend="auto"):
     inputs, expected = ([_plain(each) for each in side] for side in case.data_sets[0])
     feed = {info.name: value for info, value in zip(case.model.graph.input, inputs, strict=False)}
 
-    def run(session):
-        _assert_close(session.run(None, feed), expected, case)
+    def run(session, half_atol=0):
+        _assert_close(session.run(None, feed), expected, case, half_atol)
 
     try:
         options = onnxruntime.SessionOptions()
@@ -55,7 +62,7 @@ def check(name, backend="auto"):
         return None
     result = Result(name, [node.op_type for node in case.model.graph.node])
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "case.trtsub")
+        path, stage = Path(folder, "case.trtsub"), ""
         try:
             report = trtsub.compile(
                 case.model, path, backend=backend, samples=[feed], offload="all", cache_dir=False
@@ -64,12 +71,18 @@ def check(name, backend="auto"):
             nodes = [node for each in flattened(summary["segments"]) for node in each["nodes"]]
             result.reasons = [node["reason"] for node in nodes if node["reason"]]
             result.converters = [name for node in nodes for name in node["converters"]]
-            result.offloaded = bool(summary["engines"]) and not result.reasons
+            result.has_engines = bool(summary["engines"])
+            result.offloaded = result.has_engines and not result.reasons
             with trtsub.load(path, fallback="silent") as session:
                 run(session)
             run(simulated_session(Bundle(path), Cpu(threads=1)))
+            if result.has_engines:
+                stage = "As parsed: "
+                with suppress(Untranslated), parsed_session(path) as session:
+                    run(session, _HALF_ATOL)
+                    result.parsed = True
         except Exception as error:
-            result.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+            result.failure = f"{stage}{type(error).__name__}: {' '.join(str(error).split())[:400]}"
     return result
 
 
@@ -79,13 +92,15 @@ def _plain(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def _assert_close(got, wanted, case):
+def _assert_close(got, wanted, case, half_atol):
     if isinstance(wanted, list):
         for pair in zip(got, wanted, strict=True):
-            _assert_close(*pair, case)
+            _assert_close(*pair, case, half_atol)
     elif wanted is None:
         assert got is None
     elif np.asarray(wanted).dtype.kind in "OU":
         np.testing.assert_array_equal(got, wanted)
     else:
-        np.testing.assert_allclose(got, wanted, case.rtol, max(case.atol, _USUAL_ATOL), strict=True)
+        least = half_atol if np.asarray(wanted).dtype == np.float16 else 0
+        atol = max(case.atol, _USUAL_ATOL, least)
+        np.testing.assert_allclose(got, wanted, case.rtol, atol, strict=True)
