@@ -53,9 +53,8 @@ def test_a_conditional_inside_a_loop(parse, taken):
 
 def test_a_bundle_runs_on_its_parsed_networks(tmp_path):
     proto = model(
-        '(float[5,1,2] x) => (float[5,2,1,3] y) { y = GRU<hidden_size=3, direction="bidirectional">(x, w, r) }',
-        w=normal(2, 9, 2),
-        r=normal(2, 9, 3),
+        "(float[1,4,5] x) => (float[1,6,10] y) { y = ConvTranspose<group=2, strides=[2], pads=[1,0]>(x, w) }",
+        w=normal(4, 3, 3),
     )
     bundle, feed = tmp_path / "model.trtsub", random_feed(proto)
     assert engine_count(trtsub.compile(proto, bundle, offload="all", cache_dir=False)) == 1

@@ -158,9 +158,6 @@ LAYERS = {
     "DECONVOLUTION": deconvolution,
     "GRID_SAMPLE": grid_sample,
     "LRN": local_response,
-    "PADDING": lambda layer, x: _padded(
-        x, tuple(layer.pre_padding_nd), tuple(layer.post_padding_nd)
-    ),
     "POOLING": pooling,
     "RESIZE": resize,
 }
