@@ -10,16 +10,21 @@ from trtsub.converters.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
 from trtsub.converters.pools import DilatedPool
 from trtsub.converters.qlinear import QLinearOps
 from trtsub.converters.quantizers import QuantizerArithmetic
+from trtsub.converters.recurrent import TwoDirections
 from trtsub.converters.rotary import RotaryEmbedding
 from trtsub.converters.sequences import FixedSequence
+from trtsub.converters.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
 
 
 def built_in() -> list[Converter]:
     """A backend's own come before these."""
     return [
+        AdaptiveRoiAlign(),
         Attention(),
+        CeilPool(),
         DilatedPool(),
         EmbedLayerNorm(),
+        ExplicitPads(),
         FixedSequence(),
         FusedLayers(),
         FusedMatMul(),
@@ -32,5 +37,6 @@ def built_in() -> list[Converter]:
         RmsNorm(),
         RotaryEmbedding(),
         SkipLayerNorm(),
+        TwoDirections(),
         ExpandFunction(),
     ]

@@ -1,10 +1,6 @@
-"""Runs every node test, and rewrites docs/operators.md from the results.
-
-CONFORMANCE_PROCESSES says how many run at once. The default is one.
-"""
+"""Runs every node test, and rewrites docs/operators.md from the results."""
 
 import multiprocessing
-import os
 import re
 import sys
 from collections import Counter, defaultdict
@@ -63,8 +59,7 @@ def operator_rows(results):
 
 def main(wanted):
     names = [name for name in all_cases() if not wanted or any(re.search(w, name) for w in wanted)]
-    processes = int(os.environ.get("CONFORMANCE_PROCESSES", "1"))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         results = [each for each in pool.map(check, names, chunksize=8) if each]
     failed = [each for each in results if each.failure]
     offloaded = sum(each.offloaded and not each.failure for each in results)

@@ -101,9 +101,17 @@ class Drafter:
     def _original(self, segment: Segment) -> onnx.ModelProto:
         prepared = self._prepared
         part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
-        if prepared.lenient.isdisjoint(segment.nodes):
-            return cut(part)
-        return cut(part, {name: replace(part.tensor(name), shape=None) for name in part.inputs})
+        is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
+
+        def declared(name: str) -> Tensor:
+            """A size at a cut is only inferred. Were it wrong, every request would be refused."""
+            tensor = part.tensor(name)
+            if is_lenient or tensor.shape is None:
+                return replace(tensor, shape=None)
+            is_given = name in prepared.graph.inputs
+            return tensor if is_given else replace(tensor, shape=(None,) * len(tensor.shape))
+
+        return cut(part, {name: declared(name) for name in part.inputs})
 
     def _tensor(self, name: str) -> stored.TensorEntry:
         typical = self._prepared.ranges.typical(name)

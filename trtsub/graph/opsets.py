@@ -27,6 +27,12 @@ def schema_of(node: Node) -> defs.OpSchema | None:
     return _schema(node.op, node.opset, node.domain)
 
 
+def shape_schema_of(node: Node) -> defs.OpSchema | None:
+    """Before opset 22, ONNX counts a last window of a pool that ONNX Runtime drops."""
+    is_pool = node.qualified_op.endswith("Pool") and not node.domain and node.attrs.get("ceil_mode")
+    return _schema(node.op, max(node.opset, 22), "") if is_pool else schema_of(node)
+
+
 @cache
 def _schema(op: str, opset: int, domain: str) -> defs.OpSchema | None:
     return defs.get_schema(op, opset, domain) if defs.has(op, opset, domain) else None

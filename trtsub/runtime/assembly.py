@@ -56,7 +56,7 @@ class Assembly:
         self.standby.append(cpu)
         tensors = self.bundle.manifest.tensors
         wiring = Wiring(
-            inputs=tuple(segment.engine.shapes),
+            inputs=tuple(name for name in segment.inputs if name in segment.engine.shapes),
             outputs={name: tensors[name].dtype for name in segment.outputs},
             for_host=frozenset(host.intersection(segment.outputs)),
             for_caller=frozenset(kept.intersection(segment.outputs)),

@@ -79,7 +79,7 @@ class EngineStep:
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
         self._outputs = [slots[name] for name in wiring.outputs]
-        self._shapes = list(segment.engine.shapes.items())
+        self._shapes = [(name, segment.engine.shapes[name]) for name in wiring.inputs]
         self._sizes = [
             (name, slots[name], points) for name, points in segment.engine.values.items()
         ]

@@ -12,7 +12,7 @@ from onnx import defs, helper, numpy_helper, shape_inference
 from trtsub.cpu import Cpu, complaint
 from trtsub.graph.index import Node
 from trtsub.graph.op_facts import size_inputs
-from trtsub.graph.opsets import make_model, schema_of
+from trtsub.graph.opsets import make_model, shape_schema_of
 from trtsub.graph.tensors import Tensor, dtype_name
 
 _MOST_TRIAL_BYTES = 256 << 20
@@ -40,7 +40,7 @@ class Operators:
             inputs[name] = tensor if wanted or tensor.value is None else replace(tensor, value=None)
         key = (node.kind, *(_key(inputs[name]) for name in (*node.inputs, *node.reads) if name))
         if key not in self._inferred:
-            schema = schema_of(node)
+            schema = shape_schema_of(node)
             self._inferred[key] = (
                 _infer_by_schema(schema, node, inputs)
                 if schema is not None and schema.has_type_and_shape_inference_function

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.opsets import schema_of
+from trtsub.graph.opsets import shape_schema_of
 from trtsub.graph.tensors import Array, onnx_dtype
 from trtsub.shapes.polynomials import Size, least, quotient, unknown
 
@@ -114,7 +114,7 @@ class Sizes:
         return [dims] if op in ("RotaryEmbedding", "RMSNormalization") else []
 
     def _by_schema(self, node: Node, graph: Graph) -> list[_Partial]:
-        schema = schema_of(node)
+        schema = shape_schema_of(node)
         if schema is None or node.bodies or not schema.has_type_and_shape_inference_function:
             return []
         given = {name: self.dims(name, graph) for name in node.reads}

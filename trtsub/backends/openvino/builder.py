@@ -8,6 +8,7 @@ from typing import Any
 
 from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
+from trtsub.backends.openvino.outputs import detach_echoes, detach_sequences
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome, is_short_of_memory
 from trtsub.errors import OptionError
 
@@ -58,13 +59,17 @@ class OpenVinoBuilder:
         finally:
             Path(file.name).unlink()
         if job.plan is not None:
-            config = AS_WRITTEN
+            config, ops = AS_WRITTEN, self._openvino.opset13
             self._untie_square_weights(model)
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 config = FOR_INT8
-                fence_layers(model, self._openvino.opset13, self._saturates)
+                fence_layers(model, ops, self._saturates)
             try:
-                plan = self._core.compile_model(model, "CPU", config).export_model()
+                detach_sequences(model, ops)
+                compiled = self._core.compile_model(model, "CPU", config)
+                if detach_echoes(model, compiled, ops):
+                    compiled = self._core.compile_model(model, "CPU", config)
+                plan = compiled.export_model()
             except RuntimeError as error:
                 return _failed(error)
             job.plan.write_bytes(plan.getbuffer())

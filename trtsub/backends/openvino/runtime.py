@@ -33,7 +33,13 @@ class OpenVinoRuntime(HostLane):
 
     def load(self, plan: bytes) -> Any:
         try:
-            return self._core.import_model(io.BytesIO(plan), "CPU", self._config)
+            engine = self._core.import_model(io.BytesIO(plan), "CPU", self._config)
+            if self._config["NUM_STREAMS"] == engine.get_property("INFERENCE_NUM_THREADS") == 1:
+                # With one stream of one thread, OpenVINO 2026.5 swallows every error, and answers
+                # with the last request's result. With no stream it does not.
+                self._config["NUM_STREAMS"] = 0
+                return self.load(plan)
+            return engine
         except RuntimeError as error:
             raise EngineError(f"OpenVINO failed to load the plan: {tidy(error)}") from error
 

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import helper
 
 from trtsub.graph.index import Graph, Node
+from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.opsets import schema_of
 from trtsub.tellers.base import Teller, Verdict
 
@@ -84,6 +85,10 @@ class NarrowIntegerTeller(Teller):
             return Verdict.refuse(f"openvino saturates {dtype}, where ONNX Runtime wraps")
         if op in ("Div", "Mod") and dtype in ("int32", "int64") and not _is_a_size(node, graph):
             return Verdict.refuse("openvino divides integers as floats, inexactly past 2^24")
+        if op == "Cast" and "float" in dtype and _returns_int64(node, graph):
+            return Verdict.refuse(
+                "openvino would cut the result, which the model returns, to 32 bits"
+            )
         # To Slice, Clip and Min or Max, a huge bound means no bound, and saturating it is right.
         for name in () if op in ("Clip", "Max", "Min", "Slice") else node.inputs:
             if graph.is_constant(name) and graph.tensor(name).dtype == "int64":
@@ -91,6 +96,20 @@ class NarrowIntegerTeller(Teller):
                 if value is not None and (value.astype(np.int32) != value).any():
                     return Verdict.refuse(f"openvino would cut '{name}' to 32 bits")
         return Verdict.accept()
+
+
+def _returns_int64(node: Node, graph: Graph) -> bool:
+    """Whether its result stays int64 all the way to an output. No made-up request shows its size."""
+    pending, seen = list(node.writes), set[str]()
+    while pending and len(seen) < _LONGEST_SEARCH:
+        name = pending.pop()
+        if name not in seen and graph.tensor(name).dtype == "int64":
+            seen.add(name)
+            readers = (each for each in graph.readers(name) if name not in size_inputs(each))
+            pending += (
+                n for each in readers if each.op not in READS_SHAPE_ONLY for n in each.writes
+            )
+    return not seen.isdisjoint(graph.outputs)
 
 
 def _is_a_size(node: Node, graph: Graph) -> bool:

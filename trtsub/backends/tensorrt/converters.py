@@ -1,9 +1,13 @@
 """Other spellings of the nodes that TensorRT's parser refuses or misreads."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
+from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.graph.index import Graph, Node
 
@@ -19,3 +23,108 @@ class LoopCondition(Respelling):
         name = fragment.node[0].input[1] = graph.names.derived(node.name, "condition")
         fragment.initializer.append(numpy_helper.from_array(np.array(True), name))
         return True
+
+
+class UpperTriangle(Respelling):
+    """Without the attribute, the parser takes the lower one."""
+
+    ops = ("Trilu",)
+
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        fragment.node[0].attribute.append(helper.make_attribute("upper", 1))
+        return "upper" not in node.attrs
+
+
+class StableLogSoftmax(Converter):
+    """The parser takes the Log of a Softmax, which is -inf wherever that underflows."""
+
+    ops = ("LogSoftmax",)
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x, is_old = node.inputs[0], graph.source_opset < 13
+        axis = node.attrs.get("axis", 1 if is_old else -1)
+        axes = list(range(axis % graph.rank(x), graph.rank(x))) if is_old else [axis]
+        shifted = graph.op("Sub", x, graph.op("ReduceMax", x, axes=axes))
+        total = graph.op("ReduceSum", graph.op("Exp", shifted), axes)
+        return graph.op("Sub", shifted, graph.op("Log", total))
+
+
+class StableLogSumExp(Converter):
+    """TensorRT 10.16 takes the Exp as it is, which overflows."""
+
+    ops = ("ReduceLogSumExp",)
+    opset = 18
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x, attrs = node.inputs[0], dict(node.attrs)
+        axes = attrs.pop("axes", None) or optional(node.inputs, 1)
+        top = graph.op("ReduceMax", x, axes, **attrs | {"keepdims": 1})
+        top = graph.op("Where", graph.op("IsInf", top), x.dtype.type(0), top)
+        total = graph.op("ReduceSum", graph.op("Exp", graph.op("Sub", x, top)), axes, **attrs)
+        return graph.op("Add", graph.op("Log", total), graph.op("ReduceMax", top, axes, **attrs))
+
+
+_NEVER_NEGATIVE = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size", "TopK"
+_KEEP_THE_SIGN = "Add", "Cast", "Concat", "Max", "Min", "Mul", "Range"
+_MOVE = (
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
+
+
+class WrappedIndices(Converter):
+    """The parser counts a negative index from the end only along an axis of a fixed size."""
+
+    ops = "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "OneHot"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        if node.domain or node.opset < 11:
+            return None
+        data, indices = (graph.tensor(name).shape for name in node.inputs[:2])
+        if node.op == "OneHot":
+            return () if _may_be_negative(node.inputs[0], graph) else None
+        axes = _indexed_axes(node.op, node.attrs, indices)
+        is_fixed = data is not None and axes and all(data[axis] is not None for axis in axes)
+        return () if axes and not is_fixed and _may_be_negative(node.inputs[1], graph) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        graph.opset, inputs = graph.source_opset, list(node.inputs)
+        position = int(node.op != "OneHot")
+        indices = graph.cast(inputs[position], np.int64)
+        if node.op == "OneHot":
+            sizes = graph.op("Reshape", graph.cast(inputs[1], np.int64), [])
+        else:
+            axes = _indexed_axes(node.op, node.attrs, inputs[1].shape)
+            shape = graph.op("Shape", inputs[0])
+            sizes = graph.op("Gather", shape, axes if node.op.endswith("ND") else axes[0])
+        is_negative = graph.op("Less", indices, 0)
+        inputs[position] = graph.op("Where", is_negative, graph.op("Add", indices, sizes), indices)
+        return graph.op(node.op, *inputs, **node.attrs)
+
+
+def _indexed_axes(op: str, attrs: Any, indices: Sequence[int | None] | None) -> list[int]:
+    if not op.endswith("ND"):
+        return [attrs.get("axis", 0)]
+    first = attrs.get("batch_dims", 0)
+    return list(range(first, first + ((indices or [0])[-1] or 0)))
+
+
+def _may_be_negative(name: str, graph: Graph, depth: int = 16) -> bool:
+    if (value := graph.constant(name)) is not None:
+        return bool((value < 0).any())
+    node = graph.producer(name, *_NEVER_NEGATIVE, *_KEEP_THE_SIGN, *_MOVE)
+    if node is None or not depth or (node.op == "TopK" and name == node.outputs[0]):
+        return True
+    sources = (
+        () if node.op in _NEVER_NEGATIVE else node.inputs[:1] if node.op in _MOVE else node.inputs
+    )
+    # A Range that counts up from zero or more is not negative, wherever it ends.
+    sources = sources[::2] if node.op == "Range" else sources
+    return any(_may_be_negative(each, graph, depth - 1) for each in sources)

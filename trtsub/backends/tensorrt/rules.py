@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
-from trtsub.backends.tensorrt import tellers
-from trtsub.backends.tensorrt.converters import LoopCondition
+from trtsub.backends.tensorrt import converters, tellers
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
 from trtsub.converters.dynamic_quantization import DynamicQuantization
@@ -24,6 +23,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             tellers.ParserTeller(identity.backend, supports, bool(settings.plugin_libraries)),
             tellers.SymmetricQuantizationTeller(),
             tellers.Uint8Teller(),
+            tellers.MisreadingTeller(),
             *([tellers.TuringTeller()] if lacks_products else []),
         ],
         converters=[
@@ -34,7 +34,11 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             Uint8Cast(),
             ByteMovement(),
             AddZeros(),
-            LoopCondition(),
+            converters.LoopCondition(),
+            converters.StableLogSoftmax(),
+            *([] if is_rtx else [converters.StableLogSumExp()]),
+            converters.UpperTriangle(),
+            converters.WrappedIndices(),
             OnnxAttention(),
         ],
         rewrites=[
