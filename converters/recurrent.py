@@ -10,7 +10,7 @@ _BY_DIRECTION = 1, 2, 3, 5, 6, 7
 
 
 class TwoDirections(Converter):
-    """A layer for each direction, where their activations differ. Backends take one set for both."""
+    """A layer for each direction, where their activations differ. Backends take one set."""
 
     ops = "GRU", "LSTM", "RNN"
 

@@ -68,7 +68,8 @@ class ExplicitPads(Converter):
             raise Decline("it does not cover an output that is larger than the windows reach")
         begin = [(total + (mode != "SAME_UPPER")) // 2 for total in totals]
         end = [total - first for total, first in zip(totals, begin, strict=True)]
-        return graph.op(node.op, *node.inputs, **attrs | {"pads": [*begin, *end]})
+        attrs["pads"] = [*begin, *end]
+        return graph.op(node.op, *node.inputs, **attrs)
 
 
 class AdaptiveRoiAlign(Converter):

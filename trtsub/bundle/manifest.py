@@ -132,6 +132,9 @@ class Accuracy(_Record):
     samples: int
     checked_by: str
     raised: list[str]
+    # What came nearest to its tolerance: an output with one of its own, or the user's metric.
+    output: str | None = None
+    by_metric: bool = False
 
 
 class Metadata(_Record):
@@ -167,6 +170,8 @@ class Manifest(_Record):
     accuracy: Accuracy | None = None
     # The error that `verify` allows, unless it is told another.
     tolerance: float
+    output_tolerances: dict[str, float] = {}
+    metric_tolerance: float | None = None
     warnings: list[str] = []
     # The warnings that go at the head of the report.
     alerts: list[str] = []

@@ -90,7 +90,7 @@ def _difference(got: Any, wanted: Any, finite_only: bool) -> str:
         return f"is {kinds[0]} where ONNX Runtime gives {kinds[1]}"
     error = _error(got, wanted, finite_only)
     if error == math.inf:
-        return "is not finite, or not zero, where ONNX Runtime's is"
+        return "differs from ONNX Runtime's in where it is finite or zero"
     if "float" in wanted.dtype.name:
         return f"is {error:.1%} off ONNX Runtime's"
     return f"differs from ONNX Runtime's in {error:.1%} of its values"

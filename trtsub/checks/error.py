@@ -38,3 +38,11 @@ def error_between(out: Any, ref: Any, atol: float = ATOL) -> tuple[float, float]
     if size == 0:
         return (np.inf, np.inf) if beyond else (0.0, 0.0)
     return float(distance / size), float(beyond / size)
+
+
+def error_in_any_order(out: Any, ref: Any, atol: float = ATOL) -> float:
+    """The least tolerance that passes if rows may swap places, also with one that was cut off."""
+    out, ref = np.asarray(out), np.asarray(ref)
+    if "float" in ref.dtype.name or out.shape != ref.shape or not ref.size:
+        return error_between(np.sort(out, axis=None), np.sort(ref, axis=None), atol)[1]
+    return float(np.mean(~np.isin(out, ref)))

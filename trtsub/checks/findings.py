@@ -1,7 +1,7 @@
 """What `verify` found, and how it is shown."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trtsub.errors import listing
@@ -40,6 +40,8 @@ class Verification:
     segments: dict[str, dict[str, Finding]]
     # How many times each engine fell back, and so went unchecked.
     fallbacks: dict[str, int]
+    # The outputs that have their own.
+    output_tolerances: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -67,8 +69,10 @@ class Verification:
                     about = "" if status == PASSED else f"'{name}' {worst.note}"
                     rows.append((part, worst.ran, str(len(alike)), error, status, about))
         skipped = sum(each.status == NOT_COMPARABLE for _, _, each in self._rows())
+        own = listing(f"{each:g} for '{name}'" for name, each in self.output_tolerances.items())
         verdict = (
-            f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}, "
+            f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}"
+            f"{f' ({own})' if self.output_tolerances else ''}, "
             f"on {plural(self.requests, 'request')}."
         )
         if skipped:

@@ -3,13 +3,15 @@
 import copy
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from trtsub.backends.protocol import Runtime
+from trtsub.bundle.manifest import Manifest, SegmentEntry
 from trtsub.bundle.reading import Bundle, PathLike
-from trtsub.checks.error import ATOL, error_between
+from trtsub.checks.error import ATOL, error_between, error_in_any_order
 from trtsub.checks.findings import (
     FAILED,
     NOT_CHECKED,
@@ -21,6 +23,7 @@ from trtsub.checks.findings import (
 from trtsub.checks.reference import Reference, Values
 from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import SourceRuntime
+from trtsub.checks.tolerances import Metric, Tolerances, read_metric, read_tolerance
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import OUT_OF_RANGE, OVERRIDDEN
@@ -32,13 +35,16 @@ from trtsub.shapes.samples import SamplesLike
 
 # An error may be this many times the model's own, and still be put down to rounding.
 _NOISE_MARGIN = 4
+# A rounding error makes the rows of their results swap places.
+_RANKING = "TopK", "NonMaxSuppression"
 
 
 def verify(
     bundle: PathLike,
     feeds: SamplesLike = None,
     *,
-    tolerance: float | None = None,
+    tolerance: float | Mapping[str, float] | None = None,
+    metric: Metric | None = None,
     atol: float = ATOL,
     device: int = 0,
     driver: str = "cuda-bindings",
@@ -48,14 +54,14 @@ def verify(
     """Runs the plans where it can, and otherwise the ONNX that they were built from."""
     opened = Bundle(bundle)
     manifest = opened.manifest
-    allowed = manifest.tolerance if tolerance is None else positive_number("tolerance", tolerance)
+    allowed = _tolerances(manifest, tolerance, metric)
     atol = atol and positive_number("atol", atol)
     cpu, settings = read_run_options(device, driver, 0, op_libraries, plugin_libraries, None)
     has_engines = any(segment.engine for segment in manifest.program.walk())
     real = open_runtime(opened, settings, "silent") if has_engines else None
     runtime: Runtime = real or SourceRuntime(opened, cpu)
     ran = "plan" if real else "onnx" if has_engines else "cpu"
-    judge = _Judge(Reference(opened, cpu), set(manifest.random), allowed, atol, ran)
+    judge = _Judge(Reference(opened, cpu), manifest, allowed, atol, ran)
     count = 0
     with Session(opened, cpu, lambda: runtime, "silent", 1) as session:
         for feed in requests_for(manifest, feeds):
@@ -69,20 +75,31 @@ def verify(
     }[ran] + (" The request was made up, at the opt shapes." if feeds is None else "")
     if ran == "onnx" and manifest.build.precision not in ("fp32", "tf32"):
         description += f" This is a simulation of {manifest.build.precision}."
-    return Verification(
-        ran, description, allowed, count, judge.outputs, dict(judge.segments), dict(judge.fallbacks)
-    )
+    findings = judge.outputs, dict(judge.segments), dict(judge.fallbacks)
+    return Verification(ran, description, allowed.rest, count, *findings, allowed.named)
+
+
+def _tolerances(manifest: Manifest, tolerance: Any, metric: Any) -> Tolerances:
+    metric = None if metric is None else read_metric("metric", metric)
+    default = (manifest.metric_tolerance if metric else None) or manifest.tolerance
+    if tolerance is None:
+        return Tolerances(default, manifest.output_tolerances, metric)
+    globs = read_tolerance("tolerance", tolerance)
+    return Tolerances.resolve(globs, manifest.program.outputs, default, metric)
 
 
 class _Judge:
     def __init__(
-        self, reference: Reference, random: set[str], tolerance: float, atol: float, ran: str
+        self, reference: Reference, manifest: Manifest, allowed: Tolerances, atol: float, ran: str
     ) -> None:
         self.outputs: dict[str, Finding] = {}
         self.segments: dict[str, dict[str, Finding]] = defaultdict(dict)
         self.fallbacks: Counter[str] = Counter()
-        self._reference, self._random, self._ran = reference, random, ran
-        self._tolerance, self._atol = tolerance, atol
+        self._reference, self._random, self._ran = reference, set(manifest.random), ran
+        self._allowed, self._atol = allowed, atol
+        # A metric's tolerance is in its own units, which say nothing about a tensor.
+        self._by_tensor = replace(allowed, rest=manifest.tolerance) if allowed.metric else allowed
+        self._matching: set[str] = set()
         self._crossings: Values = {}
 
     def request(self, session: Session, feed: Values) -> None:
@@ -90,9 +107,18 @@ class _Judge:
         expected = reference.outputs(feed)
         names = [port.name for port in session.get_outputs()]
         results = dict(zip(names, session.run(None, feed), strict=True))
-        self._compare(
-            self.outputs, results, expected, "bundle", lambda o: reference.outputs(feed, o)
-        )
+        allowed = self._allowed
+        plain = {name: results[name] for name in names if not allowed.is_by_metric(name)}
+        found = self._compare(plain, expected, "bundle", lambda o: reference.outputs(feed, o))
+        if allowed.metric:
+            error = allowed.measure(results, expected)
+            status = PASSED if error <= allowed.rest else FAILED
+            note = "by the metric" if status == PASSED else "is too far off, by the metric"
+            found = {
+                name: found.get(name, Finding(status, error, "bundle", note)) for name in names
+            }
+        _keep_worst(self.outputs, found)
+        self._matching = set() if any(e.status == FAILED for e in found.values()) else set(names)
         self._crossings = reference.crossings(feed)
         watched_run(session, feed, self)
 
@@ -113,51 +139,57 @@ class _Judge:
         findings = self.segments[segment.name]
         if served in ("engine", "cpu"):
             ran = self._ran if served == "engine" else "cpu"
-            self._compare(
-                findings,
-                results,
-                expected,
-                ran,
-                lambda o: self._reference.segment(segment, feed, o),
-            )
+            rerun = partial(self._reference.segment, segment, feed)
+            found = self._compare(results, expected, ran, rerun)
+            for name, each in found.items():
+                if each.status == FAILED and (
+                    note := self._excuse(segment, name, results[name], expected[name])
+                ):
+                    found[name] = replace(each, status=NOT_COMPARABLE, note=note)
+            _keep_worst(findings, found)
         else:
             self.fallbacks[segment.name] += 1
             status = NOT_CHECKED if served in (OUT_OF_RANGE, OVERRIDDEN) else FAILED
             note = f"came from the fallback ({served.replace('_', ' ')})"
             _keep_worst(findings, dict.fromkeys(results, Finding(status, None, "fallback", note)))
 
+    def _excuse(self, segment: SegmentEntry, name: str, got: Any, wanted: Any) -> str:
+        """Why a difference does not count, on a request whose outputs all match."""
+        if name in self._matching and self._allowed.is_by_metric(name):
+            return "is judged by the metric"
+        ranks = self._matching and any(node.op in _RANKING for node in segment.nodes)
+        if ranks and error_in_any_order(got, wanted, self._atol) <= self._by_tensor.of(name):
+            return "differs only in the order of its rows, and the outputs match"
+        return ""
+
     def _compare(
-        self,
-        findings: dict[str, Finding],
-        results: Values,
-        expected: Values,
-        ran: str,
-        rerun: Callable[[bool], Values],
-    ) -> None:
+        self, results: Values, expected: Values, ran: str, rerun: Callable[[bool], Values]
+    ) -> dict[str, Finding]:
         """`rerun` computes the expected values again, with or without optimizations."""
         once = cache(rerun)
         again = cache(lambda: [rerun(True), rerun(True)])
 
         def finding(name: str) -> Finding:
+            tolerance = self._by_tensor.of(name)
             error, needed = error_between(results[name], expected[name], self._atol)
             if name in self._random and any(
                 error_between(each[name], once(True)[name])[0] for each in again()
             ):
                 return Finding(NOT_COMPARABLE, None, ran, "depends on a random op")
-            if needed <= self._tolerance:
+            if needed <= tolerance:
                 return Finding(PASSED, error, ran)
             # Without VNNI, the int8 kernels that ONNX Runtime's optimizer picks saturate.
             written, needed = error_between(results[name], once(False)[name], self._atol)
-            if needed <= self._tolerance:
+            if needed <= tolerance:
                 return Finding(PASSED, written, ran, "against the original with no optimization")
             own = max(error_between(once(o)[name], expected[name])[0] for o in (True, False))
-            if self._tolerance < own < math.inf and error <= own * _NOISE_MARGIN:
+            if tolerance < own < math.inf and error <= own * _NOISE_MARGIN:
                 note = f"differs by {own:.1e} between ONNX Runtime's own optimization levels"
                 return Finding(NOT_COMPARABLE, error, ran, note)
             unlike = "differs in shape, in type, or in where it is finite"
             return Finding(FAILED, error, ran, unlike if error == math.inf else "is too far off")
 
-        _keep_worst(findings, {name: finding(name) for name in results})
+        return {name: finding(name) for name in results}
 
 
 def _keep_worst(kept: dict[str, Finding], new: dict[str, Finding]) -> None:

@@ -7,7 +7,13 @@ from typing import Any
 import click
 
 import trtsub
-from trtsub.cli.compiling import cache_flags, given_options, library_flags, several, with_the_rest
+from trtsub.cli.compiling import (
+    cache_flags,
+    given_options,
+    library_flags,
+    several,
+    with_the_rest,
+)
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.report.layout import lines_of, table
 
@@ -74,7 +80,7 @@ def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given:
 @click.command()
 @click.argument("bundle")
 @request_flags
-@click.option("--tolerance", type=float, help="The relative error allowed. Default: by precision.")
+@several("--tolerance", metavar="[OUTPUT=]ERROR", help="The error allowed. Default: by precision.")
 @click.option("--atol", type=float, help="The absolute error allowed. Default: 1e-5.")
 @device_flags
 @json_flag

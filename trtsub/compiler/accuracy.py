@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Accuracy
 from trtsub.checks.error import error_between
+from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.engine_source import Built
 from trtsub.compiler.emitting import Forms
@@ -29,6 +30,18 @@ from trtsub.shapes.prepared import Prepared
 _Engines = Mapping[Segment, Built]
 
 
+class _Error(NamedTuple):
+    multiple: float
+    tolerance: float
+    output: str | None = None
+    by_metric: bool = False
+
+
+def tolerances_for(prepared: Prepared, options: Options, default: float) -> Tolerances:
+    outputs = prepared.graph.outputs
+    return Tolerances.resolve(options.tolerance or {}, outputs, default, options.metric)
+
+
 @dataclass(frozen=True)
 class Meter:
     """Where the engines cannot run, it simulates them."""
@@ -40,13 +53,19 @@ class Meter:
     open: Callable[[Draft], Session]
     runs_engines: bool
     scratch: Path
-    _measured: dict[tuple[Built, ...], list[float]] = field(default_factory=dict)
+    _measured: dict[tuple[Built, ...], list[_Error]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A misspelt output is refused before anything is built.
+        tolerances_for(self.prepared, self.options, default=1)
 
     def to_raise(
         self, program: Program, engines: _Engines, concessions: Concessions
     ) -> Concessions:
-        tolerance = self.options.tolerance
-        if tolerance is None or max(errors := self._shipping(program, engines)) <= 1:
+        if self.options.tolerance is None:
+            return Concessions()
+        measured = self._shipping(program, engines)
+        if max(errors := [each.multiple for each in measured]) <= 1:
             return Concessions()
         simulate = partial(self._with_form, program, False)
         measure = partial(self._with_form, program, self.runs_engines)
@@ -55,25 +74,28 @@ class Meter:
             return guard.to_raise(program, concessions, lowering, errors, measure, simulate)
         except guard.Unreachable as left:
             raise CompileError(
-                f"The tolerance {tolerance:g} cannot be met: with no node in a lower precision, "
-                f"the error is still {left.args[0] * tolerance:.2g}. That comes from float32 "
+                "The tolerance cannot be met: with no node in a lower precision, the error is "
+                f"still {left.args[0]:.3g} times what it allows. That comes from float32 "
                 "rounding, a converter that is not exact, or a fault of the backend. Compile "
                 "without it, and `verify` shows the segment."
             ) from None
 
     def accuracy(self, program: Program, engines: _Engines, made: Concessions) -> Accuracy | None:
-        if (tolerance := self.options.tolerance) is None:
+        if self.options.tolerance is None:
             return None
+        worst = _worst(self._shipping(program, engines))
         nodes = (node.name for each in program.engines for node in walk(each.converted.nodes))
         return Accuracy(
-            tolerance=tolerance,
-            error=max(self._shipping(program, engines)) * tolerance,
+            tolerance=worst.tolerance,
+            error=worst.multiple * worst.tolerance,
+            output=worst.output,
+            by_metric=worst.by_metric,
             samples=len(self.prepared.samples),
             checked_by="engines" if self.runs_engines else "simulation",
             raised=[name for name in nodes if name in made.raised or name in made.unquantized],
         )
 
-    def _shipping(self, program: Program, engines: _Engines) -> list[float]:
+    def _shipping(self, program: Program, engines: _Engines) -> list[_Error]:
         if (key := tuple(engines.values())) not in self._measured:
             simulated = {s: with_explicit_rounding(each.graph) for s, each in engines.items()}
             forms = engines if self.runs_engines else simulated
@@ -89,11 +111,12 @@ class Meter:
                 built = build and self.building.attempt(partial(form, segment), True, keep=False)
                 is_built = isinstance(built, Built)
                 forms[segment] = built if is_built else with_explicit_rounding(form(segment))
-            return self._errors(program, forms, samples)
+            return [each.multiple for each in self._errors(program, forms, samples)]
 
-    def _errors(self, program: Program, forms: Forms, samples: Collection[int]) -> list[float]:
-        """For each sample, its worst output's error, as a multiple of the tolerance."""
+    def _errors(self, program: Program, forms: Forms, samples: Collection[int]) -> list[_Error]:
+        """For each sample, the error that is the largest multiple of its tolerance."""
         found, draft = [], self.draft(program, forms)
+        allowed = tolerances_for(self.prepared, self.options, draft.manifest.tolerance)
         with self.open(draft) as session:
             for number in samples:
                 expected = pickle.loads(self._expected[number].read_bytes())
@@ -101,10 +124,7 @@ class Meter:
                     results = session.run(list(expected), self.prepared.samples[number])
                 except EngineError as error:
                     raise CompileError(f"The tolerance cannot be checked: {error}") from error
-                pairs = zip(results, expected.values(), strict=True)
-                found.append(
-                    max(error_between(*pair)[1] for pair in pairs) / (self.options.tolerance or 1)
-                )
+                found.append(_judged(dict(zip(expected, results, strict=True)), expected, allowed))
         return found
 
     @cached_property
@@ -116,10 +136,25 @@ class Meter:
         for number, feed in enumerate(self.prepared.samples):
             refuse_nan(number, feed)
             outputs, *others = (next(results) for _ in range(times))
-            for again in others:
+            for again in () if self.options.metric else others:
                 outputs = {n: v for n, v in outputs.items() if not error_between(again[n], v)[0]}
             if not outputs:
                 raise CompileError("The tolerance cannot be checked: every output is random.")
             files.append(self.scratch / f"expected{number}")
             files[-1].write_bytes(pickle.dumps(outputs))
         return files
+
+
+def _judged(results: dict[str, Any], expected: dict[str, Any], allowed: Tolerances) -> _Error:
+    errors = []
+    if allowed.metric:
+        multiple = allowed.measure(results, expected) / allowed.rest
+        errors.append(_Error(multiple, allowed.rest, by_metric=True))
+    for name in (each for each in expected if not allowed.is_by_metric(each)):
+        multiple = error_between(results[name], expected[name])[1] / allowed.of(name)
+        errors.append(_Error(multiple, allowed.of(name), name if allowed.named else None))
+    return _worst(errors)
+
+
+def _worst(errors: list[_Error]) -> _Error:
+    return max(errors, key=lambda each: each.multiple)

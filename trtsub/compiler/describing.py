@@ -5,6 +5,7 @@ from typing import Any
 
 from trtsub.backends.protocol import Rules
 from trtsub.bundle import manifest as stored
+from trtsub.compiler.accuracy import tolerances_for
 from trtsub.compiler.build.engine_source import Built
 from trtsub.compiler.emitting import segment_names
 from trtsub.compiler.kernels import attention_nodes, in_the_models_names
@@ -39,6 +40,7 @@ def describe(
         each for segment in engines for unit in segment.members for each in unit.mark.converters
     )
     substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
+    allowed = tolerances_for(prepared, options, manifest.tolerance)
     changes = {
         "program": described,
         "metadata": stored.Metadata(
@@ -52,7 +54,8 @@ def describe(
         ),
         "inexact": {type(each).__name__: each.inexact for each in used if each.inexact},
         "substituted": substituted,
-        "tolerance": options.tolerance or manifest.tolerance,
+        "metric_tolerance" if options.metric else "tolerance": allowed.rest,
+        "output_tolerances": allowed.named,
         "warnings": [
             *prepared.ranges.warnings,
             *manifest.warnings,

@@ -8,6 +8,7 @@ from typing import Any
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
+from trtsub.checks.tolerances import Metric, read_metric, read_tolerance
 from trtsub.compiler.plugins import installed_plugins, instances
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
@@ -62,6 +63,7 @@ class Options(PrecisionOptions):
     skip_quant: tuple[str, ...] = ()
     require_full: bool = False
     check: bool = True
+    metric: Metric | None = None
     tellers: tuple[Teller, ...] = ()
     converters: tuple[Converter, ...] = ()
     op_libraries: tuple[str, ...] = ()
@@ -93,6 +95,8 @@ class Options(PrecisionOptions):
             for name, value in given.items()
             if value is not None
         }
+        if "metric" in read:
+            read.setdefault("tolerance", {})
         tellers, converters = installed_plugins()
         read["tellers"] = (*read.get("tellers", ()), *tellers)
         read["converters"] = (*read.get("converters", ()), *converters)
@@ -154,7 +158,8 @@ _READERS: dict[str, Any] = {
     "op_libraries": library_paths,
     "plugin_libraries": library_paths,
     "precision": _precision,
-    "tolerance": positive_number,
+    "tolerance": read_tolerance,
+    "metric": read_metric,
     "fp32_nodes": _globs,
     "fp32_tensors": _globs,
     "white_ops": words,

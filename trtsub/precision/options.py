@@ -10,7 +10,8 @@ class PrecisionOptions:
 
     rules: str = "default"
     precision: str = "fp32"
-    tolerance: float | None = None
+    # By a glob of output names.
+    tolerance: Mapping[str, float] | None = None
     fp32_nodes: tuple[str, ...] = ()
     fp32_tensors: tuple[str, ...] = ()
     white_ops: tuple[str, ...] = ()

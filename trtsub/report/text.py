@@ -158,8 +158,10 @@ def _converted(report: Json) -> Iterator[str]:
 def _accuracy(report: Json) -> Iterator[str]:
     if found := report["accuracy"]:
         by = {"simulation": "a simulation on the CPU, and no engine"}.get(found["checked_by"])
+        what = f"beyond atol in '{found['output']}'" if found["output"] else "beyond atol"
+        what = "by the metric" if found["by_metric"] else what
         yield (
-            f"Error {found['error']:.2g} beyond atol on {plural(found['samples'], 'sample')}, for "
+            f"Error {found['error']:.2g} {what} on {plural(found['samples'], 'sample')}, for "
             f"a tolerance of {found['tolerance']:g}. "
             f"Checked by {by or 'the ' + found['checked_by']}."
         )

@@ -99,7 +99,7 @@ class NarrowIntegerTeller(Teller):
 
 
 def _returns_int64(node: Node, graph: Graph) -> bool:
-    """Whether its result stays int64 all the way to an output. No made-up request shows its size."""
+    """Whether its result stays int64 up to an output. No made-up request shows its size."""
     pending, seen = list(node.writes), set[str]()
     while pending and len(seen) < _LONGEST_SEARCH:
         name = pending.pop()
