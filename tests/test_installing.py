@@ -22,8 +22,9 @@ PROGRAM = """if True:
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install(source, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
-    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "tests")
+    left_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "tests")
     shutil.copytree(ROOT, copy, symlinks=True, ignore=left_out)
+    shutil.rmtree(copy / "build", ignore_errors=True)
     if source == "wheel":
         subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, copy], check=True)
         (requirement,) = tmp_path.glob("*.whl")

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-_MOVES = "Reshape", "Squeeze", "Transpose", "Unsqueeze"
+_RECURRENT = "GRUSequence", "LSTMSequence", "RNNSequence"
 
 
 def detach_sequences(model: Any, ops: Any) -> None:
-    """Once its plan is imported, a recurrent layer writes an output with two axes swapped."""
-    for result in model.get_results():
-        source = result.input_value(0).get_node()
-        while source.get_type_name() in _MOVES:
-            source = source.input_value(0).get_node()
-        if source.get_type_name() in ("GRUSequence", "LSTMSequence", "RNNSequence"):
-            _detach(result, ops)
+    """It merges a recurrent layer with the transposes around it, which its plan then forgets."""
+    for op in model.get_ops():
+        if op.get_type_name() in _RECURRENT and op.get_output_partial_shape(0).is_dynamic:
+            for reader in op.output(0).get_target_inputs():
+                _detach(reader, ops)
 
 
 def detach_echoes(model: Any, compiled: Any, ops: Any) -> bool:
@@ -28,7 +26,7 @@ def detach_echoes(model: Any, compiled: Any, ops: Any) -> bool:
         and _layer_type(final.input_value(0).get_node()) == "Input"
     ]
     for result in echoes:
-        _detach(result, ops)
+        _detach(result.input(0), ops)
     return bool(echoes)
 
 
@@ -36,9 +34,9 @@ def _layer_type(node: Any) -> str:
     return str(node.get_rt_info()["layerType"].astype(str))
 
 
-def _detach(result: Any, ops: Any) -> None:
-    source = result.input_value(0)
+def _detach(reader: Any, ops: Any) -> None:
+    source = reader.get_source_output()
     same = (
         ops.logical_and if source.get_element_type().get_type_name() == "boolean" else ops.maximum
     )
-    result.input(0).replace_source_output(same(source, source).output(0))
+    reader.replace_source_output(same(source, source).output(0))
