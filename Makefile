@@ -41,6 +41,7 @@ services: .venv/bench
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.compile_time
+	$(BIN)/python -m benchmarks.checking
 
 kernels: .venv/bench
 	$(BIN)/python -m benchmarks.kernels
