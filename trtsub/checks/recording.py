@@ -24,6 +24,8 @@ from trtsub.runtime.session import Session, watched_run
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
 _MOST_BYTES = 1 << 30
+# A made-up request that takes less than this share of the time is never left out.
+_CHEAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,9 @@ class _Tape(Session):
 
     def add(self, forms: Iterable[Feed], is_made_up: bool, share: float) -> None:
         for feed in forms:
-            if self.cases and not self._fits(feed, share):
+            if self.cases and not (
+                self._fits(feed, share) or (is_made_up and self._is_cheap(feed))
+            ):
                 self.skipped += 1
                 return
             try:
@@ -115,19 +119,26 @@ class _Tape(Session):
             return
 
     def _timed(self, feed: Feed, recorder: Recorder) -> list[Any]:
-        started, is_first = _clocks(), self._largest is None
+        started = _clocks()
         results = watched_run(self, feed, recorder)
-        if is_first:
+        if self._largest is None:
             # That run has opened the model too.
             self._largest = feed, 0
-        elif self._growth(feed) >= 1:
+        elif self._growth(feed) >= 1 or not self._largest[1]:
             self._largest = feed, _since(started)
         return results
 
     def _fits(self, feed: Feed, share: float) -> bool:
-        expected = self._largest[1] * self._growth(feed) if self._largest else 0
-        is_small = self._bytes + sum(map(_size, feed.values())) < _MOST_BYTES
-        return is_small and _since(self._started) + expected < self._seconds * share
+        return _since(self._started) + self._expected(feed) < self._seconds * share
+
+    def _is_cheap(self, feed: Feed) -> bool:
+        """Opening a large model may use up the time, though its requests take next to none."""
+        return self._expected(feed) < self._seconds * _CHEAP
+
+    def _expected(self, feed: Feed) -> float:
+        if self._bytes + sum(map(_size, feed.values())) >= _MOST_BYTES:
+            return math.inf
+        return self._largest[1] * self._growth(feed) if self._largest else 0
 
     def _growth(self, feed: Feed) -> float:
         known = self._largest[0] if self._largest else feed

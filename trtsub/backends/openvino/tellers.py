@@ -16,6 +16,9 @@ _MISREAD = {
     "LSTM": ("P",),
     # It puts the weight's scales on the input channels.
     "QLinearConv": (),
+    # They do not round their results to the nearest step.
+    "com.microsoft::QLinearAdd": (),
+    "com.microsoft::QLinearMul": (),
     "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
     "RotaryEmbedding": (),
     "SpaceToDepth": ("mode",),

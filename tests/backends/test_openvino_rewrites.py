@@ -1,0 +1,41 @@
+"""Graphs that OpenVINO gets wrong as written, and that still stay in their engine."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import assert_same, cpu_reasons, model, normal, reference, runs
+
+
+def assert_engine_answers(proto, feed, bundle, **options):
+    assert not cpu_reasons(trtsub.compile(proto, bundle, backend="openvino", **options))
+    with trtsub.load(bundle) as session:
+        assert_same(session.run(None, feed), reference(proto, feed))
+        assert runs(session) == {"engine_0": (1, 0)}
+
+
+@pytest.mark.parametrize("op", ["QLinearAdd", "QLinearMul"])
+def test_quantized_arithmetic_rounds_to_the_nearest_step(tmp_path, op):
+    proto = model(
+        f"""(int8[40] a, int8[40] b) => (int8[40] y) {{
+            y = com.microsoft.{op}(a, s, z, b, s, z, t, z)
+        }}""",
+        s=np.float32(0.1),
+        t=np.float32(0.137),
+        z=np.int8(3),
+    )
+    steps = np.arange(-20, 20, dtype=np.int8)
+    assert_engine_answers(proto, {"a": steps, "b": steps // 2}, tmp_path / "b", check=False)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_keeps_time_and_batch_apart(tmp_path, op, gates):
+    proto = model(
+        f"""(float[T, B, 3] x) => (float[T, 1, B, 2] all, float[1, B, 2] last) {{
+            all, last = {op}<hidden_size = 2>(x, w, r)
+        }}""",
+        w=normal(1, 2 * gates, 3),
+        r=normal(1, 2 * gates, 2),
+    )
+    shapes = {"x": ((1, 1, 3), (4, 2, 3), (6, 5, 3))}
+    assert_engine_answers(proto, {"x": normal(4, 3, 3)}, tmp_path / "b", shapes=shapes)
