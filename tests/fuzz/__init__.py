@@ -1,0 +1,1 @@
+"""Random graphs, compiled, run and compared with ONNX Runtime: `python -m tests.fuzz --help`."""
