@@ -90,8 +90,10 @@ def cumulative(g):
 
 def ranking(g):
     x = g.pick(where=lambda value: (value.dims[-1] or 0) > 1)
-    # Distinct offsets break the ties that Relu, Pad and Expand leave.
-    x = g.add("Add", x, g.constant(g.random.permutation(x.dims[-1]) * 0.0137, np.float32))
+    # Distinct offsets break the ties that Relu, Pad and Expand leave. Each ranking has a
+    # spacing of its own, or a second one's offsets could cancel the first's.
+    spacing = 0.01 * np.exp(len(g.nodes) / 50)
+    x = g.add("Add", x, g.constant(g.random.permutation(x.dims[-1]) * spacing, np.float32))
     if g.between(0, 1):
         return g.add("TopK", x, [g.between(1, 2)], outputs=2, largest=g.between(0, 1))
     return g.add(g.choose("ArgMax", "ArgMin"), x, axis=-1, keepdims=g.between(0, 1))

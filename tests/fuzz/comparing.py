@@ -32,8 +32,11 @@ def unsteady(model, feed):
     feeds = [{name: _jittered(random, array) for name, array in feed.items()} for _ in range(4)]
     wanted, *others = answers(model, [feed, *feeds])
     tensors = traced(model, [feed])
-    for sign in (1, -1):
-        others += answers(_nudged(model, tensors, sign), [feed])
+    # One step at a time, since two nudges could cancel.
+    for node in model.graph.node:
+        if node.op_type in STEPS and (source := tensors[node.input[0]][0]).dtype.kind == "f":
+            for sign in (1, -1):
+                others += answers(_nudged(model, node, source, sign), [feed])
     return {
         info.name
         for other in others
@@ -48,18 +51,14 @@ def _jittered(random, array):
     return np.asarray(array * (1 + random.uniform(-NUDGE, NUDGE, array.shape)), array.dtype)
 
 
-def _nudged(model, tensors, sign):
-    nodes, weights = [], list(model.graph.initializer)
-    for node in model.graph.node:
-        source = tensors.get(node.input[0]) if node.op_type in STEPS else None
-        if source and source[0].dtype.kind == "f":
-            shift = np.full(source[0].shape, sign * NUDGE * (1 + np.abs(source[0]).max()))
-            if node.op_type in ("ArgMax", "ArgMin", "TopK"):
-                shift *= np.arange(shift.shape[-1])
-            moved, by = f"{node.name}_nudged", f"{node.name}_nudge"
-            weights.append(numpy_helper.from_array(shift.astype(np.float32), by))
-            nodes.append(helper.make_node("Add", [node.input[0], by], [moved]))
-            node = type(node).FromString(node.SerializeToString())
-            node.input[0] = moved
-        nodes.append(node)
-    return assembled(nodes, model.graph.input, model.graph.output, weights)
+def _nudged(model, step, source, sign):
+    shift = np.full(source.shape, sign * NUDGE * (1 + np.abs(source).max()))
+    if step.op_type in ("ArgMax", "ArgMin", "TopK"):
+        shift *= np.arange(shift.shape[-1])
+    graph, place = model.graph, list(model.graph.node).index(step)
+    nodes = list(graph.node)
+    nodes.insert(place, helper.make_node("Add", [step.input[0], "nudge"], ["nudged"]))
+    weights = [*graph.initializer, numpy_helper.from_array(shift.astype(np.float32), "nudge")]
+    nudged = assembled(nodes, graph.input, graph.output, weights)
+    nudged.graph.node[place + 1].input[0] = "nudged"
+    return nudged
