@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import trtsub
 from tests import standin
+from tests.standin import builds
 from tests.support import assert_same, random_feed, reference
 from trtsub.backends.cuda.device import open_device
 from trtsub.backends.protocol import NoDevice
@@ -18,6 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def watched_builds(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        builds.watch(monkeypatch, tmp_path_factory.mktemp("builds"))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,21 +2,23 @@
 
 It computes each engine's ONNX through the bound addresses, defers all stream work until a
 synchronize, poisons fresh memory, and raises Violation on what CUDA or TensorRT forbid.
+An engine's profile is the one that the real builder was given.
 """
 
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from tests.standin.cudart import CudaRuntime
-from tests.standin.gpu import Gpu
-from tests.standin.pycuda import driver_module
-from tests.standin.tensorrt import TensorRTModule
-from trtsub.backends.cuda import cuda_driver
-from trtsub.backends.tensorrt import library
-
 
 def install(monkeypatch, rtx=True):
+    # Late, because each worker imports this package for `builds`, and needs none of these.
+    from tests.standin.cudart import CudaRuntime
+    from tests.standin.gpu import Gpu
+    from tests.standin.pycuda import driver_module
+    from tests.standin.tensorrt import TensorRTModule
+    from trtsub.backends.cuda import cuda_driver
+    from trtsub.backends.tensorrt import library
+
     gpu = Gpu()
     monkeypatch.setattr(cuda_driver, "cudart", CudaRuntime(gpu))
     package = ModuleType("pycuda")

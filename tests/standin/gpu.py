@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.standin import builds
+
 POISON = 0xFF
 ALIGNMENT = 256
+_STORED = Path(__file__).parents[1] / "bundle/format-1/manifest.json"
 
 
 class Violation(BaseException):
@@ -24,6 +27,12 @@ class CudaError(Exception):
 def require(condition, rule):
     if not condition:
         raise Violation(rule)
+
+
+def _as_stored(digest, segment):
+    """Only for the plans that are kept in the repository is the manifest's word taken."""
+    require(digest in _STORED.read_text(), "no test saw this plan being built")
+    return segment["engine"] | {"tf32": False}
 
 
 @dataclass
@@ -59,8 +68,12 @@ class Gpu:
             for segment in pending.pop()["segments"]:
                 pending += segment["bodies"].values()
                 if segment["plan"]:
-                    known = {"source": Path(bundle, segment["source"]), **segment["engine"]}
-                    self.plans[manifest["files"][segment["plan"]]] = known | overrides
+                    digest = manifest["files"][segment["plan"]]
+                    built = builds.configuration(digest) or _as_stored(digest, segment)
+                    is_asked_for = manifest["build"]["precision"] == "tf32"
+                    require(is_asked_for or not built["tf32"], "the builder left TF32 on")
+                    source = Path(bundle, segment["source"])
+                    self.plans[digest] = {"source": source} | built | overrides
 
     def count(self, call):
         """Also raises if the call is to fail."""
