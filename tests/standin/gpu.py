@@ -63,7 +63,7 @@ class Gpu:
     def know(self, bundle, **overrides):
         """A plan can be read only by a GPU, so the stand-in is told which ONNX it came from."""
         manifest = json.loads(Path(bundle, "manifest.json").read_bytes())
-        pending = [manifest["program"]]
+        pending = [] if manifest["build"]["backend"] == "openvino" else [manifest["program"]]
         while pending:
             for segment in pending.pop()["segments"]:
                 pending += segment["bodies"].values()
