@@ -28,7 +28,7 @@ class TwoDirections(Converter):
             for n in (n for n in _BY_DIRECTION if n < len(inputs) and inputs[n] is not None):
                 values = getattr(inputs[n], "values", None)
                 inputs[n] = (
-                    graph.op("Slice", inputs[n], [side], [side + 1])
+                    graph.op("Slice", inputs[n], [side], [side + 1], [0])
                     if values is None
                     else values[side : side + 1]
                 )

@@ -33,6 +33,8 @@ class Cpu:
         if not self.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
+        # It would merge two roundings into one, which changes the result.
+        options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         # An idle pool that spins takes the cores from the step that runs next.
         options.add_session_config_entry("session.force_spinning_stop", str(int(not self.spin)))
         for library in self.op_libraries:

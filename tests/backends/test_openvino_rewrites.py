@@ -39,3 +39,26 @@ def test_a_recurrent_layer_keeps_time_and_batch_apart(tmp_path, op, gates):
     )
     shapes = {"x": ((1, 1, 3), (4, 2, 3), (6, 5, 3))}
     assert_engine_answers(proto, {"x": normal(4, 3, 3)}, tmp_path / "b", shapes=shapes)
+    fixed = {"x": ((4, 3, 3),) * 3}
+    assert_engine_answers(proto, {"x": normal(4, 3, 3)}, tmp_path / "b", shapes=fixed)
+
+
+@pytest.mark.parametrize(("source", "cpu_nodes"), [("w", []), ("x", []), ("x", ["*"])])
+def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
+    proto = model(
+        f"""(float[2, 9] x) => (float[2, 9] y) {{
+            a = QuantizeLinear({source}, fine, shift)  b = DequantizeLinear(a, fine, shift)
+            c = QuantizeLinear(b, coarse, zero)  d = DequantizeLinear(c, coarse, zero)
+            y = Add(d, x)
+        }}""",
+        w=normal(2, 9, seed=1),
+        fine=np.float32(0.0231),
+        coarse=np.float32(0.0713),
+        shift=np.int8(3),
+        zero=np.int8(0),
+    )
+    report = trtsub.compile(proto, tmp_path / "b", backend="openvino", cpu_nodes=cpu_nodes)
+    assert bool(cpu_reasons(report)) == bool(cpu_nodes)
+    with trtsub.load(tmp_path / "b") as session:
+        feed = {"x": normal(2, 9)}
+        assert_same(session.run(None, feed), reference(proto, feed))

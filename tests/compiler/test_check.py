@@ -144,6 +144,21 @@ def test_a_wrong_node_goes_to_the_cpu_with_what_differed(mistake, difference, bu
     assert_answers(CHAIN, bundle, *(random_feed(CHAIN, N=size) for size in (1, 4, 40)))
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_wrong_converter_does_not_pass_for_rounding(precision, bundle):
+    proto = model(
+        "(float[4,8] x) => (float[4] y) { a = MatMul(x, w)  b = Reshape(a, s)  y = Det(b) }",
+        w=normal(8, 1),
+        s=[4, 1, 1],
+    )
+    options = {"backend": "openvino", "precision": precision, "offload": "all"}
+    assert not cpu_reasons(
+        trtsub.compile(proto, bundle, converters=[Mistaken(no_mistake)], **options)
+    )
+    report = trtsub.compile(proto, bundle, converters=[Mistaken(doubled)], **options)
+    assert "gets it wrong" in cpu_reasons(report)["y"]
+
+
 def test_a_wrong_form_gives_way_to_the_nodes_own(bundle):
     proto = model("(float[4] x) => (float[4] y) { b = Abs(x)  y = Exp(b) }")
     report = compiled(proto, bundle, doubled)

@@ -33,7 +33,12 @@ class Finding:
 
 
 def check_engine(
-    draft: Draft, cpu: Cpu, settings: RunSettings, file: Path, is_exact: bool
+    draft: Draft,
+    cpu: Cpu,
+    settings: RunSettings,
+    file: Path,
+    is_exact: bool,
+    unrounded: bytes | None,
 ) -> Finding:
     """Unless it `is_exact`, the engine's ONNX is known to differ from the original nodes."""
     manifest, cases, count = draft.manifest, read_cases(file), 0
@@ -46,7 +51,7 @@ def check_engine(
         session = Session(draft, cpu, runtime, "error", 1)
     except EngineError as fault:
         return Finding(f"its plan does not load: {fault.__cause__ or fault}")
-    variants = cache(lambda: _variants(draft, cpu, is_exact))
+    variants = cache(lambda: _variants(draft, cpu, is_exact, unrounded))
     smallest = min(cases, key=lambda case: sum(np.size(each) for each in case.inputs.values()))
     with session:
         # A request that repeats the last takes another path, which may be a CUDA graph.
@@ -61,7 +66,8 @@ def check_engine(
                 error = _error(got, wanted, case.is_made_up)
                 if error <= tolerance or name in manifest.random:
                     continue
-                noise = (_error(each[name], wanted, True) for each in variants()(case.inputs))
+                pairs = variants()(case.inputs, case.expected)
+                noise = (_error(each[name], origin[name], True) for each, origin in pairs)
                 if not any(error <= tolerance + _MARGIN * each for each in noise):
                     difference = _difference(got, wanted, case.is_made_up)
                     return Finding(f"'{name}' {difference}, on {_described(case)}")
@@ -69,11 +75,11 @@ def check_engine(
     return Finding(requests=count)
 
 
-def _variants(draft: Draft, cpu: Cpu, is_exact: bool) -> Callable[[Values], Iterator[Values]]:
+def _variants(*arguments: Any) -> Callable[[Values, Values], Iterator[tuple[Values, Values]]]:
     # It loads onnx, which most checks never need.
     from trtsub.checks.noise import Variants
 
-    return Variants(draft, cpu, is_exact)
+    return Variants(*arguments)
 
 
 def _error(got: Any, wanted: Any, finite_only: bool) -> float:

@@ -24,29 +24,45 @@ _ORDERING = "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"
 
 
 class Variants:
-    def __init__(self, draft: Draft, cpu: Cpu, is_exact: bool) -> None:
-        self._draft, self._cpu, self._is_exact = draft, replace(cpu, optimize=False), is_exact
+    """`unrounded` is the engine's ONNX before it was lowered, where that should equal the original.
+
+    Rounding is then measured from it, so that a wrong converter does not pass for noise.
+    """
+
+    def __init__(self, draft: Draft, cpu: Cpu, is_exact: bool, unrounded: bytes | None) -> None:
+        self._draft, self._cpu = draft, replace(cpu, optimize=False)
+        self._is_exact, self._unrounded = is_exact, unrounded
         self._sessions: dict[Graph, Any] = {}
 
-    def __call__(self, inputs: Values) -> Iterator[Values]:
-        for graph, runs in self._graphs:
+    def __call__(self, inputs: Values, expected: Values) -> Iterator[tuple[Values, Values]]:
+        """Each variant's outputs, with those that they stray from."""
+        for graph, runs, base in self._graphs:
             # ONNX Runtime may lack a kernel for a variant, which then excuses nothing.
             with contextlib.suppress(Exception):
-                if graph not in self._sessions:
-                    model = cut(graph).SerializeToString()
-                    self._sessions[graph] = self._cpu.open(model, self._draft.path)
-                session = self._sessions[graph]
-                feed = {each.name: inputs[each.name] for each in session.get_inputs()}
+                origin = self._run(base, inputs) if base else expected
                 for _ in range(runs):
-                    yield dict(zip(graph.outputs, session.run(None, feed), strict=True))
+                    yield self._run(graph, inputs), origin
+
+    def _run(self, graph: Graph, inputs: Values) -> Values:
+        if graph not in self._sessions:
+            self._sessions[graph] = self._cpu.open(cut(graph).SerializeToString(), self._draft.path)
+        session = self._sessions[graph]
+        feed = {each.name: inputs[each.name] for each in session.get_inputs()}
+        return dict(zip(graph.outputs, session.run(None, feed), strict=True))
 
     @cached_property
-    def _graphs(self) -> list[tuple[Graph, int]]:
+    def _graphs(self) -> list[tuple[Graph, int, Graph | None]]:
         draft, (segment,) = self._draft, self._draft.manifest.program.segments
-        files = [segment.original] if self._is_exact else [segment.source, segment.original]
-        graphs = (typed_graph(draft.read(str(file)), draft.path, self._cpu) for file in files)
-        rounded = list(map(with_explicit_rounding, graphs))
-        return [*((each, 1) for each in rounded), *((_jittered(each), _RUNS) for each in rounded)]
+
+        def read(model: bytes) -> Graph:
+            return with_explicit_rounding(typed_graph(model, draft.path, self._cpu))
+
+        forms: list[tuple[Graph, Graph | None]] = [(read(draft.read(str(segment.original))), None)]
+        if not self._is_exact:
+            base = read(self._unrounded) if self._unrounded else None
+            forms.insert(0, (read(draft.read(str(segment.source))), base))
+        plain = [(graph, 1, base) for graph, base in forms]
+        return plain + [(_jittered(graph), _RUNS, base) for graph, base in forms]
 
 
 def _jittered(graph: Graph) -> Graph:

@@ -26,6 +26,8 @@ from trtsub.shapes.prepared import Prepared
 # What runs in a segment's place: its engine, or another graph on the CPU. Otherwise, its own nodes.
 Forms = Mapping[Segment, Built | Graph]
 
+_LONGEST_SHAPE = 8
+
 
 def segment_names(program: Program) -> dict[Segment, str]:
     counts: Counter[str] = Counter()
@@ -108,8 +110,10 @@ class Drafter:
             tensor = part.tensor(name)
             if is_lenient or tensor.shape is None:
                 return replace(tensor, shape=None)
-            is_given = name in prepared.graph.inputs
-            return tensor if is_given else replace(tensor, shape=(None,) * len(tensor.shape))
+            # ONNX Runtime takes a list of sizes for empty, unless it knows the length.
+            is_list = tensor.rank == 1 and (tensor.shape[0] or 0) <= _LONGEST_SHAPE
+            is_kept = is_list or name in prepared.graph.inputs
+            return tensor if is_kept else replace(tensor, shape=(None,) * len(tensor.shape))
 
         return cut(part, {name: declared(name) for name in part.inputs})
 

@@ -56,15 +56,25 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
                 # The graph's outputs keep their names.
                 if reader.get_node().get_type_name() != "Result":
                     reader.replace_source_output(fenced)
+    # Of two quantizations of a constant, it would drop the second.
+    for op in model.get_ops():
+        if op.get_type_name() == "FakeQuantize" == _stored(op, 0).get_type_name():
+            op.input(0).replace_source_output(fence(op.input_value(0)))
     for layer in layers:
         if needs_7_bits and layer.get_element_type().is_real() and _has_wide_weights(layer):
             layer.input(0).replace_source_output(fence(layer.input_value(0)))
 
 
-def _has_wide_weights(layer: Any) -> bool:
-    source = layer.input_value(1).get_node()
+def _stored(op: Any, position: int) -> Any:
+    """What an input is dequantized from."""
+    source = op.input_value(position).get_node()
     while source.get_type_name() in _PREPARES_A_WEIGHT:
         source = source.input_value(0).get_node()
+    return source
+
+
+def _has_wide_weights(layer: Any) -> bool:
+    source = _stored(layer, 1)
     if source.get_type_name() != "Constant":
         return True
     is_bytes = source.get_element_type().bitwidth == 8

@@ -8,7 +8,7 @@ _RECURRENT = "GRUSequence", "LSTMSequence", "RNNSequence"
 def detach_sequences(model: Any, ops: Any) -> None:
     """It merges a recurrent layer with the transposes around it, which its plan then forgets."""
     for op in model.get_ops():
-        if op.get_type_name() in _RECURRENT and op.get_output_partial_shape(0).is_dynamic:
+        if op.get_type_name() in _RECURRENT:
             for reader in op.output(0).get_target_inputs():
                 _detach(reader, ops)
 

@@ -49,14 +49,19 @@ class Checker:
         return self._worker.run(record_part, draft, self._cpu, whole, self._scratch / "part")
 
     def check(
-        self, draft: Draft, segment: SegmentEntry, recording: Recording, is_exact: bool
+        self,
+        draft: Draft,
+        segment: SegmentEntry,
+        recording: Recording,
+        is_exact: bool,
+        unrounded: bytes | None = None,
     ) -> tuple[str, Checked]:
         """What is wrong with the engine, or else "", and what was done to find out."""
         found = Finding()
         if file := recording.files.get(segment.name):
             settings = RunSettings(plugin_libraries=self._worker.settings.plugin_libraries)
             try:
-                arguments = draft.only(segment), self._cpu, settings, file, is_exact
+                arguments = draft.only(segment), self._cpu, settings, file, is_exact, unrounded
                 found = self._worker.run(check_engine, *arguments)
             except (Died, EngineError) as error:
                 found = Finding(f"when it is run, {error}")

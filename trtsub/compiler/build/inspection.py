@@ -89,9 +89,14 @@ class Inspection:
             node.op in QUANTIZERS or "16" in graph.tensor(node.writes[0]).dtype
             for node in walk(graph.nodes)
         )
-        is_inexact = any(each.inexact for unit in segment.members for each in unit.mark.converters)
+        used = [each for unit in segment.members for each in unit.mark.converters]
+        is_inexact, unrounded = any(each.inexact for each in used), None
+        if is_lowered and used and not is_inexact:
+            unrounded = cut(segment.converted, overridable=False).SerializeToString()
         entry = next(each for each in draft.manifest.program.walk() if each.name == name)
-        return self.checker.check(draft, entry, recording, not (is_lowered or is_inexact))
+        return self.checker.check(
+            draft, entry, recording, not (is_lowered or is_inexact), unrounded
+        )
 
     @cached_property
     def _requests(self) -> str:
