@@ -31,7 +31,8 @@ def compiled(proto, bundle, **options):
 
 def test_swapped_rows_pass_by_a_metric_or_by_their_own_tolerance(tmp_path):
     compiled(detector(), tmp_path / "b")
-    assert not trtsub.verify(tmp_path / "b", FEEDS).ok
+    plain = trtsub.verify(tmp_path / "b", FEEDS)
+    assert not plain.ok and all(word in str(plain) for word in ("labels", "boxes", "a metric"))
     by_metric = trtsub.verify(tmp_path / "b", FEEDS, metric=in_label_order)
     assert by_metric.ok and 0 < by_metric.outputs["boxes"].error < 0.01
     assert not trtsub.verify(tmp_path / "b", FEEDS, metric=in_label_order, tolerance=1e-6).ok
@@ -51,6 +52,17 @@ def test_the_guard_raises_nothing_for_swapped_rows(tmp_path, options):
     assert not accuracy["raised"] and 0 < accuracy["error"] <= accuracy["tolerance"]
     assert accuracy["by_metric"] == ("metric" in options)
     assert trtsub.verify(tmp_path / "b", FEEDS, metric=options.get("metric")).ok
+    one_more = {"tolerance": {"scores": 0.02}, "metric": options.get("metric")}
+    assert trtsub.verify(tmp_path / "b", FEEDS, **one_more).ok
+
+
+def test_a_metric_cannot_change_what_is_compared(tmp_path):
+    def erasing(outputs, reference):
+        outputs["labels"][:] = reference["labels"][:] = 0
+        return 0
+
+    options = {"metric": erasing, "tolerance": {"labels": 1e-3}, "samples": FEEDS}
+    assert compiled(detector(), tmp_path / "b", **options)["accuracy"]["raised"]
 
 
 def test_an_inner_swap_does_not_fail_matching_outputs(tmp_path):
@@ -65,6 +77,9 @@ def test_an_inner_swap_does_not_fail_matching_outputs(tmp_path):
     [
         ({"tolerance": {"lables": 0.1}}, "matches no output.*labels"),
         ({"tolerance": {"labels": "a lot"}}, "must be a number"),
+        ({"tolerance": "=0.9"}, "OUTPUT=NUMBER"),
+        ({"metric": lambda outputs, reference: False}, "where 0 is best"),
+        ({"metric": lambda outputs, reference: -1}, "where 0 is best"),
         ({"metric": "iou"}, "is a function"),
         ({"metric": lambda outputs, reference: outputs["masks"]}, "metric.*KeyError"),
     ],

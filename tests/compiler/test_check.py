@@ -159,6 +159,24 @@ def test_a_wrong_converter_does_not_pass_for_rounding(precision, bundle):
     assert "gets it wrong" in cpu_reasons(report)["y"]
 
 
+def test_swapped_rows_do_not_excuse_other_values(bundle):
+    proto = model(
+        """(float[3000,4] x) => (float[1500] y) {
+            s = MatMul(x, w)  flat = Squeeze(s)  top, rows = TopK(flat, k)
+            first = Gather<axis = 1>(x, column)  picked = Gather(first, rows)  y = Det(picked)
+        }""",
+        w=normal(4, 1),
+        k=[1500],
+        column=[[0]],
+    )
+    options = {"backend": "openvino", "precision": "fp16", "offload": "all"}
+    assert not cpu_reasons(
+        trtsub.compile(proto, bundle, converters=[Mistaken(no_mistake)], **options)
+    )
+    erased = Mistaken(lambda graph, right: graph.op("Sub", right, right))
+    assert "y" in cpu_reasons(trtsub.compile(proto, bundle, converters=[erased], **options))
+
+
 def test_a_wrong_form_gives_way_to_the_nodes_own(bundle):
     proto = model("(float[4] x) => (float[4] y) { b = Abs(x)  y = Exp(b) }")
     report = compiled(proto, bundle, doubled)

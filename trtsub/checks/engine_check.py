@@ -12,7 +12,7 @@ import numpy as np
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.draft import Draft
-from trtsub.checks.error import TOLERANCES, error_between
+from trtsub.checks.error import TOLERANCES, error_between, error_in_any_order
 from trtsub.checks.recording import Case, read_cases
 from trtsub.checks.watching import Values
 from trtsub.cpu import Cpu
@@ -22,6 +22,8 @@ from trtsub.runtime.session import Session
 
 # An engine may be this many times as far off as rounding alone takes the model.
 _MARGIN = 3
+# Swapped rows make a large error, but leave the values themselves far nearer than this.
+_UNLIKE = 0.5
 # 8 bits are checked against their own simulation, since their usual error would hide a fault.
 _WIDEST = TOLERANCES["bf16"]
 
@@ -67,8 +69,8 @@ def check_engine(
                 if error <= tolerance or name in manifest.random:
                     continue
                 pairs = variants()(case.inputs, case.expected)
-                noise = (_error(each[name], origin[name], True) for each, origin in pairs)
-                if not any(error <= tolerance + _MARGIN * each for each in noise):
+                beyond = error - tolerance
+                if not any(_explains(e[name], o[name], beyond, got, wanted) for e, o in pairs):
                     difference = _difference(got, wanted, case.is_made_up)
                     return Finding(f"'{name}' {difference}, on {_described(case)}")
             count += number < len(cases)
@@ -80,6 +82,14 @@ def _variants(*arguments: Any) -> Callable[[Values, Values], Iterator[tuple[Valu
     from trtsub.checks.noise import Variants
 
     return Variants(*arguments)
+
+
+def _explains(variant: Any, origin: Any, error: float, got: Any, wanted: Any) -> bool:
+    """Whether rounding, which takes `origin` to `variant`, could take `wanted` to `got`."""
+    if error > _MARGIN * _error(variant, origin, True):
+        return False
+    noise = _MARGIN * error_in_any_order(variant, origin)
+    return not max(_UNLIKE, noise) < error_in_any_order(got, wanted) < math.inf
 
 
 def _error(got: Any, wanted: Any, finite_only: bool) -> float:

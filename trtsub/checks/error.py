@@ -45,4 +45,4 @@ def error_in_any_order(out: Any, ref: Any, atol: float = ATOL) -> float:
     out, ref = np.asarray(out), np.asarray(ref)
     if "float" in ref.dtype.name or out.shape != ref.shape or not ref.size:
         return error_between(np.sort(out, axis=None), np.sort(ref, axis=None), atol)[1]
-    return float(np.mean(~np.isin(out, ref)))
+    return float(max(np.mean(~np.isin(out, ref)), np.mean(~np.isin(ref, out))))

@@ -67,6 +67,8 @@ class Verification:
                     name, worst = max(alike.items(), key=lambda item: item[1].severity)
                     error = "" if worst.error is None else f"{worst.error:.1e}"
                     about = "" if status == PASSED else f"'{name}' {worst.note}"
+                    if status == FAILED and len(alike) > 1:
+                        about += f"; also {listing([each for each in alike if each != name], 4)}"
                     rows.append((part, worst.ran, str(len(alike)), error, status, about))
         skipped = sum(each.status == NOT_COMPARABLE for _, _, each in self._rows())
         own = listing(f"{each:g} for '{name}'" for name, each in self.output_tolerances.items())

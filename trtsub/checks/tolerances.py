@@ -1,9 +1,12 @@
 """How far each output may be off, for `verify` and for the accuracy guard."""
 
+import copy
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
@@ -17,9 +20,16 @@ _REST = "*"
 def read_tolerance(option: str, value: Any) -> dict[str, float]:
     """By glob, from a number, a mapping, or the command line's NAME=NUMBER."""
     if not isinstance(value, Mapping):
-        parts = (e.rpartition("=") if isinstance(e, str) else ("", "", e) for e in many(value))
-        value = {glob: number for glob, _, number in parts}
-    return {str(glob).strip() or _REST: positive_number(option, n) for glob, n in value.items()}
+        given = (p for e in many(value) for p in (e.split(",") if isinstance(e, str) else [e]))
+        parts = (e.rpartition("=") if isinstance(e, str) else ("", "", e) for e in given)
+        value = {glob if sign else _REST: number for glob, sign, number in parts}
+    read = {}
+    for glob, number in value.items():
+        name = str(glob).strip()
+        if not name or (name == _REST and ":" in str(number)):
+            raise OptionError(f"{option} is a number, or OUTPUT=NUMBER for one output.")
+        read[name] = positive_number(option if name == _REST else f"{option} of '{name}'", number)
+    return read
 
 
 def read_metric(option: str, value: Any) -> Any:
@@ -61,9 +71,13 @@ class Tolerances:
     def measure(self, outputs: dict[str, Any], reference: dict[str, Any]) -> float:
         assert self.metric is not None
         try:
-            error = float(self.metric(dict(outputs), dict(reference)))
+            # It may sort its arrays in place.
+            result = self.metric(*copy.deepcopy((outputs, reference)))
+            error = float(result)
         except Exception as fault:
             raise OptionError(
                 f"The metric must return one number, and fails: {type(fault).__name__}: {fault}"
             ) from fault
+        if error < 0 or isinstance(result, bool | np.bool_):
+            raise OptionError(f"The metric must return an error, where 0 is best. Got {result!r}.")
         return math.inf if math.isnan(error) else error

@@ -75,6 +75,11 @@ def verify(
     }[ran] + (" The request was made up, at the opt shapes." if feeds is None else "")
     if ran == "onnx" and manifest.build.precision not in ("fp32", "tf32"):
         description += f" This is a simulation of {manifest.build.precision}."
+    if metric is None and any(each.status == FAILED for each in judge.outputs.values()):
+        if manifest.metric_tolerance:
+            description += " It was compiled with a metric: give that to trtsub.verify too."
+        elif any(map(_ranks, manifest.program.walk())):
+            description += " TopK and NMS may swap rows: give a metric, or a tolerance by output."
     findings = judge.outputs, dict(judge.segments), dict(judge.fallbacks)
     return Verification(ran, description, allowed.rest, count, *findings, allowed.named)
 
@@ -85,7 +90,9 @@ def _tolerances(manifest: Manifest, tolerance: Any, metric: Any) -> Tolerances:
     if tolerance is None:
         return Tolerances(default, manifest.output_tolerances, metric)
     globs = read_tolerance("tolerance", tolerance)
-    return Tolerances.resolve(globs, manifest.program.outputs, default, metric)
+    given = Tolerances.resolve(globs, manifest.program.outputs, default, metric)
+    kept = {} if "*" in globs else manifest.output_tolerances
+    return replace(given, named=kept | given.named)
 
 
 class _Judge:
@@ -157,8 +164,8 @@ class _Judge:
         """Why a difference does not count, on a request whose outputs all match."""
         if name in self._matching and self._allowed.is_by_metric(name):
             return "is judged by the metric"
-        ranks = self._matching and any(node.op in _RANKING for node in segment.nodes)
-        if ranks and error_in_any_order(got, wanted, self._atol) <= self._by_tensor.of(name):
+        may_swap = self._matching and _ranks(segment)
+        if may_swap and error_in_any_order(got, wanted, self._atol) <= self._by_tensor.of(name):
             return "differs only in the order of its rows, and the outputs match"
         return ""
 
@@ -190,6 +197,10 @@ class _Judge:
             return Finding(FAILED, error, ran, unlike if error == math.inf else "is too far off")
 
         return {name: finding(name) for name in results}
+
+
+def _ranks(segment: SegmentEntry) -> bool:
+    return any(node.op in _RANKING for node in segment.nodes)
 
 
 def _keep_worst(kept: dict[str, Finding], new: dict[str, Finding]) -> None:

@@ -16,8 +16,6 @@ Shape = tuple[int | None, ...]
 # Values of up to this many elements are tracked, folded and stored inline.
 SMALL = 512
 
-FLOATS = frozenset({"float16", "bfloat16", "float32", "float64"})
-
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
