@@ -62,3 +62,17 @@ def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
     with trtsub.load(tmp_path / "b") as session:
         feed = {"x": normal(2, 9)}
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_a_dequantized_constant_is_the_same_on_every_stream(tmp_path):
+    proto = model(
+        """(float[4] x) => (float[4] y, float[4] d) {
+            d = DequantizeLinear(stored, scale, zero)  y = Neg(x)
+        }""",
+        stored=np.array([0, 50, 100, 250], np.uint8),
+        scale=np.float32(0.05),
+        zero=np.uint8(60),
+    )
+    assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", backend="openvino"))
+    with trtsub.load(tmp_path / "b", threads=1, concurrency=2, fallback="error") as session:
+        assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))

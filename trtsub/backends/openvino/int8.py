@@ -18,6 +18,7 @@ from trtsub.backends.openvino.library import AS_WRITTEN
 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
 FOR_INT8 = AS_WRITTEN | {"SNIPPETS_MODE": "DISABLE"}
 _CONVOLUTIONS = "Convolution", "ConvolutionBackpropData", "GroupConvolution"
+_READ_8_BITS = *_CONVOLUTIONS, "Gather", "MatMul"
 # The bias, the shortcut and the activation. A fence between these would cost a third of the speed.
 _FUSED = "Add", "Add", "Relu"
 _PREPARES_A_WEIGHT = "Convert", "Multiply", "Reshape", "Subtract", "Transpose"
@@ -44,6 +45,8 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
         return ops.maximum(source, ops.constant(-math.inf, source.get_element_type())).output(0)
 
     nodes = _varying(model)
+    for shift in _constant_shifts(model):
+        shift.input(0).replace_source_output(fence(shift.input_value(0)))
     layers = [op for op in nodes if op.get_type_name() in (*_CONVOLUTIONS, "MatMul")]
     results = {_last_fused(op).output(0) for op in layers}
     quantized = {op.input_value(0) for op in nodes if op.get_type_name() == "FakeQuantize"}
@@ -65,6 +68,29 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
             layer.input(0).replace_source_output(fence(layer.input_value(0)))
 
 
+def _constant_shifts(model: Any) -> list[Any]:
+    """Zero points of constants that are no layer's weights. A fence has them folded.
+
+    Left unfolded, they are subtracted in place, once more for each stream.
+    """
+    from_data = {op.get_name(): op for op in _varying(model, by_shape=False)}
+    weights = set[str]()
+    for op in from_data.values():
+        for source in op.input_values() if op.get_type_name() in _READ_8_BITS else ():
+            node = source.get_node()
+            while node.get_type_name() in _PREPARES_A_WEIGHT:
+                weights.add(node.get_name())
+                node = node.input_value(0).get_node()
+    return [
+        op
+        for op in model.get_ops()
+        if op.get_type_name() == "Subtract"
+        and op.get_element_type().is_real()
+        and op.input_value(0).get_node().get_type_name() == "Convert"
+        and not (op.get_name() in from_data or op.get_name() in weights)
+    ]
+
+
 def _stored(op: Any, position: int) -> Any:
     """What an input is dequantized from."""
     source = op.input_value(position).get_node()
@@ -81,10 +107,12 @@ def _has_wide_weights(layer: Any) -> bool:
     return bool(is_bytes and np.abs(source.data.astype(np.int16)).max() > _LARGEST_SAFE_WEIGHT)
 
 
-def _varying(model: Any) -> list[Any]:
+def _varying(model: Any, by_shape: bool = True) -> list[Any]:
     """The ops that depend on an input. A fence would keep a weight from being folded."""
     found = {}
     for op in model.get_ordered_ops():
+        if op.get_type_name() == "ShapeOf" and not by_shape:
+            continue
         sources = (each.get_node().get_name() for each in op.input_values())
         if op.get_type_name() == "Parameter" or any(name in found for name in sources):
             found[op.get_name()] = op
