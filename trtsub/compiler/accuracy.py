@@ -74,10 +74,10 @@ class Meter:
             return guard.to_raise(program, concessions, lowering, errors, measure, simulate)
         except guard.Unreachable as left:
             raise CompileError(
-                "The tolerance cannot be met: with no node in a lower precision, the error is "
-                f"still {left.args[0]:.3g} times what it allows. That comes from float32 "
-                "rounding, a converter that is not exact, or a fault of the backend. Compile "
-                "without it, and `verify` shows the segment."
+                f"The tolerance {_worst(measured).tolerance:g} cannot be met: with no node in a "
+                f"lower precision, the error is still {left.args[0]:.3g} times what it allows. "
+                "That comes from float32 rounding, a converter that is not exact, or a fault of "
+                "the backend. Compile without it, and `verify` shows the segment."
             ) from None
 
     def accuracy(self, program: Program, engines: _Engines, made: Concessions) -> Accuracy | None:
