@@ -7,12 +7,15 @@ import trtsub
 from benchmarks.zoo import MODELS
 from tests import standin
 from tests.backends.test_gpu_contract import ADJACENT, LAYER, ROWS
+from tests.standin import builds
 from trtsub.checks.benchmark import bench
 
 
 def _calls_of_a_repeat(model, feed, bundle, **options):
-    trtsub.compile(model, bundle, backend="tensorrt-rtx", offload="all", cache_dir=False, **options)
+    options |= {"backend": "tensorrt-rtx", "offload": "all", "cache_dir": False}
     with pytest.MonkeyPatch.context() as patch:
+        builds.watch(patch, bundle.parent)
+        trtsub.compile(model, bundle, **options)
         gpu = standin.install(patch)
         gpu.know(bundle)
         with trtsub.load(bundle, fallback="error", cache_dir=False) as session:
