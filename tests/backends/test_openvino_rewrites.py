@@ -59,7 +59,7 @@ def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
     )
     report = trtsub.compile(proto, tmp_path / "b", backend="openvino", cpu_nodes=cpu_nodes)
     assert bool(cpu_reasons(report)) == bool(cpu_nodes)
-    with trtsub.load(tmp_path / "b") as session:
+    with trtsub.load(tmp_path / "b", fallback="error") as session:
         feed = {"x": normal(2, 9)}
         assert_same(session.run(None, feed), reference(proto, feed))
 

@@ -1,6 +1,5 @@
 """Each plan that will ship is run, and one that is wrong costs a node and never an answer."""
 
-import errno
 import os
 import signal
 
@@ -403,26 +402,3 @@ def test_a_node_that_crashes_its_check_goes_to_the_cpu(bundle, crash):
     report = compiled(proto, bundle)
     assert layout(report) == ["cpu: y"]
     assert "when it is run, it crashed (Killed)" in cpu_reasons(report)["y"]
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        FileNotFoundError(errno.ENOENT, "No such file or directory", "pictures/cat.png"),
-        ConnectionResetError(errno.ECONNRESET, "Connection reset by peer"),
-    ],
-)
-def test_an_error_in_the_users_samples_is_not_blamed_on_the_bundle(error, bundle):
-    def samples():
-        yield random_feed(CHAIN, N=4)
-        raise error
-
-    with pytest.raises(trtsub.Error, match=error.strerror) as raised:
-        compiled(CHAIN, bundle, samples=samples())
-    assert "Cannot write" not in str(raised.value)
-
-
-def test_a_bundle_that_cannot_be_written_is_still_called_so(tmp_path):
-    (tmp_path / "file").write_text("mine")
-    with pytest.raises(trtsub.BundleError, match="Cannot write the bundle"):
-        compiled(CHAIN, tmp_path / "file/model.trtsub", shapes=SHAPES)

@@ -17,7 +17,8 @@ def test_a_cpu_segment_opens_with_sizes_from_an_engine(tmp_path):
     )
     shapes = {"x": ((1, 1, 4, 4), (1, 1, 9, 9), (1, 1, 16, 16))}
     options = {"backend": "openvino", "offload": "all", "cpu_nodes": "small,sizes,y"}
-    assert layout(trtsub.compile(proto, tmp_path / "b", shapes=shapes, **options))[0].endswith("e")
-    with trtsub.load(tmp_path / "b") as session:
+    report = trtsub.compile(proto, tmp_path / "b", shapes=shapes, **options)
+    assert layout(report) == ["engine: sides halves root e", "cpu: small sizes y"]
+    with trtsub.load(tmp_path / "b", fallback="error") as session:
         feed = {"x": normal(1, 1, 9, 16)}
         assert_same(session.run(None, feed), reference(proto, feed))
