@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmarks import exports, variants
+from benchmarks import detectors, exports, variants
 from benchmarks import real_inputs as real
 from benchmarks.downloads import from_wheel, hub
 
@@ -19,6 +19,8 @@ class Model:
     sampled: bool = False
     # For a quantized model, the name of the model that it was made from.
     float_model: str | None = None
+    # A detector's few nodes after its NonMaxSuppression do not pay for an engine.
+    offload: str = "all"
 
     def options(self):
         return {"shapes": self.shapes, "samples": self.feeds() if self.sampled else None}
@@ -65,6 +67,10 @@ def sentences():
 
 def photographs():
     return [{"pixel_values": each} for each in real.photographs(224, unseen=True)]
+
+
+def _scenes(side):
+    return [{"image": real.picture(name, side, side)} for name in ("chelsea", "page")]
 
 
 def _cache_shapes(layers, heads):
@@ -135,6 +141,8 @@ MODELS = {
     "resnet-qdq": Model(variants.resnet_qdq, photographs, float_model="resnet"),
     "resnet-qoperator": Model(variants.resnet_qoperator, photographs, float_model="resnet"),
     "detr": Model(exports.detr, lambda: [{"pixel_values": real.picture("chelsea", 480, 640)}]),
+    "yolo": Model(detectors.yolo, lambda: _scenes(640), offload="profitable"),
+    "mask-rcnn": Model(detectors.mask_rcnn, lambda: _scenes(512), offload="profitable"),
     "vit": Model(
         exports.vit, photographs, {"pixel_values": tuple((n, 3, 224, 224) for n in (1, 1, 8))}
     ),

@@ -61,6 +61,8 @@ class Rules:
     weight_bits: int = 8
     # Whether an activation that is never negative may be uint8.
     has_unsigned: bool = False
+    # If an engine cannot use a size that it computes from data: why not, for the report.
+    fixed_sizes: str = ""
 
 
 @dataclass(frozen=True)

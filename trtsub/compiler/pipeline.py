@@ -61,6 +61,7 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
             engines = stages.build(program, decisions)
             found = (
                 stages.refused(engines, decisions)
+                or stages.unprofitable(program)
                 or stages.wrong(program, engines, decisions)
                 or stages.inaccurate(program, engines, decisions)
                 or stages.slow(program, engines)

@@ -42,7 +42,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     values = read_ranges("shape_values", options.shape_values, graph)
     cpu = Cpu(op_libraries=options.op_libraries)
     sizes = DataSizes(graph, samples, cpu, shapes, values)
-    ranges = derive_ranges(graph, input_ranges(graph, shapes, samples), sizes, operators)
+    ranges = derive_ranges(graph, inputs, input_ranges(graph, shapes, samples), sizes, operators)
     ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph.tensors))
     return Prepared(
         model=model,

@@ -25,11 +25,12 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.stopwatch import losses
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.library import built_in
+from trtsub.converters.masks import PaddedSelection
 from trtsub.graph.index import Graph
 from trtsub.partition.cost import Estimator
 from trtsub.partition.marking import Marker
 from trtsub.partition.partitioner import Partitioner
-from trtsub.partition.refusals import Refusal
+from trtsub.partition.refusals import Refusal, size_splits
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.calibration import shown
@@ -41,9 +42,7 @@ from trtsub.tellers.rules import default_rules, paddle_rules
 from trtsub.tellers.skip_quant import SkipQuantTeller
 
 _FOR_THE_CPU = Mark(
-    Refusal(
-        "cost", "it computes sizes that only CPU nodes read", "offload=all keeps it in an engine"
-    )
+    Refusal("cost", "it computes sizes that the host needs", "offload=all keeps it in an engine")
 )
 
 
@@ -61,7 +60,15 @@ class Stages:
         self._prepared, self._options, self._backend = prepared, options, backend
         self._build, self._runs = build, build and identity.runs_here
         self._rules = rules = backend.rules(options.build_settings, identity, worker.supports)
-        converters = [*options.converters, *rules.converters, *built_in()]
+        self._estimator = Estimator(prepared.ranges, backend.costs)
+        # A size that depends on data makes the host wait only for a device that runs beside it.
+        padding = [PaddedSelection(prepared.ranges, self._estimator.worth_padding)]
+        converters = [
+            *options.converters,
+            *(padding if backend.costs.asynchronous else ()),
+            *rules.converters,
+            *built_in(),
+        ]
         self._conversions = Conversions(converters, prepared.operators)
         wishes = [
             ExclusionTeller(options.cpu_ops, options.cpu_nodes),
@@ -75,7 +82,6 @@ class Stages:
         ]
         limits = [*rules.tellers, *default_rules(backend.limits)]
         self.mark = Marker(prepared.ranked, wishes, limits, self._conversions).mark
-        self._estimator = Estimator(prepared.ranges, backend.costs)
         self.lowering = Lowering(prepared, options, backend.limits, rules, self._watch)
         self.trials = Trials(worker, prepared.graph.weights, scratch)
         self._building = Building(prepared, self.trials, self.lowering, options.check)
@@ -88,24 +94,25 @@ class Stages:
         hints = Hints.of(prepared.graph)
         checker = Checker(worker, prepared.cpu, prepared.samples.files, hints, scratch, started)
         self._inspection = Inspection(self._building, checker, self._draft)
+        cause = rules.fixed_sizes
+        self._size_splits = size_splits(prepared.graph, cause) if cause else frozenset()
         self._timed: set[tuple[str, ...]] = set()
 
     def partition(self, marks: Mapping[str, Mark], decisions: Decisions) -> Program:
-        """Without the engines that, by an estimate, do not pay."""
         prepared, estimator = self._prepared, self._estimator
         in_file_order = self._options.order == "file"
         partitioner = Partitioner(
             prepared.ranges, self._backend.limits, in_file_order, estimator.worth_overlapping
         )
         while True:
-            program = partitioner.partition(prepared.ranked, marks, decisions.splits)
+            program = partitioner.partition(
+                prepared.ranked, marks, decisions.splits | self._size_splits
+            )
             if not self._weighs(program):
                 return program
-            demoted = {
-                unit.node.name: _FOR_THE_CPU for unit in estimator.sizes_for_the_cpu(program)
-            }
-            if not (demoted or self._runs):
-                demoted = {n: Mark(why) for n, why in _by_node(estimator.losses(program)).items()}
+            sizing = {name for split in self._size_splits for name in split.after}
+            moved = estimator.sizes_for_the_cpu(program, sizing)
+            demoted = {unit.node.name: _FOR_THE_CPU for unit in moved}
             if not demoted:
                 return program
             marks = {**marks, **demoted}
@@ -122,6 +129,11 @@ class Stages:
                 segment, decisions, partial(self._building.outcome, failure.parsed)
             )
         return found
+
+    def unprofitable(self, program: Program) -> Decisions:
+        """By an estimate. It follows the builds, so that cost is not blamed for a refusal."""
+        is_estimated = self._weighs(program) and not self._runs
+        return Decisions(demoted=_by_node(self._estimator.losses(program) if is_estimated else {}))
 
     def wrong(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
         found = Decisions()

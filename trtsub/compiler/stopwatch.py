@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.backends.protocol import within
 from trtsub.bundle.draft import Draft
 from trtsub.errors import EngineError, Error
 from trtsub.feeds import made_up
@@ -21,6 +20,8 @@ from trtsub.shapes.prepared import Prepared
 
 # An engine also makes the CPU nodes around it two segments instead of one.
 _CUT_SECONDS = 20e-6
+# Timings differ by this much from run to run, so an engine must lose by more to be dropped.
+_NOISE = 1.25
 _ROUNDS, _TURN_SECONDS, _MOST_RUNS_A_TURN = 3, 0.03, 50
 _log = logging.getLogger("trtsub")
 
@@ -28,7 +29,7 @@ _log = logging.getLogger("trtsub")
 def losses(
     prepared: Prepared, engines: Mapping[str, Draft], opened: Callable[[Draft, bool], Session]
 ) -> dict[str, Refusal]:
-    """The engines that are no faster. `opened` gives a session, with or without the engine."""
+    """The engines that are clearly slower. `opened` gives a session, with or without the engine."""
     names = {name for each in engines.values() for name in each.manifest.program.inputs}
     values, found = _typical_values(prepared, names), {}
     for number, (name, draft) in enumerate(engines.items(), 1):
@@ -47,7 +48,7 @@ def losses(
             # The CPU cannot run these nodes on these inputs, so it does not win.
             continue
         ours, theirs = map(min, zip(*turns, strict=True))
-        if ours + _CUT_SECONDS >= theirs:
+        if ours + _CUT_SECONDS >= _NOISE * theirs:
             text = (
                 f"its engine was measured at {(ours + _CUT_SECONDS) * 1e6:.0f} us with its cuts, "
                 f"and the CPU at {theirs * 1e6:.0f} us"
@@ -57,7 +58,7 @@ def losses(
 
 
 def _typical_values(prepared: Prepared, names: set[str]) -> dict[str, Any]:
-    """From the typical sample, or a made-up request. Inside bodies, zeros of the opt shapes."""
+    """At the opt shapes: from the typical sample or a made-up request, and otherwise zeros."""
     graph, ranges, samples = prepared.graph, prepared.ranges, prepared.samples
     values = {}
     for name in names:
@@ -73,9 +74,11 @@ def _typical_values(prepared: Prepared, names: set[str]) -> dict[str, Any]:
         if computed := [name for name in names if graph.producer(name)]:
             part = graph.part(graph.nodes, graph.inputs, computed)
             real |= next(evaluate(prepared.cpu, part, [real]))
-        points = {name: ranges.shape(name) for name in names & real.keys()}
-        if all(within(real[name].shape, each) for name, each in points.items() if each):
-            values |= real
+        # On noise a detector finds no box, and its heads would be timed on empty tensors.
+        for name in names & real.keys():
+            typical = ranges.typical(name)
+            if typical.value is None and (typical.dims is None or typical.dims == real[name].shape):
+                values[name] = real[name]
     return values
 
 

@@ -1,11 +1,12 @@
 """Estimates whether an engine saves more time than its launch and its transfers cost."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from trtsub.backends.protocol import Costs
 from trtsub.graph.index import Node
-from trtsub.graph.work import flops
+from trtsub.graph.op_facts import DATA_SIZED
+from trtsub.graph.work import MATRIX_OPS, flops
 from trtsub.partition.refusals import Refusal
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Unit
@@ -29,13 +30,21 @@ class Estimator:
         nodes = (unit.node for unit in units)
         return self.costs.asynchronous and self._cpu_seconds(nodes) > _WORTH_A_SEGMENT
 
+    def worth_padding(self, region: Sequence[Node]) -> bool:
+        """Whether an engine works on every row sooner than the host selects some, and back."""
+        typical = self.ranges.typical
+        work = sum(flops(node, typical) for node in region if node.op in MATRIX_OPS)
+        selected = (name for node in region if node.op in DATA_SIZED for name in node.reads)
+        cuts = 2 * self.costs.launch_seconds + 2 * self._transfer_seconds(selected)
+        return work / (_CPU_FLOPS * self.costs.speedup) < cuts + _WORTH_A_SEGMENT
+
     def losses(self, program: Program) -> dict[Segment, Refusal]:
         """The engines that do not pay, each with the reason."""
         found = {}
-        for engine, crossing in transfers(program):
-            size = sum(self.ranges.typical(name).nbytes for name in crossing)
-            cost = self.costs.launch_seconds + size / self.costs.transfer_bytes_per_second
+        for engine, crossing, spared in transfers(program):
+            cost = self.costs.launch_seconds + self._transfer_seconds(crossing)
             saving = self._cpu_seconds(engine.nodes) * (1 - 1 / self.costs.speedup)
+            saving += self._transfer_seconds(spared)
             if saving <= cost:
                 found[engine] = Refusal(
                     "cost",
@@ -45,17 +54,21 @@ class Estimator:
                 )
         return found
 
-    def sizes_for_the_cpu(self, program: Program) -> list[Unit]:
-        """Engine units that only do arithmetic on sizes, for readers that are all on the CPU."""
+    def sizes_for_the_cpu(self, program: Program, sizing: Collection[str]) -> list[Unit]:
+        """Engine units that only do arithmetic on sizes, for readers that are all on the CPU.
+
+        The results of the nodes in `sizing` go to the host whoever reads them.
+        """
         found = []
         read_by_engines: set[str] = set()
         read_by_cpu: set[str] = set()
         for segment in reversed(list(program.walk())):
             for unit in reversed(segment.units):
+                writes = unit.node.writes
+                is_for_cpu = read_by_engines.isdisjoint(writes) and read_by_cpu.intersection(writes)
                 moves = (
                     unit.in_engine
-                    and read_by_engines.isdisjoint(unit.node.writes)
-                    and not read_by_cpu.isdisjoint(unit.node.writes)
+                    and (is_for_cpu or unit.node.name in sizing)
                     and all(map(self._is_size, (*unit.reads, *unit.node.writes)))
                 )
                 found += [unit] if moves else []
@@ -68,6 +81,10 @@ class Estimator:
         tensor = self.ranges.typical(name)
         return tensor.value is not None and tensor.size <= _LONGEST_SHAPE
 
+    def _transfer_seconds(self, names: Iterable[str]) -> float:
+        size = sum(self.ranges.typical(name).nbytes for name in set(names))
+        return size / self.costs.transfer_bytes_per_second
+
     def _cpu_seconds(self, nodes: Iterable[Node]) -> float:
         seconds = 0.0
         for node in nodes:
@@ -77,14 +94,18 @@ class Estimator:
         return seconds
 
 
-def transfers(program: Program) -> Iterator[tuple[Segment, list[str]]]:
-    """Each engine, with the tensors that it takes from the host or hands to it."""
-    on_device = {name for each in program.segments if each.is_engine for name in each.outputs}
+def transfers(program: Program) -> Iterator[tuple[Segment, list[str], list[str]]]:
+    """Each engine, with the tensors that cross to or from the host with it, and without it."""
+    engines = [each for each in program.segments if each.is_engine]
+    on_device = {name for each in engines for name in each.outputs}
+    read_on_device = {name for each in engines for name in each.inputs}
     on_host = {*program.outputs}
     on_host.update(name for each in program.segments if not each.is_engine for name in each.inputs)
     for segment in program.segments:
         if segment.is_engine:
-            uploads = [name for name in segment.inputs if name not in on_device]
-            yield segment, uploads + [name for name in segment.outputs if name in on_host]
+            crossing = [name for name in segment.inputs if name not in on_device]
+            crossing += on_host.intersection(segment.outputs)
+            spared = [name for name in segment.inputs if name in on_device and name not in on_host]
+            yield segment, crossing, [*spared, *read_on_device.intersection(segment.outputs)]
         for body in segment.bodies.values():
             yield from transfers(body)

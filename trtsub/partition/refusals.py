@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import size_inputs
+from trtsub.shapes.data_sizes import size_sources
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,14 @@ def signature(node: Node, graph: Graph) -> tuple[Any, ...]:
 
 def group_key(nodes: Iterable[Node]) -> tuple[str, ...]:
     return tuple(node.name for node in walk(nodes))
+
+
+def size_splits(graph: Graph, cause: str) -> frozenset[Split]:
+    """Parts each node that takes a size from those that compute it from data."""
+    sources, splits = size_sources(graph), set()
+    for node in graph.nodes:
+        for root in (root for name in size_inputs(node) for root in sources.get(name, ())):
+            if writer := graph.producer(root):
+                earlier = frozenset({writer.name})
+                splits.add(Split(node.name, earlier, earlier, f"{cause}, such as '{root}'"))
+    return frozenset(splits)

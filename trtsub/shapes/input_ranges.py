@@ -1,6 +1,8 @@
 """The range of each model input, from the user's `shapes` or from samples."""
 
 import operator
+import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, listing, suggestion
+from trtsub.feeds import Port
 from trtsub.graph.index import Graph
 from trtsub.graph.tensors import Tensor
 from trtsub.shapes.samples import Samples
@@ -147,3 +150,20 @@ def _ask_for_shapes(
         f"Input {listing(f'{name!r}' for name in missing)} has dynamic dimensions, and no range. "
         f"Give --samples, or edit the sizes in these flags (shapes= in Python):\n  {flags}"
     )
+
+
+def equal_dimensions(
+    shapes: Mapping[str, Sequence[Sequence[int]]], ports: Sequence[Port]
+) -> dict[str, list[tuple[str, int]]]:
+    """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
+    uses = defaultdict(list)
+    for port in ports:
+        for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
+            if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
+                uses[label].append((port.name, axis))
+    groups = {}
+    for label, places in uses.items():
+        (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
+        if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
+            groups[label] = places
+    return groups

@@ -1,11 +1,10 @@
 """What holds of the inputs of each request that the runtime lets into an engine."""
 
-import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from trtsub.feeds import Port
 from trtsub.graph.index import Graph
+from trtsub.shapes.input_ranges import equal_dimensions
 from trtsub.shapes.polynomials import unknown
 from trtsub.shapes.ranges import Points, Ranges
 from trtsub.shapes.symbolic import Dims
@@ -35,20 +34,3 @@ def engine_shapes(part: Graph, ranges: Ranges) -> dict[str, Points]:
             raise NoRange(ranges.causes.get(name, f"'{name}' has no range"))
         shapes[name] = points
     return shapes
-
-
-def equal_dimensions(
-    shapes: Mapping[str, Points], ports: Sequence[Port]
-) -> dict[str, list[tuple[str, int]]]:
-    """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
-    uses = defaultdict(list)
-    for port in ports:
-        for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
-            if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
-                uses[label].append((port.name, axis))
-    groups = {}
-    for label, places in uses.items():
-        (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
-        if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
-            groups[label] = places
-    return groups

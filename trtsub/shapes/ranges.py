@@ -1,7 +1,8 @@
 """Derives the range of every tensor, by following the model at its min, opt and max inputs.
 
 TensorRT wants each of a profile's three points to be one consistent request. Following three
-concrete requests gives that, which bounding each tensor by itself would not.
+concrete requests gives that, which bounding each tensor by itself would not. A sweep of the
+requests between them then widens the sizes that peak elsewhere, such as a padding's.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.feeds import Port
 from trtsub.graph.index import Body, Graph, Node, describe_initializer
 from trtsub.graph.op_facts import DATA_SIZED, size_inputs
 from trtsub.graph.tensors import Tensor
@@ -18,6 +20,8 @@ from trtsub.shapes.data_sizes import DataSizes, bound_of_op, size_sources
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.input_ranges import Range, pinned_by_samples
 from trtsub.shapes.operators import OperatorError, Operators
+from trtsub.shapes.sweep.following import Extremes, Sweep
+from trtsub.shapes.sweep.requests import requests_within
 
 _MIN, _OPT, _MAX = range(3)
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -32,12 +36,14 @@ class Ranges:
     # For each tensor without a range, why it has none.
     causes: Mapping[str, str]
     warnings: tuple[str, ...]
+    sweep: Sweep
 
     def typical(self, name: str) -> Tensor:
         return self.probes[_OPT].get(name) or Tensor()
 
     def shape(self, name: str) -> Points | None:
-        return _span([probe.get(name, Tensor()).dims for probe in self.probes])
+        points = _span([probe.get(name, Tensor()).dims for probe in self.probes])
+        return points and _widened(points, self.sweep.extremes(name, of_values=False))
 
     def values(self, name: str) -> Points | None:
         tensors = [probe.get(name, Tensor()) for probe in self.probes]
@@ -45,7 +51,8 @@ class Ranges:
             t.value is None or not t.dtype.startswith("int") or t.value.ndim > 1 for t in tensors
         ):
             return None
-        return _span([tuple(np.ravel(t.value).tolist()) for t in tensors])  # type: ignore[arg-type]
+        points = _span([tuple(np.ravel(t.value).tolist()) for t in tensors])  # type: ignore[arg-type]
+        return points and _widened(points, self.sweep.extremes(name, of_values=True))
 
     def with_ranks(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`tensors`, with each unknown rank filled in where the whole range agrees on it."""
@@ -57,7 +64,11 @@ class Ranges:
 
 
 def derive_ranges(
-    graph: Graph, inputs: Mapping[str, Range], sizes: DataSizes, operators: Operators
+    graph: Graph,
+    ports: Sequence[Port],
+    inputs: Mapping[str, Range],
+    sizes: DataSizes,
+    operators: Operators,
 ) -> Ranges:
     sources = size_sources(graph)
     sizes.observe_values(list(dict.fromkeys(root for roots in sources.values() for root in roots)))
@@ -71,8 +82,14 @@ def derive_ranges(
                 f"At the {label} shapes, node '{failed.name}' is invalid, so the range may be "
                 f"wrong for this model: {probe.failures[failed.name]}"
             )
+    followed = tuple(probe.tensors for probe in probes)
+    sweep = Sweep(graph, followed, operators)
+    values = {name: each for name, each in sizes.values.items() if name in graph.inputs}
+    if requests := requests_within(inputs, values, ports):
+        sweep.run(*requests)
     return Ranges(
-        probes=tuple(probe.tensors for probe in probes),
+        probes=followed,
+        sweep=sweep,
         given_shapes={**inputs, **sizes.shapes},
         given_values=sizes.values,
         causes={name: cause for probe in probes for name, cause in probe.causes.items()},
@@ -213,3 +230,14 @@ def _span(points: Sequence[Sequence[Any] | None]) -> Points | None:
     if len(known) < len(points) or len(set(map(len, known))) > 1:
         return None
     return tuple(map(min, *known)), tuple(known[_OPT]), tuple(map(max, *known))
+
+
+def _widened(points: Points, extremes: Extremes) -> Points:
+    low, typical, high = points
+    if len(extremes) != len(low):
+        return points
+    return (
+        tuple(min(n, each[0]) if each else n for n, each in zip(low, extremes, strict=True)),
+        typical,
+        tuple(max(n, each[1]) if each else n for n, each in zip(high, extremes, strict=True)),
+    )

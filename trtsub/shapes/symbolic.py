@@ -114,15 +114,8 @@ class Sizes:
         return [dims] if op in ("RotaryEmbedding", "RMSNormalization") else []
 
     def _by_schema(self, node: Node, graph: Graph) -> list[_Partial]:
-        schema = shape_schema_of(node)
-        if schema is None or node.bodies or not schema.has_type_and_shape_inference_function:
-            return []
         given = {name: self.dims(name, graph) for name in node.reads}
-        constants = {
-            name: value
-            for name in filter(graph.is_constant, node.reads)
-            if (value := graph.tensor(name).value) is not None and value.dtype.kind == "i"
-        }
+        constants = _integer_constants(node, graph)
         key = (
             node.kind,
             *(
@@ -132,19 +125,17 @@ class Sizes:
             ),
         )
         if key not in self._inferred:
-            self._inferred[key] = _asking_onnx(schema, node, graph, given, constants)
+            self._inferred[key] = named_dims(node, graph, given)
         return self._inferred[key]
 
 
-def _asking_onnx(
-    schema: Any,
-    node: Node,
-    graph: Graph,
-    given: Mapping[str, Dims | None],
-    constants: Mapping[str, Array],
-) -> list[_Partial]:
+def named_dims(node: Node, graph: Graph, given: Mapping[str, Sequence[Any] | None]) -> list[Any]:
+    """Asks ONNX for the dimensions of each output. One that is no int is carried as a name."""
+    schema = shape_schema_of(node)
+    if schema is None or node.bodies or not schema.has_type_and_shape_inference_function:
+        return []
     varying = {size for dims in given.values() for size in dims or () if not isinstance(size, int)}
-    labels: dict[Size, str] = {size: f"size{n}" for n, size in enumerate(varying)}
+    labels = {size: f"size{n}" for n, size in enumerate(varying)}
     sizes = {label: size for size, label in labels.items()}
     try:
         types = {
@@ -158,7 +149,7 @@ def _asking_onnx(
             schema,
             node.proto,
             types | {"": onnx.TypeProto()},
-            {name: numpy_helper.from_array(value) for name, value in constants.items()},
+            {n: numpy_helper.from_array(v) for n, v in _integer_constants(node, graph).items()},
             opset_imports=[helper.make_opsetid(node.domain, node.opset)],
         )
     except Exception:
@@ -170,6 +161,14 @@ def _asking_onnx(
         else None
         for each in (found.get(name, onnx.TypeProto()).tensor_type for name in node.writes)
     ]
+
+
+def _integer_constants(node: Node, graph: Graph) -> dict[str, Array]:
+    return {
+        name: value
+        for name in filter(graph.is_constant, node.reads)
+        if (value := graph.tensor(name).value) is not None and value.dtype.kind == "i"
+    }
 
 
 def _completed(name: str, static: _Partial, found: _Partial) -> Dims | None:

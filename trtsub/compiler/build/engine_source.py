@@ -12,7 +12,8 @@ from trtsub.feeds import Port
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
 from trtsub.graph.tensors import Tensor
-from trtsub.shapes.profiles import engine_shapes, equal_dimensions
+from trtsub.shapes.input_ranges import equal_dimensions
+from trtsub.shapes.profiles import engine_shapes
 from trtsub.shapes.ranges import Ranges
 
 
