@@ -7,6 +7,12 @@ from trtsub.graph.index import Graph, Node
 
 # The inputs that have a row for each direction.
 _BY_DIRECTION = 1, 2, 3, 5, 6, 7
+_WITH_BETA = {"Affine", "HardSigmoid", "ScaledTanh"}
+# For a parameter: the activations that take it.
+_TAKERS = {
+    "activation_alpha": _WITH_BETA | {"Elu", "LeakyRelu", "ThresholdedRelu"},
+    "activation_beta": _WITH_BETA,
+}
 
 
 class TwoDirections(Converter):
@@ -16,13 +22,13 @@ class TwoDirections(Converter):
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         names = node.attrs.get("activations", [])
-        differ = names[: len(names) // 2] != names[len(names) // 2 :]
+        differ = names[: len(names) // 2] != names[len(names) // 2 :] or node.attrs.keys() & _TAKERS
         return () if differ and node.attrs.get("direction") == "bidirectional" else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
-        if node.attrs.keys() & {"activation_alpha", "activation_beta"} or node.attrs.get("layout"):
-            raise Decline("it does not cover activations with parameters, or the layout 1")
-        names, halves = node.attrs["activations"], []
+        if node.attrs.get("layout"):
+            raise Decline("it does not cover the layout 1")
+        halves = []
         for side, direction in enumerate(("forward", "reverse")):
             inputs = [optional(node.inputs, n) for n in range(len(node.inputs))]
             for n in (n for n in _BY_DIRECTION if n < len(inputs) and inputs[n] is not None):
@@ -32,8 +38,21 @@ class TwoDirections(Converter):
                     if values is None
                     else values[side : side + 1]
                 )
-            own = names[side * len(names) // 2 :][: len(names) // 2]
-            attrs = node.attrs | {"direction": direction, "activations": own}
+            attrs = node.attrs | {"direction": direction} | _activations(node, side)
             halves.append(graph.op(node.op, *inputs, outputs=2 + (node.op == "LSTM"), **attrs))
         pairs = enumerate(zip(*halves, strict=True))
         return [graph.op("Concat", *pair, axis=int(n == 0)) for n, pair in pairs]
+
+
+def _activations(node: Any, side: int) -> dict[str, Any]:
+    """The attributes that describe those of one direction."""
+    if not (names := node.attrs.get("activations")):
+        raise Decline("it has parameters and no activations")
+    sides = names[: len(names) // 2], names[len(names) // 2 :]
+    attrs = {"activations": sides[side]}
+    for key in sorted(node.attrs.keys() & _TAKERS):
+        first, second = (sum(name in _TAKERS[key] for name in each) for each in sides)
+        if len(values := node.attrs[key]) != first + second:
+            raise Decline(f"its {key} does not have one value for each activation that takes one")
+        attrs[key] = (values[first:] if side else values[:first]) or None
+    return attrs

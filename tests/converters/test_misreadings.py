@@ -4,35 +4,15 @@ import numpy as np
 import pytest
 
 import trtsub
-from tests.network import parsed_session
 from tests.support import (
-    assert_same,
     cpu_reasons,
     layout,
     model,
     normal,
     random_feed,
-    reference,
     segments,
 )
 from trtsub.backends.tensorrt.converters import StableLogSumExp
-
-
-@pytest.fixture
-def answered(bundle):
-    """Compiles, and checks the numbers: on NVIDIA's parsed network, unless OpenVINO can run."""
-
-    def compile_and_check(proto, feeds=None, backend="tensorrt-rtx", **options):
-        report = trtsub.compile(
-            proto, bundle, backend=backend, offload="all", check=False, cache_dir=False, **options
-        )
-        is_run = backend == "openvino"
-        with trtsub.load(bundle, fallback="error") if is_run else parsed_session(bundle) as session:
-            for feed in feeds or [random_feed(proto)]:
-                assert_same(session.run(None, feed), reference(proto, feed))
-        return report
-
-    return compile_and_check
 
 
 def converters(report):
