@@ -1,8 +1,12 @@
 """The built-in converters, in the order that they are tried."""
 
 from trtsub.converters.activations import FusedLayers, FusedMatMul, GeluFamily
+from trtsub.converters.antialias import MatrixResize
 from trtsub.converters.attention import Attention, MultiHeadAttention
 from trtsub.converters.base import Converter
+from trtsub.converters.col2im import GatheredCol2Im
+from trtsub.converters.deform_conv import SampledDeformConv
+from trtsub.converters.dft import MatrixDft
 from trtsub.converters.dynamic_quantization import IntegerLayers
 from trtsub.converters.functions import ExpandFunction
 from trtsub.converters.nbits import MatMulNBits
@@ -11,14 +15,17 @@ from trtsub.converters.pools import DilatedPool
 from trtsub.converters.qlinear import QLinearOps
 from trtsub.converters.quantizers import QuantizerArithmetic
 from trtsub.converters.recurrent import TwoDirections
+from trtsub.converters.roi_align import MatrixRoiAlign, SampledRoiAlign
 from trtsub.converters.rotary import RotaryEmbedding
 from trtsub.converters.sequences import FixedSequence
+from trtsub.converters.unread_outputs import UnreadOutputs
 from trtsub.converters.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
 
 
 def built_in() -> list[Converter]:
     """A backend's own come before these."""
     return [
+        UnreadOutputs(),
         AdaptiveRoiAlign(),
         Attention(),
         CeilPool(),
@@ -28,14 +35,20 @@ def built_in() -> list[Converter]:
         FixedSequence(),
         FusedLayers(),
         FusedMatMul(),
+        GatheredCol2Im(),
         GeluFamily(),
         IntegerLayers(),
         MatMulNBits(),
+        MatrixDft(),
+        MatrixResize(),
+        MatrixRoiAlign(),
         MultiHeadAttention(),
         QLinearOps(),
         QuantizerArithmetic(),
         RmsNorm(),
         RotaryEmbedding(),
+        SampledDeformConv(),
+        SampledRoiAlign(),
         SkipLayerNorm(),
         TwoDirections(),
         ExpandFunction(),

@@ -3,8 +3,9 @@
 Its own import and export cannot read external data, and corrupt some types.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import WIDE, WIDTH, Graph, Node
 from trtsub.graph.tensors import onnx_dtype
 
 
@@ -45,6 +46,7 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         self._given: dict[str, Any] = {}
         self._stored: dict[str, _Stored] = {}
         self._count = len(nodes)
+        self._wide: set[int] = set()
         self._outputs = nodes[-1].outputs
         # The opset that the node being converted is written in.
         self.source_opset = nodes[-1].opset
@@ -79,6 +81,20 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
     def size(self, tensor: Any, axis: int) -> Any:
         """One dimension of a tensor, as an int64 scalar that is computed at run time."""
         return self.op("Gather", self.op("Shape", tensor), axis)
+
+    def reshape(self, tensor: Any, *sizes: Any) -> Any:
+        """A size is a number, a scalar tensor, or a tuple of those to multiply. It may be 0."""
+        factors = (each if isinstance(each, tuple) else (each,) for each in sizes)
+        products = (reduce(partial(self.op, "Mul"), each) for each in factors)
+        shape = self.op("Concat", *(self.op("Unsqueeze", each, [0]) for each in products), axis=0)
+        return self.op("Reshape", tensor, shape, allowzero=1)
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """The nodes that are added within stay out of 16 bits, as coordinates must."""
+        first = len(self.nodes)
+        yield
+        self._wide.update(map(id, self.nodes[first:]))
 
     def rank(self, tensor: Any) -> int:
         """Declines the node if it is unknown."""
@@ -127,6 +143,8 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
             fragment.node.append(
                 helper.make_node(node.op, inputs, outputs, domain=node.domain, **attrs)
             )
+            if id(node) in self._wide:
+                fragment.node[-1].metadata_props.add(key=WIDTH, value=WIDE)
         return fragment
 
     def view(self, of: Any, dtype: str, tensor: Any) -> Any:

@@ -103,16 +103,16 @@ def test_no_process_imports_the_telemetry_or_writes_to_the_home_folder(tmp_path)
     assert (tmp_path / "told").exists()
 
 
-@pytest.mark.parametrize("antialias", [0, 1])
-def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, antialias):
+@pytest.mark.parametrize("excludes", [0, 1])
+def test_a_feature_that_it_gets_wrong_stays_on_the_cpu(bundle, excludes):
     proto = model(
         f"""(float[1,1,8,8] x) => (float[1,1,4,4] y) {{
-            r = Relu(x)  y = Resize<mode = "linear", antialias = {antialias}>(r, , scales) }}""",
+            r = Relu(x)  y = Resize<mode = "cubic", exclude_outside = {excludes}>(r, , scales) }}""",
         scales=np.float32([1, 1, 0.5, 0.5]),
     )
     report = compiled(proto, bundle)
-    wrong = {"y": "openvino gives wrong results for Resize with 'antialias' set"}
-    assert cpu_reasons(report) == (wrong if antialias else {})
+    wrong = {"y": "openvino gives wrong results for Resize with 'exclude_outside' set"}
+    assert cpu_reasons(report) == (wrong if excludes else {})
     assert_answers(proto, bundle, random_feed(proto))
 
 

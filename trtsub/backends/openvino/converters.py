@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from trtsub.converters import Converter, Rewrite
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from trtsub.converters import Converter, Rewrite, optional
+from trtsub.converters.respelling import Respelling
 from trtsub.graph.index import Graph, Node
 
 
@@ -23,3 +28,63 @@ class UnevenSplit(Converter):
         step = graph.op("Div", graph.op("Add", size, parts - 1), parts)
         ends = [graph.op("Mul", step, n) for n in range(parts + 1)]
         return [graph.op("Slice", x, *ends[n : n + 2], [axis]) for n in range(parts)]
+
+
+class DftAxis(Converter):
+    """It misreads a negative axis, and from opset 20 on it takes axis 1 whatever it is given."""
+
+    ops = ("DFT",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        if node.opset < 20:
+            return () if node.attrs.get("axis", 1) < 0 else None
+        return () if not node.input(2) or graph.constant(node.inputs[2]) not in (None, 1) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        graph.opset, attrs = graph.source_opset, dict(node.attrs)
+        x, length, given = (optional(node.inputs, n) for n in range(3))
+        axis = attrs.pop("axis", -2) if given is None else given.values.item()
+        # A signal with no batch gets one, so that there is an axis 1 to move it to.
+        axis, order = axis % graph.rank(x) + 1, list(range(graph.rank(x) + 1))
+        order[1], order[axis] = axis, 1
+        moved = graph.op("Transpose", graph.op("Unsqueeze", x, [0]), perm=order)
+        y = graph.op("DFT", moved, length, None if graph.opset < 20 else 1, **attrs)
+        return graph.op("Squeeze", graph.op("Transpose", y, perm=order), [0])
+
+
+# The inputs to which any huge number means "no limit".
+_LIMITS = {"Loop": (0,), "NonMaxSuppression": (2,), "Slice": (1, 2)}
+_INT32 = np.iinfo(np.int32)
+
+
+class NarrowLimits(Respelling):
+    """It cuts int64 to 32 bits, so a limit that is never reached becomes int32's largest."""
+
+    ops = "Concat", "Loop", "NonMaxSuppression"
+
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        for position, name in enumerate(node.inputs):
+            value = graph.tensor(name).value if graph.is_constant(name) else None
+            if value is None or value.dtype != np.int64 or not _is_limit(node, position, graph):
+                continue
+            if ((narrow := value.clip(_INT32.min, _INT32.max)) != value).any():
+                new = fragment.node[0].input[position] = graph.names.derived(name, str(position))
+                fragment.initializer.append(numpy_helper.from_array(np.asarray(narrow), new))
+        return bool(fragment.initializer)
+
+
+def _is_limit(node: Node, position: int, graph: Graph) -> bool:
+    """Whether that input is one, or is joined to others only to be one."""
+    if node.op != "Concat":
+        return position in _LIMITS.get(node.qualified_op, ())
+    joined, readers = node.outputs[0], graph.readers(node.outputs[0])
+    return (
+        joined not in graph.outputs
+        and all(
+            _is_limit(each, n, graph)
+            for each in readers
+            for n, name in enumerate(each.inputs)
+            if name == joined
+        )
+        and not any(each.bodies for each in readers)
+    )

@@ -1,6 +1,7 @@
 """Other spellings of the nodes that TensorRT's parser refuses or misreads."""
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,51 @@ class UpperTriangle(Respelling):
     def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
         fragment.node[0].attribute.append(helper.make_attribute("upper", 1))
         return "upper" not in node.attrs
+
+
+class SliceAxes(Respelling):
+    """Without `axes`, the parser wants a start for every axis."""
+
+    ops = ("Slice",)
+
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        starts = graph.tensor(node.input(1))
+        if node.input(3) or not starts.dims or starts.size == graph.tensor(node.inputs[0]).rank:
+            return False
+        name = graph.names.derived(node.name, "axes")
+        fragment.node[0].input[:] = [*node.inputs[:3], name, *node.inputs[4:]]
+        axes = np.arange(starts.size, dtype=starts.dtype)
+        fragment.initializer.append(numpy_helper.from_array(axes, name))
+        return True
+
+
+class LowerCaseEinsum(Respelling):
+    """The parser takes no capitals."""
+
+    ops = ("Einsum",)
+
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        equation = node.attrs["equation"]
+        # The letters keep their order, which is that of an implicit output's axes.
+        letters = "".join(sorted(set(filter(str.isalpha, equation))))
+        if equation == equation.lower() or len(letters) > len(ascii_lowercase):
+            return False
+        renaming = str.maketrans(letters, ascii_lowercase[: len(letters)])
+        fragment.node[0].attribute[0].s = equation.translate(renaming).encode()
+        return True
+
+
+class VectorAsRow(Converter):
+    """The parser's search for the largest or smallest element needs two dimensions."""
+
+    ops = "ArgMax", "ArgMin", "Hardmax"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if not node.domain and graph.tensor(node.inputs[0]).rank == 1 else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        row = graph.op("Unsqueeze", node.inputs[0], [0])
+        return graph.op("Squeeze", graph.op(node.op, row, **node.attrs | {"axis": 1}), [0])
 
 
 class StableLogSoftmax(Converter):

@@ -1,0 +1,52 @@
+from typing import Any
+
+import numpy as np
+
+from trtsub.converters.base import Converter
+from trtsub.converters.sampling import counting, paired, sample
+from trtsub.converters.surgery import Decline, Rewrite, optional
+
+
+class SampledDeformConv(Converter):
+    """A GridSample reads what each place in the kernel sees, and a 1 by 1 Conv weighs it."""
+
+    ops = ("DeformConv",)
+    last_resort = True
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x, weight, offsets = node.inputs[:3]
+        if graph.rank(weight) != 4:
+            raise Decline("it covers two spatial axes only")
+        filters, depth, *kernel = (graph.fixed(weight, axis) for axis in range(4))
+        group, parts = node.attrs.get("group", 1), node.attrs.get("offset_group", 1)
+        taps, channels, batch = kernel[0] * kernel[1], depth * group, graph.size(x, 0)
+        height, width = graph.size(offsets, 2), graph.size(offsets, 3)
+        # Each group of offsets moves its own channels, so each is a picture of the batch.
+        count = batch, parts
+        with graph.in_fp32():
+            moves = graph.reshape(graph.cast(offsets, np.float32), count, taps, 2, height, width)
+            moves = graph.op("Transpose", moves, perm=[0, 1, 3, 4, 2])
+            rows, columns = (_unmoved(graph, node, kernel, axis) for axis in (0, 1))
+            unmoved = paired(
+                graph, graph.op("Unsqueeze", columns, [1]), graph.op("Unsqueeze", rows, [2])
+            )
+            places = graph.op("Add", graph.op("Gather", moves, [1, 0], axis=4), unmoved)
+            sizes = channels // parts, graph.size(x, 2), graph.size(x, 3)
+            pictures = graph.reshape(graph.cast(x, np.float32), count, *sizes)
+            seen = sample(graph, pictures, graph.reshape(places, count, (taps, height), width, 2))
+        seen = graph.cast(seen, x.dtype)
+        if (mask := optional(node.inputs, 4)) is not None:
+            seen = graph.op("Mul", seen, graph.reshape(mask, count, 1, (taps, height), width))
+        seen = graph.reshape(seen, batch, channels * taps, height, width)
+        shape, values = [filters, depth * taps, 1, 1], getattr(weight, "values", None)
+        flat = graph.op("Reshape", weight, shape) if values is None else values.reshape(shape)
+        return graph.op("Conv", seen, flat, optional(node.inputs, 3), group=group)
+
+
+def _unmoved(graph: Rewrite, node: Any, kernel: list[int], axis: int) -> Any:
+    """What a plain Conv would read along an axis, as [place in the kernel, output]."""
+    stride, dilation = (node.attrs.get(key, [1, 1])[axis] for key in ("strides", "dilations"))
+    firsts = np.indices(kernel)[axis].reshape(-1, 1) * dilation
+    firsts -= node.attrs.get("pads", [0, 0])[axis]
+    outputs = counting(graph, graph.size(node.inputs[2], axis + 2))
+    return graph.op("Add", graph.op("Mul", outputs, np.float32(stride)), firsts.astype(np.float32))

@@ -1,0 +1,32 @@
+"""Reads a picture at places that are computed in pixels."""
+
+from typing import Any
+
+import numpy as np
+
+from trtsub.converters.surgery import Rewrite
+
+
+def float_size(graph: Rewrite, tensor: Any, axis: int) -> Any:
+    return graph.cast(graph.size(tensor, axis), np.float32)
+
+
+def counting(graph: Rewrite, size: Any) -> Any:
+    """0, 1, and so on below an int64 scalar, in float32."""
+    return graph.cast(graph.op("Range", 0, size, 1), np.float32)
+
+
+def sample(graph: Rewrite, pictures: Any, places: Any, **attrs: Any) -> Any:
+    """A GridSample, whose `places` end in an axis of (column, row)."""
+    sizes = graph.cast(graph.op("Gather", graph.op("Shape", pictures), [3, 2]), np.float32)
+    # With align_corners, a size of 1 would put every place on its one pixel.
+    doubled = graph.op("Add", graph.op("Mul", places, np.float32(2)), np.float32(1))
+    grid = graph.op("Sub", graph.op("Div", doubled, sizes), np.float32(1))
+    return graph.op("GridSample", pictures, grid, align_corners=0, **attrs)
+
+
+def paired(graph: Rewrite, columns: Any, rows: Any) -> Any:
+    """Broadcasts them against each other, and adds a last axis of (column, row)."""
+    across = graph.op("Mul", graph.op("Unsqueeze", columns, [-1]), np.array([1, 0], np.float32))
+    down = graph.op("Mul", graph.op("Unsqueeze", rows, [-1]), np.array([0, 1], np.float32))
+    return graph.op("Add", across, down)
