@@ -106,3 +106,23 @@ def test_a_limit_that_means_no_limit(op, graph, converted):
 def test_a_huge_number_that_is_no_limit_stays_whole(answered):
     proto = model("(int64[1] x) => (int64[2] y) { y = Concat<axis = 0>(x, huge) }", huge=[NO_LIMIT])
     assert "32 bits" in cpu_reasons(answered(proto, backend="openvino"))["y"]
+
+
+SQUEEZE = "(float[N,1,T,1] x) => (float[] {}) {{ a = Sin(x)  q = Squeeze(a)  y = Cos(q) }}"
+
+
+@BACKENDS
+def test_a_squeeze_where_no_dynamic_size_is_ever_one(backend, answered):
+    feeds = [{"x": normal(n, 1, n + 1, 1)} for n in (2, 3, 4)]
+    report = answered(
+        model(SQUEEZE.format("y")), feeds, backend, shapes={"x": [f["x"].shape for f in feeds]}
+    )
+    assert cpu_reasons(report) == {}
+
+
+@BACKENDS
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_squeeze_where_a_dynamic_size_may_be_one(least, backend, answered):
+    feeds = [{"x": normal(n, 1, 3, 1)} for n in (1, 2)]
+    shapes = {"x": [(n, 1, 3, 1) for n in (least, 2, 4)]}
+    assert "q" in cpu_reasons(answered(model(SQUEEZE.format("q")), feeds, backend, shapes=shapes))

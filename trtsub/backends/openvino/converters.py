@@ -52,6 +52,24 @@ class DftAxis(Converter):
         return graph.op("Squeeze", graph.op("Transpose", y, perm=order), [0])
 
 
+class SqueezeAxes(Converter):
+    """Without axes, its Squeeze of a dynamic shape has no rank, and does not build."""
+
+    ops = ("Squeeze",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        shape, rank = graph.tensor(node.inputs[0]).shape, graph.tensor(node.outputs[0]).rank
+        if node.input(1) or "axes" in node.attrs or shape is None or None not in shape:
+            return None
+        # The result has this rank only if no dynamic size is 1 within the range.
+        return () if rank == len(shape) - shape.count(1) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        x = node.inputs[0]
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        return graph.op("Squeeze", x, axes) if axes else x
+
+
 # The inputs to which any huge number means "no limit".
 _LIMITS = {"Loop": (0,), "NonMaxSuppression": (2,), "Slice": (1, 2)}
 _INT32 = np.iinfo(np.int32)
