@@ -22,7 +22,13 @@ class _Net:
         return self.random.standard_normal(shape, np.float32) * np.float32(scale)
 
     def conv(self, x, before, after, size=3, stride=1, active=True):
-        y = self.op("Conv", x, self.weight(after, before, size, size), strides=[stride] * 2, pads=[size // 2] * 4)
+        y = self.op(
+            "Conv",
+            x,
+            self.weight(after, before, size, size),
+            strides=[stride] * 2,
+            pads=[size // 2] * 4,
+        )
         return self.op("Relu", y) if active else y
 
     def linear(self, x, before, after):
@@ -45,8 +51,12 @@ class _Net:
         found = []
         for stride, features in maps.items():
             raw = self.conv(self.conv(features, width, width), width, 4 + classes, 1, active=False)
-            raw = self.op("Transpose", self.op("Reshape", raw, [1, 4 + classes, -1]), perm=[0, 2, 1])
-            reach, scores = self.op("Split", self.op("Sigmoid", raw), [4, classes], axis=2, outputs=2)
+            raw = self.op(
+                "Transpose", self.op("Reshape", raw, [1, 4 + classes, -1]), perm=[0, 2, 1]
+            )
+            reach, scores = self.op(
+                "Split", self.op("Sigmoid", raw), [4, classes], axis=2, outputs=2
+            )
             cells = np.indices((side // stride,) * 2).reshape(2, -1).T[:, [1, 0, 1, 0]] + 0.5
             reach = self.op("Mul", reach, np.float32([-4, -4, 4, 4]) * stride)
             found.append((self.op("Add", reach, np.float32(cells * stride)), scores))
@@ -68,11 +78,15 @@ class _Net:
         shape = self.op("Concat", self.op("Shape", area), [width, size, size], axis=0)
         result = self.op("ConstantOfShape", shape)
         for stride, features in maps.items():
-            rows = self.op("Transpose", self.op("NonZero", self.op("Equal", level, float(np.log2(stride)))))
+            rows = self.op(
+                "Transpose", self.op("NonZero", self.op("Equal", level, float(np.log2(stride))))
+            )
             picture = self.op("Mul", self.op("Squeeze", rows, [1]), 0)
             attrs = {"output_height": size, "output_width": size, "sampling_ratio": 2}
             regions = self.op("GatherND", boxes, rows)
-            part = self.op("RoiAlign", features, regions, picture, spatial_scale=1 / stride, **attrs)
+            part = self.op(
+                "RoiAlign", features, regions, picture, spatial_scale=1 / stride, **attrs
+            )
             result = self.op("ScatterND", result, rows, part)
         return result
 
@@ -108,7 +122,9 @@ def mask_rcnn(path):
     hidden = net.op("Relu", net.linear(features, width * 49, 512))
     scores = net.op("Softmax", net.linear(hidden, 512, 5))
     boxes = net.op("Add", proposals, net.op("Tanh", net.linear(hidden, 512, 4)))
-    boxes, scores, labels = net.suppressed(*(net.op("Unsqueeze", each, [0]) for each in (boxes, scores)), 20, 0.3)
+    boxes, scores, labels = net.suppressed(
+        *(net.op("Unsqueeze", each, [0]) for each in (boxes, scores)), 20, 0.3
+    )
     masks = net.conv(net.conv(net.pooled(maps, width, boxes, 14), width, width), width, width)
     masks = net.op("ConvTranspose", masks, net.weight(width, 5, 2, 2), strides=[2, 2])
     net.save(path, 512, boxes=boxes, scores=scores, labels=labels, masks=net.op("Sigmoid", masks))

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import trtsub
 from tests.support import cpu_reasons, engine_count, layout, model, normal, random_feed, source_ops
@@ -91,3 +92,19 @@ def test_cpu_work_that_an_engine_does_not_need_runs_while_it_does(
     with trtsub.load(bundle) as session:
         session.run(None, random_feed(proto))
     assert len(pending) == 3  # The upload, the engine and the download.
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        ("y = NonMaxSuppression(boxes, x, k)", "has no NonMaxSuppression"),
+        ("y, at = TopK(x, k)", "3840"),
+    ],
+)
+def test_cost_is_not_blamed_for_a_node_that_would_be_refused(node, cause, bundle):
+    proto = model(
+        f"(float[1,1,4000] given, float[1,4000,4] boxes) => (y) {{ x = Sin(given)  {node} }}",
+        k=np.int64([3900]),
+    )
+    report = trtsub.compile(proto, bundle, cpu_ops="Sin", cache_dir=False)
+    assert cause in cpu_reasons(report)["y"]

@@ -43,7 +43,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     cpu = Cpu(op_libraries=options.op_libraries)
     sizes = DataSizes(graph, samples, cpu, shapes, values)
     ranges = derive_ranges(graph, inputs, input_ranges(graph, shapes, samples), sizes, operators)
-    ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph.tensors))
+    ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph))
     return Prepared(
         model=model,
         graph=graph,

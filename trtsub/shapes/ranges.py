@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.feeds import Port
-from trtsub.graph.index import Body, Graph, Node, describe_initializer
+from trtsub.graph.index import Body, Graph, Node, describe_initializer, walk
 from trtsub.graph.op_facts import DATA_SIZED, size_inputs
 from trtsub.graph.tensors import Tensor
 from trtsub.shapes.data_sizes import DataSizes, bound_of_op, size_sources
@@ -54,13 +54,23 @@ class Ranges:
         points = _span([tuple(np.ravel(t.value).tolist()) for t in tensors])  # type: ignore[arg-type]
         return points and _widened(points, self.sweep.extremes(name, of_values=True))
 
-    def with_ranks(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`tensors`, with each unknown rank filled in where the whole range agrees on it."""
-        ranked = dict(tensors)
-        for name, tensor in tensors.items():
-            if tensor.shape is None and (points := self.shape(name)):
+    def with_ranks(self, graph: Graph) -> dict[str, Tensor]:
+        """Its tensors, with each unknown rank filled in where the whole range agrees on it."""
+        ranked, varying = dict(graph.tensors), set[str]()
+        for node in walk(graph.nodes):
+            if self._squeezes_at_times(node) or not varying.isdisjoint(node.reads):
+                varying.update(name for name in node.writes if ranked[name].shape is None)
+        for name, tensor in graph.tensors.items():
+            if tensor.shape is None and name not in varying and (points := self.shape(name)):
                 ranked[name] = replace(tensor, shape=(None,) * len(points[_OPT]))
         return ranked
+
+    def _squeezes_at_times(self, node: Node) -> bool:
+        is_blind = node.qualified_op == "Squeeze" and not (node.input(1) or "axes" in node.attrs)
+        low, _, high = (is_blind and self.shape(node.inputs[0])) or ((), (), ())
+        return any(
+            least <= 1 <= most and least < most for least, most in zip(low, high, strict=True)
+        )
 
 
 def derive_ranges(

@@ -81,6 +81,36 @@ class VectorAsRow(Converter):
         return graph.op("Squeeze", graph.op(node.op, row, **node.attrs | {"axis": 1}), [0])
 
 
+class ResizeAsPicture(Converter):
+    """TensorRT-RTX 1.7 fails to build a Resize of three dimensions after a recurrent layer."""
+
+    ops = ("Resize",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        is_cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        is_plain = not (node.domain or is_cropped or node.attrs.get("antialias") or node.opset < 11)
+        if not is_plain or graph.tensor(node.inputs[0]).rank != 3:
+            return None
+        return () if any(n.op in ("GRU", "LSTM", "RNN") or n.bodies for n in graph.nodes) else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        graph.opset, attrs = graph.source_opset, dict(node.attrs)
+        x, roi, scales, sizes = (optional(node.inputs, n) for n in range(4))
+        if "axes" in attrs:
+            attrs["axes"] = [axis % 3 + 1 for axis in attrs["axes"]]
+        elif sizes is None:
+            scales = graph.op("Concat", np.ones(1, np.float32), scales, axis=0)
+        else:
+            sizes = graph.op("Concat", [1], sizes, axis=0)
+        # Before opset 13, the axes are an attribute.
+        axes = [[0]] if graph.opset >= 13 else []
+        old: dict[str, Any] = {} if axes else {"axes": [0]}
+        picture = graph.op(
+            "Resize", graph.op("Unsqueeze", x, *axes, **old), roi, scales, sizes, **attrs
+        )
+        return graph.op("Squeeze", picture, *axes, **old)
+
+
 class StableLogSoftmax(Converter):
     """The parser takes the Log of a Softmax, which is -inf wherever that underflows."""
 

@@ -13,6 +13,8 @@ from trtsub.converters.shifted_layers import ShiftedLayers
 from trtsub.converters.zeros import AddZeros
 from trtsub.tuning import attention, convolutions, movement, norms, projections, widths
 
+_FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it from data"
+
 
 def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]) -> Rules:
     is_rtx = identity.backend == "tensorrt-rtx"
@@ -20,6 +22,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
     for_16_bits = attention.fusible_masks, norms.whole_layer_norms, widths.narrow_gelu
     return Rules(
         tellers=[
+            *([tellers.DataSizeTeller()] if is_rtx else []),
             tellers.ParserTeller(identity.backend, supports, bool(settings.plugin_libraries)),
             tellers.SymmetricQuantizationTeller(),
             tellers.Uint8Teller(),
@@ -36,6 +39,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             AddZeros(),
             converters.LoopCondition(),
             converters.LowerCaseEinsum(),
+            *([converters.ResizeAsPicture()] if is_rtx else []),
             converters.SliceAxes(),
             converters.StableLogSoftmax(),
             *([] if is_rtx else [converters.StableLogSumExp()]),
@@ -60,6 +64,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             for target in identity.target
             for part, first in missing_types(target, settings.precision).items()
         },
+        fixed_sizes=_FIXED_SIZES if is_rtx else "",
         advice=_for_rtx(settings, identity) if is_rtx else (),
     )
 

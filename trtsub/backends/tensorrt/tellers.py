@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.graph.op_facts import DATA_SIZED, QUANTIZERS
 from trtsub.graph.tensors import Array
 from trtsub.tellers.base import Teller, Verdict
 
@@ -25,6 +25,18 @@ class ParserTeller(Teller):
             return Verdict.accept()
         reason = f"{self.backend} has no {node.qualified_op}"
         return Verdict.refuse(reason, "a converter could lower it")
+
+
+class DataSizeTeller(Teller):
+    """TensorRT-RTX 1.7 claims to support these, and then fails with an assertion."""
+
+    def tell(self, node: Node, graph: Graph) -> Verdict:
+        if node.qualified_op not in DATA_SIZED:
+            return Verdict.accept()
+        return Verdict.refuse(
+            f"tensorrt-rtx has no {node.op}, nor any op whose size depends on its data",
+            "standard TensorRT may take it" if node.op in ("NonMaxSuppression", "NonZero") else "",
+        )
 
 
 class Uint8Teller(Teller):

@@ -73,7 +73,7 @@ def _reshape(call: Call) -> Sizes:
         target[: len(dims)] = (np.where(t == 0, d, t) for t, d in zip(target, dims, strict=False))
     rest = math.prod(dims) / math.prod(np.where(each == -1, 1, each) for each in target)
     result = [np.where(each == -1, np.floor(rest), each) for each in target]
-    call.faults.append(np.abs(math.prod(result) - math.prod(dims)) > 0)
+    call.faults.append(np.abs(np.subtract(math.prod(result), math.prod(dims))) > 0)
     return result
 
 
