@@ -29,25 +29,29 @@ class RotaryEmbedding(Converter):
             for cache in caches
         )
         heads = x if by_head else graph.op("Reshape", x, [0, 0, width // depth, depth])
-
-        def columns(start: int, end: int, step: int = 1) -> Any:
-            return graph.op("Slice", heads, [start], [end], [-1], [step])
-
-        interleaved = node.attrs.get("interleaved")
-        if interleaved:
-            first, second = columns(0, turned, 2), columns(1, turned, 2)
-        else:
-            first, second = columns(0, turned // 2), columns(turned // 2, turned)
-        parts = [
-            graph.op("Sub", graph.op("Mul", first, cos), graph.op("Mul", second, sin)),
-            graph.op("Add", graph.op("Mul", second, cos), graph.op("Mul", first, sin)),
-        ]
-        if interleaved:
-            pairs = graph.op(
-                "Concat", *(graph.op("Unsqueeze", part, [4]) for part in parts), axis=4
-            )
-            parts = [graph.op("Reshape", pairs, [0, 0, 0, turned])]
-        y = graph.op(
-            "Concat", *parts, *([columns(turned, depth)] if turned < depth else []), axis=3
-        )
+        y = rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("interleaved", 0))
         return y if by_head else graph.op("Reshape", y, [0, 0, width])
+
+
+def rotated(
+    graph: Rewrite, heads: Any, cos: Any, sin: Any, turned: int, depth: int, interleaved: int
+) -> Any:
+    """`heads` has four axes. The first `turned` of the last one's `depth` entries turn in pairs."""
+
+    def columns(start: int, end: int, step: int = 1) -> Any:
+        return graph.op("Slice", heads, [start], [end], [-1], [step])
+
+    if interleaved:
+        first, second = columns(0, turned, 2), columns(1, turned, 2)
+    else:
+        first, second = columns(0, turned // 2), columns(turned // 2, turned)
+    # Given a Sub here, OpenVINO 2026.5 makes its RoPE op of all this, with wrong results.
+    minus_sin = graph.op("Neg", sin)
+    parts = [
+        graph.op("Add", graph.op("Mul", first, cos), graph.op("Mul", second, minus_sin)),
+        graph.op("Add", graph.op("Mul", second, cos), graph.op("Mul", first, sin)),
+    ]
+    if interleaved:
+        pairs = graph.op("Concat", *(graph.op("Unsqueeze", part, [4]) for part in parts), axis=4)
+        parts = [graph.op("Reshape", pairs, [0, 0, 0, turned])]
+    return graph.op("Concat", *parts, *([columns(turned, depth)] if turned < depth else []), axis=3)

@@ -13,6 +13,7 @@ from trtsub.tellers.base import Teller, Verdict
 _MISREAD = {
     "Attention": ("left_window_size", "right_window_size"),
     "BitShift": (),
+    "com.microsoft::GroupQueryAttention": (),
     "LSTM": ("P",),
     # It puts the weight's scales on the input channels.
     "QLinearConv": (),
