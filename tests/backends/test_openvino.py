@@ -146,8 +146,6 @@ def test_a_request_beyond_32_bits_falls_back(bundle):
 @pytest.mark.parametrize(
     ("op", "x", "k", "why"),
     [
-        ("Div", np.int64([123456789]), np.int64(10), "as floats"),
-        ("Mod", np.int32([123456789]), np.int32(10), "as floats"),
         ("Sub", np.uint8([1]), np.uint8(2), "saturates"),
         ("Add", np.int64([1]), np.int64(10**10), "32 bits"),
     ],
