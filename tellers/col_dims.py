@@ -23,8 +23,8 @@ class ColDimsTeller(Teller):
 
 def _col_dims(node: Node, graph: Graph) -> int | None:
     data = node.inputs[0]
-    while quantizer := graph.producer(data, "DequantizeLinear", "QuantizeLinear"):
-        data = quantizer.inputs[0]
+    while step := graph.producer(data, "DequantizeLinear", "Identity", "QuantizeLinear"):
+        data = step.inputs[0]
     flatten = graph.producer(data, "Flatten")
     axis: int = flatten.attrs.get("axis", 1) if flatten else -1
     rank = graph.tensor(flatten.inputs[0] if flatten else data).rank
