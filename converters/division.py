@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtsub.converters import Converter, Decline, Rewrite
+from trtsub.converters.base import Converter
+from trtsub.converters.surgery import Decline, Rewrite
 
 # It outweighs float32's roundings, so that no estimate is too large and no product overflows.
 _UNDER_ONE = np.float32(1 - 2**-21)
