@@ -169,12 +169,13 @@ def decoder():
     )
 
 
+@pytest.mark.parametrize("check", ["openvino"], indirect=True)
 def test_a_decoder_is_one_engine(check):
     proto = decoder()
     check(proto, requests(proto, PROMPTS + LATER))
 
 
-def test_a_decoders_attention_fuses_in_fp16(wholly):
+def test_a_decoder_is_one_engine_with_fused_attention_in_fp16(wholly):
     proto = decoder()
     feeds = requests(proto, PROMPTS + LATER)
     report = wholly(proto, feeds=feeds, within=2e-2, shapes=ranges_of(proto), precision="fp16")
