@@ -13,6 +13,8 @@ from trtsub.tellers.base import Teller, Verdict
 _MISREAD = {
     "Attention": ("left_window_size", "right_window_size"),
     "BitShift": (),
+    # An index out of range leaves its row unwritten, where zeros are due.
+    "com.microsoft::GatherBlockQuantized": (),
     "com.microsoft::GroupQueryAttention": (),
     "LSTM": ("P",),
     # It puts the weight's scales on the input channels.

@@ -1,0 +1,52 @@
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from trtsub.converters.base import Converter
+from trtsub.converters.nbits import unpacked
+from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.graph.tensors import Array
+
+
+class GatherBlockQuantized(Converter):
+    """A quantized embedding table. It is stored in int8, and only the rows read are scaled."""
+
+    ops = ("com.microsoft::GatherBlockQuantized",)
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        table, indices, scales, zero_points = (optional(node.inputs, n) for n in range(4))
+        stored = [each for each in (table, scales, zero_points) if each is not None]
+        if not all(isinstance(each, gs.Constant) for each in stored):
+            raise Decline("its table is not a constant")
+        axes = node.attrs.get("gather_axis", 0) % 2, node.attrs.get("quantize_axis", 1) % 2
+        if graph.rank(table) != 2 or axes != (0, 1) or "int" not in table.dtype.name:
+            raise Decline("it covers the rows of an integer matrix, with blocks along each row")
+        bits = node.attrs.get("bits", 4)
+        steps = _signed(table.values, bits)
+        blocks = np.arange(steps.shape[1]) // node.attrs.get("block_size", 128)
+        # An index out of range gives zeros. A backend's Gather may give anything.
+        indices, count = graph.cast(indices, np.int64), len(steps)
+        within = graph.op("Clip", indices, -count, count - 1)
+        is_valid = graph.op("Unsqueeze", graph.op("Equal", within, indices), [-1])
+
+        def rows(values: Array) -> Any:
+            # TensorRT lets nothing else read an int8 constant.
+            real = graph.op("DequantizeLinear", values, np.float32(1), np.int8(0))
+            return graph.cast(graph.op("Gather", real, within), scales.dtype)
+
+        y = rows(steps)
+        if zero_points is not None:
+            zeros = rows(_signed(zero_points.values, bits))
+            y = graph.op("Sub", y, graph.op("Gather", zeros, blocks, axis=-1))
+        factors = graph.op(
+            "Where", is_valid, graph.op("Gather", scales, within), scales.dtype.type(0)
+        )
+        return graph.op("Mul", y, graph.op("Gather", factors, blocks, axis=-1))
+
+
+def _signed(stored: Array, bits: int) -> Array:
+    """As int8, less the default zero point."""
+    return (
+        unpacked(stored, len(stored), bits) if stored.dtype == np.uint8 else stored.astype(np.int8)
+    )
