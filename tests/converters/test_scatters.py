@@ -1,0 +1,34 @@
+"""Scatters with a reduction, which TensorRT's parser refuses."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import cpu_reasons, model, random_feed
+
+
+@pytest.mark.parametrize(
+    ("dtype", "how"),
+    [("float", "add"), ("float", "max"), ("float", "mul"), ("int64", "min"), ("int64", "add")],
+)
+def test_repeated_and_negative_indices(dtype, how, wholly):
+    proto = model(
+        f"""({dtype}[3,4,2] x, int64[2,N,2] i, {dtype}[2,N,2] u, int64[N,2] j, {dtype}[N,2] v) => ({dtype}[] y, {dtype}[] z) {{
+            y = ScatterElements<axis = -2, reduction = "{how}">(x, i, u)
+            z = ScatterND<reduction = "{how}">(x, j, v) }}"""
+    )
+    feed = random_feed(proto, N=7)
+    feed |= {"i": feed["i"] - 2, "j": feed["j"] - np.array([1, 3])}
+    wholly(
+        proto,
+        "ReducingScatter",
+        [feed],
+        samples=[feed, random_feed(proto, N=2) | {"j": feed["j"][:2]}],
+    )
+
+
+def test_many_places_stay_on_the_cpu():
+    proto = model(
+        '(float[300] x, int64[5] i, float[5] u) => (float[300] y) { y = ScatterElements<reduction = "add">(x, i, u) }'
+    )
+    assert "into 300 places" in cpu_reasons(trtsub.explain(proto, offload="all", build=True))["y"]
