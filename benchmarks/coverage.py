@@ -1,6 +1,6 @@
 """Compiles the public models, or those named, and verifies each on real requests."""
 
-import sys
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -17,6 +17,23 @@ from trtsub.checks.error import error_between
 from trtsub.checks.simulation import simulated_session
 from trtsub.cpu import Cpu
 from trtsub.report.layout import amount, share
+
+BACKENDS = "tensorrt-rtx", "openvino"
+HEADER = (
+    "Model",
+    "Engines",
+    "FLOPs",
+    "CPU nodes",
+    "Compile",
+    "Plans",
+    "Ran",
+    "Fallbacks",
+    "Segments",
+    "Whole",
+    "As parsed",
+    "From float",
+    "Result",
+)
 
 
 def worst(findings):
@@ -51,15 +68,16 @@ def error_as_parsed(model, bundle):
         return "-"
 
 
-def row(name, bundle):
+def row(name, bundle, backend):
     model = MODELS[name]
-    path, options = model.path(), model.options()
+    path, options = model.path(), model.options() | {"backend": backend, "offload": model.offload}
     started = time.perf_counter()
-    report = trtsub.compile(path, bundle, offload="all", cache_dir=False, **options).to_dict()
+    report = trtsub.compile(path, bundle, cache_dir=False, **options).to_dict()
     taken = time.perf_counter() - started
     result = trtsub.verify(bundle, model.feeds())
     parts = [each for findings in result.segments.values() for each in findings.values()]
     statuses = {each.status for each in (*parts, *result.outputs.values())}
+    is_rtx = backend == "tensorrt-rtx"
     return (
         name,
         report["engines"],
@@ -68,33 +86,25 @@ def row(name, bundle):
         f"{taken:.0f} s",
         amount(sum(plan.stat().st_size for plan in bundle.glob("*.plan")), "B"),
         result.ran,
+        len(result.to_dict()["fallbacks"]),
         worst(parts),
         worst(result.outputs.values()),
-        error_as_parsed(model, bundle),
+        error_as_parsed(model, bundle) if is_rtx else "-",
         distance_from_float(model, bundle),
         ", ".join(sorted(statuses)),
     )
 
 
-def main(names):
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [row(name, Path(folder, "model.trtsub")) for name in names or MODELS]
-    header = (
-        "Model",
-        "Engines",
-        "FLOPs",
-        "CPU nodes",
-        "Compile",
-        "Plans",
-        "Ran",
-        "Segments",
-        "Whole",
-        "As parsed",
-        "From float",
-        "Result",
-    )
-    show('With offload="all"', header, rows)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("--backend", choices=BACKENDS)
+    arguments = parser.parse_args()
+    for backend in [arguments.backend] if arguments.backend else BACKENDS:
+        with tempfile.TemporaryDirectory() as folder:
+            rows = [row(name, Path(folder, "model.trtsub"), backend) for name in arguments.names]
+        show(backend, HEADER, rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -9,14 +9,18 @@ from trtsub.converters.deform_conv import SampledDeformConv
 from trtsub.converters.dft import MatrixDft
 from trtsub.converters.dynamic_quantization import IntegerLayers
 from trtsub.converters.functions import ExpandFunction
+from trtsub.converters.group_query import GroupQueryAttention
+from trtsub.converters.integer_products import MatMulIntegerToFloat
 from trtsub.converters.nbits import MatMulNBits
 from trtsub.converters.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
 from trtsub.converters.pools import DilatedPool
 from trtsub.converters.qlinear import QLinearOps
+from trtsub.converters.quantized_tables import GatherBlockQuantized
 from trtsub.converters.quantizers import QuantizerArithmetic
 from trtsub.converters.recurrent import TwoDirections
 from trtsub.converters.roi_align import MatrixRoiAlign, SampledRoiAlign
 from trtsub.converters.rotary import RotaryEmbedding
+from trtsub.converters.scatters import ReducingScatter
 from trtsub.converters.sequences import FixedSequence
 from trtsub.converters.unread_outputs import UnreadOutputs
 from trtsub.converters.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
@@ -36,8 +40,11 @@ def built_in() -> list[Converter]:
         FusedLayers(),
         FusedMatMul(),
         GatheredCol2Im(),
+        GatherBlockQuantized(),
         GeluFamily(),
+        GroupQueryAttention(),
         IntegerLayers(),
+        MatMulIntegerToFloat(),
         MatMulNBits(),
         MatrixDft(),
         MatrixResize(),
@@ -45,6 +52,7 @@ def built_in() -> list[Converter]:
         MultiHeadAttention(),
         QLinearOps(),
         QuantizerArithmetic(),
+        ReducingScatter(),
         RmsNorm(),
         RotaryEmbedding(),
         SampledDeformConv(),

@@ -48,6 +48,7 @@ _SIZE_INPUTS: dict[str, tuple[int, ...]] = {
     "Resize": (2, 3),
     "STFT": (1, 3),
     "Slice": (1, 2, 3, 4),
+    "com.microsoft::GroupQueryAttention": (6,),
 }
 
 

@@ -3,6 +3,7 @@
 from trtsub.backends.openvino.converters import DftAxis, NarrowLimits, SqueezeAxes, UnevenSplit
 from trtsub.backends.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import Advice, Identity, Rules
+from trtsub.converters.division import ExactDivision
 from trtsub.graph.work import MATRIX_OPS
 
 _SATURATES = (
@@ -18,7 +19,7 @@ _EMULATES = (
 def rules(identity: Identity) -> Rules:
     return Rules(
         tellers=[MisreadingTeller(), NarrowIntegerTeller()],
-        converters=[DftAxis(), NarrowLimits(), SqueezeAxes(), UnevenSplit()],
+        converters=[DftAxis(), ExactDivision(), NarrowLimits(), SqueezeAxes(), UnevenSplit()],
         advice=[
             Advice(MATRIX_OPS, each, _SATURATES if each == "int8" else _EMULATES.format(each))
             for each in identity.emulated

@@ -23,6 +23,7 @@ _MISREAD = {
     "com.microsoft::QLinearAdd": (),
     "com.microsoft::QLinearMul": (),
     "Resize": ("antialias", "exclude_outside", "keep_aspect_ratio_policy"),
+    "RoiAlign": ("mode",),
     "RotaryEmbedding": (),
     "SpaceToDepth": ("mode",),
     "Unique": ("sorted",),
@@ -39,6 +40,8 @@ class MisreadingTeller(Teller):
             return Verdict.refuse(
                 "openvino misplaces scales that lie along an axis after the second"
             )
+        if node.op == "DFT" and node.input(2) and not graph.is_constant(node.inputs[2]):
+            return Verdict.refuse("openvino ignores a DFT's axis if it is computed")
         features = _MISREAD.get(node.qualified_op)
         if features == ():
             return Verdict.refuse(f"openvino gives wrong results for {node.op}")
