@@ -207,8 +207,8 @@ def test_integers_are_made_negative(bundle):
 
     proto = model("(int32[6] x) => (int32[6] y) { b = Div(x, two)  y = Neg(b) }", two=np.int32(2))
     report = compiled(proto, bundle, converters=[RoundsDown()], samples=[random_feed(proto)])
-    assert layout(report) == ["cpu: b", "engine: y"]
-    assert "'b' differs from ONNX Runtime's in" in cpu_reasons(report)["b"]
+    assert layout(report) == ["engine: b y"]
+    assert segments(report)[0]["nodes"][0]["converters"] == ["ExactDivision"]
     assert_answers(proto, bundle, {"x": np.arange(-3, 3, dtype=np.int32)})
 
 

@@ -6,42 +6,46 @@ import pytest
 import trtsub
 from tests.support import cpu_reasons, engine_count, layout, model, normal, random_feed, segments
 
-SUPPRESSION = model(
-    """(float[1,5,4] boxes, float[1,1,5] raw) => (int64[K,3] kept, float[1,5,4] grown) {
+# The parser takes this TopK, and the builder does not.
+UNBUILDABLE = model(
+    """(float[1,5,4] boxes, float[1,4000] raw) => (float[1,3900] kept, float[1,5,4] grown) {
         scores = Softmax(raw)
-        kept = NonMaxSuppression(boxes, scores, most)
+        kept, places = TopK(scores, most)
         grown = Exp(boxes) }""",
-    most=[2],
+    most=[3900],
 )
 
 
 def test_a_parser_refusal_is_remembered_for_like_nodes(offload):
     proto = model(
-        """(float[4] x) => (int64[1,A] p, int64[1,B] q) {
-            a = Relu(x)  p = NonZero(a)  b = Floor(x)  q = NonZero(b) }"""
+        """(int32[4,4] x) => (int32[4,4] p, int32[4,4] q) {
+            a = Neg(x)  p = MatMul(a, a)  b = Abs(x)  q = MatMul(b, b) }"""
     )
     report = offload(proto)
     assert layout(report) == ["engine: a b", "cpu: p q"]
-    assert "parser refuses" in cpu_reasons(report)["q"]
+    assert (
+        "parser refuses it: Found unsupported input type of INT32; a converter"
+        in cpu_reasons(report)["q"]
+    )
 
 
 def test_a_node_that_fails_to_build_alone_is_demoted(offload):
-    report = offload(SUPPRESSION)
+    report = offload(UNBUILDABLE)
     assert layout(report) == ["engine: scores grown", "cpu: kept"]
-    assert "builder fails" in cpu_reasons(report)["kept"]
+    assert "builder fails on it: ITopKLayer kept: kept: K exceeds" in cpu_reasons(report)["kept"]
 
 
 def test_explain_is_provisional_until_it_builds():
-    parsed = trtsub.explain(SUPPRESSION, offload="all")
-    built = trtsub.explain(SUPPRESSION, offload="all", build=True)
+    parsed = trtsub.explain(UNBUILDABLE, offload="all")
+    built = trtsub.explain(UNBUILDABLE, offload="all", build=True)
     assert (parsed.to_dict()["provisional"], cpu_reasons(parsed)) == (True, {})
     assert "Provisional" in str(parsed)
     assert (built.to_dict()["provisional"], list(cpu_reasons(built))) == (False, ["kept"])
 
 
 def test_require_full_is_checked_after_recovery(bundle):
-    with pytest.raises(trtsub.CompileError, match="NonMaxSuppression 'kept'"):
-        trtsub.compile(SUPPRESSION, bundle, require_full=True)
+    with pytest.raises(trtsub.CompileError, match="TopK 'kept'"):
+        trtsub.compile(UNBUILDABLE, bundle, require_full=True)
     assert not bundle.exists()
 
 
@@ -81,12 +85,12 @@ def test_a_size_computed_from_floats_starts_a_new_engine(offload):
 
 def test_bad_builder_settings_blame_no_node(bundle):
     with pytest.raises(trtsub.OptionError, match=r"Unknown target 'sm42'.*sm89"):
-        trtsub.compile(SUPPRESSION, bundle, target="4.2", backend="tensorrt-rtx")
+        trtsub.compile(UNBUILDABLE, bundle, target="4.2", backend="tensorrt-rtx")
 
 
 def test_the_manifest_records_the_target(bundle):
     report = trtsub.compile(
-        SUPPRESSION,
+        UNBUILDABLE,
         bundle,
         offload="all",
         target="8.9, SM_86",

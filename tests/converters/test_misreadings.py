@@ -13,6 +13,7 @@ from tests.support import (
     segments,
 )
 from trtsub.backends.tensorrt.converters import StableLogSumExp
+from trtsub.backends.tensorrt.tellers import MisreadingTeller
 
 
 def converters(report):
@@ -244,7 +245,10 @@ def test_a_squeeze_of_whatever_is_one_is_refused_unless_the_shape_is_fixed(answe
 def test_suppression_of_many_scores_is_refused(classes, boxes, answered):
     inputs = f"float[1,{boxes},4] b, float[1,{classes},{boxes}] s"
     proto = one_node(inputs, "y = NonMaxSuppression(b, s, most)", 18, "int64[K,3]")
-    assert "sorts across classes" in cpu_reasons(answered(proto))["it"]
+    # It is standard TensorRT's fault. RTX, which builds here, has no such op at all.
+    assert (
+        "sorts across classes" in cpu_reasons(answered(proto, tellers=[MisreadingTeller()]))["it"]
+    )
 
 
 BACKENDS = pytest.mark.parametrize("backend", ["openvino", "tensorrt-rtx"])

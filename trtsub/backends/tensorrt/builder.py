@@ -157,5 +157,9 @@ def _tidy(message: str) -> str:
     message = re.sub(r"\[\w+\.cpp:[^\]]*\] |\bIn \S+ at \S+:\d+|Error Code:? \d+: ", "", message)
     message = " ".join(message.split())
     # Without a GPU, a complaint about the driver trails the real error.
-    message = re.sub(r"(?<=.) Cuda Runtime \( ?\(cudaError 35:.*", "", message).rstrip(".")
+    message = re.sub(r"(?<=.) Cuda Runtime \( ?\(cudaError 35:.*", "", message)
+    # The condition of an assertion says less than the words that follow it.
+    message = re.sub(r"^IBuilder::\w+: [\w ]+ \((.*)\)$", r"\1", message)
+    message = re.sub(r"^(Assertion failed: .*?: |\[myelin.*?\) failed\. )(?=\w)", "", message)
+    message = message.rstrip(". ")
     return message if len(message) <= 400 else f"{message[:300]} ... {message[-95:]}"

@@ -33,9 +33,11 @@ class DataSizeTeller(Teller):
     def tell(self, node: Node, graph: Graph) -> Verdict:
         if node.qualified_op not in DATA_SIZED:
             return Verdict.accept()
+        is_native = node.op in ("NonMaxSuppression", "NonZero")
+        is_native &= not MisreadingTeller().tell(node, graph).reason
         return Verdict.refuse(
             f"tensorrt-rtx has no {node.op}, nor any op whose size depends on its data",
-            "standard TensorRT may take it" if node.op in ("NonMaxSuppression", "NonZero") else "",
+            "standard TensorRT has it" if is_native else "put it last, where it costs no cut",
         )
 
 

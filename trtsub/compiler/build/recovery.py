@@ -18,6 +18,7 @@ from trtsub.precision.lowering import Lowering
 
 # Tries a segment in a form, as far as the stage that failed.
 Attempt = Callable[[Segment, Callable[[], Graph]], Outcome]
+_RESPELL = "a converter could spell it another way"
 _log = logging.getLogger("trtsub")
 
 
@@ -88,8 +89,8 @@ class Recovery:
         if outcome.is_wrong:
             return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
         if outcome.parsed:
-            return Refusal("builder", f"the {self.backend} builder fails on it: {why}")
-        return Refusal("parser", f"the {self.backend} parser refuses it: {why}")
+            return Refusal("builder", f"the {self.backend} builder fails on it: {why}", _RESPELL)
+        return Refusal("parser", f"the {self.backend} parser refuses it: {why}", _RESPELL)
 
     def _longest_prefix(self, segment: Segment, hint: int | None) -> int:
         """How many of the failing segment's units pass. Each try is a build: `hint` goes first."""

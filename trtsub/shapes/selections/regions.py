@@ -25,9 +25,8 @@ class Regions:
         self._obstacles: dict[Hashable, str] = {}
         self._masks_behind: dict[str, frozenset[Hashable]] = {}
         self._exits: dict[Node, frozenset[Hashable]] = {}
-        selecting = (node for node in graph.nodes if node.qualified_op in SELECTS)
-        self._masks = {self.identity(node.inputs[-1]) for node in selecting}
-        for node in graph.nodes if self._masks else ():
+        selects = any(node.qualified_op in SELECTS for node in graph.nodes)
+        for node in graph.nodes if selects else ():
             self._follow(node)
         for name in graph.outputs:
             self._block(self._masks_behind.get(name, ()), f"'{name}' is an output")
@@ -111,7 +110,6 @@ class Regions:
         return (
             cast is not None
             and graph.tensor(cast.inputs[0]).dtype == "bool"
-            and self.identity(total.inputs[0]) in self._masks
             and (result.dtype, result.dims) in (("int64", ()), ("int64", (1,)))
             and total.writes[0] not in graph.outputs
             and all(each.op in _TAKE_SIZES for each in graph.readers(total.writes[0]))
