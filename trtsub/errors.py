@@ -56,3 +56,8 @@ def choose(option: str, value: object, choices: Iterable[str]) -> str:
     if typed not in choices:
         raise OptionError(f"Unknown {option} '{value}'. Choose from: {', '.join(choices)}.")
     return typed
+
+
+def printable(text: str) -> str:
+    """Control characters, which a terminal would obey, are spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

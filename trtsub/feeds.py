@@ -1,7 +1,8 @@
 """Checks requests against a model's inputs, and reads and writes them as .npz files."""
 
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor, is_on_gpu
+from trtsub.backends.protocol import HostLane
 from trtsub.errors import OptionError, RequestError, listing, suggestion
+from trtsub.files import replacing
 
 
 class Port(BaseModel):
@@ -26,17 +29,25 @@ class Port(BaseModel):
 
 
 CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
+_NO_DEVICE = HostLane()
 
 
 class Signature:
-    def __init__(self, inputs: Sequence[Port], defaults: Sequence[Port] = ()) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Port],
+        defaults: Sequence[Port] = (),
+        admit: Callable[[str, Any], Any] = _NO_DEVICE.admit,
+    ) -> None:
+        """`admit` takes in a tensor that is on the GPU."""
+        self._admit = admit
         self._required = {port.name for port in inputs if port.dtype != "optional"}
         self._ports = {port.name: port for port in (*inputs, *defaults)}
         # The dtype and shape last accepted for each input, which most requests repeat.
         self._accepted: dict[str, tuple[Any, tuple[int, ...]]] = {}
 
-    def check(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The feed, with each list turned into an array."""
+    def check(self, feed: Mapping[str, Any], state: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """The feed, with each list turned into an array, on top of a sequence's state."""
         if not isinstance(feed, Mapping):
             raise RequestError(f"A request maps input names to arrays; got {type(feed).__name__}.")
         checked = {}
@@ -45,6 +56,10 @@ class Signature:
                 checked[name] = value
             else:
                 checked[name] = self._check_input(name, value)
+        for name in state.keys() - checked.keys() if state else ():
+            checked[name], shape = state[name], self._ports[name].shape
+            if shape is not None and self._ports[name].dtype not in CONTAINERS:
+                _check_shape(name, state[name].shape, shape)
         if not self._required <= checked.keys():
             missing = (f"'{n}'" for n in self._ports if n in self._required and n not in checked)
             raise RequestError(f"The request lacks input {listing(missing)}.")
@@ -61,9 +76,11 @@ class Signature:
             return value
         try:
             if is_on_gpu(value):
-                value = ForeignTensor(value)
-            else:
+                value = self._admit(name, value)
+            elif type(value) is not ForeignTensor:
                 value = np.asarray(value, None if hasattr(value, "dtype") else port.dtype)
+        except RequestError:
+            raise
         except (TypeError, ValueError, OverflowError, BufferError, RuntimeError) as error:
             raise RequestError(
                 f"Input '{name}' is no usable array of {port.dtype}: {error}"
@@ -112,7 +129,7 @@ def read_npz(path: Path) -> dict[str, Any]:
             return dict(archive)
     except OSError as error:
         raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error
-    except (zipfile.BadZipFile, ValueError, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, NotImplementedError, ValueError, EOFError) as error:
         raise RequestError(
             f"'{path}' is not an .npz file of plain arrays. Write it with "
             f"numpy.savez(file, input_name=array). ({error})"
@@ -124,7 +141,7 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
         if not isinstance(array, np.ndarray):
             raise RequestError(f"'{name}' is not a tensor, so an .npz file cannot hold it.")
     # numpy.savez would take a tensor named "file" for its own argument.
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array)

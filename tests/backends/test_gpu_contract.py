@@ -45,10 +45,13 @@ def test_a_shape_seen_before_allocates_nothing_and_synchronizes_once(rig):
 
 def test_a_tensor_between_engines_stays_on_the_device(rig):
     with rig.load(HYBRID, shapes=ROWS, cpu_ops="Cos") as session:
+        # The first request also waits, while the scratch grows for the second engine.
         check(session, HYBRID, random_feed(HYBRID, N=4))
+        rig.calls.clear()
+        check(session, HYBRID, random_feed(HYBRID, 1, N=4))
         # x and c go up, a and y come down. The second engine reads a where it is.
         assert (rig.calls["upload"], rig.calls["download"], rig.calls["synchronize"]) == (2, 2, 2)
-    assert runs(session) == {"engine_0": (1, 0), "engine_1": (1, 0)}
+    assert runs(session) == {"engine_0": (2, 0), "engine_1": (2, 0)}
 
 
 def test_a_shape_tensor_from_another_engine_is_read_on_the_host(rig):

@@ -18,8 +18,8 @@ def gpu(monkeypatch, bundle):
     assert not installed.leaks
 
 
-def serve(bundle, sizes):
-    with trtsub.load(bundle, fallback="error") as session:
+def serve(bundle, sizes, **options):
+    with trtsub.load(bundle, fallback="error", **options) as session:
         for seed, size in enumerate(sizes):
             feed = random_feed(PROTO, seed, N=size)
             assert_same(session.run(None, feed), reference(PROTO, feed))
@@ -29,7 +29,44 @@ def serve(bundle, sizes):
 def test_a_repeated_shape_is_captured_once_and_replayed(gpu, bundle):
     gpu.know(bundle)
     serve(bundle, [8, 8, 8, 8, 5, 8, 5, 5, 5])
-    assert (gpu.calls["begin_capture"], gpu.calls["launch_graph"]) == (2, 5)
+    assert (gpu.calls["begin_capture"], gpu.calls["launch_graph"]) == (2, 7)
+
+
+@pytest.mark.parametrize(
+    ("turn", "captures"), [([8, 8, 5, 5], 2), ([5, 8], 2), (range(20, 0, -1), 4)]
+)
+def test_shapes_that_take_turns_are_not_captured_again(turn, captures, gpu, bundle):
+    gpu.know(bundle)
+    serve(bundle, list(turn) * (1000 // len(turn)))
+    assert gpu.calls["begin_capture"] == captures
+    assert gpu.calls["create_context"] <= captures + 1
+
+
+def test_graphs_give_way_once_the_traffic_has_changed(gpu, bundle):
+    gpu.know(bundle)
+    serve(bundle, [9, 8, 7, 6] * 3 + [5] * 300)
+    assert (gpu.calls["begin_capture"], gpu.calls["create_context"]) == (5, 5)
+
+
+def test_graphs_can_be_turned_off(gpu, bundle):
+    gpu.know(bundle)
+    serve(bundle, [8] * 4, cuda_graphs=False)
+    assert gpu.calls["begin_capture"] == 0
+
+
+def test_no_memory_for_another_context_costs_only_the_graphs(gpu, bundle):
+    gpu.know(bundle)
+    with trtsub.load(bundle, fallback="error") as session:
+        gpu.failures["create_context"] = 9
+        for x in map(normal, (8, 8, 8, 5, 5, 8)):
+            assert_same(session.run(None, {"x": x}), reference(PROTO, {"x": x}))
+
+
+def test_scratch_is_sized_to_the_request(gpu, bundle):
+    gpu.know(bundle)
+    with trtsub.load(bundle, fallback="error") as session:
+        session.run(None, {"x": normal(8)})
+        assert max(each.size for each in gpu.device_memory.values()) < 4096
 
 
 @pytest.mark.parametrize("where", ["enqueue", "end_capture"])

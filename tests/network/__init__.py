@@ -45,7 +45,7 @@ class _Runner:
     def __init__(self, network, wiring):
         self._network, self._wiring = network, wiring
 
-    def send(self, inputs):
+    def send(self, inputs, profile):
         self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
 
     def launch(self):

@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 
 import trtsub
-from tests.support import model, runs
+from tests.support import model, normal, runs
 from trtsub.runtime.session import watched_run
 
 PROTO = model("(float[N,4] x) => (float[N,4] y) { a = Neg(x)  c = Floor(a)  y = Add(a, c) }")
@@ -111,13 +111,18 @@ sys.exit(bool(os.wait()[1]))"""
     assert subprocess.run([sys.executable, "-c", script, bundle]).returncode == 0
 
 
-def test_a_fallback_refuses_files_that_were_written_over(compiled):
+def test_a_fallback_never_runs_files_that_were_written_over(compiled, tmp_path):
     with trtsub.load(compiled, fallback="silent") as session:
         original = compiled / "engine_0.original.onnx"
         original.write_bytes(original.read_bytes().replace(b"Neg", b"Abs"))
-        assert ask(session, 1)
+        assert ask(session, 1) and ask(session, 9)
+    proto = model("(float[N,4] x) => (float[N,512] y) { y = MatMul(x, w) }", w=normal(4, 512))
+    trtsub.compile(proto, tmp_path / "heavy", shapes=OPTIONS["shapes"], backend="openvino")
+    with trtsub.load(tmp_path / "heavy", fallback="silent") as session:
+        (weights,) = (tmp_path / "heavy").glob("*.bin")
+        weights.write_bytes(weights.read_bytes()[::-1])
         with pytest.raises(trtsub.BundleError, match="written over"):
-            ask(session, 9)
+            session.run(None, feed_of(9))
 
 
 def test_a_session_that_crosses_a_fork_says_so(compiled):

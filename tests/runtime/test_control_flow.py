@@ -108,3 +108,15 @@ def test_a_body_that_captures_a_type_that_numpy_lacks_is_not_driven(offload):
     assert [s["kind"] for s in segments(offload(proto, [random_feed(proto)], cpu_ops="Cos"))] == [
         "cpu"
     ]
+
+
+def test_a_driven_loop_keeps_its_state_on_the_device(offload, gpu):
+    proto = model(
+        """(float[4] x, float[4] z, int64 n) => (float[4] p, float[4] q) {
+            p, q = Loop(n, "", x, z) <body = b (int64 i, bool go, float[4] g, float[4] h) => (bool on, float[4] g2, float[4] h2) {
+                on = Less(i, limit)  m = MatMul(h, w)  g2 = Tanh(m)  h2 = Add(g, h) }> }""",
+        **WEIGHTS | {"limit": 99},
+    )
+    feeds = [turns(20) | {"z": normal(4)}]
+    offload(proto, feeds, cpu_ops="Less")
+    assert (gpu.calls["upload"], gpu.calls["download"], gpu.calls["enqueue"]) == (2, 2, 20)

@@ -1,4 +1,6 @@
+import asyncio
 import gc
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -41,8 +43,9 @@ def by_interface(address, stream, **more):
 
 def by_dlpack(gpu, address, producer):
     def export(stream):
-        if stream != -1:
-            gpu.submit(stream, Work(lambda: gpu.drain(producer)))
+        # PyTorch asks that its GPU is selected, and knows only this thread's stream.
+        assert gpu.thread.selected and threading.current_thread() is threading.main_thread()
+        gpu.submit(stream, Work(lambda: gpu.drain(producer)))
         return dlpack.write(dlpack.View(address, X.shape, X.dtype, None), (2, 0), None)
 
     return SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))
@@ -65,6 +68,16 @@ def test_device_in_and_device_out_touch_no_host_memory(protocol, driver, pending
     )
     assert_same([held], reference(PROTO, {"x": X}))
     assert_same([again], reference(PROTO, {"x": held}))
+
+
+def test_a_tensor_is_exported_on_the_callers_thread_with_its_gpu_selected(pending, bundle, gpu):
+    trtsub.compile(PROTO, bundle, shapes=OPTIONS["shapes"])
+    gpu.know(bundle)
+    with trtsub.load(bundle, fallback="error") as session:
+        gpu.thread.selected = 0
+        outputs = asyncio.run(session.run_async(None, {"x": by_dlpack(gpu, *pending)}))
+    gpu.thread.selected = 1
+    assert_same(outputs, reference(PROTO, {"x": X}))
 
 
 def test_cpu_segments_take_and_give_device_tensors_too(pending, bundle, gpu):

@@ -1,8 +1,11 @@
+import threading
+
 import pytest
 
 import trtsub
-from tests.runtime.test_concurrency import OPTIONS, PROTO, ask
-from tests.support import layout, runs
+from tests.runtime.test_concurrency import OPTIONS, PROTO, ask, feed_of
+from tests.support import layout, model, normal, runs
+from trtsub.runtime.session import watched_run
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +18,7 @@ def causes(session):
     return [each["fallbacks"] for each in session.stats().values() if each["kind"] == "engine"]
 
 
-@pytest.mark.parametrize("call", ["deserialize", "create_context", "allocate", "create_stream"])
+@pytest.mark.parametrize("call", ["deserialize", "create_context", "create_stream"])
 def test_an_engine_that_fails_to_load_falls_back(call, bundle, gpu, caplog):
     gpu.failures[call] = 1
     with trtsub.load(bundle) as session:
@@ -57,7 +60,59 @@ def test_plans_for_another_gpu_raise_at_load_and_rebuild_mends_that(bundle, gpu)
         trtsub.rebuild(bundle, backend="openvino")
 
 
-def test_rtx_kernels_are_kept_for_the_next_load(bundle, gpu):
-    for _ in range(2):
-        trtsub.load(bundle).close()
-    assert gpu.calls["load_kernels"] == 2
+def test_rtx_kernels_are_kept_for_the_next_load_without_a_close(bundle, gpu):
+    with trtsub.load(bundle), trtsub.load(bundle):
+        assert gpu.calls["load_kernels"] == 2
+
+
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_rtx_captures_unless_it_is_told_not_to(cuda_graphs, bundle, gpu):
+    trtsub.load(bundle, cuda_graphs=cuda_graphs).close()
+    assert gpu.calls["context_that_captures"] == 2 * cuda_graphs
+
+
+def test_a_lane_that_ran_out_of_memory_is_the_last_choice(bundle, gpu):
+    with trtsub.load(bundle, concurrency=2, fallback="silent") as session:
+        entered, leave = threading.Event(), threading.Event()
+
+        class Holder:
+            def run(self, step, values, executor):
+                entered.set()
+                leave.wait()
+                step.run(values, executor)
+
+        # The first lane is held while the second takes all the memory that there is.
+        first = threading.Thread(target=watched_run, args=(session, feed_of(1), Holder()))
+        first.start()
+        entered.wait()
+        assert ask(session, 1)
+        gpu.failures["allocate"] = 10**6
+        leave.set()
+        first.join()
+        assert all(ask(session, 1) for _ in range(100))
+        assert runs(session)["engine_0"] == (101, 1)
+        failures = session.warmup(feed_of(1))
+    assert [each.split(":")[0] for each in failures] == ["engine_0", "engine_1"]
+    assert "out of memory" in failures[0]
+
+
+def test_a_full_gpu_at_load_is_not_blamed_on_the_plans(bundle, gpu):
+    gpu.failures["deserialize"] = 2
+    with pytest.raises(trtsub.EngineError, match="memory is full") as caught:
+        trtsub.load(bundle)
+    assert "rebuild" not in str(caught.value)
+
+
+def test_tensorrts_reason_for_not_starting_is_given(bundle, gpu):
+    gpu.failures["start"] = 1
+    with pytest.raises(trtsub.EngineError, match="start its Runtime: CUDA initialization"):
+        trtsub.load(bundle)
+
+
+def test_a_name_in_the_log_stays_text(tmp_path, gpu, caplog):
+    proto = model("(float[N] x) => (float[N] y) { y = Relu(x) }")
+    name = proto.graph.input[0].name = proto.graph.node[0].input[0] = "x\x1b[2J"
+    trtsub.compile(proto, tmp_path / "b", shapes={name: (1,)}, backend="openvino")
+    with trtsub.load(tmp_path / "b") as session:
+        session.run(None, {name: normal(2)})
+    assert "'x\\x1b[2J' has shape [2]" in caplog.text

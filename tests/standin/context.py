@@ -9,7 +9,7 @@ import tensorrt_rtx as real
 
 from tests.standin.gpu import ALIGNMENT, POISON, Work, require
 
-# Kernels may write past a tensor's exact size, up to get_max_output_size.
+# What trtsub allocates must have the room that get_max_output_size asks for.
 _OVERRUN = 32
 
 
@@ -20,18 +20,27 @@ class ExecutionContext:
         self._config = config and weakref.ref(config)
         self._shapes = {n: s for n, (_, s) in engine._described.items() if n in engine._inputs}
         self._addresses, self._allocators, self._output_shapes = {}, {}, {}
-        self._scratch = None
+        self._scratch, self._profile = None, self._known
         self._data_dependent = self._known.get("data_dependent", ())
         # Counts changes. A graph is valid only for the state that it was captured in.
         self._state, self._inferred, self._finished = 0, None, None
         self._entered = threading.Lock()
 
     def set_device_memory(self, memory, size):
-        require(size >= self._engine.device_memory_size_v2, "the scratch is too small")
         self._scratch, self._state = (memory, size), self._state + 1
 
+    def set_optimization_profile_async(self, profile_index, stream_handle):
+        require(self._inferred is None, "a change of profile discards the shapes")
+        require(stream_handle in self._gpu.streams, "the default stream, or one that was destroyed")
+        self._profile = self._known["profiles"][profile_index]
+        return True
+
+    def update_device_memory_size_for_shapes(self):
+        require(self._inferred == self._inputs_now(), "infer_shapes comes first")
+        return self._engine._scratch_for(self._shapes.values())
+
     def set_input_shape(self, name, shape):
-        if not _within(shape, self._known["shapes"][name]):
+        if not _within(shape, self._profile["shapes"][name]):
             return self._fail(f"{name} is outside the profile")
         self._shapes[name], self._state = tuple(shape), self._state + 1
         return True
@@ -59,7 +68,7 @@ class ExecutionContext:
         feed = {n: np.zeros(s, self._dtype(n)) for n, s in self._shapes.items()} | sizes
         try:
             for name, values in sizes.items():
-                assert _within(values.ravel(), self._known["values"][name]), "outside the profile"
+                assert _within(values.ravel(), self._profile["values"][name]), "outside the profile"
             results = engine._session.run(engine._outputs, feed)
         except Exception as error:
             self._fail(str(error))
@@ -87,11 +96,19 @@ class ExecutionContext:
     def _enqueue(self, stream):
         gpu, state = self._gpu, self._state
         require(self._scratch, "there is no scratch memory")
+        require(
+            self._scratch[1] >= self._engine._scratch_for(self._shapes.values()),
+            "the scratch is too small",
+        )
         require(self._config is None or self._config(), "the runtime config was dropped")
         require(self._inferred == self._inputs_now(), "the inputs changed since infer_shapes")
         bound = [a for name, a in self._addresses.items() if name not in self._data_dependent]
         needed = len(self._engine._described) - len(self._data_dependent)
-        require(len(set(bound)) == needed, "each tensor needs an address of its own")
+        # Inputs that hold something may share their memory, since they are only read.
+        filled = (name for name, shape in self._shapes.items() if all(shape))
+        read = [self._addresses[name] for name in filled]
+        shared = len(read) - len(set(read))
+        require(len(set(bound)) == needed - shared, "each tensor needs an address of its own")
         others = [w for key, s in list(gpu.streams.items()) if key != stream for w in s.pending[:]]
         require(all(self._scratch[0] not in w.uses for w in others), "two streams share scratch")
         if gpu.streams[stream].captured is not None:
@@ -126,7 +143,8 @@ class ExecutionContext:
                 allocator.notify_shape(name, real.Dims(result.shape))
             else:
                 require(result.shape == self._output_shapes[name], f"{name} changed its shape")
-                self._bytes(name, self.get_max_output_size(name))[:] = POISON
+                if self._addresses[name] in self._gpu.from_driver:
+                    self._bytes(name, self.get_max_output_size(name))[:] = POISON
             self._array(name, result.shape)[...] = result
         self._finished = state
         return True

@@ -52,7 +52,7 @@ class CudaRuntime:
 
     @with_status
     def cudaMalloc(self, size):
-        return self._gpu.allocate(size)
+        return self._gpu.allocate_for_driver(size)
 
     @with_status
     def cudaFree(self, devPtr):
@@ -83,6 +83,10 @@ class CudaRuntime:
     @with_status
     def cudaStreamSynchronize(self, stream):
         self._gpu.synchronize(stream)
+
+    @with_status
+    def cudaDeviceSynchronize(self):
+        self._gpu.synchronize_all()
 
     @with_status
     def cudaStreamBeginCapture(self, stream, mode):

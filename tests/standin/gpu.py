@@ -13,6 +13,7 @@ from tests.standin import builds
 
 POISON = 0xFF
 ALIGNMENT = 256
+DEFAULT_STREAM = 1
 _STORED = Path(__file__).parents[1] / "bundle/format-1/manifest.json"
 
 
@@ -52,6 +53,10 @@ class Gpu:
     def __init__(self):
         self.device_memory, self.pinned_memory, self.streams, self.graphs = {}, {}, {}, {}
         self.plans = {}
+        # The memory that was allocated through a driver, and not by a test.
+        self.from_driver = set()
+        # The work of another library.
+        self.on_default_stream = []
         self.calls = Counter()
         # How many of the next calls of each name fail.
         self.failures = Counter()
@@ -91,6 +96,10 @@ class Gpu:
         self.device_memory[address] = np.full(size, POISON, np.uint8)
         return address
 
+    def allocate_for_driver(self, size):
+        self.from_driver.add(address := self.allocate(size))
+        return address
+
     def allocate_pinned(self, size):
         self._outside_capture("allocate_pinned")
         room = np.full(size + ALIGNMENT, POISON, np.uint8)
@@ -108,9 +117,10 @@ class Gpu:
 
     def bytes_at(self, address, size, pinned=False):
         table = self.pinned_memory if pinned else self.device_memory
-        require(address in table, f"not a live {'pinned' if pinned else 'device'} address")
-        require(table[address].size >= size, "the buffer is too small")
-        return table[address][:size]
+        offset = 0 if pinned else address % (1 << 48)
+        require(address - offset in table, f"not a live {'pinned' if pinned else 'device'} address")
+        require(table[address - offset].size >= offset + size, "the buffer is too small")
+        return table[address - offset][offset : offset + size]
 
     def create_stream(self):
         self.count("create_stream")
@@ -137,7 +147,17 @@ class Gpu:
         ends()
         self.submit(handle, Work(lambda: np.copyto(*ends()), (target, source)))
 
+    def synchronize_all(self):
+        self._outside_capture("synchronize_all")
+        for handle in list(self.streams):
+            self.drain(handle)
+
     def synchronize(self, handle):
+        if handle == DEFAULT_STREAM:
+            self._outside_capture("synchronize_default")
+            while self.on_default_stream:
+                self.on_default_stream.pop(0).run()
+            return
         try:
             self._outside_capture("synchronize")
         except CudaError:

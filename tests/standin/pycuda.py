@@ -41,7 +41,7 @@ def driver_module(gpu):
 
     class DeviceAllocation:
         def __init__(self, size):
-            self._address = gpu.allocate(size)
+            self._address = gpu.allocate_for_driver(size)
 
         def __int__(self):
             return self._address

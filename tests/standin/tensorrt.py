@@ -1,6 +1,7 @@
 """TensorRT's Runtime and engine. An engine's inputs and outputs come from the real parser."""
 
 import hashlib
+import math
 
 import onnx
 import onnxruntime
@@ -23,6 +24,9 @@ class TensorRTModule:
         return getattr(real, name)
 
     def Runtime(self, logger):
+        if self._gpu.failures.pop("start", 0):
+            logger.log(real.ILogger.Severity.ERROR, "CUDA initialization failure")
+            raise TypeError("pybind11::init(): factory function returned nullptr")
         return Runtime(self._gpu, logger, self._rtx)
 
 
@@ -67,7 +71,14 @@ class Engine:
         model = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         self._session = onnxruntime.InferenceSession(model, options)
         self.num_io_tensors = len(self._described)
-        self.device_memory_size_v2 = 512 * self.num_io_tensors
+        profiles = known.get("profiles") or [known]
+        self.num_optimization_profiles = len(profiles)
+        self.device_memory_size_v2 = max(
+            self._scratch_for(points[2] for points in each["shapes"].values()) for each in profiles
+        )
+
+    def _scratch_for(self, shapes):
+        return 512 * self.num_io_tensors + sum(map(math.prod, shapes))
 
     def get_tensor_name(self, index):
         # No order is promised.
@@ -96,6 +107,8 @@ class Engine:
         config = strategy if isinstance(strategy, RuntimeConfig) else None
         managed = real.ExecutionContextAllocationStrategy.USER_MANAGED
         require((config._strategy if config else strategy) == managed, "scratch is to be shared")
+        if config and config.cuda_graph_strategy != real.CudaGraphStrategy.DISABLED:
+            self._runtime._gpu.count("context_that_captures")
         return ExecutionContext(self, config) if self._runtime._succeeds("create_context") else None
 
 

@@ -174,7 +174,7 @@ class Wiring:
     inputs: tuple[str, ...]
     # The dtype of each output.
     outputs: Mapping[str, str]
-    # The outputs that the CPU reads, and those among them that outlive the request.
+    # The outputs that a later step reads on the host, and those that outlive their program.
     for_host: frozenset[str]
     for_caller: frozenset[str]
 
@@ -185,7 +185,7 @@ class Runner(Protocol):
     Each value is a NumPy array, or something that `Lane.to_host` turns into one.
     """
 
-    def send(self, inputs: Sequence[Any]) -> None: ...
+    def send(self, inputs: Sequence[Any], profile: int) -> None: ...
 
     def launch(self) -> None: ...
 
@@ -205,8 +205,16 @@ class Lane(Protocol):
     def give(self, name: str, value: Any) -> Any:
         """A value, as a device tensor that belongs to the caller."""
 
-    def expect_device_outputs(self, expected: bool) -> None:
-        """While they are expected, the model's outputs are not copied to the host."""
+    def store(self, size: int) -> Any:
+        """A place that keeps a value from one run to the next. It starts at that size."""
+
+    def put(self, name: str, value: Any, place: Any) -> Any:
+        """A value, as it is in a store or in a caller's device tensor."""
+
+    def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
+        """Starts a request, with the outputs to download and those to write straight to a place."""
+
+    def is_on_host(self, value: Any) -> bool: ...
 
     def wait(self) -> None:
         """Returns when all the work that was started has finished."""
@@ -231,8 +239,23 @@ class HostLane:
     def give(self, name: str, value: Any) -> Any:
         return self.take(name, value)
 
-    def expect_device_outputs(self, expected: bool) -> None:
-        """`give` refuses them."""
+    def admit(self, name: str, value: Any) -> Any:
+        return self.take(name, value)
+
+    def store(self, size: int) -> None:
+        """An array keeps itself."""
+
+    def put(self, name: str, value: Any, place: Any) -> Any:
+        return self.take(name, value) if place else value
+
+    def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
+        """Every output is on the host."""
+
+    def is_on_host(self, value: Any) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """There is no device to wait for."""
 
     def wait(self) -> None:
         """Nothing is ever under way."""
@@ -253,6 +276,7 @@ class RunSettings:
     driver: str = "cuda-bindings"
     threads: int = 0
     concurrency: int = 1
+    cuda_graphs: bool = True
     plugin_libraries: tuple[str, ...] = ()
     cache_dir: Path | None = None
 
@@ -266,6 +290,15 @@ class Runtime(Protocol):
     def load(self, plan: bytes) -> Any: ...
 
     def lane(self) -> Lane: ...
+
+    def admit(self, name: str, value: Any) -> Any:
+        """Another library's device tensor, for `Lane.take`. It needs the caller's own thread."""
+
+    def store(self, size: int) -> Any:
+        """As a lane's, and any lane may use it."""
+
+    def synchronize(self) -> None:
+        """Waits for all the work on the device, the caller's too."""
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
         """Runs the plan on this feed as a user would by hand, for `bench` to compare with."""

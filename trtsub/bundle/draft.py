@@ -23,6 +23,9 @@ class Draft:
         file = self.files[name]
         return file if isinstance(file, bytes) else file.read_bytes()
 
+    def forget(self, name: str) -> None:
+        """It holds no file open."""
+
     def check_unchanged(self) -> None:
         """Nobody else knows its files."""
 

@@ -46,11 +46,18 @@ class GivenRange(_Record):
     source: str
 
 
+class ProfileEntry(_Record):
+    shapes: dict[str, Points]
+    values: dict[str, Points] = {}
+
+
 class EngineEntry(_Record):
     """The engine's own inputs, with their ranges. The original nodes may read more."""
 
     shapes: dict[str, Points]
     values: dict[str, Points] = {}
+    # If the user named some: each optimization profile, in the plan's order. The above span them.
+    profiles: dict[str, ProfileEntry] = {}
     # Groups of inputs and axes whose sizes must be equal, because the model names them alike.
     equal: list[list[tuple[str, int]]] = []
     # The failure that made it an engine apart from the one before.

@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,14 +17,16 @@ from trtsub.settings import path_of
 
 PathLike = str | os.PathLike[str]
 _ATTEMPTS = 3
+# Each mapping holds a file descriptor, so smaller files are read instead.
+_LEAST_MAPPED = 1 << 20
 
 
 class Bundle:
-    """Holds its files open, so that a compile may replace the folder under a live session."""
+    """Holds its files, so that a compile may replace the folder under a live session."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = path_of("bundle", path)
-        self._opened: dict[str, os.stat_result] = {}
+        self._mapped: dict[str, os.stat_result] = {}
         for attempts_left in reversed(range(_ATTEMPTS)):
             self.manifest = read_manifest(self.path)
             try:
@@ -35,25 +38,30 @@ class Bundle:
                     raise
 
     @property
-    def weights(self) -> dict[str, mmap.mmap]:
+    def weights(self) -> dict[str, Any]:
         return {name: data for name, data in self._files.items() if name.endswith(".bin")}
 
     def read(self, name: str) -> bytes:
-        data = self._files[name][:]
-        self.release_pages()
+        data = (self._files.get(name) or self._open(name))[:]
+        self._release_pages_of(name)
         return data
+
+    def forget(self, name: str) -> None:
+        """For a plan that has been loaded. If it is read again, it comes from the folder."""
+        self._files.pop(name, None)
+        self._mapped.pop(name, None)
 
     def view(self, name: str) -> memoryview:
         return memoryview(self._files[name])
 
     def check_unchanged(self) -> None:
         """A file that is written over, and not replaced, changes under its open mapping."""
-        for name, then in self._opened.items():
+        for name, then in list(self._mapped.items()):
             with contextlib.suppress(OSError):
                 now = (self.path / name).stat()
                 if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
                     try:
-                        self._open(name).close()
+                        self._open(name)
                     except BundleError:
                         raise BundleError(
                             f"'{name}' of the bundle '{self.path}' was written over after it was "
@@ -62,11 +70,14 @@ class Bundle:
 
     def release_pages(self) -> None:
         """What has been read is held elsewhere now. The pages come back if they are needed."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            for data in self._files.values():
-                data.madvise(mmap.MADV_DONTNEED)
+        for name in list(self._mapped):
+            self._release_pages_of(name)
 
-    def _open(self, name: str) -> mmap.mmap:
+    def _release_pages_of(self, name: str) -> None:
+        if isinstance(data := self._files.get(name), mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            data.madvise(mmap.MADV_DONTNEED)
+
+    def _open(self, name: str) -> mmap.mmap | bytes:
         path = self.path / name
         about = f"The bundle '{self.path}' is damaged: '{name}'"
         # A download cache links every file of a bundle into one folder of blobs.
@@ -76,7 +87,11 @@ class Bundle:
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != self.manifest.files[name]:
                     raise BundleError(f"{about} does not match its checksum.")
-                self._opened[name] = os.fstat(file.fileno())
+                status = os.fstat(file.fileno())
+                if status.st_size < _LEAST_MAPPED and not name.endswith(".bin"):
+                    file.seek(0)
+                    return file.read()
+                self._mapped[name] = status
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:
             raise BundleError(f"{about} cannot be read ({error}).") from error

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtsub.bundle.reading import PathLike
+from trtsub.files import replacing
 from trtsub.report.layout import lines_of, plural, share, table
 from trtsub.settings import path_of
 
@@ -74,7 +75,8 @@ class Profile:
             category = span.served_by if span.depth else "request"
             events.append(event(span.name, category, span.start, span.end))
             events += [event(phase, category, *times) for phase, *times in span.phases]
-        path_of("path", path).write_text(json.dumps({"traceEvents": events}))
+        with replacing(path_of("path", path)) as draft:
+            draft.write_text(json.dumps({"traceEvents": events}))
 
     def __str__(self) -> str:
         found = self.to_dict()

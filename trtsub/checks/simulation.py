@@ -70,7 +70,7 @@ class _SourceRunner:
         self._feed: dict[str, Any] = {}
         self._results: list[Any] = []
 
-    def send(self, inputs: Sequence[Any]) -> None:
+    def send(self, inputs: Sequence[Any], profile: int) -> None:
         self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
 
     def launch(self) -> None:

@@ -142,7 +142,7 @@ class _Judge:
             expected = self._reference.segment(segment, feed, optimize=True)
         for name in segment.outputs:
             values[slots[name]] = expected[name]
-        _, served = executor.trail[-1]
+        served = executor.trail[-1][1]
         findings = self.segments[segment.name]
         if served in ("engine", "cpu"):
             ran = self._ran if served == "engine" else "cpu"

@@ -10,7 +10,9 @@ import click
 import trtsub
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.cli.shape_flags import read_shape_values, read_shapes
-from trtsub.report.layout import plural, printable
+from trtsub.errors import printable
+from trtsub.files import replacing
+from trtsub.report.layout import plural
 from trtsub.report.text import kernel_list
 
 
@@ -143,7 +145,8 @@ def explain(
     with narration():
         report = trtsub.explain(model, build=build or kernels, **_model_options(given))
     if html:
-        html.expanduser().write_text(report.to_html(timings), "utf-8")
+        with replacing(html.expanduser()) as draft:
+            draft.write_text(report.to_html(timings), "utf-8")
     show(report, as_json)
     if kernels and not as_json:
         click.echo(kernel_list(report.to_dict()))

@@ -8,7 +8,8 @@ import click
 import trtsub
 from trtsub.cli.compiling import builder_flags, cache_flags, given_options, library_flags
 from trtsub.cli.output import json_flag, narration, show
-from trtsub.report.layout import amount, printable
+from trtsub.errors import printable
+from trtsub.report.layout import amount
 from trtsub.settings import cache_folder
 from trtsub.store import Store
 

@@ -13,7 +13,7 @@ import click
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from trtsub.report.layout import printable
+from trtsub.errors import printable
 
 Decorator = Callable[[Any], Any]
 _QUIET_SECONDS = 5

@@ -15,6 +15,7 @@ from trtsub.compiler.preparing import typed_graph
 from trtsub.cpu import Cpu
 from trtsub.errors import OptionError
 from trtsub.feeds import Signature
+from trtsub.files import replacing
 from trtsub.graph.cutting import cut
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph
@@ -141,8 +142,13 @@ def _save(
     onnx.load_external_data_for_model(model, str(folder))
     is_large = sum(len(each.raw_data) for each in model.graph.initializer) > _LARGEST_PROTOBUF
     try:
-        onnx.save(
-            model, path, "protobuf", save_as_external_data=is_large, location=f"{path.name}.data"
-        )
+        with replacing(path) as draft:
+            onnx.save(
+                model,
+                draft,
+                "protobuf",
+                save_as_external_data=is_large,
+                location=f"{path.name}.data",
+            )
     except OSError as error:
         raise OptionError(f"Cannot write '{path}': {error.strerror}.") from error

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trtsub.converters.base import Converter
 from trtsub.converters.conversions import Conversions
-from trtsub.graph.index import Graph, Node, free_tensors, without_repeats
+from trtsub.graph.index import Graph, Node, free_tensors, walk, without_repeats
 from trtsub.partition.refusals import Placement, Refusal, group_key, signature
 from trtsub.partition.units import Mark
 from trtsub.tellers.base import Teller, Verdict, first_refusal
@@ -64,6 +64,9 @@ class _Marking:
         if refusal := self.unwanted.get(node.name):
             return Mark(refusal)
         offers = self.conversions.converters_for(node) if len(above) < _DEEPEST else ()
+        # A converter renames the nodes in a body, which would hide those that are to stay out.
+        if offers and node.bodies and any(each.name in self.unwanted for each in walk([node])):
+            offers = ()
         eager = [each for each in offers if not each.last_resort and each not in above]
         refusals = {}
         for converter in *eager, None, *(each for each in offers if each.last_resort):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, choose
+from trtsub.files import replacing
 from trtsub.precision.histograms import LeastSquaredError, Percentile
 from trtsub.precision.observers import (
     AbsMax,
@@ -120,6 +121,7 @@ def scales_destination(option: str, value: Any) -> Path:
 
 def save_scales(path: Path, thresholds: Mapping[str, float]) -> None:
     try:
-        path.write_text(json.dumps({_KEY: thresholds}, indent=1) + "\n")
+        with replacing(path) as draft:
+            draft.write_text(json.dumps({_KEY: thresholds}, indent=1) + "\n")
     except OSError as error:
         raise OptionError(f"Cannot write the scales '{path}': {error.strerror}.") from error

@@ -4,10 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-
-def printable(text: str) -> str:
-    """Control characters, which a terminal would obey, are spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from trtsub.errors import printable
 
 
 def lines_of(lines: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Turns a bundle's manifest into steps."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,10 +11,14 @@ from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu, complaint
 from trtsub.errors import BundleError
-from trtsub.runtime.control_flow import ControlFlowStep
+from trtsub.runtime.control_flow import ControlFlowStep, read_on_host, state_on_device
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.schedule import Schedule, Step
 from trtsub.runtime.steps import CpuStep, EngineStep
+
+# Each session of ONNX Runtime has a pool of its own, so only the heaviest segments get threads.
+_MOST_POOLS = 8
+_LIGHT_FLOPS = 10_000
 
 
 class Assembly:
@@ -23,32 +28,35 @@ class Assembly:
         entry = bundle.manifest.program
         self.bundle, self._fallbacks = bundle, fallbacks
         self._cpu = replace(cpu, spin=cpu.spin and len(list(entry.walk())) == 1)
+        self._pooled = _worth_a_pool(entry)
         self.slots: dict[str, int] = {}
         self.steps: dict[str, Step] = {}
         self.engine_steps: list[EngineStep] = []
         # What opens only when it is first needed.
         self.standby: list[CpuStep] = []
-        self.schedule = self._schedule(entry)
+        self.schedule = self._schedule(entry, ())
 
-    def _schedule(self, entry: ProgramEntry) -> Schedule:
+    def _schedule(self, entry: ProgramEntry, for_host: Iterable[str]) -> Schedule:
         for name in (*entry.inputs, *(n for segment in entry.segments for n in segment.outputs)):
             self.slots.setdefault(name, len(self.slots))
-        host = {*entry.outputs}
-        for segment in entry.segments:
-            if segment.engine:
-                host.update(segment.engine.values)
-            else:
-                host.update(segment.control_flow.inputs if segment.control_flow else segment.inputs)
+        host = {*for_host, *(name for each in entry.segments for name in read_on_host(each))}
         kept = {*entry.outputs}
         steps = [self._step(segment, host, kept) for segment in entry.segments]
         self.steps.update({step.segment.name: step for step in steps})
         return Schedule(entry, steps, self.slots)
 
     def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
-        cpu = CpuStep(segment, self.slots, partial(_open, self.bundle, self._cpu, segment))
+        settings = self._cpu if segment.name in self._pooled else replace(self._cpu, threads=1)
+        cpu = CpuStep(segment, self.slots, partial(_open, self.bundle, settings, segment))
         if segment.control_flow:
             self.standby.append(cpu)
-            bodies = {key: self._schedule(body) for key, body in segment.bodies.items()}
+            state = state_on_device(segment)
+            bodies = {
+                key: self._schedule(
+                    body, (o for n, o in enumerate(body.outputs, -1) if n not in state)
+                )
+                for key, body in segment.bodies.items()
+            }
             return ControlFlowStep(cpu, bodies, self.slots)
         if segment.engine is None:
             cpu.open()
@@ -63,6 +71,18 @@ class Assembly:
         )
         self.engine_steps.append(EngineStep(segment, self.slots, wiring, cpu, self._fallbacks))
         return self.engine_steps[-1]
+
+
+def _worth_a_pool(entry: ProgramEntry) -> set[str]:
+    """Fallbacks are counted apart, since they open only when they are needed."""
+    names = set[str]()
+    for kind in "cpu", "engine":
+        work = {s.name: sum(n.flops for n in s.nodes) for s in entry.walk() if s.kind == kind}
+        if len(work) > _MOST_POOLS:
+            heaviest = sorted(work, key=work.__getitem__)[-_MOST_POOLS:]
+            work = {name: work[name] for name in heaviest if work[name] > _LIGHT_FLOPS}
+        names.update(work)
+    return names
 
 
 def _open(bundle: Bundle | Draft, cpu: Cpu, segment: SegmentEntry) -> Any:

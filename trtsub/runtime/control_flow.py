@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.bundle.manifest import SegmentEntry
 from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Schedule
@@ -15,6 +16,28 @@ from trtsub.runtime.steps import CpuStep, Slots
 Turn = Callable[[str, Sequence[Any]], list[Any]]
 
 
+def state_on_device(segment: SegmentEntry) -> set[int]:
+    """The positions of a Loop's carried values that engines write, and that only engines read."""
+    if segment.control_flow is None or segment.control_flow.op != "Loop":
+        return set()
+    body = segment.bodies["body"]
+    written = {name for each in body.segments if each.engine for name in each.outputs}
+    on_host = {name for each in body.segments for name in read_on_host(each)}
+    pairs = enumerate(zip(body.inputs[2:], body.outputs[1:], strict=False))
+    return {
+        n
+        for n, (read, write) in pairs
+        if write in written and read not in {*on_host, *body.outputs}
+    }
+
+
+def read_on_host(segment: SegmentEntry) -> list[str]:
+    if segment.control_flow:
+        skipped = state_on_device(segment)
+        return [name for n, name in enumerate(segment.control_flow.inputs, -2) if n not in skipped]
+    return list(segment.engine.values) if segment.engine else segment.inputs
+
+
 class ControlFlowStep:
     def __init__(self, whole: CpuStep, bodies: Mapping[str, Schedule], slots: Slots) -> None:
         """`whole` runs the node on ONNX Runtime, which knows what a loop of no turns yields."""
@@ -22,19 +45,35 @@ class ControlFlowStep:
         assert self.segment.control_flow is not None
         self._node = self.segment.control_flow
         self._bodies, self.slots = bodies, slots
+        self._on_device = state_on_device(self.segment)
         self._drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[self._node.op]
 
     def run(self, values: list[Any], executor: Executor) -> None:
-        slots = self.slots
-        inputs = [executor.to_host(values[slots[n]]) if n else None for n in self._node.inputs]
-        results = self._drive(inputs, lambda key, fed: self._bodies[key].run(fed, values, executor))
+        slots, lane, stores = self.slots, executor.lane, executor.stores
+        given = (values[slots[name]] if name else None for name in self._node.inputs)
+        inputs = [v if n - 2 in self._on_device else lane.to_host(v) for n, v in enumerate(given)]
+
+        def kept(position: int, value: Any) -> Any:
+            if position not in self._on_device:
+                return lane.to_host(value)
+            if (key := (self.segment.name, position)) not in stores:
+                stores[key] = lane.store(0)
+            return lane.put("", value, stores[key])
+
+        def finish(outputs: list[Any]) -> list[Any]:
+            return [kept(position, value) for position, value in enumerate(outputs, -1)]
+
+        def turn(key: str, fed: Sequence[Any]) -> list[Any]:
+            return self._bodies[key].run(fed, values, executor, finish)
+
+        results = self._drive(inputs, turn)
         if results is None:
             self.cpu.compute(values, executor)
         else:
             for name, result in zip(self._node.outputs, results, strict=True):
                 if name in self.segment.outputs:
                     values[slots[name]] = result
-        executor.trail.append((self.segment.name, "cpu"))
+        executor.trail.append((self.segment.name, "cpu", ""))
 
     def _if(self, inputs: list[Any], turn: Turn) -> list[Any] | None:
         return turn("then_branch" if inputs[0].all() else "else_branch", ())

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import NoDevice, RunSettings, Runtime
+from trtsub.backends.protocol import NoDevice, RunSettings, Runtime, is_short_of_memory
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
@@ -34,9 +34,11 @@ def load_plans(
 ) -> dict[str, str]:
     """Gives each step its engine. Returns the error of each segment whose plan does not load."""
     failures = {}
-    for step in steps:
+    # The heaviest go first, since threads or memory may not be enough for all.
+    for step in sorted(steps, key=lambda step: -sum(node.flops for node in step.segment.nodes)):
         try:
             step.engine = runtime.load(bundle.read(str(step.segment.plan)))
+            bundle.forget(str(step.segment.plan))
         except EngineError as error:
             failures[step.segment.name] = str(error)
     return failures
@@ -64,10 +66,15 @@ def settle_failures(
 ) -> None:
     if len(failures) == len(steps):
         build, first = bundle.manifest.build, next(iter(failures.values()))
+        advice = (
+            "Its memory is full: free some, or compile for smaller ranges or a lower precision."
+            if is_short_of_memory(first)
+            else f"They were built with {build.backend} {build.version} for "
+            f"{', '.join(build.target)}. Run `trtsub rebuild` on the bundle to make plans for this "
+            "machine."
+        )
         raise EngineError(
-            f"No plan of '{bundle.path}' loads on {runtime.description}. They were built with "
-            f"{build.backend} {build.version} for {', '.join(build.target)}. Run `trtsub rebuild` "
-            f"on the bundle to make plans for this machine. {first}"
+            f"No plan of '{bundle.path}' loads on {runtime.description}. {advice} {first}"
         ) from EngineError(first)
     for step in steps:
         if step.segment.name in failures:

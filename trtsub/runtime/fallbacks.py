@@ -5,7 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from typing import Any
 
-from trtsub.errors import EngineError
+from trtsub.errors import EngineError, printable
 
 POLICIES = ("warn", "error", "silent")
 
@@ -34,6 +34,7 @@ class Refused(EngineError):
 class Fallbacks:
     def __init__(self, policy: str) -> None:
         self.policy = policy
+        self.latest_failure = ""
         self._lock = threading.Lock()
         self._logged: set[tuple[str, str]] = set()
         self._misses: dict[str, Counter[tuple[str, str, tuple[int, ...]]]] = defaultdict(Counter)
@@ -41,13 +42,17 @@ class Fallbacks:
     def allow(self, segment: str, cause: str, detail: str) -> None:
         """Raises if the policy forbids the CPU. Otherwise logs each segment and cause once."""
         detail = detail.rstrip(".")
+        if cause == RUN_FAILED:
+            self.latest_failure = detail
         if self.policy == "error":
             raise Refused(segment, cause, detail)
         with self._lock:
             is_new = (segment, cause) not in self._logged
             self._logged.add((segment, cause))
         if is_new and self.policy == "warn":
-            _log.warning("%s falls back to the CPU: %s. stats() counts repeats.", segment, detail)
+            _log.warning(
+                "%s falls back to the CPU: %s. stats() counts repeats.", segment, printable(detail)
+            )
 
     def record_miss(self, segment: str, name: str, kind: str, seen: tuple[int, ...]) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from trtsub.errors import choose
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import POLICIES
 from trtsub.runtime.session import Session
-from trtsub.settings import cache_folder, library_paths, whole_number
+from trtsub.settings import cache_folder, library_paths, whole_number, yes_or_no
 
 
 def load(
@@ -22,6 +22,7 @@ def load(
     driver: str = "cuda-bindings",
     threads: int = 0,
     concurrency: int = 4,
+    cuda_graphs: bool = True,
     op_libraries: Iterable[PathLike] = (),
     plugin_libraries: Iterable[PathLike] = (),
     cache_dir: PathLike | bool | None = None,
@@ -36,7 +37,10 @@ def load(
     )
     policy = choose("fallback", fallback, POLICIES)
     most = whole_number("concurrency", concurrency, least=1)
-    opened, settings = Bundle(bundle), replace(settings, concurrency=most)
+    settings = replace(
+        settings, concurrency=most, cuda_graphs=yes_or_no("cuda_graphs", cuda_graphs)
+    )
+    opened = Bundle(bundle)
     return Session(opened, cpu, lambda: open_runtime(opened, settings, policy), policy, most)
 
 

@@ -1,11 +1,13 @@
 """A list of steps, with every tensor's name resolved to a slot."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.steps import Slots
+
+_T = TypeVar("_T")
 
 
 class Step(Protocol):
@@ -18,7 +20,7 @@ class Step(Protocol):
 class Schedule:
     def __init__(self, entry: ProgramEntry, steps: Sequence[Step], slots: Slots) -> None:
         self._inputs = [slots[name] for name in entry.inputs]
-        self._outputs = [(name, slots[name]) for name in entry.outputs]
+        self._outputs = [slots[name] for name in entry.outputs]
         own = {name for step in steps for name in step.segment.outputs} - {*entry.outputs}
         last_reader = {name: step for step in steps for name in step.segment.inputs if name in own}
         self._steps = [
@@ -27,9 +29,13 @@ class Schedule:
         ]
 
     def run(
-        self, inputs: Sequence[Any], values: list[Any], executor: Executor, on_device: bool = False
-    ) -> list[Any]:
-        """The device is idle afterwards, so its buffers can be reused."""
+        self,
+        inputs: Sequence[Any],
+        values: list[Any],
+        executor: Executor,
+        finish: Callable[[list[Any]], _T],
+    ) -> _T:
+        """`finish` takes the outputs out of the engines' buffers, which are idle afterwards."""
         for slot, value in zip(self._inputs, inputs, strict=True):
             values[slot] = value
         watcher = executor.watcher
@@ -40,13 +46,7 @@ class Schedule:
                 watcher.run(step, values, executor)
             for slot in spent:
                 values[slot] = None
-        outputs = []
         try:
-            for name, slot in self._outputs:
-                value = values[slot]
-                outputs.append(
-                    executor.lane.give(name, value) if on_device else executor.to_host(value)
-                )
+            return finish([values[slot] for slot in self._outputs])
         finally:
             executor.wait()
-        return outputs

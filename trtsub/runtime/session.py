@@ -1,14 +1,15 @@
 """A loaded bundle, which answers requests as an ONNX Runtime session does."""
 
 import asyncio
-import contextlib
 import copy
 import os
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from trtsub.backends import BACKENDS
@@ -18,13 +19,19 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.cpu import Cpu
-from trtsub.errors import EngineError, OptionError, RequestError, listing, suggestion
-from trtsub.feeds import Port, Signature, made_up
+from trtsub.errors import RequestError, listing, suggestion
+from trtsub.feeds import Port, Signature
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
-from trtsub.runtime.executor import Executor, NoEngines, Pool, Served, Watcher
-from trtsub.runtime.fallbacks import CAUSES, RUN_FAILED, Fallbacks, Refused
+from trtsub.runtime.binding import Device, IOBinding
+from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
+from trtsub.runtime.executor import Executor, NoEngines, Served, Watcher
+from trtsub.runtime.fallbacks import CAUSES, Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
+from trtsub.runtime.pool import Pool
+from trtsub.runtime.sequences import Steps, Stores, carried_pairs, first_size
+from trtsub.runtime.warming import made_up_requests, warm
+from trtsub.settings import many
 
 
 class Session:
@@ -39,33 +46,32 @@ class Session:
         concurrency: int,
     ) -> None:
         self._manifest = manifest = bundle.manifest
-        self._signature = Signature(manifest.inputs, manifest.defaults)
-        self._positions = {name: index for index, name in enumerate(manifest.program.outputs)}
-        self._echoed = [
-            i for i, name in enumerate(manifest.program.outputs) if self._is_input(name)
-        ]
         self._cpu = cpu
         self._fallbacks = Fallbacks(fallback)
-        self._assembly: Assembly | None = Assembly(bundle, cpu, self._fallbacks)
-        steps = self._assembly.engine_steps
-        runtime = open_runtime() if steps else None
-        self._runtime = runtime
-        self._pool = Pool(lambda: Executor(runtime.lane() if runtime else NoEngines()), concurrency)
+        assembly = Assembly(bundle, cpu, self._fallbacks)
+        steps = assembly.engine_steps
+        self._runtime = runtime = open_runtime() if steps else None
+        self._has_engines = runtime is not None
+        self._signature = Signature(
+            manifest.inputs, manifest.defaults, partial(_admit, weakref.ref(self))
+        )
+        self._all = Wanted(manifest.program.outputs)
+        self._known_outputs = dict.fromkeys(manifest.program.outputs)
+        self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
+        self._pool = Pool(partial(_new_executor, runtime and weakref.proxy(runtime)), concurrency)
+        self._dispatcher = Dispatcher(manifest, assembly, self._pool, self._fallbacks)
         self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
         self._closing = threading.Lock()
-        self._pid = os.getpid()
-        never_free_in_a_child(self, self._assembly, self._pool)
-        self._release = weakref.finalize(self, _release, self._pool, runtime, self._pid)
+        never_free_in_a_child(self, assembly, self._pool)
+        self._release = weakref.finalize(self, _release, self._pool, runtime, os.getpid())
         # At exit, a daemon thread may be inside a request that will never return.
         self._release.atexit = False
         if runtime is not None:
             try:
                 failures = engines.load_plans(bundle, runtime, steps)
-                executor = self._pool.take()
-                try:
-                    failures |= engines.create_runners(executor, steps)
-                finally:
-                    self._pool.give_back(executor)
+                failures |= self._dispatcher.with_executor(
+                    lambda executor: engines.create_runners(executor, steps)
+                )
                 engines.settle_failures(bundle, runtime, steps, failures, self._fallbacks)
             except BaseException:
                 self.close()
@@ -77,44 +83,70 @@ class Session:
         input_feed: Mapping[str, Any],
         run_options: object = None,
         *,
-        device_outputs: bool = False,
+        device_outputs: bool | Sequence[str] = False,
     ) -> list[Any]:
         """The named outputs, or all of them. They belong to the caller."""
-        return self._request(output_names, input_feed, None, device_outputs)
+        wanted = self._wanted(output_names, device_outputs)
+        return self._dispatcher.request(self._signature.check(input_feed), wanted)[0]
 
     async def run_async(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
         *,
-        device_outputs: bool = False,
+        device_outputs: bool | Sequence[str] = False,
     ) -> list[Any]:
         """`run`, on one of the session's own threads, so that `close` knows of those that wait."""
-        self._check_process()
+        self._dispatcher.check_process()
+        wanted = self._wanted(output_names, device_outputs)
+        feed = self._signature.check(input_feed)
         try:
-            answer = self._async_threads.submit(
-                self._request, output_names, input_feed, None, device_outputs
-            )
+            answer = self._async_threads.submit(self._dispatcher.request, feed, wanted)
         except RuntimeError:
             raise RequestError("The session is closed.") from None
-        return await asyncio.wrap_future(answer)
+        return (await asyncio.wrap_future(answer))[0]
 
-    def warmup(self, feed: Mapping[str, Any] | None = None, *, fallbacks: bool = False) -> None:
-        """Makes every context, and runs `feed`, or a made-up request, in each. None is counted."""
-        self._pool.give_back(self._take())
-        assembly, executors = self._assembly, self._pool.take_idle()
+    def io_binding(self) -> IOBinding:
+        return IOBinding(Device(lambda: self._device().synchronize(), self._download))
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        def request(feed: Mapping[str, Any], wanted: Wanted) -> Results:
+            self._checked([*wanted.names, *wanted.places])
+            return self._dispatcher.request(self._signature.check(feed), wanted)
+
+        iobinding._run(request)
+
+    def sequence(self, carry: Mapping[str, str]) -> Steps:
+        """Steps that carry outputs to inputs: a glob of outputs maps to one of inputs."""
+        pairs = carried_pairs(carry, self._manifest)
+        spare = self._spare_stores[tuple(pairs)]
         try:
-            for executor in executors if assembly else ():
-                # The model may refuse a made-up request. The contexts are made all the same.
-                with contextlib.suppress(*(() if feed else (OptionError, RequestError, Refused))):
-                    engines.create_runners(executor, assembly.engine_steps)  # type: ignore[union-attr]
-                    request = feed or made_up(self._manifest.inputs, self._manifest.opt_points)
-                    self._answer(self._signature.check(request), executor, False)
-            for step in assembly.standby if fallbacks and assembly else ():
-                step.open()
+            stores = spare.pop()
+        except IndexError:
+            sizes = {name: first_size(self._manifest.tensors[name]) for name in pairs}
+            one, other = ({n: self._device().store(sizes[n]) for n in pairs} for _ in range(2))
+            stores = one, other
+        return Steps(self._step, pairs, stores, spare)
+
+    def warmup(
+        self, feed: Mapping[str, Any] | None = None, *, fallbacks: bool = False
+    ) -> list[str]:
+        """Makes every context, and runs `feed`, or a made-up request, in each. None is counted.
+
+        Returns what went wrong with engines, which the fallback policy has seen too.
+        """
+        assembly = self._dispatcher.with_executor(lambda _: self._dispatcher.assembly)
+        assert assembly is not None
+        requests = [self._signature.check(feed)] if feed else made_up_requests(self._manifest)
+        try:
+            with (claim := threading.Lock()):
+                lanes = self._pool.take_idle(claim)
+                failures = warm(lanes, requests, bool(feed), self._dispatcher, self._fallbacks)
         finally:
-            for executor in reversed(executors):
-                self._pool.give_back(executor)
+            self._pool.ring()
+        for step in assembly.standby if fallbacks else ():
+            step.open()
+        return failures
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """For each segment, how many runs its engine and the CPU served, and why."""
@@ -123,15 +155,16 @@ class Session:
             counts.update(dict.copy(executor.counts))
         stats = {}
         for segment in self._manifest.program.walk():
-            name = segment.name
-            causes = {cause: counts[name, cause] for cause in CAUSES if counts[name, cause]}
+            name, labels = segment.name, segment.engine.profiles if segment.engine else ()
+            causes = {cause: counts[name, cause, ""] for cause in CAUSES if counts[name, cause, ""]}
+            profiles = {label: counts[name, "engine", label] for label in labels}
             stats[name] = {
                 "kind": segment.kind,
-                "engine_runs": counts[name, "engine"],
-                "cpu_runs": counts[name, "cpu"] + sum(causes.values()),
+                "engine_runs": counts[name, "engine", ""] + sum(profiles.values()),
+                "cpu_runs": counts[name, "cpu", ""] + sum(causes.values()),
                 "fallbacks": causes,
                 "missed": self._fallbacks.misses(name),
-            }
+            } | ({"profiles": profiles} if profiles else {})
         return stats
 
     def get_inputs(self) -> list[Port]:
@@ -148,16 +181,17 @@ class Session:
 
     def get_providers(self) -> list[str]:
         """ONNX Runtime's names for what runs here. The backend is listed only if it does."""
-        backend = [BACKENDS[self._manifest.build.backend].provider] if self._runtime else []
+        backend = [BACKENDS[self._manifest.build.backend].provider] if self._has_engines else []
         return [*backend, "CPUExecutionProvider"]
 
     def close(self) -> None:
         """Waits for the requests in flight, then frees everything."""
-        if os.getpid() == self._pid:
+        if os.getpid() == self._dispatcher.pid:
             with self._closing:
                 self._async_threads.shutdown()
                 self._release()
-                self._assembly = None
+                # OpenVINO's threads live as long as it does, and would hang a forked child.
+                self._dispatcher.assembly = self._runtime = None
 
     def __enter__(self) -> Self:
         return self
@@ -165,105 +199,73 @@ class Session:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _request(
+    def _device(self) -> Runtime | NoEngines:
+        return self._runtime or NoEngines()
+
+    def _step(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        watcher: Watcher | None,
-        on_device: bool = False,
-    ) -> list[Any]:
-        positions = self._find(output_names) if output_names else None
-        feed = self._signature.check(input_feed)
-        executor = self._take()
-        try:
-            executor.watcher = watcher
-            outputs = self._answer(feed, executor, on_device)
-            counts = executor.counts
-            for served in executor.trail:
-                counts[served] += 1
-        finally:
-            executor.overrides, executor.watcher = {}, None
-            self._pool.give_back(executor)
-        for position in () if on_device else self._echoed:
-            outputs[position] = copy.deepcopy(outputs[position])
-        return outputs if positions is None else [outputs[position] for position in positions]
+        feed: Mapping[str, Any],
+        state: Mapping[str, Any],
+        places: Mapping[str, Any],
+        device_outputs: bool | Sequence[str],
+    ) -> Results:
+        wanted = replace(self._wanted(output_names, device_outputs), places=places)
+        outputs, kept = self._dispatcher.request(self._signature.check(feed, state), wanted)
+        # The caller may write to its outputs, so the state must not be the same arrays.
+        pairs = zip(wanted.names, outputs, strict=True)
+        return [copy.deepcopy(each) if each is kept.get(n) else each for n, each in pairs], kept
 
-    def _take(self) -> Executor:
-        self._check_process()
-        return self._pool.take()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise RequestError(
-                "This session was loaded before the process forked, and neither CUDA nor thread "
-                "pools survive that. Start workers with 'spawn', or load the bundle after the fork."
-            )
-
-    def _answer(self, feed: Mapping[str, Any], executor: Executor, on_device: bool) -> list[Any]:
-        try:
+    def _download(self, tensor: ForeignTensor) -> Any:
+        def download(executor: Executor) -> Any:
             with executor.lane:
-                return self._run_program(feed, executor, on_device)
-        except Refused:
-            raise
-        except EngineError as fault:
-            # It surfaced after the engines were started, so any of them may be at fault.
-            started = listing(dict.fromkeys(n for n, how in executor.trail if how == "engine"))
-            self._fallbacks.allow(f"The request to {started}", RUN_FAILED, str(fault))
-            if on_device or any(type(value) is ForeignTensor for value in feed.values()):
-                raise
-        executor.engines_off = True
-        try:
-            return self._run_program(feed, executor, False)
-        finally:
-            executor.engines_off = False
+                executor.lane.expect((), {})
+                return executor.to_host(executor.lane.take("", tensor))
 
-    def _run_program(
-        self, feed: Mapping[str, Any], executor: Executor, on_device: bool
-    ) -> list[Any]:
-        assembly, lane = self._assembly, executor.lane
-        assert assembly is not None
-        executor.trail.clear()
-        lane.expect_device_outputs(on_device)
-        try:
-            values = {
-                n: lane.take(n, v) if type(v) is ForeignTensor else v for n, v in feed.items()
-            }
-            if self._manifest.defaults:
-                executor.overrides = {
-                    n: lane.to_host(v) for n, v in values.items() if not self._is_input(n)
-                }
-            inputs = [values.get(name) for name in self._manifest.program.inputs]
-            return assembly.schedule.run(inputs, [None] * len(assembly.slots), executor, on_device)
-        except BaseException:
-            # The next request must not find this one's copies still under way.
-            with contextlib.suppress(EngineError):
-                executor.wait()
-            raise
+        return self._dispatcher.with_executor(download)
 
-    def _is_input(self, name: str) -> bool:
-        return name in self._manifest.program.inputs
+    def _wanted(self, names: Sequence[str] | None, on_device: bool | Sequence[str]) -> Wanted:
+        if not (names or on_device):
+            return self._all
+        names = self._checked(names) if names else self._all.names
+        if on_device in (True, False, None):
+            return Wanted(names, frozenset(names if on_device else ()))
+        return Wanted(names, frozenset(self._checked(many(on_device))))
 
-    def _find(self, output_names: Sequence[str]) -> list[int]:
-        if isinstance(output_names, str):
-            raise RequestError(f"output_names is a list or None. Write ['{output_names}'].")
-        output_names = list(output_names)
-        for name in output_names:
-            if name not in self._positions:
+    def _checked(self, names: Sequence[str]) -> list[str]:
+        if isinstance(names, str):
+            raise RequestError(f"output_names is a list or None. Write ['{names}'].")
+        names, known = list(names), self._known_outputs
+        for name in names:
+            if name not in known:
                 raise RequestError(
-                    f"The model has no output '{name}'.{suggestion(name, self._positions)} "
-                    f"Its outputs are: {listing(self._positions)}."
+                    f"The model has no output '{name}'.{suggestion(name, known)} "
+                    f"Its outputs are: {listing(known)}."
                 )
-        return [self._positions[name] for name in output_names]
+        return names
 
 
 def watched_run(session: Session, feed: Mapping[str, Any], watcher: Watcher) -> list[Any]:
     """A request whose steps are run by `watcher`."""
-    return session._request(None, feed, watcher)
+    return session._dispatcher.request(session._signature.check(feed), session._all, watcher)[0]
 
 
 def parts_of(session: Session) -> tuple[Bundle | Draft, Cpu, Runtime | None]:
-    assert session._assembly is not None
-    return session._assembly.bundle, session._cpu, session._runtime
+    assert session._dispatcher.assembly is not None
+    return session._dispatcher.assembly.bundle, session._cpu, session._runtime
+
+
+def _new_executor(runtime: Runtime | None) -> Executor:
+    return Executor(runtime.lane() if runtime else NoEngines())
+
+
+def _admit(session: weakref.ref[Session], name: str, value: Any) -> Any:
+    """It is no method, so that no cycle keeps a session alive that nobody closed."""
+    found = session()
+    assert found is not None
+    if not found._release.alive:
+        raise RequestError("The session is closed.")
+    return found._device().admit(name, value)
 
 
 def _release(pool: Pool, runtime: Runtime | None, pid: int) -> None:

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trtsub.backends.protocol import DeviceFault, Points, Runner, Wiring, within
+from trtsub.backends.protocol import DeviceFault, Runner, Wiring
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.cpu import complaint
-from trtsub.errors import EngineError, RequestError, listing
+from trtsub.errors import EngineError, RequestError
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
+from trtsub.runtime.profiles import Miss, Profiles
 
 Slots = Mapping[str, int]
 
@@ -26,7 +27,7 @@ class CpuStep:
         self.slots = slots
         self._inputs: list[tuple[str, int]] = []
         self._outputs = [slots[name] for name in segment.outputs]
-        self._served = segment.name, "cpu"
+        self._served = segment.name, "cpu", ""
 
     def open(self) -> Any:
         with self._opening:
@@ -79,13 +80,8 @@ class EngineStep:
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
         self._outputs = [slots[name] for name in wiring.outputs]
-        self._shapes = [(name, segment.engine.shapes[name]) for name in wiring.inputs]
-        self._sizes = [
-            (name, slots[name], points) for name, points in segment.engine.values.items()
-        ]
-        self._equal = segment.engine.equal
-        self._fitted: list[tuple[int, ...]] | None = None
-        self._served = segment.name, "engine"
+        self._profiles = Profiles(segment.engine, wiring.inputs)
+        self._served = [(segment.name, "engine", name) for name in segment.engine.profiles or [""]]
 
     def runner(self, executor: Executor) -> Runner:
         name = self.segment.name
@@ -95,25 +91,26 @@ class EngineStep:
 
     def run(self, values: list[Any], executor: Executor) -> None:
         inputs = [values[slot] for slot in self._inputs]
-        cause = self._obstacle(inputs, values, executor)
-        if cause is None:
+        profile, cause = self._route(inputs, executor)
+        if not cause:
             try:
-                results = self._launch(inputs, executor)
+                results = self._launch(inputs, profile, executor)
             except DeviceFault:
                 raise
             except EngineError as error:
+                executor.has_failed = True
                 cause = self._allowed(causes.RUN_FAILED, str(error))
             else:
                 for slot, result in zip(self._outputs, results, strict=True):
                     values[slot] = result
-                executor.trail.append(self._served)
+                executor.trail.append(self._served[profile])
                 return
         self.cpu.compute(values, executor)
-        executor.trail.append((self.segment.name, cause))
+        executor.trail.append((self.segment.name, cause, ""))
 
-    def _launch(self, inputs: Sequence[Any], executor: Executor) -> list[Any]:
+    def _launch(self, inputs: Sequence[Any], profile: int, executor: Executor) -> list[Any]:
         runner, lap = self.runner(executor), executor.lap
-        runner.send(inputs)
+        runner.send(inputs, profile)
         if lap:
             lap("transfer")
         runner.launch()
@@ -124,39 +121,21 @@ class EngineStep:
             lap("transfer")
         return results
 
-    def _obstacle(self, inputs: Sequence[Any], values: list[Any], executor: Executor) -> str | None:
+    def _route(self, inputs: Sequence[Any], executor: Executor) -> tuple[int, str]:
+        """The profile that takes the request, or else the cause of its fallback."""
         if self.engine is None:
-            return self.absence
+            return 0, self.absence
         if executor.engines_off:
-            return causes.RUN_FAILED
+            return 0, causes.RUN_FAILED
         if executor.overrides and (names := executor.overrides.keys() & self.segment.defaults):
             detail = f"the request overrides '{min(names)}', which is built into the engine"
-            return self._allowed(causes.OVERRIDDEN, detail)
-        shapes = [value.shape for value in inputs]
-        if shapes != self._fitted:
-            for shape, (name, points) in zip(shapes, self._shapes, strict=True):
-                if not within(shape, points):
-                    return self._missed(name, "shape", shape, points)
-            by_name = dict(zip(self._wiring.inputs, shapes, strict=True))
-            for group in self._equal:
-                if len({by_name[name][axis] for name, axis in group}) > 1:
-                    for name, _ in group:
-                        self._fallbacks.record_miss(self.segment.name, name, "shape", by_name[name])
-                    tied = listing(name for name, _ in group)
-                    detail = f"{tied} differ in a dimension that the model names alike"
-                    return self._allowed(causes.OUT_OF_RANGE, detail)
-            self._fitted = shapes
-        for name, slot, points in self._sizes:
-            sizes = tuple(executor.to_host(values[slot]).ravel().tolist())
-            if not within(sizes, points):
-                return self._missed(name, "values", sizes, points)
-        return None
-
-    def _missed(self, name: str, kind: str, seen: tuple[int, ...], points: Points) -> str:
-        self._fallbacks.record_miss(self.segment.name, name, kind, seen)
-        low, _, high = map(list, points)
-        detail = f"'{name}' has {kind} {list(seen)}, outside its range of {low} to {high}"
-        return self._allowed(causes.OUT_OF_RANGE, detail)
+            return 0, self._allowed(causes.OVERRIDDEN, detail)
+        found = self._profiles.first_that_holds(inputs, executor.to_host)
+        if not isinstance(found, Miss):
+            return found, ""
+        for name, kind, seen in found.inputs:
+            self._fallbacks.record_miss(self.segment.name, name, kind, seen)
+        return 0, self._allowed(causes.OUT_OF_RANGE, found.detail)
 
     def _allowed(self, cause: str, detail: str) -> str:
         self._fallbacks.allow(self.segment.name, cause, detail)

@@ -8,6 +8,9 @@ import numpy as np
 
 from trtsub.backends.cuda.device import Device
 
+# What TensorRT asks of each address that it is given.
+ALIGNMENT = 256
+
 
 def _with_room(size: int, had: int) -> int:
     """A request that grows a little each time must not allocate each time. Never 0: TensorRT
@@ -18,14 +21,20 @@ def _with_room(size: int, had: int) -> int:
 class Buffer:
     """Device memory and its pinned twin. Each is made when first needed, and only grows."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, least: int = 0) -> None:
+        self._device, self._least = device, least
+        # How often its device memory has been allocated.
+        self.moves = 0
         self._address = self._size = 0
         self._pinned: Any = None
 
+    def holds(self, size: int) -> bool:
+        return bool(self._address) and size <= self._size
+
     def on_device(self, size: int) -> int:
         if size > self._size or not self._address:
-            size = _with_room(size, self._size)
+            size = _with_room(max(size, self._least), self._size)
+            self.moves += 1
             self._free_device()
             self._address, self._size = self._device.allocate(size), size
         return self._address

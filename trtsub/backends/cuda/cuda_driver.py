@@ -92,8 +92,8 @@ class CudaDevice:
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         _call(cudart.cudaMemcpyAsync, target, source, size, _ON_DEVICE, stream)
 
-    def synchronize_foreign(self, stream: int) -> None:
-        self.synchronize(stream)
+    def synchronize_foreign(self, stream: int | None) -> None:
+        _call(cudart.cudaDeviceSynchronize) if stream is None else self.synchronize(stream)
 
     def synchronize(self, stream: int) -> None:
         _call(cudart.cudaStreamSynchronize, stream)

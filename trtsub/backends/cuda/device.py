@@ -47,8 +47,8 @@ class Device(Protocol):
 
     def synchronize(self, stream: int) -> None: ...
 
-    def synchronize_foreign(self, stream: int) -> None:
-        """Another library's stream. 1 and 2 are CUDA's two default streams."""
+    def synchronize_foreign(self, stream: int | None) -> None:
+        """Another library's stream, or all. 1 and 2 are CUDA's two default streams."""
 
     def capture(self, stream: int, enqueue: Callable[[], bool]) -> "CudaGraph | None":
         """Records what `enqueue` starts, without running it. None if that cannot be done."""

@@ -1,66 +1,104 @@
-"""Takes in a caller's device tensors, and hands out results on the device."""
+"""Takes in a caller's device tensors, and puts results where they are wanted on the device."""
 
 import contextlib
 import os
+import weakref
 from collections import defaultdict
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
+from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer, DeviceTensor
 from trtsub.backends.cuda.device import Device
-from trtsub.backends.cuda.device_arrays import DeviceArray, ForeignTensor
+from trtsub.backends.cuda.device_arrays import DeviceArray, ForeignTensor, check_fit
 from trtsub.backends.cuda.dlpack import View
 from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.errors import EngineError, RequestError
+
+Place = ForeignTensor | Buffer
 
 
 class Exchange:
     def __init__(self, stream: Stream) -> None:
         self._stream, self._device = stream, stream.device
         self._buffers: dict[tuple[str, bool], Buffer] = defaultdict(lambda: Buffer(stream.device))
+        self._bound_outputs: list[ForeignTensor] = []
+        self._awaited: set[int | None] = set()
+
+    def begin(self, places: Mapping[str, Place]) -> None:
+        self._awaited = {None}
+        bound = {name: each for name, each in places.items() if type(each) is ForeignTensor}
+        self._bound_outputs = list(bound.values())
+        for name, each in bound.items():
+            self._await(name, each)
 
     def take(self, name: str, foreign: ForeignTensor) -> DeviceTensor:
-        """A copy on the device: its address is aligned, and stays the same for a CUDA graph."""
-        stream, buffer = self._stream, self._buffers[name, True]
-        if foreign.ordinal not in (None, self._device.ordinal):
-            raise RequestError(
-                f"Input '{name}' is on GPU {foreign.ordinal}, and the session is not."
-            )
-        stream.open()
-        view, producer = foreign.on_stream(stream.handle)
-        if producer is not None:
-            self._device.synchronize_foreign(producer)
-        tensor = DeviceTensor(view.shape, view.dtype, 0, buffer, view.dtype, kept=True)
-        tensor.address = buffer.on_device(tensor.nbytes)
-        if tensor.nbytes:
-            stream.busy = True
-            self._device.copy(tensor.address, view.address, tensor.nbytes, stream.handle)
+        stream, buffer, view = self._stream, self._buffers[name, True], foreign.view
+        self._await(name, foreign)
+        tensor = DeviceTensor(view.shape, view.dtype, view.address, buffer, view.dtype, kept=True)
+        is_usable = foreign.is_bound and foreign.nbytes and not view.address % ALIGNMENT
+        if not is_usable or any(map(foreign.overlaps, self._bound_outputs)):
+            tensor.address = buffer.on_device(tensor.nbytes)
+            if tensor.nbytes:
+                stream.busy = True
+                self._device.copy(tensor.address, view.address, tensor.nbytes, stream.handle)
         return tensor
 
+    def put(self, name: str, value: Any, place: Place) -> Any:
+        if isinstance(place, ForeignTensor):
+            check_fit(name, value, place)
+            self._copy(name, self._as_it_is_wanted(value), place.view.address)
+            return place
+        value = self._as_it_is_wanted(value)
+        if type(value) is not DeviceTensor:
+            # It came from the CPU, which may well be where it is needed next.
+            return value
+        if not place.holds(value.nbytes):
+            self._stream.wait()
+        self._copy(name, value, address := place.on_device(value.nbytes))
+        return DeviceTensor(value.shape, value.dtype, address, place, value.dtype, kept=True)
+
     def give(self, name: str, value: Any) -> Any:
-        stream, device = self._stream, self._device
-        if type(value) is DeviceTensor and (not value.address or value.dtype != value.wanted):
-            value = stream.read(value)
+        device, value = self._device, self._as_it_is_wanted(value)
         if not hasattr(value, "dtype") or value.dtype.kind not in "biuf":
             return value
-        stream.open()
         address = device.allocate(max(1, value.nbytes))
-        view = View(address, value.shape, value.dtype, None)
-        array = DeviceArray(view, device.ordinal, partial(_free, device, address, os.getpid()))
-        stream.busy = True
-        if value.nbytes and isinstance(value, np.ndarray):
-            device.upload(
-                address, stage(value, value.dtype, self._buffers[name, False]), stream.handle
-            )
-        elif value.nbytes:
-            device.copy(address, value.address, value.nbytes, stream.handle)
+        array = DeviceArray(View(address, value.shape, value.dtype, None), device.ordinal)
+        weakref.finalize(array, _free, device, address, os.getpid()).atexit = False
+        self._copy(name, value, address)
         return array
 
     def close(self) -> None:
         for buffer in self._buffers.values():
             buffer.close()
+
+    def _await(self, name: str, foreign: ForeignTensor) -> None:
+        check_ordinal(name, foreign.ordinal, self._device)
+        self._stream.open()
+        if foreign.producer is not None and foreign.producer not in self._awaited:
+            self._awaited.add(foreign.producer)
+            self._device.synchronize_foreign(foreign.producer)
+
+    def _as_it_is_wanted(self, value: Any) -> Any:
+        is_odd = type(value) is DeviceTensor and (not value.address or value.dtype != value.wanted)
+        return self._stream.read(value) if is_odd else value
+
+    def _copy(self, name: str, value: Any, address: int) -> None:
+        stream = self._stream
+        stream.open()
+        if value.nbytes and isinstance(value, np.ndarray):
+            stream.busy = True
+            staged = stage(value, value.dtype, self._buffers[name, False])
+            self._device.upload(address, staged, stream.handle)
+        elif value.nbytes and value.address != address:
+            stream.busy = True
+            self._device.copy(address, value.address, value.nbytes, stream.handle)
+
+
+def check_ordinal(name: str, ordinal: int | None, device: Device) -> None:
+    if ordinal not in (None, device.ordinal):
+        raise RequestError(f"'{name}' is on GPU {ordinal}, and the session on {device.ordinal}.")
 
 
 def _free(device: Device, address: int, pid: int) -> None:

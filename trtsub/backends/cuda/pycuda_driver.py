@@ -72,7 +72,7 @@ class PyCudaDevice:
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self._call(self._cuda.memcpy_dtod_async, target, source, size, self._streams[stream])
 
-    def synchronize_foreign(self, stream: int) -> None:
+    def synchronize_foreign(self, stream: int | None) -> None:
         # pycuda cannot wrap a stream that it did not make, so it waits for them all.
         self._call(self._cuda.Context.synchronize)
 

@@ -1,5 +1,6 @@
 """A CUDA stream that synchronizes only when the host needs what is still on its way."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ class Stream:
         self.handle = 0
         self.waits = 0
         self.busy = False
-        self.fetches_outputs = True
+        # For the request in flight: the outputs that it wants on the host, or in a place.
+        self.for_host: Collection[str] = ()
+        self.places: Mapping[str, Any] = {}
 
     def open(self) -> None:
         self.handle = self.handle or self.device.create_stream()

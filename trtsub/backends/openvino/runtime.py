@@ -11,6 +11,9 @@ from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import HostLane, RunSettings, Wiring
 from trtsub.errors import EngineError
 
+# Each engine that has streams has threads of its own. Later ones run on the caller's thread.
+_MOST_WITH_STREAMS = 8
+
 
 class OpenVinoRuntime(HostLane):
     """It has no stream or buffers of its own, so it is every request's lane too."""
@@ -30,8 +33,12 @@ class OpenVinoRuntime(HostLane):
             # Pinned threads would fight ONNX Runtime's, and the caller's, for the same cores.
             "ENABLE_CPU_PINNING": False,
         }
+        self._loaded = 0
 
     def load(self, plan: bytes) -> Any:
+        self._loaded += 1
+        if self._loaded > _MOST_WITH_STREAMS:
+            self._config["NUM_STREAMS"] = 0
         try:
             engine = self._core.import_model(io.BytesIO(plan), "CPU", self._config)
             if self._config["NUM_STREAMS"] == engine.get_property("INFERENCE_NUM_THREADS") == 1:
@@ -69,7 +76,7 @@ class _Runner:
         self._inputs: list[Any] = []
         self._results: Any = None
 
-    def send(self, inputs: Sequence[Any]) -> None:
+    def send(self, inputs: Sequence[Any], profile: int) -> None:
         # OpenVINO does not keep alive the memory that it shares.
         self._inputs = list(map(_shareable, inputs))
         try:

@@ -25,7 +25,8 @@ class BareLoop:
     def set_up(self, feed: Mapping[str, Any]) -> None:
         engine, device = self._engine, self._device
         scratch = self._buffers[0].on_device(engine.scratch_size)
-        self._context = context = engine.create_context(scratch, engine.scratch_size)
+        self._context = context = engine.create_context(0, self._stream)
+        context.set_device_memory(scratch, engine.scratch_size)
         for name in feed:
             context.set_input_shape(name, feed[name].shape)
         for name in sorted(engine.bindings, key=lambda name: name not in feed):

@@ -36,7 +36,7 @@ class TensorRTBuilder:
                 raise CompileError(f"Standard TensorRT builds only on a GPU: {absent}.") from None
         self._target = self._checked_target()
         library.load_plugins(settings.plugin_libraries)
-        self._builder = self._trt.Builder(library.logger)
+        self._builder = library.create("Builder")
         self._asked = self._open_parser()
 
     def identity(self) -> Identity:
@@ -89,7 +89,7 @@ class TensorRTBuilder:
     def _kernels(self, plan: Any) -> Kernels | None:
         if self._library.is_rtx:
             return from_log(self._library.engine_facts)
-        engine = self._trt.Runtime(self._library.logger).deserialize_cuda_engine(plan)
+        engine = self._library.create("Runtime").deserialize_cuda_engine(plan)
         return None if engine is None else from_inspector(self._trt, engine)
 
     def _open_parser(self) -> tuple[Any, Any]:

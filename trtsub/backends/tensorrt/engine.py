@@ -22,8 +22,9 @@ class Binding:
 
 
 class Engine:
-    def __init__(self, library: Library, handle: Any) -> None:
+    def __init__(self, library: Library, handle: Any, cuda_graphs: bool) -> None:
         self.library = library
+        self.profiles: int = handle.num_optimization_profiles
         self.scratch_size: int = handle.device_memory_size_v2
         self._handle = handle
         names = [handle.get_tensor_name(index) for index in range(handle.num_io_tensors)]
@@ -33,11 +34,13 @@ class Engine:
         # A context does not keep its configuration alive, nor that its cache.
         self._config = self._kernels = None
         self._saved_at: tuple[Store, str] | None = None
+        self._saved_size = 0
         self._creating = threading.Lock()
         if library.is_rtx:
             self._config = config = library.check(handle.create_runtime_config(), "configure")
             config.set_execution_context_allocation_strategy(self._strategy)
-            config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            if cuda_graphs:
+                config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
 
     def use_kernel_cache(self, store: Store, plan: bytes, gpu: str) -> None:
         """RTX compiles its kernels as a context is created, which takes seconds."""
@@ -48,24 +51,35 @@ class Engine:
             return
         if saved := store.read(key):
             # A cache from another driver is rejected, and this one stays empty.
-            kernels.deserialize(saved)
+            self._saved_size = len(saved) if kernels.deserialize(saved) else 0
         if config.set_runtime_cache(kernels):
             self._kernels, self._saved_at = kernels, (store, key)
 
-    def create_context(self, scratch: int, size: int) -> Any:
+    def create_context(self, profile: int, stream: int) -> Any:
         with self._creating:
             context = self._handle.create_execution_context(self._config or self._strategy)
-        self.library.check(context, "create a context").set_device_memory(scratch, size)
+        self.library.check(context, "create a context")
+        if profile:
+            try:
+                context.set_optimization_profile_async(profile, stream)
+            except RuntimeError:
+                self.library.check(None, f"select profile {profile}")
         # Plans are built with the detail that lists their kernels, which would slow each enqueue.
         context.nvtx_verbosity = self.library.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         return context
 
-    def close(self) -> None:
-        if self._saved_at and self._kernels is not None:
-            store, key = self._saved_at
-            if (kernels := self._kernels.serialize()) is not None:
-                store.write(key, bytes(kernels))
+    def save_kernels(self) -> None:
+        """If RTX has compiled more of them."""
+        with self._creating:
+            found = None if self._kernels is None else self._kernels.serialize()
+            if self._saved_at and found is not None and found.nbytes != self._saved_size:
+                store, key = self._saved_at
+                store.write(key, bytes(found))
                 store.trim()
+                self._saved_size = found.nbytes
+
+    def close(self) -> None:
+        self.save_kernels()
         self._config = self._kernels = None
         self._handle = None
 

@@ -43,6 +43,13 @@ class Library:
             raise EngineError(f"TensorRT failed to {action}: {self.complaint()}")
         return result
 
+    def create(self, name: str) -> Any:
+        """A Runtime or a Builder. The bindings raise TypeError when TensorRT gives them none."""
+        try:
+            return getattr(self.trt, name)(self.logger)
+        except TypeError:
+            return self.check(None, f"start its {name}")
+
     def load_plugins(self, paths: Iterable[str]) -> None:
         for path in paths:
             try:

@@ -1,77 +1,93 @@
-"""Runs one engine in one lane. A request like the last one changes nothing in the context."""
+"""Runs one engine in one lane. A request that a context is set up for changes nothing in it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
-from trtsub.backends.cuda.device import CudaGraph
+from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer, DeviceTensor
+from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.backends.protocol import Wiring
 from trtsub.backends.tensorrt.allocator import output_allocator
+from trtsub.backends.tensorrt.contexts import Context, Contexts
 from trtsub.backends.tensorrt.engine import Binding, Engine
 from trtsub.errors import EngineError, listing
 
 
 class EngineRunner:
-    def __init__(self, engine: Engine, context: Any, wiring: Wiring, stream: Stream) -> None:
+    def __init__(
+        self, engine: Engine, wiring: Wiring, stream: Stream, scratch: Buffer, cuda_graphs: bool
+    ) -> None:
         if odd := engine.bindings.keys() ^ {*wiring.inputs, *wiring.outputs}:
             raise EngineError(f"The plan and the manifest disagree on {listing(sorted(odd))}.")
-        self._library, self._context, self._stream = engine.library, context, stream
+        self._library, self._stream, self._scratch = engine.library, stream, scratch
         self._wiring = wiring
         self._inputs = [engine.bindings[name] for name in wiring.inputs]
         self._outputs = [engine.bindings[name] for name in wiring.outputs]
         self._wanted = {name: np.dtype(dtype) for name, dtype in wiring.outputs.items()}
         self._buffers = {name: Buffer(stream.device) for name in engine.bindings}
         self._allocator: Any = None
-        self._sent: list[Any] = []
-        # What the context is set up for, and the lane's count of waits when it was.
-        self._key: list[Any] | None = None
-        self._set_up_at = 0
-        self._addresses: dict[str, int] = {}
-        # None for an output whose shape depends on the data.
-        self._shapes: dict[str, tuple[int, ...] | None] = {}
-        self._graph: CudaGraph | None = None
         # RTX captures graphs by itself.
-        self._may_capture = not engine.library.is_rtx
+        self._contexts = Contexts(engine, stream, cuda_graphs and not engine.library.is_rtx)
+        self._context: Context | None = None
+        self._sent: tuple[Any, ...] = ()
+        self._profile = self._scratch_moves = 0
 
-    def send(self, inputs: Sequence[Any]) -> None:
-        self._sent = [self._place(*pair) for pair in zip(self._inputs, inputs, strict=True)]
+    def send(self, inputs: Sequence[Any], profile: int) -> None:
+        self._sent = tuple(map(self._place, self._inputs, inputs))
+        self._profile = profile
 
     def launch(self) -> None:
-        key = self._sent
-        if key != self._key:
-            self._set_up(key)
-        elif self._may_capture and self._graph is None and self._set_up_at < self._stream.waits:
-            self._graph = self._stream.device.capture(self._stream.handle, self._enqueue)
-            self._may_capture = self._graph is not None
+        stream, contexts = self._stream, self._contexts
+        if self._scratch_moves != self._scratch.moves:
+            self._scratch_moves = self._scratch.moves
+            contexts.reset()
+        key = self._key()
+        self._context = context = contexts.for_request(key, self._profile)
+        if context.key != key:
+            self._set_up(context)
+        elif (
+            context.graph is None
+            and contexts.may_capture
+            and contexts.is_reserved(context)
+            and context.set_up_at < stream.waits
+        ):
+            context.graph = stream.device.capture(stream.handle, self._enqueue)
+            contexts.may_capture = context.graph is not None
             self._library.errors.clear()
-        self._stream.busy = True
-        if self._graph is not None:
-            self._graph.launch(self._stream.handle)
-        else:
-            self._key = None
-            enqueued = self._enqueue()
-            if self._allocator is not None:
-                self._allocator.raise_any_error()
-            self._library.check(enqueued, "start the engine")
-            self._key = key
+        stream.busy = True
+        if context.graph is not None:
+            context.graph.launch(stream.handle)
+            return
+        key, context.key = context.key or self._key(), None
+        enqueued = self._enqueue()
+        if self._allocator is not None:
+            self._allocator.raise_any_error()
+        self._library.check(enqueued, "start the engine")
+        context.key = key
 
     def collect(self) -> list[Any]:
         return [self._result(binding) for binding in self._outputs]
 
     def close(self) -> None:
         try:
-            self._drop_graph()
+            self._contexts.close()
         finally:
             self._context = self._allocator = None
         for buffer in self._buffers.values():
             buffer.close()
 
+    def _key(self) -> Hashable:
+        """All that a context would be set up with."""
+        places = self._stream.places
+        targets = [_identity(places.get(each.name)) for each in self._outputs] if places else ()
+        return self._profile, self._sent, *targets
+
     def _enqueue(self) -> bool:
-        return bool(self._context.execute_async_v3(self._stream.handle))
+        assert self._context
+        return bool(self._context.handle.execute_async_v3(self._stream.handle))
 
     def _place(self, binding: Binding, value: Any) -> tuple[Any, ...]:
         """Puts an input where TensorRT reads it. Returns its shape, its address and any sizes."""
@@ -85,64 +101,78 @@ class EngineRunner:
         sizes = stage(value, binding.dtype, buffer)
         return value.shape, buffer.pinned(1).ctypes.data, sizes.tobytes()
 
-    def _set_up(self, key: list[Any]) -> None:
-        self._key = None
-        self._drop_graph()
-        context, check = self._context, self._library.check
-        for binding, (shape, address, *_) in zip(self._inputs, key, strict=True):
+    def _set_up(self, context: Context) -> None:
+        context.reset()
+        handle, check = context.handle, self._library.check
+        for binding, (shape, address, *_) in zip(self._inputs, self._sent, strict=True):
             if binding.dynamic:
-                check(context.set_input_shape(binding.name, shape), f"shape '{binding.name}'")
-            self._bind(binding, address)
+                check(handle.set_input_shape(binding.name, shape), f"shape '{binding.name}'")
+            check(handle.set_tensor_address(binding.name, address), f"bind '{binding.name}'")
         try:
-            missing = context.infer_shapes()
+            missing = handle.infer_shapes()
         except RuntimeError as error:
             raise EngineError(
                 f"TensorRT refuses the shapes: {self._library.complaint()}"
             ) from error
         if missing:
             raise EngineError(f"TensorRT lacks the shape of {listing(missing)}.")
-        for binding in self._outputs:
-            self._set_up_output(binding)
-        self._set_up_at = self._stream.waits
+        # The largest request of a profile may need many times the scratch that this one does.
+        size = handle.update_device_memory_size_for_shapes()
+        handle.set_device_memory(self._grown(self._scratch, size), size)
+        self._scratch_moves = self._scratch.moves
+        context.outputs = {each.name: self._set_up_output(context, each) for each in self._outputs}
+        context.set_up_at = self._stream.waits
 
-    def _set_up_output(self, binding: Binding) -> None:
-        name, context, buffer = binding.name, self._context, self._buffers[binding.name]
-        shape = tuple(context.get_tensor_shape(name))
+    def _set_up_output(self, context: Context, binding: Binding) -> tuple[Any, int] | None:
+        name, handle, check = binding.name, context.handle, self._library.check
+        shape = tuple(handle.get_tensor_shape(name))
         if -1 in shape or (self._allocator is not None and name in self._allocator.addresses):
             if self._allocator is None:
                 self._allocator = output_allocator(self._library.trt, self._buffers)
             self._allocator.addresses.setdefault(name, 0)
-            attached = context.set_output_allocator(name, self._allocator)
-            self._library.check(attached, f"attach an allocator to '{name}'")
-            self._shapes[name], self._may_capture = None, False
-            return
-        self._shapes[name] = shape
-        size = max(math.prod(shape) * binding.dtype.itemsize, context.get_max_output_size(name), 1)
-        self._bind(
-            binding, buffer.pinned(size).ctypes.data if binding.on_host else buffer.on_device(size)
-        )
+            check(handle.set_output_allocator(name, self._allocator), f"allocate '{name}'")
+            self._contexts.may_capture = False
+            return None
+        size = max(math.prod(shape) * binding.dtype.itemsize, handle.get_max_output_size(name), 1)
+        place, buffer = self._stream.places.get(name), self._buffers[name]
+        if binding.on_host:
+            address = buffer.pinned(size).ctypes.data
+        elif isinstance(place, Buffer):
+            address = place.on_device(size)
+        elif place is not None and _is_writable(place, shape, binding):
+            address = place.view.address
+        else:
+            address = self._grown(buffer, size)
+        check(handle.set_tensor_address(name, address), f"bind '{name}'")
+        return shape, 0 if binding.on_host else address
 
-    def _bind(self, binding: Binding, address: int) -> None:
-        bound = self._context.set_tensor_address(binding.name, address)
-        self._library.check(bound, f"bind '{binding.name}'")
-        self._addresses[binding.name] = address
+    def _grown(self, buffer: Buffer, size: int) -> int:
+        """Other contexts are bound to it, and work that is under way may use it."""
+        if not buffer.holds(size) and buffer.moves:
+            self._stream.wait()
+            self._contexts.reset()
+        return buffer.on_device(size)
 
     def _result(self, binding: Binding) -> DeviceTensor:
-        name = binding.name
-        shape = self._shapes[name]
-        if shape is None:
-            shape, address = self._allocator.shapes[name], self._allocator.addresses[name]
-        else:
-            address = 0 if binding.on_host else self._addresses[name]
+        assert self._context
+        name, stream, allocator = binding.name, self._stream, self._allocator
+        found = self._context.outputs[name]
+        shape, address = found or (allocator.shapes[name], allocator.addresses[name])
         kept = name in self._wiring.for_caller
         tensor = DeviceTensor(
             shape, binding.dtype, address, self._buffers[name], self._wanted[name], kept
         )
-        if name in self._wiring.for_host and (self._stream.fetches_outputs or not kept):
-            self._stream.fetch(tensor)
+        if name in self._wiring.for_host or name in stream.for_host:
+            stream.fetch(tensor)
         return tensor
 
-    def _drop_graph(self) -> None:
-        graph, self._graph = self._graph, None
-        if graph is not None:
-            graph.destroy()
+
+def _identity(place: Buffer | ForeignTensor | None) -> Hashable:
+    if isinstance(place, Buffer):
+        return place, place.moves
+    return place and (place.view.address, place.shape, place.dtype)
+
+
+def _is_writable(place: ForeignTensor, shape: tuple[int, ...], binding: Binding) -> bool:
+    is_alike = (place.shape, place.dtype) == (shape, binding.dtype)
+    return is_alike and all(shape) and not place.view.address % ALIGNMENT

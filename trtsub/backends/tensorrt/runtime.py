@@ -1,18 +1,21 @@
 """Loads plans onto one GPU, and gives each request a lane to run them in."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import itertools
+import threading
+from collections.abc import Mapping
 from typing import Any
 
-from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
+from trtsub.backends.cuda.buffers import Buffer
 from trtsub.backends.cuda.device import Device
-from trtsub.backends.cuda.exchange import Exchange
+from trtsub.backends.cuda.device_arrays import ForeignTensor, ordinal_of
+from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
-from trtsub.backends.protocol import RunSettings, Wiring
+from trtsub.backends.protocol import RunSettings
 from trtsub.backends.tensorrt.bare import BareLoop
 from trtsub.backends.tensorrt.engine import Engine
+from trtsub.backends.tensorrt.lane import GpuLane
 from trtsub.backends.tensorrt.library import Library
-from trtsub.backends.tensorrt.runner import EngineRunner
 from trtsub.errors import EngineError
 from trtsub.store import Store
 
@@ -24,21 +27,49 @@ class TensorRTRuntime:
         self._store = None if settings.cache_dir is None else Store(settings.cache_dir)
         self._engines: list[Engine] = []
         self._loops: list[BareLoop] = []
+        self._stores: list[Buffer] = []
+        self._cuda_graphs = settings.cuda_graphs
+        self._requests = itertools.count(1)
+        # Other libraries make it wait for their tensors, before a lane is chosen for those.
+        self._inbox, self._opening = Stream(device), threading.Lock()
         with device:
             library.load_plugins(settings.plugin_libraries)
-            self._runtime = library.check(library.trt.Runtime(library.logger), "start")
+            self._runtime = library.create("Runtime")
 
     def load(self, plan: bytes) -> Engine:
         with self._device:
             handle = self._runtime.deserialize_cuda_engine(plan)
-            engine = Engine(self._library, self._library.check(handle, "load the plan"))
+            self._library.check(handle, "load the plan")
+            engine = Engine(self._library, handle, self._cuda_graphs)
             if self._store and self._library.is_rtx:
                 engine.use_kernel_cache(self._store, plan, self._device.name)
         self._engines.append(engine)
         return engine
 
-    def lane(self) -> "GpuLane":
-        return GpuLane(self._device, self._engines)
+    def lane(self) -> GpuLane:
+        return GpuLane(self._device, self._cuda_graphs, self.store, self._note_request)
+
+    def admit(self, name: str, value: Any) -> ForeignTensor:
+        check_ordinal(name, ordinal_of(value), self._device)
+        # PyTorch exports only from its current GPU, and orders only this thread's current stream.
+        with self._device:
+            with self._opening:
+                self._inbox.open()
+            return ForeignTensor.exported(value, self._inbox.handle)
+
+    def store(self, size: int) -> Buffer:
+        self._stores.append(buffer := Buffer(self._device, size))
+        return buffer
+
+    def synchronize(self) -> None:
+        with self._device:
+            self._device.synchronize_foreign(None)
+
+    def _note_request(self) -> None:
+        """RTX goes on compiling kernels as it serves, and a service may never call `close`."""
+        if next(self._requests).bit_count() == 1:
+            for engine in self._engines:
+                engine.save_kernels()
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> BareLoop:
         with self._device:
@@ -53,53 +84,7 @@ class TensorRTRuntime:
                 self._loops.pop().close()
             while self._engines:
                 self._engines.pop().close()
-            self._runtime = None
-
-
-class GpuLane:
-    """Everything in a lane is ordered on one stream, so its contexts share their scratch."""
-
-    def __init__(self, device: Device, engines: Sequence[Engine]) -> None:
-        self._device = device
-        self._scratch_size = max((engine.scratch_size for engine in engines), default=0)
-        self._scratch = Buffer(device)
-        self._runners: list[EngineRunner] = []
-        self._stream = Stream(device)
-        self._exchange = Exchange(self._stream)
-
-    def __enter__(self) -> None:
-        self._device.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._device.__exit__()
-
-    def runner(self, engine: Engine, wiring: Wiring) -> EngineRunner:
-        self._stream.open()
-        scratch = self._scratch.on_device(self._scratch_size)
-        context = engine.create_context(scratch, self._scratch_size)
-        self._runners.append(EngineRunner(engine, context, wiring, self._stream))
-        return self._runners[-1]
-
-    def to_host(self, value: Any) -> Any:
-        return self._stream.read(value) if type(value) is DeviceTensor else value
-
-    def take(self, name: str, foreign: Any) -> Any:
-        return self._exchange.take(name, foreign)
-
-    def give(self, name: str, value: Any) -> Any:
-        return self._exchange.give(name, value)
-
-    def expect_device_outputs(self, expected: bool) -> None:
-        self._stream.fetches_outputs = not expected
-
-    def wait(self) -> None:
-        self._stream.wait()
-
-    def close(self) -> None:
-        steps = [self.wait, *(r.close for r in self._runners), self._scratch.close]
-        with self._device:
-            for step in (*steps, self._exchange.close, self._stream.close):
-                # After a fault, CUDA fails every call. Give back whatever it will take.
+            for close in (*(each.close for each in self._stores), self._inbox.close):
                 with contextlib.suppress(EngineError):
-                    step()
-        self._runners.clear()
+                    close()
+            self._runtime = None

@@ -1,0 +1,129 @@
+"""Takes one checked request through the program, and again on the CPU if the device faults."""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from trtsub.backends.cuda.device_arrays import ForeignTensor
+from trtsub.bundle.manifest import Manifest
+from trtsub.errors import EngineError, RequestError, listing
+from trtsub.runtime.assembly import Assembly
+from trtsub.runtime.executor import Executor, Watcher
+from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
+from trtsub.runtime.pool import Pool
+
+Results = tuple[list[Any], dict[str, Any]]
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The outputs that a request returns, and those that it leaves in places on the device."""
+
+    names: Sequence[str]
+    # Those of `names` that are returned as new tensors on the device.
+    on_device: Collection[str] = ()
+    places: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Dispatcher:
+    def __init__(
+        self, manifest: Manifest, assembly: Assembly, pool: Pool, fallbacks: Fallbacks
+    ) -> None:
+        self.assembly: Assembly | None = assembly
+        self.pid = os.getpid()
+        self._pool, self._fallbacks = pool, fallbacks
+        self._inputs, self._outputs = manifest.program.inputs, manifest.program.outputs
+        self._echoed = set(self._inputs).intersection(self._outputs)
+        self._has_defaults = bool(manifest.defaults)
+
+    def request(
+        self, feed: Mapping[str, Any], wanted: Wanted, watcher: Watcher | None = None
+    ) -> Results:
+        """Returns the named outputs, and the value that each place now holds."""
+
+        def counted(executor: Executor) -> Results:
+            results, counts = self.answer(feed, wanted, executor, watcher), executor.counts
+            for served in executor.trail:
+                counts[served] += 1
+            return results
+
+        return self.with_executor(counted)
+
+    def with_executor(self, action: Callable[[Executor], _T]) -> _T:
+        self.check_process()
+        try:
+            with (claim := threading.Lock()):
+                return action(self._pool.take(claim))
+        finally:
+            self._pool.ring()
+
+    def check_process(self) -> None:
+        if os.getpid() != self.pid:
+            raise RequestError(
+                "This session was loaded before the process forked, and neither CUDA nor thread "
+                "pools survive that. Start workers with 'spawn', or load the bundle after the fork."
+            )
+
+    def answer(
+        self,
+        feed: Mapping[str, Any],
+        wanted: Wanted,
+        executor: Executor,
+        watcher: Watcher | None = None,
+    ) -> Results:
+        executor.watcher, executor.engines_off, executor.has_failed = watcher, False, False
+        try:
+            with executor.lane:
+                return self._run_program(feed, wanted, executor)
+        except Refused:
+            raise
+        except EngineError as fault:
+            # It surfaced after the engines were started, so any of them may be at fault.
+            executor.has_failed = True
+            started = listing(dict.fromkeys(n for n, how, _ in executor.trail if how == "engine"))
+            self._fallbacks.allow(f"The request to {started}", RUN_FAILED, str(fault))
+            tensors = (*feed.values(), *wanted.places.values())
+            if wanted.on_device or any(type(each) is ForeignTensor for each in tensors):
+                raise
+        executor.engines_off = True
+        # A sequence's state may be on the device. Nothing else needs it, and it may be unusable.
+        with executor.lane if wanted.places else contextlib.nullcontext():
+            return self._run_program(feed, wanted, executor)
+
+    def _run_program(self, feed: Mapping[str, Any], wanted: Wanted, executor: Executor) -> Results:
+        assembly, lane, on_device = self.assembly, executor.lane, wanted.on_device
+        assert assembly is not None
+        executor.trail.clear()
+        on_host = [name for name in wanted.names if name not in on_device]
+        lane.expect(on_host, wanted.places)
+
+        def finish(outputs: list[Any]) -> Results:
+            found = dict(zip(self._outputs, outputs, strict=True))
+            for name in self._echoed:
+                is_hosts = lane.is_on_host(found[name])
+                found[name] = copy.deepcopy(found[name]) if is_hosts else found[name]
+            kept = {name: lane.put(name, found[name], at) for name, at in wanted.places.items()}
+            return [
+                lane.give(name, found[name]) if name in on_device else lane.to_host(found[name])
+                for name in wanted.names
+            ], kept
+
+        try:
+            values = {
+                n: lane.take(n, v) if type(v) is ForeignTensor else v for n, v in feed.items()
+            }
+            if self._has_defaults:
+                given = (name for name in values if name not in self._inputs)
+                executor.overrides = {name: lane.to_host(values[name]) for name in given}
+            inputs = [values.get(name) for name in self._inputs]
+            return assembly.schedule.run(inputs, [None] * len(assembly.slots), executor, finish)
+        except BaseException:
+            # The next request must not find this one's copies still under way.
+            with contextlib.suppress(EngineError):
+                executor.wait()
+            raise
