@@ -91,6 +91,21 @@ def test_padding_across_a_cut_never_falls_back(rest, offload):
     assert [s["kind"] for s in segments(report)].count("cpu") == 1
 
 
+def test_a_size_is_followed_as_a_scalar_too(offload):
+    """PyTorch's exporters compute with scalars, and unsqueeze them."""
+    proto = model(
+        """(float[T] x) => (float[L] y) {
+            size = Shape(x)  t = Gather(size, i0)  rest = Mod(t, five)  end = Unsqueeze(rest, zero)
+            part = Slice(x, zero, end)  s = Sin(part)  y = Exp(s) }""",
+        i0=np.int64(0),
+        five=np.int64(5),
+        zero=np.int64([0]),
+    )
+    feeds = [random_feed(proto, T=length) for length in range(6, 18)]
+    report = offload(proto, feeds, shapes={"x": ((6,), (12,), (17,))}, cpu_ops="Sin")
+    assert segments(report)[-1]["engine"]["shapes"]["s"] == [[0], [2], [4]]
+
+
 def test_a_long_period_in_a_range_too_large_to_enumerate():
     shapes = {"x": ((2048, 2), (16384, 2), (2**20, 2))}
     report = trtsub.explain(padded(2048, "y = Exp(c)"), shapes=shapes, cpu_ops="Cos", offload="all")

@@ -211,7 +211,7 @@ class Sweep:
             if name and name not in tensors:
                 columns = self._arranged(name)
                 if position == 0 or node.op == "Concat":
-                    value = np.arange(columns.size).reshape(columns.shape) + len(pool)
+                    value = np.arange(len(pool), len(pool) + columns.size).reshape(columns.shape)
                     tensors[name] = Tensor.of_array(value)
                     pool += columns.ravel().tolist()
                 elif all(_is_number(each.size) for each in columns.flat):
