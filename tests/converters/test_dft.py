@@ -42,6 +42,25 @@ def test_the_axis_is_moved_for_openvino(calls, opset, converted):
     converted(proto, "DFT", "DftAxis", backend="openvino")
 
 
+@pytest.mark.parametrize(
+    ("calls", "opset"),
+    [
+        (["DFT<onesided = 1>(x)", "DFT<onesided = 1, axis = -2>(x, seven)"], 17),
+        (["DFT<onesided = 1>(x)", "DFT<onesided = 1>(x, eight, back)"], 20),
+    ],
+)
+def test_half_a_spectrum_on_openvino(calls, opset, converted):
+    proto = side_by_side("float[2,T,5,1] x", calls, opset, **NUMBERS)
+    feeds = [{"x": normal(2, length, 5, 1)} for length in (2, 7, 12)]
+    shapes = {"x": [each["x"].shape for each in feeds]}
+    converted(proto, "DFT", "HalfSpectrum", feeds, backend="openvino", shapes=shapes)
+
+
+def test_a_signal_from_half_a_spectrum_on_openvino(converted):
+    proto = side_by_side("float[2,5,2] x", ["DFT<inverse = 1, onesided = 1>(x)"], 20)
+    converted(proto, "DFT", "MatrixDft", backend="openvino")
+
+
 def test_it_stays_in_fp32(converted):
     proto = model("(float[1,64,1] x) => (float[1,64,2] y) { y = DFT(x) }", 17)
     converted(proto, "DFT", "MatrixDft", precision="fp16")

@@ -52,6 +52,26 @@ class DftAxis(Converter):
         return graph.op("Squeeze", graph.op("Transpose", y, perm=order), [0])
 
 
+class HalfSpectrum(Converter):
+    """Its one-sided DFT gives a result of another rank, so this cuts a whole spectrum."""
+
+    ops = ("DFT",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        is_forward_half = node.attrs.get("onesided") and not node.attrs.get("inverse")
+        has_fixed_axis = not node.input(2) or graph.is_constant(node.inputs[2])
+        return () if is_forward_half and has_fixed_axis else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        graph.opset, given = graph.source_opset, optional(node.inputs, 2)
+        usual = node.attrs.get("axis", 1 if graph.opset < 20 else -2)
+        axis = usual if given is None else given.values.item()
+        whole = graph.op("DFT", *node.inputs, axis=node.attrs.get("axis"))
+        length = graph.op("Gather", graph.op("Shape", whole), [axis])
+        end = graph.op("Add", graph.op("Div", length, [2]), [1])
+        return graph.op("Slice", whole, [0], end, [axis])
+
+
 class SqueezeAxes(Converter):
     """Without axes, its Squeeze of a dynamic shape has no rank, and does not build."""
 

@@ -1,6 +1,12 @@
 """What the compiler does to a graph for OpenVINO's sake. The runtime never loads this."""
 
-from trtsub.backends.openvino.converters import DftAxis, NarrowLimits, SqueezeAxes, UnevenSplit
+from trtsub.backends.openvino.converters import (
+    DftAxis,
+    HalfSpectrum,
+    NarrowLimits,
+    SqueezeAxes,
+    UnevenSplit,
+)
 from trtsub.backends.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import Advice, Identity, Rules
 from trtsub.converters.division import ExactDivision
@@ -19,7 +25,14 @@ _EMULATES = (
 def rules(identity: Identity) -> Rules:
     return Rules(
         tellers=[MisreadingTeller(), NarrowIntegerTeller()],
-        converters=[DftAxis(), ExactDivision(), NarrowLimits(), SqueezeAxes(), UnevenSplit()],
+        converters=[
+            DftAxis(),
+            ExactDivision(),
+            HalfSpectrum(),
+            NarrowLimits(),
+            SqueezeAxes(),
+            UnevenSplit(),
+        ],
         advice=[
             Advice(MATRIX_OPS, each, _SATURATES if each == "int8" else _EMULATES.format(each))
             for each in identity.emulated

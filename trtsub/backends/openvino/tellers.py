@@ -16,6 +16,7 @@ _MISREAD = {
     # An index out of range leaves its row unwritten, where zeros are due.
     "com.microsoft::GatherBlockQuantized": (),
     "com.microsoft::GroupQueryAttention": (),
+    "DFT": ("onesided",),
     "LSTM": ("P",),
     # It puts the weight's scales on the input channels.
     "QLinearConv": (),
