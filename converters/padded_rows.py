@@ -70,14 +70,19 @@ class PaddedRows:
         table = graph.op("Flatten", data, axis=depth)
         end = graph.size(table, 0)
         spare = graph.op("Range", end, graph.op("Add", end, graph.op("Size", places)), 1)
-        spare = graph.op("Reshape", spare, graph.op("Shape", places))
+        spare = self._shaped_like(spare, places)
         is_real = graph.op("Reshape", selection.is_real, [-1] + [1] * (rank - rows.axis - 1))
         places = graph.op("Reshape", graph.op("Where", is_real, places, spare), [-1, 1])
         updates = self._fitted(updates, node.inputs[2], rows.axis, selection)
         updates = graph.op("Flatten", updates, axis=rank)
         table = graph.op("ScatterND", graph.op("Concat", table, updates, axis=0), places, updates)
         table = graph.op("Slice", table, [0], graph.op("Reshape", end, [1]), [0])
-        return graph.op("Reshape", table, graph.op("Shape", data))
+        return self._shaped_like(table, data)
+
+    def _shaped_like(self, tensor: Any, other: Any) -> Any:
+        graph = self._graph
+        allows_zero = 1 if graph.opset >= 14 else None
+        return graph.op("Reshape", tensor, graph.op("Shape", other), allowzero=allows_zero)
 
     def _inputs(self, node: Node, given: Any) -> list[Any]:
         facts, pairs = self._facts, zip(node.inputs, given.inputs, strict=True)
@@ -87,7 +92,7 @@ class PaddedRows:
             and facts.rows(node.inputs[1])
             and not self._is_found(node.inputs[1])
         ):
-            inputs[1] = self._within(node, *inputs[:2])
+            inputs[:2] = self._never_empty(node, inputs[0]), self._within(node, *inputs[:2])
         rows = facts.rows(node.writes[0])
         if node.op == "Expand" and rows and is_stretched(node, facts, rows):
             axis = rows.axis - facts.rank(node.writes[0])
@@ -149,6 +154,22 @@ class PaddedRows:
             pads = [0] * rank + [int(n == axis % rank) for n in range(rank)]
             tensor = graph.op("Pad", tensor, pads)
         return graph.op("Gather", tensor, self._at_most(selection.originals, last), axis=axis)
+
+    def _never_empty(self, node: Node, table: Any) -> Any:
+        """When nothing is selected, the model may look up nothing in a table without entries."""
+        facts, name = self._facts, node.inputs[0]
+        points = facts.is_plain(name) and facts.ranges.shape(name)
+        if not points:
+            return table
+        rank = len(points[0])
+        if node.op == "GatherND":
+            first = node.attrs.get("batch_dims", 0)
+            axes = range(first, first + (facts.fixed(node.inputs[1], -1) or 0))
+        else:
+            first = node.attrs.get("axis", 0) % rank
+            axes = range(first, first + 1)
+        ends = [int(axis in axes and least == 0) for axis, least in enumerate(points[0])]
+        return self._graph.op("Pad", table, [0] * rank + ends) if any(ends) else table
 
     def _within(self, node: Node, data: Any, indices: Any) -> Any:
         """When nothing is selected, the rows are computed from data that may give a bad index."""

@@ -40,6 +40,7 @@ MASK = "lead = Gather<axis = 1>(x, i0)  mask = Greater(lead, zero)"
 SELECT = "found = NonZero(mask)  at = Transpose(found)  rows = GatherND(x, at)"
 WIDE = """tall = Unsqueeze(mask, last)  size = Shape(x)  wide = Expand(tall, size)
     cells = NonZero(wide)  each = Transpose(cells)"""
+NUMBERED = "found = NonZero(mask)  both = Shape(found)  n = Gather(both, i1)  r = Range(i0, n, i1)"
 PUT_BACK = "y = ScatterND(x, at, f)"
 
 
@@ -117,6 +118,8 @@ def test_rows_that_mix_are_left_alone_and_the_reason_says_where(culprit, offload
         "flat = Reshape(pictures, last)  n = Shape<end = 1>(each)  f = Slice(flat, first, n)",
         """ones = Cast<to = 7>(mask)  n = ReduceSum(ones)  shape = Concat<axis = 0>(n, four)
         e = Expand(pictures, shape)  f = Reshape(e, last)""",
+        f"{NUMBERED}  e = Gather(pictures, r)  f = Reshape(e, last)",
+        f"{NUMBERED}  c = Reshape(r, column)  e = GatherND(pictures, c)  f = Reshape(e, last)",
     ],
 )
 def test_masked_scatter_takes_as_many_values_as_it_needs(source, bundle):
@@ -127,6 +130,24 @@ def test_masked_scatter_takes_as_many_values_as_it_needs(source, bundle):
     with parsed_session(bundle) as session:
         for feed in feeds:
             assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_an_empty_axis_after_the_first(converted):
+    proto = model(
+        f"""(float[B,T,4] x) => (float[B,T,4] y) {{
+            lead = Gather<axis = 2>(x, i0)  mask = Greater(lead, zero)
+            {SELECT}  f = Exp(rows)  {PUT_BACK} }}""",
+        **CONSTANTS,
+    )
+    feeds = [{"x": normal(*shape)} for shape in ((2, 3, 4), (2, 0, 4), (0, 3, 4))]
+    shapes = {"x": ((0, 0, 4), (2, 3, 4), (4, 4, 4))}
+    converted(proto, "NonZero", "PaddedSelection", feeds, shapes=shapes)
+
+
+def test_a_scale_for_each_selected_row_is_left_alone():
+    proto = masked("f = LayerNormalization(rows, scales)", inputs=", float[P,4] scales")
+    report = trtsub.explain(proto, shapes=SHAPES | {"scales": SHAPES["x"]}, offload="all")
+    assert "'f' may mix them" in cpu_reasons(report)["found"]
 
 
 def test_a_sum_into_the_result_is_left_alone():

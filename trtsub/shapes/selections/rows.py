@@ -98,7 +98,9 @@ def _along_an_axis(node: Node, facts: Facts) -> Rows:
 
 def _from_an_axis_on(node: Node, facts: Facts, default: int = -1) -> Rows:
     rank = facts.rank(node.inputs[0])
-    return _beside(node, facts, range(node.attrs.get("axis", default) % rank, rank))
+    rows = _beside(node, facts, range(node.attrs.get("axis", default) % rank, rank))
+    _require(all(facts.is_spread(name, rows.axis - rank) for name in node.inputs[1:] if name))
+    return rows
 
 
 def _batched(node: Node, facts: Facts) -> Rows:
