@@ -105,7 +105,7 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
     def fixed(self, tensor: Any, axis: int) -> int:
         """One dimension of a tensor. Declines the node if it varies."""
         if not self.rank(tensor) or tensor.shape[axis] is None:
-            raise Decline(f"dimension {axis} of '{tensor.name}' is not fixed")
+            raise Decline(f"dimension {axis} of '{tensor.name}' is not fixed; give it one size")
         return int(tensor.shape[axis])
 
     def export(self, results: Any) -> onnx.GraphProto:

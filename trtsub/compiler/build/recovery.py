@@ -88,6 +88,9 @@ class Recovery:
     def _refusal(self, outcome: Outcome, why: str) -> Refusal:
         if outcome.is_wrong:
             return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
+        if "shape_values" in why:
+            # It lacks a range, which is trtsub's complaint and has its own remedy.
+            return Refusal("limit", why)
         if outcome.parsed:
             return Refusal("builder", f"the {self.backend} builder fails on it: {why}", _RESPELL)
         return Refusal("parser", f"the {self.backend} parser refuses it: {why}", _RESPELL)
