@@ -79,7 +79,7 @@ def test_invalid_graphs(body, cause, bundle):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "--min-shapes 'x:1x32' --opt-shapes 'x:1x32' --max-shapes 'x:4x32'"),
+        ({}, "--dim N=1:1:4"),
         ({"shapes": {"X": (1, 32)}}, "Did you mean 'x'"),
         ({"shapes": {"x": ((8, 32), (4, 32), (2, 32))}}, "min is above max"),
         ({"shapes": {"x": (1, 2, 32)}}, "rank 3"),

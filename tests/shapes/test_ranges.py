@@ -35,7 +35,7 @@ def test_samples_give_ranges_and_warn_of_a_pinned_dimension():
     samples = ({"x": normal(1, length)} for length in (3, 9, 5))
     report = trtsub.explain(proto, samples=samples)
     assert last_engine(report)["shapes"] == {"x": [[1, 3], [1, 5], [1, 9]]}
-    assert "pin dimension 0 to 1" in report.to_dict()["warnings"][0]
+    assert "pin dimension 'N' to 1" in report.to_dict()["warnings"][0]
     overruled = trtsub.explain(proto, samples=[{"x": normal(1, 3)}], shapes={"x": (2, 7)})
     assert last_engine(overruled)["shapes"] == {"x": [[2, 7]] * 3}
 

@@ -43,16 +43,23 @@ def _noting_builder(trt, folder):
     class Builder(trt.Builder):
         """The real one, with every call passed on as it is."""
 
+        def create_builder_config(self):
+            self._profiles = []
+            return super().create_builder_config()
+
         def create_optimization_profile(self):
             # A configuration tells how many profiles it has, but does not give them back.
-            self._profile = super().create_optimization_profile()
-            return self._profile
+            self._profiles.append(super().create_optimization_profile())
+            return self._profiles[-1]
 
         def build_serialized_network(self, network, config):
             plan = super().build_serialized_network(network, config)
             if plan is not None:
-                profile = self._profile if config.num_optimization_profiles else None
-                note = _ranges(network, profile) | {"tf32": config.get_flag(trt.BuilderFlag.TF32)}
+                added = self._profiles[: config.num_optimization_profiles]
+                profiles = [_ranges(network, each) for each in added or [None]]
+                # A new context is on the first profile.
+                note = profiles[0] | {"profiles": profiles}
+                note["tf32"] = config.get_flag(trt.BuilderFlag.TF32)
                 (folder / hashlib.sha256(plan).hexdigest()).write_text(json.dumps(note))
             return plan
 

@@ -85,6 +85,12 @@ class BuildSettings:
     plugin_libraries: tuple[str, ...] = ()
     # Where the builder may keep measurements from one compile to the next.
     cache_dir: Path | None = None
+    device: int = 0
+
+    @property
+    def for_running(self) -> "RunSettings":
+        """How a compile runs the plans that it has built."""
+        return RunSettings(device=self.device, plugin_libraries=self.plugin_libraries)
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,12 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class OptimizationProfile:
+    shapes: Mapping[str, Points]
+    values: Mapping[str, Points]
+
+
+@dataclass(frozen=True)
 class Job:
     model: bytes
     # The folder of the model's external data.
@@ -110,6 +122,8 @@ class Job:
     values: Mapping[str, Points]
     # Where to write the plan. With none, the model is only parsed.
     plan: Path | None = None
+    # If the user named some: those of the plan, in order. `shapes` and `values` span them.
+    profiles: Sequence[OptimizationProfile] = ()
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trtsub.bundle.manifest import REFERENCE_FILE, Manifest, ProgramEntry, SegmentEntry
+from trtsub.backends.protocol import within
+from trtsub.bundle.manifest import REFERENCE_FILE, EngineEntry, Manifest, ProgramEntry, SegmentEntry
 from trtsub.feeds import CONTAINERS
 
 _BODIES = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
@@ -51,6 +52,15 @@ def _program_faults(manifest: Manifest, program: ProgramEntry, outer: set[str]) 
             yield f"has no segment that writes '{name}'"
 
 
+def _profile_faults(name: str, engine: EngineEntry) -> Iterator[str]:
+    for label, profile in engine.profiles.items():
+        for own, span in (profile.shapes, engine.shapes), (profile.values, engine.values):
+            if own.keys() != span.keys():
+                yield f"gives {name} and its profile '{label}' different tensors"
+            elif not all(within(point, span[key]) for key in own for point in own[key]):
+                yield f"gives {name} the profile '{label}', which is outside its ranges"
+
+
 def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
     engine, control = segment.engine, segment.control_flow
     files = [segment.source, *((segment.plan, segment.original) if engine else ())]
@@ -70,6 +80,7 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
                 yield f"ties a dimension that {segment.name} lacks"
         if any(len(set(map(len, points))) > 1 for points in ranges):
             yield f"gives {segment.name} a range whose min, opt and max differ in length"
+        yield from _profile_faults(segment.name, engine)
     if segment.bodies.keys() != (_BODIES[control.op] if control else set()):
         yield f"gives {segment.name} the wrong bodies"
     if control and not (

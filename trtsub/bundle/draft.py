@@ -36,7 +36,10 @@ class Draft:
         """One segment as a whole model."""
         program = ProgramEntry(inputs=segment.inputs, outputs=segment.outputs, segments=[segment])
         names = filter(None, (segment.source, segment.plan, segment.original))
-        manifest = self.manifest.model_copy(update={"program": program})
+        # A draft goes to the worker once for each engine, so it holds nothing of the others.
+        used = {name for each in program.walk() for name in (*each.inputs, *each.outputs)}
+        tensors = {name: self.manifest.tensors[name] for name in used}
+        manifest = self.manifest.model_copy(update={"program": program, "tensors": tensors})
         return Draft(manifest, self.path, {name: self.files[name] for name in names}).as_a_part()
 
     def as_a_part(self) -> "Draft":

@@ -11,6 +11,8 @@ from trtsub.feeds import Port
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
 REFERENCE_FILE = "model.onnx"
+# One request: each tensor's shape or values, by its name and "shape" or "values".
+OptPoints = dict[tuple[str, str], list[int | float]]
 
 
 class _Record(BaseModel):
@@ -44,6 +46,8 @@ class GivenRange(_Record):
     kind: Literal["shape", "values"]
     points: Annotated[list[list[int | float]], Field(min_length=3, max_length=3)]
     source: str
+    # By axis, how a size follows from the dimensions that the model's inputs name.
+    formulas: dict[int, str] = {}
 
 
 class ProfileEntry(_Record):
@@ -166,6 +170,8 @@ class Manifest(_Record):
     program: ProgramEntry
     tensors: dict[str, TensorEntry]
     ranges: list[GivenRange] = []
+    # If the user named some: the ranges given for each optimization profile. The above span them.
+    profiles: dict[str, list[GivenRange]] = {}
     # The outputs and inner tensors, among `tensors`, that depend on a random op.
     random: list[str] = []
     # How offload="profitable" judged the engines.
@@ -186,5 +192,18 @@ class Manifest(_Record):
     files: dict[str, str] = {}
 
     @property
-    def opt_points(self) -> dict[tuple[str, str], list[int | float]]:
-        return {(each.name, each.kind): each.points[1] for each in self.ranges}
+    def ranges_by_profile(self) -> dict[str, list[GivenRange]]:
+        """The only profile is called "", unless the user named some."""
+        return self.profiles or {"": self.ranges}
+
+    @property
+    def opt_points_by_profile(self) -> dict[str, OptPoints]:
+        return {
+            label: {(each.name, each.kind): each.points[1] for each in ranges}
+            for label, ranges in self.ranges_by_profile.items()
+        }
+
+    @property
+    def opt_points(self) -> OptPoints:
+        """Those of the first profile."""
+        return next(iter(self.opt_points_by_profile.values()))

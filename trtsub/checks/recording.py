@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Manifest
 from trtsub.checks.varied_requests import Feed, Hints, Requests
 from trtsub.checks.watching import Recorder, Values
 from trtsub.cpu import Cpu
@@ -56,11 +57,21 @@ def record(
             first: Feed = pickle.loads(samples[0].read_bytes()) if samples else {}
             for file in samples:
                 tape.add([pickle.loads(file.read_bytes())], False, 0.5 if hints else 1)
-            for forms in Requests(draft.manifest, hints, first, tape.accepts) if hints else ():
-                tape.add(forms, True, 1)
+            if hints:
+                _add_made_up(tape, draft.manifest, hints, first)
     except BundleError:
         return Recording({})
     return Recording(_saved(tape.cases, to), tape.skipped)
+
+
+def _add_made_up(tape: "_Tape", manifest: Manifest, hints: Hints, sample: Feed) -> None:
+    """The profiles take turns, and each named one gets a request, however long that takes."""
+    profiles, waiting = manifest.ranges_by_profile, set(manifest.profiles)
+    made = [Requests(manifest.inputs, e, hints, sample, tape.accepts) for e in profiles.values()]
+    for turn in zip(*made, strict=True):
+        for label, forms in zip(profiles, turn, strict=True):
+            if tape.add(forms, True, math.inf if label in waiting else 1):
+                waiting.discard(label)
 
 
 def record_part(draft: Draft, cpu: Cpu, whole: Path, to: Path) -> Recording:
@@ -99,13 +110,14 @@ class _Tape(Session):
         except RequestError:
             return False
 
-    def add(self, forms: Iterable[Feed], is_made_up: bool, share: float) -> None:
+    def add(self, forms: Iterable[Feed], is_made_up: bool, share: float) -> bool:
+        """Whether it has recorded one of them."""
         for feed in forms:
             if self.cases and not (
                 self._fits(feed, share) or (is_made_up and self._is_cheap(feed))
             ):
                 self.skipped += 1
-                return
+                return False
             try:
                 self._timed(feed, recorder := Recorder())
             except RequestError:
@@ -116,7 +128,8 @@ class _Tape(Session):
                 if name in self._engines and turns[name] <= _TURNS:
                     self.cases[name].append(Case(inputs, outputs, is_made_up))
                     self._bytes += sum(map(_size, (*inputs.values(), *outputs.values())))
-            return
+            return True
+        return False
 
     def _timed(self, feed: Feed, recorder: Recorder) -> list[Any]:
         started = _clocks()

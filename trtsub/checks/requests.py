@@ -1,4 +1,4 @@
-"""The requests that a check runs: the user's, or one made up at the opt shapes."""
+"""The requests that a check runs: the user's, or one made up at the opt shapes of each profile."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,8 @@ from trtsub.shapes.samples import SamplesLike, each_feed
 
 def requests_for(manifest: Manifest, feeds: SamplesLike) -> Iterator[dict[str, Any]]:
     if feeds is None:
-        yield made_up(manifest.inputs, manifest.opt_points)
+        for points in manifest.opt_points_by_profile.values():
+            yield made_up(manifest.inputs, points)
         return
     signature, is_empty = Signature(manifest.inputs, manifest.defaults), True
     for feed in each_feed(feeds):

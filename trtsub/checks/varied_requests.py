@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.manifest import GivenRange
 from trtsub.feeds import CONTAINERS, Port
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.shapes.formulas import Formula
 
 Feed = dict[str, Any]
 _Span = tuple[int, int]
@@ -49,13 +50,24 @@ class Hints:
 
 
 class Requests:
-    """`accepts` tells whether the original model answers a request, with finite numbers."""
+    """Those of one profile. `accepts` tells whether the model answers one, with finite numbers."""
 
     def __init__(
-        self, manifest: Manifest, hints: Hints, sample: Feed, accepts: Callable[[Feed], bool]
+        self,
+        ports: Sequence[Port],
+        ranges: Sequence[GivenRange],
+        hints: Hints,
+        sample: Feed,
+        accepts: Callable[[Feed], bool],
     ) -> None:
-        self._ports, self._hints, self._sample = manifest.inputs, hints, sample
-        self._ranges = {(each.name, each.kind): each.points for each in manifest.ranges}
+        self._ports, self._hints, self._sample = ports, hints, sample
+        self._ranges = {(each.name, each.kind): each.points for each in ranges}
+        self._formulas = {
+            (each.name, axis): formula
+            for each in ranges
+            for axis, text in each.formulas.items()
+            if (formula := Formula.parse(text))
+        }
         self._random = np.random.default_rng(0)
         self._accepts = accepts
 
@@ -116,7 +128,7 @@ class Requests:
             return drawn.setdefault((label, low, high), low + step * int(part * (steps + 1)))
 
         labels = {port.name: port.shape or () for port in self._ports}
-        return {
+        sizes: dict[tuple[str, str], list[Any]] = {
             (name, kind): [
                 size(
                     (*labels[name], *[None] * (axis + 1))[axis] if kind == "shape" else name, *each
@@ -126,6 +138,15 @@ class Requests:
             for (name, kind), points in self._ranges.items()
             if name in labels
         }
+        named = {
+            str(label): each
+            for name, shape in labels.items()
+            for label, each in zip(shape, sizes.get((name, "shape"), ()), strict=False)
+        }
+        for (name, axis), formula in self._formulas.items():
+            if named.keys() >= {*formula.names}:
+                sizes[name, "shape"][axis] = max(0, int(formula.at(named)))
+        return sizes
 
     def _feed(
         self,

@@ -72,7 +72,13 @@ def verify(
         "onnx": "There is no GPU, so no plan ran. In each engine's place, ONNX Runtime ran the "
         "ONNX that the builder was given.",
         "cpu": "The bundle has no engine. ONNX Runtime ran its segments.",
-    }[ran] + (" The request was made up, at the opt shapes." if feeds is None else "")
+    }[ran]
+    if feeds is None:
+        description += (
+            " A request was made up for each profile, at its opt shapes."
+            if manifest.profiles
+            else " The request was made up, at the opt shapes."
+        )
     if ran == "onnx" and manifest.build.precision not in ("fp32", "tf32"):
         description += f" This is a simulation of {manifest.build.precision}."
     if metric is None and any(each.status == FAILED for each in judge.outputs.values()):

@@ -1,5 +1,6 @@
 """The commands that take a model."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ import click
 
 import trtsub
 from trtsub.cli.output import flags, json_flag, narration, show
-from trtsub.cli.shape_flags import read_shape_values, read_shapes
+from trtsub.cli.shape_flags import read_dims, read_shape_values, read_shapes
 from trtsub.errors import printable
 from trtsub.files import replacing
 from trtsub.report.layout import plural
@@ -34,6 +35,7 @@ builder_flags = flags(
     click.option(
         "--backend", metavar="NAME", help="auto (default), tensorrt, tensorrt-rtx or openvino."
     ),
+    click.option("--device", type=int, metavar="N", help="The GPU to build and check on: 0."),
     several("--target", metavar="SM,...", help="Compute capabilities, such as 8.6,8.9."),
     click.option("--workspace", metavar="SIZE", help="The builder's memory limit, such as 2G."),
     click.option("--optimization-level", type=int, metavar="0-5", help="TensorRT's own setting."),
@@ -51,6 +53,8 @@ _quantization_flags = flags(
     click.option("--save-scales", metavar="FILE.json", help="Where to save the scales."),
 )
 _model_flags = flags(
+    click.option("--config", type=Path, metavar="FILE.toml", help="Any options. Flags win."),
+    several("--dim", "--dims", "dims", metavar="NAME=MIN:OPT:MAX", help="A named dimension."),
     several("--shapes", metavar="x:1x3,...", help="One shape for each dynamic input."),
     several("--min-shapes", metavar="x:1x3,...", help="The smallest shapes that engines take."),
     several("--opt-shapes", metavar="x:1x3,...", help="The shapes that they are tuned for."),
@@ -100,10 +104,22 @@ def _model_options(given: dict[str, Any]) -> dict[str, Any]:
 
     shapes = (given.pop(f"{each}shapes") for each in ("", "min_", "opt_", "max_"))
     given["shapes"] = read_shapes(*shapes) or None
+    given["dims"] = read_dims(given["dims"]) or None
     given["shape_values"] = read_shape_values(given["shape_values"]) or None
     given["samples"] = with_the_rest(given["samples"], given.pop("more_samples"))
     given["tellers"], given["converters"] = named_plugins(given.pop("plugin"))
-    return given_options(given)
+    options = given_options(given)
+    if path := options.pop("config", None):
+        from trtsub.cli.config_file import with_config
+
+        return with_config(path.expanduser(), options)
+    return options
+
+
+def _naming_config(path: Path | None) -> contextlib.AbstractContextManager[None]:
+    from trtsub.cli.config_file import naming_config
+
+    return naming_config(path.expanduser()) if path else contextlib.nullcontext()
 
 
 @click.command()
@@ -112,7 +128,7 @@ def _model_options(given: dict[str, Any]) -> dict[str, Any]:
 @_model_flags
 def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
     """Compile an ONNX model into a bundle."""
-    with narration():
+    with narration(), _naming_config(given["config"]):
         report = trtsub.compile(model, output, **_model_options(given))
     show(report, as_json)
 
@@ -142,7 +158,7 @@ def explain(
         timings = profile and json.loads(profile.expanduser().read_bytes())
     except ValueError as error:
         raise trtsub.OptionError(f"The profile '{profile}' is not JSON: {error}.") from error
-    with narration():
+    with narration(), _naming_config(given["config"]):
         report = trtsub.explain(model, build=build or kernels, **_model_options(given))
     if html:
         with replacing(html.expanduser()) as draft:

@@ -1,4 +1,4 @@
-"""Reads shapes in trtexec's form: x:1x3x224x224,y:1x8."""
+"""Reads shapes in trtexec's form, x:1x3x224x224,y:1x8, and dimensions: batch=1:4:8,past=0."""
 
 import re
 from collections.abc import Iterable
@@ -9,6 +9,23 @@ from trtsub.errors import OptionError
 Sizes = tuple[int | float, ...]
 # A name may hold colons and commas, so an entry ends at the first colon that sizes follow.
 _ENTRY = re.compile(r"(.+?):([^:,]*)(?:,|\Z)", re.DOTALL)
+
+
+def read_dims(texts: Iterable[str]) -> dict[str, str]:
+    dims = {}
+    # A comma in brackets belongs to a formula, such as Max(1, past).
+    entries = (each for text in texts for each in re.split(r",(?![^(]*\))", text) if each.strip())
+    for entry in entries:
+        name, _, sizes = (part.strip().strip("'\"") for part in entry.rpartition("="))
+        if not name:
+            raise OptionError(
+                f"--dim cannot read '{entry.strip()}'. Write NAME=SIZE or NAME=MIN:OPT:MAX, as in "
+                "batch=1:4:8."
+            )
+        if name in dims:
+            raise OptionError(f"--dim gives '{name}' twice.")
+        dims[name] = sizes
+    return dims
 
 
 def read_shapes(

@@ -1,7 +1,7 @@
 """Turns a program into a draft bundle, and a draft into files."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import DRAFTS_FILE, is_draft
 from trtsub.partition.segments import Program, Segment
 from trtsub.shapes.prepared import Prepared
+from trtsub.shapes.ranges import ProfileRanges, spanning
 
 # What runs in a segment's place: its engine, or another graph on the CPU. Otherwise, its own nodes.
 Forms = Mapping[Segment, Built | Graph]
@@ -79,7 +80,7 @@ class Drafter:
 
         crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
         crossing |= dict.fromkeys((*program.inputs, *program.outputs))
-        given = ("shape", prepared.ranges.given_shapes), ("values", prepared.ranges.given_values)
+        given = {name: _given(each) for name, each in prepared.ranges.profiles.items()}
         # A last bit that differs moves a quantized value by a whole step.
         quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
         manifest = stored.Manifest(
@@ -90,11 +91,8 @@ class Drafter:
             defaults=prepared.defaults,
             program=entry_of(program),
             tensors={name: self._tensor(name) for name in crossing},
-            ranges=[
-                stored.GivenRange(name=name, kind=kind, points=each.points, source=each.source)  # type: ignore[arg-type]
-                for kind, ranges in given
-                for name, each in ranges.items()
-            ],
+            ranges=_spanned(given.values()),
+            profiles={name: each for name, each in given.items() if name},
             random=[name for name in crossing if name in self._random],
             tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
         )
@@ -137,10 +135,42 @@ def build_entry(identity: Identity, options: Options) -> stored.BuildEntry:
     )
 
 
+def _given(ranges: ProfileRanges) -> list[stored.GivenRange]:
+    return [
+        stored.GivenRange(
+            name=name,
+            kind=kind,  # type: ignore[arg-type]
+            points=each.points,  # type: ignore[arg-type]
+            source=each.source,
+            formulas={axis: how.formula.text for axis, how in each.derived.items()},
+        )
+        for kind, given in (("shape", ranges.given_shapes), ("values", ranges.given_values))
+        for name, each in given.items()
+    ]
+
+
+def _spanned(profiles: Iterable[list[stored.GivenRange]]) -> list[stored.GivenRange]:
+    found: dict[tuple[str, str], stored.GivenRange] = {}
+    for each in (each for ranges in profiles for each in ranges):
+        first = found.setdefault((each.name, each.kind), each)
+        if first != each and (points := spanning([first.points, each.points])):
+            changes = {"points": list(map(list, points)), "source": "profiles", "formulas": {}}
+            found[each.name, each.kind] = first.model_copy(update=changes)
+    return list(found.values())
+
+
 def _engine(built: Built) -> stored.EngineEntry:
-    source = built.source
-    values = {name: source.values[name] for name in built.outcome.shape_inputs}
-    return stored.EngineEntry(shapes=source.shapes, values=values, equal=source.equal)
+    source, deciding = built.source, built.outcome.shape_inputs
+    profiles = {
+        label: stored.ProfileEntry(
+            shapes=dict(each.shapes), values={name: each.values[name] for name in deciding}
+        )
+        for label, each in source.profiles.items()
+    }
+    values = {name: source.values[name] for name in deciding}
+    return stored.EngineEntry(
+        shapes=source.shapes, values=values, profiles=profiles, equal=source.equal
+    )
 
 
 def _control_flow(node: Node) -> stored.ControlFlow:

@@ -10,6 +10,7 @@ from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
 from trtsub.checks.tolerances import Metric, read_metric, read_tolerance
 from trtsub.compiler.plugins import installed_plugins, instances
+from trtsub.compiler.profile_options import ProfileOptions, read_profiles
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.partition.partitioner import ORDERS
@@ -49,9 +50,12 @@ _ONLY_FOR = {
 @dataclass(frozen=True)
 class Options(PrecisionOptions):
     backend: str = "auto"
+    device: int = 0
+    dims: Mapping[str, Any] | None = None
     shapes: Mapping[str, Any] | None = None
     shape_values: Mapping[str, Any] | None = None
     samples: Any = None
+    profiles: Mapping[str, ProfileOptions] | None = None
     target: tuple[str, ...] = ()
     workspace: int | None = None
     optimization_level: int | None = None
@@ -75,7 +79,7 @@ class Options(PrecisionOptions):
         for name, precisions in _ONLY_FOR.items():
             if getattr(self, name) and not {*precisions} & {*precision_parts(self.precision)}:
                 raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
-        if self.tolerance is not None and self.samples is None:
+        if self.tolerance is not None and not self.has_samples:
             raise OptionError(
                 "A tolerance is checked on samples, and there are none. Give samples."
             )
@@ -83,18 +87,8 @@ class Options(PrecisionOptions):
 
     @staticmethod
     def read(given: Mapping[str, Any]) -> "Options":
-        known = [each.name for each in fields(Options)]
-        for name in given:
-            if name not in known:
-                raise OptionError(
-                    f"Unknown option '{name}'.{suggestion(name, known)} "
-                    f"The options are: {', '.join(known)}."
-                )
-        read = {
-            name: _READERS[name](name, value) if name in _READERS else value
-            for name, value in given.items()
-            if value is not None
-        }
+        checked = {name: read_option(name, value) for name, value in given.items()}
+        read = {name: value for name, value in checked.items() if given[name] is not None}
         if "metric" in read:
             read.setdefault("tolerance", {})
         tellers, converters = installed_plugins()
@@ -104,8 +98,14 @@ class Options(PrecisionOptions):
         return Options(**read)
 
     @property
+    def has_samples(self) -> bool:
+        profiles = (self.profiles or {}).values()
+        return self.samples is not None or any(each.samples is not None for each in profiles)
+
+    @property
     def build_settings(self) -> BuildSettings:
         return BuildSettings(
+            device=self.device,
             target=self.target,
             workspace=self.workspace,
             optimization_level=self.optimization_level,
@@ -113,6 +113,16 @@ class Options(PrecisionOptions):
             plugin_libraries=self.plugin_libraries,
             cache_dir=self.cache_dir,
         )
+
+
+def read_option(name: str, value: Any) -> Any:
+    known = [each.name for each in fields(Options)]
+    if name not in known:
+        raise OptionError(
+            f"Unknown option '{name}'.{suggestion(name, known)} "
+            f"The options are: {', '.join(known)}."
+        )
+    return _READERS[name](name, value) if name in _READERS and value is not None else value
 
 
 def _precision(option: str, value: Any) -> str:
@@ -141,6 +151,8 @@ def _size(option: str, value: Any) -> int:
 
 _READERS: dict[str, Any] = {
     "backend": lambda name, value: choose(name, value, ("auto", *BACKENDS)),
+    "device": lambda name, value: whole_number(name, value, least=0),
+    "profiles": read_profiles,
     "target": _targets,
     "workspace": _size,
     "optimization_level": lambda name, value: whole_number(name, value, least=0, most=5),

@@ -50,7 +50,7 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
 
 def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bool) -> Manifest:
     scratch, started = folder.parent, time.perf_counter()
-    weights = Weights(folder, hollow=not build and options.samples is None)
+    weights = Weights(folder, hollow=not (build or options.has_samples))
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)

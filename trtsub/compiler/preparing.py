@@ -8,11 +8,11 @@ import onnx
 
 from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
+from trtsub.compiler.ranging import Ranging
 from trtsub.converters import Converter
 from trtsub.converters.conversions import Conversions
 from trtsub.cpu import Cpu
 from trtsub.errors import ModelError, suggestion
-from trtsub.feeds import Signature
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
 from trtsub.graph.limits import DECODING_GROWTH, check_constant
@@ -21,13 +21,9 @@ from trtsub.graph.normalize import index_model
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
-from trtsub.shapes.data_sizes import DataSizes
 from trtsub.shapes.inference import Inference
-from trtsub.shapes.input_ranges import input_ranges, read_ranges
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.prepared import Prepared
-from trtsub.shapes.ranges import derive_ranges
-from trtsub.shapes.samples import Samples
 
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
@@ -37,12 +33,8 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
 
     inputs = describe_ports(model.graph.input, graph.inputs, graph)
     defaults = describe_ports(model.graph.input, sorted(graph.defaults), graph)
-    samples = Samples.gather(options.samples, Signature(inputs, defaults), scratch / "samples")
-    shapes = read_ranges("shapes", options.shapes, graph)
-    values = read_ranges("shape_values", options.shape_values, graph)
     cpu = Cpu(op_libraries=options.op_libraries)
-    sizes = DataSizes(graph, samples, cpu, shapes, values)
-    ranges = derive_ranges(graph, inputs, input_ranges(graph, shapes, samples), sizes, operators)
+    ranges, samples = Ranging(graph, inputs, defaults, operators, cpu).ranges(options, scratch)
     ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph))
     return Prepared(
         model=model,

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import Job, Kernels
+from trtsub.backends.protocol import Job, Kernels, OptimizationProfile
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE, Checked
@@ -27,6 +27,7 @@ from trtsub.report import Report
 
 _OPTIONS = (
     "backend",
+    "device",
     "target",
     "workspace",
     "optimization_level",
@@ -78,7 +79,9 @@ def _build(draft: Draft, worker: Worker) -> dict[str, Kernels | None]:
     for number, (segment, engine) in enumerate(engines, 1):
         _log.info("Building engine %d of %d", number, len(engines))
         source, plan = draft.read(str(segment.source)), draft.path / str(segment.plan)
-        outcome = worker.attempt(Job(source, draft.path, engine.shapes, engine.values, plan))
+        profiles = [OptimizationProfile(e.shapes, e.values) for e in engine.profiles.values()]
+        job = Job(source, draft.path, engine.shapes, engine.values, plan, profiles)
+        outcome = worker.attempt(job)
         if outcome.failure:
             raise _failure(f"{worker.backend.name} cannot build {segment.name}", outcome.failure)
         built = onnx.ModelProto.FromString(source)

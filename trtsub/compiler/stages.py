@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trtsub.backends.protocol import RunSettings
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
@@ -204,7 +203,7 @@ class Stages:
         return options.offload == "profitable" and not (is_whole or options.require_full)
 
     def _open(self, draft: Draft, with_engines: bool, optimize: bool = True) -> Session:
-        settings = RunSettings(plugin_libraries=self._options.plugin_libraries)
+        settings = self._options.build_settings.for_running
         runtime = partial(self._backend.runtime, settings) if with_engines else lambda: None
         cpu = replace(self._prepared.cpu, spin=False, optimize=optimize)
         return Session(draft, cpu, runtime, "error" if with_engines else "silent", 1)

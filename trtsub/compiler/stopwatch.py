@@ -68,8 +68,8 @@ def _typical_values(prepared: Prepared, names: set[str]) -> dict[str, Any]:
             values[name] = zeros if typical.value is None else typical.value
     # A made-up request may be one that the model refuses. The zeros then have to do.
     with contextlib.suppress(Error):
-        opt = {(n, "shape"): each.points[1] for n, each in ranges.given_shapes.items()}
-        opt |= {(n, "values"): each.points[1] for n, each in ranges.given_values.items()}
+        opt = {(n, "shape"): each.points[1] for n, each in ranges.first.given_shapes.items()}
+        opt |= {(n, "values"): each.points[1] for n, each in ranges.first.given_values.items()}
         real = samples[samples.typical] if samples else made_up(prepared.inputs, opt)
         if computed := [name for name in names if graph.producer(name)]:
             part = graph.part(graph.nodes, graph.inputs, computed)

@@ -62,6 +62,10 @@ class Report:
             ],
             "tensors": {n: t.model_dump(mode="json") for n, t in manifest.tensors.items()},
             "ranges": [each.model_dump(mode="json") for each in manifest.ranges],
+            "profiles": {
+                label: [each.model_dump(mode="json") for each in ranges]
+                for label, ranges in manifest.profiles.items()
+            },
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
             "warnings": [*manifest.warnings, *kernel_warnings(manifest), *alerts],

@@ -170,11 +170,20 @@ def _accuracy(report: Json) -> Iterator[str]:
         yield from (f"  {name}" for name in found["raised"])
 
 
-def _ranges(report: Json) -> list[str]:
-    found = {(e["name"], e["kind"]): (e["points"], e["source"]) for e in report["ranges"]}
-    for segment in flattened(report["segments"]):
+def _ranges(report: Json) -> Iterator[str]:
+    engines = [each["engine"] for each in flattened(report["segments"]) if each["engine"]]
+    if not report["profiles"]:
+        yield from _range_table("Ranges", report["ranges"], engines)
+    for label, given in report["profiles"].items():
+        own = [each["profiles"][label] for each in engines if label in each["profiles"]]
+        yield from _range_table(f"Profile {label}", given, own)
+
+
+def _range_table(title: str, given: Sequence[Json], engines: Sequence[Json]) -> list[str]:
+    found = {(e["name"], e["kind"]): (e["points"], e["source"]) for e in given}
+    for engine in engines:
         for kind, key in (("shape", "shapes"), ("values", "values")):
-            for name, points in (segment["engine"] or {}).get(key, {}).items():
+            for name, points in engine[key].items():
                 if kind == "values" or points[0] != points[2]:
                     found.setdefault((name, kind), (points, "derived"))
     sharing = defaultdict(list)
@@ -182,10 +191,10 @@ def _ranges(report: Json) -> list[str]:
         sizes = ("x".join(map(str, point)) for point in points)
         sharing[*sizes, kind, source].append(name)
     rows = [
-        ("", *row, listing(names, 1 if row[-1] == "derived" else 12))
+        ("", *row, listing(names, 1 if row[-1] == "derived" else 4))
         for row, names in sharing.items()
     ]
-    header = "Ranges", "min", "opt", "max", "of", "from", "for"
+    header = title, "min", "opt", "max", "of", "from", "for"
     return table([header, *rows], left=(0, 4, 5, 6)) if rows else []
 
 

@@ -1,10 +1,10 @@
-"""The range of each model input, from the user's `shapes` or from samples."""
+"""The range of each model input, from the user's `shapes` or `dims`, or from samples."""
 
 import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,16 @@ import numpy as np
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.feeds import Port
 from trtsub.graph.index import Graph
+from trtsub.graph.patterns import matching_glob
 from trtsub.graph.tensors import Tensor
+from trtsub.shapes.dimensions import (
+    LARGEST_SIZE,
+    Derivation,
+    Dimensions,
+    Sizes,
+    derive,
+    is_affected,
+)
 from trtsub.shapes.samples import Samples
 
 Dims = tuple[int, ...]
@@ -24,6 +33,9 @@ class Range:
 
     points: tuple[tuple[Any, ...], ...]
     source: str
+    # For an input: the axes that follow from other dimensions, and those that samples gave.
+    derived: Mapping[int, Derivation] = field(default_factory=dict)
+    sampled: tuple[int, ...] = ()
 
     @staticmethod
     def spanning(seen: Sequence[Sequence[Any]], samples: Samples) -> "Range":
@@ -32,28 +44,62 @@ class Range:
         return Range(tuple(tuple(point.tolist()) for point in points), "samples")
 
 
+@dataclass(frozen=True)
+class Given:
+    """The ranges that the user gave for one profile."""
+
+    dims: Dimensions
+    shapes: Mapping[str, Range]
+    values: Mapping[str, Range] = field(default_factory=dict)
+    # For the inputs whose `shapes` are only a default, the dims that override those.
+    overriding: Mapping[str, Dimensions] = field(default_factory=dict)
+
+    def overridden_by(self, own: "Given") -> "Given":
+        return Given(
+            {**self.dims, **own.dims},
+            {**self.shapes, **own.shapes},
+            {**self.values, **own.values},
+            {name: own.dims for name in self.shapes if name not in own.shapes},
+        )
+
+
+class NoInputRange(Exception):
+    def __init__(self, inputs: Sequence[str]) -> None:
+        self.inputs = inputs
+
+
 def read_ranges(option: str, given: Mapping[str, Any] | None, graph: Graph) -> dict[str, Range]:
-    """Checks the `shapes` or `shape_values` option."""
+    """Checks the `shapes` or `shape_values` option. A name wins, then the first glob."""
     if not isinstance(given, Mapping | None):
         raise OptionError(f"{option} maps names to ranges, as in {{'x': (min, opt, max)}}.")
     ranges = {}
-    for name, value in (given or {}).items():
-        if name not in graph.tensors:
-            raise OptionError(
-                f"{option} names '{name}', which is no input or tensor of the model."
-                f"{suggestion(name, graph.inputs)} The inputs are: {listing(graph.inputs)}."
-            )
-        tensor = graph.tensor(name)
-        points = _points(
-            f"{option} of '{name}'", value, tensor if option == "shape_values" else None
-        )
-        if option == "shapes":
-            _check_shape(name, points, tensor)
-        ranges[name] = Range(points, option)
+    for key, value in (given or {}).items():
+        for name in _named_by(option, key, graph):
+            if name == key or not (name in ranges or name in (given or ())):
+                tensor = graph.tensor(name)
+                values_of = tensor if option == "shape_values" else None
+                ranges[name] = Range(_points(f"{option} of '{name}'", value, values_of), option)
+                if option == "shapes":
+                    _check_shape(name, ranges[name].points, tensor)
     return ranges
 
 
-def input_ranges(graph: Graph, given: Mapping[str, Range], samples: Samples) -> dict[str, Range]:
+def _named_by(option: str, key: str, graph: Graph) -> list[str]:
+    if key in graph.tensors:
+        return [key]
+    if matches := [name for name in graph.inputs if matching_glob(name, [str(key)])]:
+        return matches
+    fault = "matches no input" if re.search(r"[*?[]", str(key)) else "is no input or tensor"
+    raise OptionError(
+        f"{option} names '{key}', which {fault} of the model."
+        f"{suggestion(key, graph.inputs)} The inputs are: {listing(graph.inputs)}."
+    )
+
+
+def input_ranges(
+    graph: Graph, ports: Sequence[Port], given: Given, samples: Samples
+) -> dict[str, Range]:
+    """Each dimension is from `shapes`, or else from `dims`, or else from the samples."""
     dynamic = [
         name
         for name in graph.inputs
@@ -61,34 +107,98 @@ def input_ranges(graph: Graph, given: Mapping[str, Range], samples: Samples) -> 
         and graph.tensor(name).container is None
         and graph.readers(name)
     ]
-    missing = [name for name in dynamic if name not in given]
-    if missing and not samples:
-        raise OptionError(_ask_for_shapes(graph, missing, dynamic, given))
-    seen = [{name: feed[name].shape for name in missing} for feed in (samples if missing else ())]
-    ranges = {name: given[name] for name in graph.inputs if name in given}
-    for name in missing:
+    sampled = _sampled([name for name in dynamic if name not in given.shapes], samples)
+    elsewhere = sizes_by_label(ports, sampled) | sizes_by_label(ports, given.shapes)
+    ranges, missing = {}, []
+    for port in ports:
+        name, base = port.name, given.shapes.get(port.name) or sampled.get(port.name)
+        if name in dynamic or base:
+            deciding = given.overriding.get(name, {}) if name in given.shapes else given.dims
+            if found := _combined(port, base, deciding, given.dims, elsewhere):
+                ranges[name] = found
+            else:
+                missing.append(name)
+    if missing:
+        raise NoInputRange(missing)
+    return ranges
+
+
+def sizes_by_label(ports: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, Sizes]:
+    """Where inputs disagree on a name, the first one counts."""
+    return {
+        label: sizes
+        for port in reversed(ports)
+        if port.name in ranges
+        for label, sizes in zip(port.shape or (), _axes(ranges[port.name]), strict=False)
+        if isinstance(label, str)
+    }
+
+
+def _axes(found: Range) -> list[Sizes]:
+    return list(zip(*found.points, strict=True))
+
+
+def _sampled(names: Sequence[str], samples: Samples) -> dict[str, Range]:
+    seen = [{name: feed[name].shape for name in names} for feed in (samples if names else ())]
+    ranges = {}
+    for name in names if seen else ():
         if len({len(shapes[name]) for shapes in seen}) > 1:
             raise OptionError(f"The samples give '{name}' different ranks. Give its shapes.")
         ranges[name] = Range.spanning([shapes[name] for shapes in seen], samples)
     return ranges
 
 
-def pinned_by_samples(graph: Graph, ranges: Mapping[str, Range]) -> list[str]:
-    warnings = []
-    for name, found in ranges.items():
-        low, _, high = found.points
-        declared = graph.tensor(name).shape or (None,) * len(low)
-        pinned = [
-            f"dimension {axis} to {low[axis]}"
-            for axis, size in enumerate(declared)
-            if size is None and low[axis] == high[axis]
-        ]
-        if pinned and found.source == "samples":
-            warnings.append(
-                f"The samples pin {' and '.join(pinned)} of '{name}'. Other sizes will run on "
-                "the CPU: add samples, or give shapes."
-            )
-    return warnings
+def _combined(
+    port: Port,
+    base: Range | None,
+    deciding: Dimensions,
+    dims: Dimensions,
+    elsewhere: Mapping[str, Sizes],
+) -> Range | None:
+    """`base`, but for the dimensions that `deciding` affects. None if one has no range."""
+    if port.shape is None and base is None:
+        return None
+    labels = port.shape or [None] * (len(base.points[0]) if base else 0)
+    axes: list[Dims] = []
+    sources, derived, sampled = set(), {}, []
+    for axis, label in enumerate(labels):
+        if isinstance(label, int):
+            axes.append((label,) * 3)
+            continue
+        is_named = label is not None and is_affected(label, deciding)
+        if is_named and isinstance(sizes := dims.get(str(label)), tuple):
+            axes.append(sizes)
+            sources.add("dims")
+        elif is_named and (found := derive(str(label), dims, elsewhere)):
+            axes.append(tuple(map(int, found.points)))
+            sources.add("dims")
+            derived[axis] = found
+        elif base:
+            axes.append(_axes(base)[axis])
+            sources.add(base.source)
+            sampled += [axis] * (base.source == "samples")
+        else:
+            return None
+    if base and not sources:
+        return base
+    points = tuple(tuple(sizes[point] for sizes in axes) for point in range(3))
+    return Range(points, " and ".join(sorted(sources)), derived, tuple(sampled))
+
+
+def pinned_by_samples(ports: Sequence[Port], ranges: Mapping[str, Range]) -> list[str]:
+    """A warning for each dimension, however many inputs have it."""
+    pinned = defaultdict(list)
+    for port in ports:
+        for axis in ranges[port.name].sampled if port.name in ranges else ():
+            low, _, high = _axes(ranges[port.name])[axis]
+            if low == high:
+                pinned[(port.shape and port.shape[axis]) or axis, low].append(port.name)
+    return [
+        f"The samples pin dimension {label!r} to {size}, in {listing(map(repr, names), 3)}. "
+        f"Other sizes will run on the CPU: add samples, or give "
+        f"{'dims' if isinstance(label, str) else 'shapes'}."
+        for (label, size), names in pinned.items()
+    ]
 
 
 def _points(about: str, value: Any, values_of: Tensor | None) -> tuple[tuple[Any, ...], ...]:
@@ -118,8 +228,8 @@ def _points(about: str, value: Any, values_of: Tensor | None) -> tuple[tuple[Any
 
 def _check_shape(name: str, points: Sequence[Dims], tensor: Tensor) -> None:
     low, _, high = points
-    if any(size < 0 for size in low) or any(size >= 2**31 for size in high):
-        raise OptionError(f"shapes of '{name}': each size must be from 0 to {2**31 - 1}.")
+    if any(size < 0 for size in low) or any(size > LARGEST_SIZE for size in high):
+        raise OptionError(f"shapes of '{name}': each size must be from 0 to {LARGEST_SIZE}.")
     if tensor.shape is None:
         return
     if len(low) != tensor.rank:
@@ -129,41 +239,22 @@ def _check_shape(name: str, points: Sequence[Dims], tensor: Tensor) -> None:
             raise OptionError(f"shapes of '{name}': the model fixes dimension {axis} at {size}.")
 
 
-def _ask_for_shapes(
-    graph: Graph, missing: list[str], dynamic: list[str], given: Mapping[str, Range]
-) -> str:
-    def example(name: str, point: int) -> str:
-        if name in given:
-            return "x".join(map(str, given[name].points[point]))
-        batch, other = ((1, 32), (1, 128), (4, 512))[point]
-        shape = graph.tensor(name).shape or (None,)
-        return "x".join(
-            str((other if axis else batch) if size is None else size)
-            for axis, size in enumerate(shape)
-        )
-
-    flags = " ".join(
-        f"--{label}-shapes '{','.join(f'{name}:{example(name, point)}' for name in dynamic)}'"
-        for point, label in enumerate(("min", "opt", "max"))
-    )
-    return (
-        f"Input {listing(f'{name!r}' for name in missing)} has dynamic dimensions, and no range. "
-        f"Give --samples, or edit the sizes in these flags (shapes= in Python):\n  {flags}"
-    )
-
-
 def equal_dimensions(
-    shapes: Mapping[str, Sequence[Sequence[int]]], ports: Sequence[Port]
+    profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]], ports: Sequence[Port]
 ) -> dict[str, list[tuple[str, int]]]:
     """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
     uses = defaultdict(list)
     for port in ports:
-        for axis, label in enumerate(port.shape or () if port.name in shapes else ()):
+        for axis, label in enumerate(port.shape or () if port.name in profiles[0] else ()):
             if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
                 uses[label].append((port.name, axis))
     groups = {}
     for label, places in uses.items():
-        (low, _, high), *others = {tuple(p[axis] for p in shapes[name]) for name, axis in places}
-        if low < high and not others and len({name for name, _ in places}) == len(places) > 1:
+        sizes, *others = {
+            tuple(point[axis] for shapes in profiles for point in shapes[name])
+            for name, axis in places
+        }
+        varies = len(set(sizes)) > 1
+        if varies and not others and len({name for name, _ in places}) == len(places) > 1:
             groups[label] = places
     return groups

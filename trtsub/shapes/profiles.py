@@ -6,7 +6,7 @@ from trtsub.feeds import Port
 from trtsub.graph.index import Graph
 from trtsub.shapes.input_ranges import equal_dimensions
 from trtsub.shapes.polynomials import unknown
-from trtsub.shapes.ranges import Points, Ranges
+from trtsub.shapes.ranges import Points, ProfileRanges, Ranges
 from trtsub.shapes.symbolic import Dims
 
 
@@ -16,7 +16,8 @@ class NoRange(Exception):
 
 def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, Dims]:
     shapes = engine_shapes(part, ranges)
-    labels = {at: label for label, all_ in equal_dimensions(shapes, ports).items() for at in all_}
+    groups = equal_inputs(part, ranges, ports)
+    labels = {place: label for label, places in groups.items() for place in places}
     return {
         name: tuple(
             unknown(labels.get((name, axis), f"{name}:{axis}"), low, high)
@@ -26,7 +27,13 @@ def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str,
     }
 
 
-def engine_shapes(part: Graph, ranges: Ranges) -> dict[str, Points]:
+def equal_inputs(
+    part: Graph, ranges: Ranges, ports: Sequence[Port]
+) -> dict[str, list[tuple[str, int]]]:
+    return equal_dimensions([engine_shapes(part, e) for e in ranges.profiles.values()], ports)
+
+
+def engine_shapes(part: Graph, ranges: Ranges | ProfileRanges) -> dict[str, Points]:
     shapes = {}
     for name in part.inputs:
         points = ranges.shape(name)

@@ -21,6 +21,8 @@ class OpenVinoBuilder:
         for option in "target", "workspace", "optimization_level", "plugin_libraries":
             if getattr(settings, option) not in (None, ()):
                 raise OptionError(f"{option} is TensorRT's setting, which OpenVINO does not have.")
+        if settings.device:
+            raise OptionError("device chooses a GPU, and OpenVINO's engines run on the CPU.")
         self._openvino = load_openvino()
         self._core = self._openvino.Core()
         self._saturates = saturates(self._core, self._openvino)

@@ -1,5 +1,6 @@
 """Parses ONNX and builds plans, with NVIDIA's parser and builder."""
 
+import contextlib
 import re
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from trtsub.backends.protocol import (
     Job,
     Kernels,
     NoDevice,
+    OptimizationProfile,
     Outcome,
     is_short_of_memory,
 )
@@ -28,16 +30,20 @@ class TensorRTBuilder:
     def __init__(self, name: str, library: Library, settings: BuildSettings) -> None:
         self._name, self._library, self._settings = name, library, settings
         self._trt = library.trt
+        # TensorRT builds for, and times its kernels on, the thread's current device.
+        self._on_device: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         try:
-            self._gpu: str | None = open_device("cuda-bindings", 0).capability
+            self._on_device = device = open_device("cuda-bindings", settings.device)
+            self._gpu: str | None = device.capability
         except NoDevice as absent:
             self._gpu = None
             if not library.is_rtx:
                 raise CompileError(f"Standard TensorRT builds only on a GPU: {absent}.") from None
         self._target = self._checked_target()
-        library.load_plugins(settings.plugin_libraries)
-        self._builder = library.create("Builder")
-        self._asked = self._open_parser()
+        with self._on_device:
+            library.load_plugins(settings.plugin_libraries)
+            self._builder = library.create("Builder")
+            self._asked = self._open_parser()
 
     def identity(self) -> Identity:
         version = self._trt.__version__
@@ -49,6 +55,10 @@ class TensorRTBuilder:
         return bool(self._asked[1].supports_operator(op))
 
     def attempt(self, job: Job) -> Outcome:
+        with self._on_device:
+            return self._attempt(job)
+
+    def _attempt(self, job: Job) -> Outcome:
         self._library.errors.clear()
         self._library.engine_facts.clear()
         network, parser = self._open_parser()
@@ -72,19 +82,23 @@ class TensorRTBuilder:
         if job.plan is None:
             return parsed
         config = self._config()
-        profile = self._builder.create_optimization_profile()
-        for tensor in inputs:
-            if tensor.is_shape_tensor:
-                profile.set_shape_input(tensor.name, *map(list, job.values[tensor.name]))
-            elif -1 in tuple(tensor.shape):
-                profile.set_shape(tensor.name, *job.shapes[tensor.name])
-        accepted = bool(profile) and config.add_optimization_profile(profile) >= 0
+        profiles = job.profiles or [OptimizationProfile(job.shapes, job.values)]
+        accepted = all(self._add_profile(config, inputs, each) for each in profiles)
         plan = self._build(network, config) if accepted else None
         if plan is None:
             complaint = self._library.complaint()
             return Outcome(_tidy(complaint), may_pass=is_short_of_memory(complaint))
         job.plan.write_bytes(plan)
         return replace(parsed, kernels=self._kernels(plan))
+
+    def _add_profile(self, config: Any, inputs: list[Any], ranges: OptimizationProfile) -> bool:
+        profile = self._builder.create_optimization_profile()
+        for tensor in inputs:
+            if tensor.is_shape_tensor:
+                profile.set_shape_input(tensor.name, *map(list, ranges.values[tensor.name]))
+            elif -1 in tuple(tensor.shape):
+                profile.set_shape(tensor.name, *ranges.shapes[tensor.name])
+        return bool(profile) and config.add_optimization_profile(profile) >= 0
 
     def _kernels(self, plan: Any) -> Kernels | None:
         if self._library.is_rtx:

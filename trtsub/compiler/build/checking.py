@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtsub.backends.protocol import RunSettings
 from trtsub.backends.worker import Died, Worker
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
@@ -59,7 +58,7 @@ class Checker:
         """What is wrong with the engine, or else "", and what was done to find out."""
         found = Finding()
         if file := recording.files.get(segment.name):
-            settings = RunSettings(plugin_libraries=self._worker.settings.plugin_libraries)
+            settings = self._worker.settings.for_running
             try:
                 arguments = draft.only(segment), self._cpu, settings, file, is_exact, unrounded
                 found = self._worker.run(check_engine, *arguments)

@@ -1,19 +1,18 @@
 """Writes an engine segment as the ONNX model that its backend is given."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from trtsub.backends.protocol import Outcome, Points
+from trtsub.backends.protocol import OptimizationProfile, Outcome, Points
 from trtsub.feeds import Port
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
 from trtsub.graph.tensors import Tensor
-from trtsub.shapes.input_ranges import equal_dimensions
-from trtsub.shapes.profiles import engine_shapes
+from trtsub.shapes.profiles import engine_shapes, equal_inputs
 from trtsub.shapes.ranges import Ranges
 
 
@@ -25,6 +24,8 @@ class EngineSource:
     values: dict[str, Points]
     # The groups of input dimensions that are declared equal.
     equal: list[list[tuple[str, int]]]
+    # Those that the user named. The ranges above span them.
+    profiles: dict[str, OptimizationProfile]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +52,22 @@ def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineS
     del model.graph.input[:]
     model.graph.input.extend(helper.make_value_info(n, t.to_type()) for n, t in declared.items())
     dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    equal = equal_dimensions(shapes, ports)
+    equal = equal_inputs(part, ranges, ports)
     for label, places in equal.items():
         for name, axis in places:
             dims[name][axis].dim_param = label
     values = {name: points for name in shapes if (points := ranges.values(name))}
-    return EngineSource(model, shapes, values, list(equal.values()))
+    return EngineSource(model, shapes, values, [*equal.values()], _profiles(part, ranges, values))
+
+
+def _profiles(
+    part: Graph, ranges: Ranges, with_values: Collection[str]
+) -> dict[str, OptimizationProfile]:
+    profiles: dict[str, OptimizationProfile] = {}
+    for label, each in ranges.profiles.items():
+        values = {name: points for name in with_values if (points := each.values(name))}
+        profile = OptimizationProfile(engine_shapes(part, each), values)
+        # A request takes the first that holds it, so a repeat would only cost time and space.
+        if label and profile not in profiles.values():
+            profiles[label] = profile
+    return profiles

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtsub.backends.protocol import Outcome
 from trtsub.bundle.draft import Draft
-from trtsub.bundle.manifest import Checked
+from trtsub.bundle.manifest import Checked, SegmentEntry
 from trtsub.checks.recording import Recording
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.checking import Checker
@@ -42,12 +42,13 @@ class Inspection:
         self, program: Program, engines: Mapping[Segment, Built]
     ) -> Iterator[tuple[Segment, Verdict]]:
         draft, names = cache(lambda: self.draft(program, engines)), segment_names(program)
+        entries = cache(lambda: {each.name: each for each in draft().manifest.program.walk()})
         recording = cache(lambda: self.checker.record(draft()))
         for number, (segment, built) in enumerate(engines.items(), 1):
 
             def check(segment: Segment, built: Built) -> tuple[str, Checked]:
                 _log.info("Checking engine %d of %d", number, len(engines))  # noqa: B023
-                return self._check(draft(), names[segment], recording(), segment, built)
+                return self._check(draft(), entries()[names[segment]], recording(), segment, built)
 
             assert built.plan is not None
             verdict = partial(check, segment, built)
@@ -75,14 +76,21 @@ class Inspection:
                 )
                 draft = self.draft(program, {part: built}).as_a_part()
                 recording = self.checker.record_part(draft, cases)
-                return self._check(draft, segment_names(program)[part], recording, part, built)
+                return self._check(
+                    draft, draft.manifest.program.segments[-1], recording, part, built
+                )
 
             assert built.plan is not None
             failure, _ = self.building.trials.checked(built.plan, self._requests, check)
         return Outcome(failure, is_wrong=True)
 
     def _check(
-        self, draft: Draft, name: str, recording: Recording, segment: Segment, built: Built
+        self,
+        draft: Draft,
+        entry: SegmentEntry,
+        recording: Recording,
+        segment: Segment,
+        built: Built,
     ) -> tuple[str, Checked]:
         graph = built.graph
         is_lowered = any(
@@ -93,7 +101,6 @@ class Inspection:
         is_inexact, unrounded = any(each.inexact for each in used), None
         if is_lowered and used and not is_inexact:
             unrounded = cut(segment.converted, overridable=False).SerializeToString()
-        entry = next(each for each in draft.manifest.program.walk() if each.name == name)
         return self.checker.check(
             draft, entry, recording, not (is_lowered or is_inexact), unrounded
         )
@@ -103,4 +110,5 @@ class Inspection:
         prepared = self.building.prepared
         model = prepared.graph.weights.digest_of_model(cut(prepared.graph))
         samples = [hashlib.sha256(file.read_bytes()).hexdigest() for file in prepared.samples.files]
-        return Store.key(model, samples, prepared.ranges.given_shapes, prepared.ranges.given_values)
+        given = [(e.given_shapes, e.given_values) for e in prepared.ranges.profiles.values()]
+        return Store.key(model, samples, given)

@@ -33,7 +33,7 @@ class Trials:
         self._context = (
             own_version(),
             worker.identity(),
-            replace(settings, cache_dir=None, plugin_libraries=()),
+            replace(settings, cache_dir=None, plugin_libraries=(), device=0),
             [
                 hashlib.sha256(Path(path).read_bytes()).hexdigest()
                 for path in settings.plugin_libraries
@@ -99,7 +99,8 @@ class Trials:
 
     def _attempt(self, key: str, source: EngineSource, plan: Path | None, keep: bool) -> Outcome:
         model = source.model.SerializeToString()
-        job = Job(model, self._weights.folder, source.shapes, source.values, plan)
+        profiles = list(source.profiles.values())
+        job = Job(model, self._weights.folder, source.shapes, source.values, plan, profiles)
         outcome = self._worker.attempt(job)
         if self._store and not outcome.may_pass:
             if plan and keep and not outcome.failure:
@@ -117,4 +118,5 @@ class Trials:
 
     def _key(self, stage: str, source: EngineSource) -> str:
         digest = self._weights.digest_of_model(source.model)
-        return Store.key(stage, self._context, digest, source.shapes, source.values)
+        ranges = source.shapes, source.values, list(source.profiles.values())
+        return Store.key(stage, self._context, digest, *ranges)

@@ -19,26 +19,42 @@ def requests_within(
     shapes: Mapping[str, Range], values: Mapping[str, Range], ports: Sequence[Port]
 ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]] | None:
     """The dimensions and the values of the inputs. None if there is only one request."""
-    groups = equal_dimensions({name: each.points for name, each in shapes.items()}, ports)
+    groups = equal_dimensions([{name: each.points for name, each in shapes.items()}], ports)
     labels = {place: label for label, places in groups.items() for place in places}
+    derived = {(n, axis): how for n, each in shapes.items() for axis, how in each.derived.items()}
+    terms = {name: sizes for how in derived.values() for name, sizes in how.sizes.items()}
+    for port in ports:
+        ranged = zip(*shapes[port.name].points, strict=True) if port.name in shapes else ()
+        for axis, (label, sizes) in enumerate(zip(port.shape or (), ranged, strict=False)):
+            if isinstance(label, str) and terms.get(label) == sizes:
+                labels[port.name, axis] = label
     variables: dict[Hashable, Bounds] = {}
 
+    def variable(key: Hashable, low: float, high: float) -> Hashable:
+        variables.update({key: (low, high)} if low < high else {})
+        return key if low < high else low
+
     def keys(name: str, given: Range, is_shape: bool) -> list[Hashable]:
-        found = []
+        found: list[Hashable] = []
         for n, (low, _, high) in enumerate(zip(*given.points, strict=True)):
             key = labels.get((name, n), (name, n)) if is_shape else (name, n, "value")
-            found.append(key if low < high else low)
-            variables.update({key: (low, high)} if low < high else {})
+            found.append((name, n) if n in given.derived else variable(key, low, high))
         return found
 
     dims = {name: keys(name, each, True) for name, each in shapes.items()}
-    sizes = {name: keys(name, each, False) for name, each in values.items()}
+    values_keys = {name: keys(name, each, False) for name, each in values.items()}
+    term_keys = {name: variable(name, low, high) for name, (low, _, high) in terms.items()}
     if not variables:
         return None
     drawn = _columns(variables)
+    term_sizes = {name: drawn.get(key, key) for name, key in term_keys.items()}
+    for place, how in derived.items():
+        low, _, high = how.points
+        # A difference may leave its range, and then the request never reaches an engine.
+        drawn[place] = np.clip(how.formula.at(term_sizes), low, high)
     return (
         {name: [drawn.get(key, key) for key in each] for name, each in dims.items()},
-        {name: [drawn.get(key, key) for key in each] for name, each in sizes.items()},
+        {name: [drawn.get(key, key) for key in each] for name, each in values_keys.items()},
     )
 
 

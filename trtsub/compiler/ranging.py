@@ -1,0 +1,84 @@
+"""Reads the options that give ranges, and derives those of every tensor in each profile."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trtsub.compiler.options import Options
+from trtsub.compiler.profile_options import ProfileOptions
+from trtsub.cpu import Cpu
+from trtsub.errors import OptionError
+from trtsub.feeds import Port, Signature
+from trtsub.graph.index import Graph
+from trtsub.shapes.data_sizes import DataSizes
+from trtsub.shapes.dimensions import read_dims
+from trtsub.shapes.input_ranges import Given, NoInputRange, input_ranges, read_ranges
+from trtsub.shapes.offering import ask_for_ranges
+from trtsub.shapes.operators import Operators
+from trtsub.shapes.probe import follow_points
+from trtsub.shapes.ranges import ProfileRanges, Ranges, derive_ranges
+from trtsub.shapes.samples import Samples
+from trtsub.shapes.validity import first_fault
+
+
+@dataclass(frozen=True)
+class Ranging:
+    graph: Graph
+    inputs: list[Port]
+    defaults: list[Port]
+    operators: Operators
+    cpu: Cpu
+
+    def ranges(self, options: Options, scratch: Path) -> tuple[Ranges, Samples]:
+        """Also returns the samples of all the profiles."""
+        signature = Signature(self.inputs, self.defaults)
+        common = Samples.gather(options.samples, signature, scratch / "samples")
+        shared = self._given(options)
+        wanted: Mapping[str, ProfileOptions] = options.profiles or {"": ProfileOptions()}
+        profiles, samples = {}, []
+        for number, (name, profile) in enumerate(wanted.items()):
+            with _in_profile(name):
+                own = Samples.gather(profile.samples, signature, scratch / f"samples{number}")
+                samples.append(own or common)
+                given = shared.overridden_by(self._given(profile))
+                profiles[name] = self._profile(given, samples[-1])
+        files = dict.fromkeys(file for each in (*samples, common) for file in each.files)
+        return Ranges(profiles), replace(samples[0], files=tuple(files))
+
+    def _given(self, options: Options | ProfileOptions) -> Given:
+        return Given(
+            read_dims(options.dims, self.inputs),
+            read_ranges("shapes", options.shapes, self.graph),
+            read_ranges("shape_values", options.shape_values, self.graph),
+        )
+
+    def _profile(self, given: Given, samples: Samples) -> ProfileRanges:
+        try:
+            inputs = input_ranges(self.graph, self.inputs, given, samples)
+        except NoInputRange as lack:
+            raise ask_for_ranges(lack.inputs, self.inputs, given, self._fault_in) from None
+        sizes = self._sizes(given, samples)
+        return derive_ranges(self.graph, self.inputs, inputs, sizes, self.operators)
+
+    def _sizes(self, given: Given, samples: Samples) -> DataSizes:
+        return DataSizes(self.graph, samples, self.cpu, dict(given.shapes), dict(given.values))
+
+    def _fault_in(self, given: Given) -> str:
+        try:
+            inputs = input_ranges(self.graph, self.inputs, given, Samples())
+        except (NoInputRange, OptionError):
+            return "they do not give every input a range"
+        probes = follow_points(self.graph, inputs, self._sizes(given, Samples()), self.operators)
+        fault = next(filter(None, (first_fault(self.graph, each) for each in probes)), None)
+        return f"node '{fault.node.name}' does not take them: {fault.why}" if fault else ""
+
+
+@contextlib.contextmanager
+def _in_profile(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        if name:
+            raise OptionError(f"profiles.{name}: {error}") from error
+        raise
