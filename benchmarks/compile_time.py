@@ -1,4 +1,4 @@
-"""What a compile costs beyond TensorRT's own work, and how `explain` grows with the graph."""
+"""What a compile costs beyond TensorRT's own work, and how it grows with the graph."""
 
 import tempfile
 from functools import partial
@@ -65,13 +65,41 @@ def growth():
     return f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"
 
 
+def chain(segments):
+    """Every second segment is one Det, which OpenVINO's reader refuses."""
+    lines = (
+        f"a{n} = Tanh(t{n})  d{n} = Det(a{n})  t{n + 1} = Add(a{n}, d{n})"
+        for n in range(segments // 2)
+    )
+    graph = f"g (float[8,8] t0) => (float[8,8] t{segments // 2}) {{ {' '.join(lines)} }}"
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')
+
+
+def growth_with_cuts(folder, rounds=3):
+    options = {"backend": "openvino", "offload": "all", "cache_dir": False}
+    commands = {
+        "explain": trtsub.explain,
+        "compile": partial(trtsub.compile, bundle=folder / "chain"),
+    }
+    for name, command in commands.items():
+        for cause, cpu_ops in ("the reader", ()), ("cpu_ops", "Det"):
+            run = partial(command, cpu_ops=cpu_ops, **options)
+            timers = {count: partial(seconds, partial(run, chain(count))) for count in (30, 300)}
+            timers[30]()
+            small, large = by_turns(timers, rounds=rounds).values()
+            yield name, cause, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"
+
+
 def main():
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
         names = "minilm", "ocr-det", "ocr-rec", "resnet", "whisper-encoder"
         rows = [overhead(name, Path(folder)) for name in names]
+        cuts = list(growth_with_cuts(Path(folder)))
     show("Compile time, in seconds (target: 2.5)", ("Model", "Bare", "trtsub", "Ratio"), rows)
     show("explain, in seconds (target: 13)", ("5,000 nodes", "50,000 nodes", "Ratio"), [growth()])
+    header = "Command", "Refused by", "30 segments", "300 segments", "Ratio"
+    show("On OpenVINO, in seconds (target: 13)", header, cuts)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import pytest
 import trtsub
 from tests.standin.cudart import CudaRuntime, with_status
 from tests.support import model
+from trtsub.backends.cuda import cuda_driver
 from trtsub.backends.protocol import Job
 from trtsub.backends.tensorrt import RTX
 from trtsub.backends.tensorrt.builder import TensorRTBuilder
@@ -14,6 +15,7 @@ PROTO = model("(float[2] x) => (float[2] y) { y = Relu(x) }")
 
 def test_the_builder_works_on_the_gpu_that_was_chosen(gpu, monkeypatch, tmp_path):
     selected = []
+    monkeypatch.setattr(cuda_driver, "_has_context", lambda ordinal: True)
     monkeypatch.setattr(CudaRuntime, "cudaGetDeviceCount", with_status(lambda self: 2))
     monkeypatch.setattr(CudaRuntime, "cudaSetDevice", with_status(lambda _, n: selected.append(n)))
     settings = Options.read({"device": 1}).build_settings

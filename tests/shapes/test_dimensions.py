@@ -121,6 +121,19 @@ def test_a_point_is_refused_although_the_output_has_one_shape(body):
         trtsub.explain(proto, dims={"N": (4, 4, 6)})
 
 
+def test_a_max_beyond_a_table_of_positions_is_refused():
+    proto = model(
+        """(float[N] x) => (float[N] y) {
+            n = Size(x)  at = Range(zero, n, one)  p = Gather(table, at)  y = Add(x, p) }""",
+        zero=np.int64(0),
+        one=np.int64(1),
+        table=normal(5000),
+    )
+    assert layout(trtsub.explain(proto, dims={"N": (1, 5000)})) == ["engine: n at p y"]
+    with pytest.raises(trtsub.OptionError, match=r"max shapes .*'p'.* index 5000 is outside"):
+        trtsub.explain(proto, dims={"N": (1, 8, 5001)})
+
+
 def test_a_min_that_samples_assemble_is_only_warned_of():
     samples = [request(1, 1, 5), request(1, 5, 1)]
     warnings = trtsub.explain(decoder("T"), samples=samples).to_dict()["warnings"]

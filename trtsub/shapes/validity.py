@@ -9,6 +9,7 @@ from trtsub.errors import OptionError, listing
 from trtsub.feeds import Port, made_up
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, Node, walk
+from trtsub.shapes.indices import Indices
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.operators import OperatorError
 from trtsub.shapes.probe import OPT, Probe
@@ -25,10 +26,10 @@ class Fault:
 
 def first_fault(graph: Graph, probe: Probe) -> Fault | None:
     """The first node that the probe's shapes do not fit, leaving out sizes that were guessed."""
-    guessed = set(probe.guessed)
+    guessed, indices = set(probe.guessed), Indices(graph, probe.tensors)
     for node in graph.nodes:
         is_guess = not guessed.isdisjoint(node.reads)
-        if not is_guess and (why := _why_invalid(node, graph, probe)):
+        if not is_guess and (why := _why_invalid(node, graph, probe) or indices.why_outside(node)):
             return Fault(node, why)
         if is_guess or node.bodies:
             guessed.update(name for each in walk([node]) for name in each.writes)
