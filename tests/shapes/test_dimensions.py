@@ -69,7 +69,7 @@ def test_shapes_win_over_dims_and_dims_over_samples():
 def test_a_glob_gives_way_to_a_name():
     shapes = {"k1": (1, 1), "k?": (1, 3), "*": (1, 4), "x": (1, 1)}
     found = given(decoder("T"), shapes=shapes)
-    assert {name: points[1][1] for name, points in found.items()} == dict(x=1, k0=3, k1=1, mask=4)
+    assert [found[name][1][1] for name in ("x", "k0", "k1", "mask")] == [1, 3, 1, 4]
 
 
 def test_the_sweep_keeps_a_derived_dimension_in_step():
@@ -92,7 +92,7 @@ def test_the_sweep_keeps_a_derived_dimension_in_step():
         ({"dims": {"past": "new", "new": "past"}}, "from itself"),
         ({"dims": DIMS | {"past + 1": "new-past"}}, "a range of its own"),
         ({"shapes": {"v*": (1, 1)}}, "matches no input"),
-        ({"dims": DIMS}, r"its opt shapes .* Mul node 'y' gets 2x12, 2x5.* taken for past \+ 1"),
+        ({"dims": DIMS}, r"its opt shapes .* Mul node 'y' gets 2x12, 2x5.* computed as past \+ 1"),
     ],
 )
 def test_bad_ranges(options, cause):

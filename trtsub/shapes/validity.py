@@ -116,8 +116,8 @@ def _refusal(
         alike.setdefault(sizes(name), []).append(name)
     request = "; ".join(f"{listing(names, 2)}: {shape}" for shape, names in alike.items())
     derived = (
-        f" '{label}' was taken for {found.formula.text}. If it is something else, give it a "
-        "formula or a range in dims."
+        f" '{label}' was computed as {found.formula.text}. If its name misleads, give it a formula "
+        f"or a range of its own: --dim '{label}=...'."
         for port in ports
         for axis, found in (inputs[port.name].derived if port.name in inputs else {}).items()
         for label in (port.shape or ())[axis : axis + 1]
