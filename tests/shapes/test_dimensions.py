@@ -121,6 +121,14 @@ def test_a_point_is_refused_although_the_output_has_one_shape(body):
         trtsub.explain(proto, dims={"N": (4, 4, 6)})
 
 
+def test_inputs_with_a_name_each_are_offered_a_glob():
+    inputs = ", ".join(f"float[2,s{n}] past_{n}" for n in range(20))
+    names = ", ".join(f"past_{n}" for n in range(20))
+    proto = model(f"(float[1] x, {inputs}) => (float[2,N] y) {{ y = Sum(x, {names}) }}")
+    with pytest.raises(trtsub.OptionError, match=r"\n  --min-shapes 'past_\*:2x32' --opt"):
+        trtsub.explain(proto)
+
+
 def test_a_max_beyond_a_table_of_positions_is_refused():
     proto = model(
         """(float[N] x) => (float[N] y) {

@@ -1,12 +1,15 @@
 """The flags to offer for a model whose dynamic inputs have no ranges."""
 
 import itertools
+import os
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trtsub.errors import OptionError, listing
 from trtsub.feeds import Port
+from trtsub.graph.patterns import matching_glob
 from trtsub.shapes.dimensions import Dimensions, Sizes, formula_in, labels_of
 from trtsub.shapes.formulas import Formula
 from trtsub.shapes.input_ranges import Given, Range, sizes_by_label
@@ -16,6 +19,8 @@ _BATCH, _ONE = (1, 1, 4), (1, 1, 1)
 _LENGTHS = (32, 128, 512), (8, 32, 64), (224, 224, 224), _ONE
 _TOKENS, _PAST = (1, 32, 128), (0, 128, 384)
 _MOST_TRIES = 12
+# PyTorch's exporter may give each layer's cache a name of its own. Globs are shorter then.
+_MOST_NAMES = 12
 _BLANK = re.compile(r"(?i)[^a-z]*|none|unk|dyn|dynamic")
 
 
@@ -32,7 +37,7 @@ def ask_for_ranges(
     return OptionError(
         f"Input {listing(map(repr, missing), 3)} has dynamic dimensions, and no range. Give "
         "--samples, or edit the sizes in these flags (dims= and shapes= in Python):\n  "
-        f"{_flags(valid or offers[0])}{caveat}"
+        f"{_flags(valid or offers[0], ports)}{caveat}"
     )
 
 
@@ -41,6 +46,7 @@ def _offers(lacking: Sequence[Port], ports: Sequence[Port], given: Given) -> Ite
     unnamed = [port for port in lacking if port.shape is None or any(map(_is_blank, port.shape))]
     labels = [each for each in labels_of(lacking) if not _is_blank(each)]
     names = [name for name in _free_names(labels, given.dims) if name not in given.dims]
+    unnamed = list(lacking) if len(names) > _MOST_NAMES else unnamed
     shown = set(_free_names(labels_of(p for p in lacking if p not in unnamed), given.dims))
     leading = {port.shape[0] for port in ports if port.shape and len(port.shape) > 1}
     batches = [name for name in names if name in leading or "batch" in name.lower()]
@@ -114,7 +120,20 @@ def _shape(port: Port, sizes: Mapping[str, Sizes], length: Sizes) -> Range:
     return Range(tuple(zip(*axes, strict=True)), "shapes")
 
 
-def _flags(offer: Given) -> str:
+def _globbed(shapes: Mapping[str, Range], ports: Sequence[Port]) -> dict[str, Range]:
+    alike = defaultdict(list)
+    for name, each in shapes.items():
+        alike[each.points].append(name)
+    found: dict[str, Range] = {}
+    for names in alike.values():
+        glob = f"{os.path.commonprefix(names)}*"  # noqa: RUF071
+        matched = [port.name for port in ports if matching_glob(port.name, [glob])]
+        keys = [glob] if len(names) > 2 and matched == names else names
+        found |= dict.fromkeys(keys, shapes[names[0]])
+    return found
+
+
+def _flags(offer: Given, ports: Sequence[Port]) -> str:
     flags = []
     for name, each in offer.dims.items():
         if isinstance(each, Formula):
@@ -122,7 +141,8 @@ def _flags(offer: Given) -> str:
         else:
             text = ":".join(map(str, each if each[0] < each[2] else each[:1]))
         flags.append(f"--dim {shlex.quote(f'{name}={text}')}")
+    globbed = _globbed(offer.shapes, ports)
     for point, label in enumerate(("min", "opt", "max") if offer.shapes else ()):
-        shapes = (f"{n}:{'x'.join(map(str, e.points[point]))}" for n, e in offer.shapes.items())
+        shapes = (f"{n}:{'x'.join(map(str, e.points[point]))}" for n, e in globbed.items())
         flags.append(f"--{label}-shapes '{','.join(shapes)}'")
     return " ".join(flags)
