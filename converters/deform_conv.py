@@ -31,16 +31,24 @@ class SampledDeformConv(Converter):
                 graph, graph.op("Unsqueeze", columns, [1]), graph.op("Unsqueeze", rows, [2])
             )
             places = graph.op("Add", graph.op("Gather", moves, [1, 0], axis=4), unmoved)
+            x = _in_exact_sizes(graph, x)
             sizes = channels // parts, graph.size(x, 2), graph.size(x, 3)
             pictures = graph.reshape(graph.cast(x, np.float32), count, *sizes)
             seen = sample(graph, pictures, graph.reshape(places, count, (taps, height), width, 2))
-        seen = graph.cast(seen, x.dtype)
+        seen = graph.cast(seen, node.inputs[0].dtype)
         if (mask := optional(node.inputs, 4)) is not None:
             seen = graph.op("Mul", seen, graph.reshape(mask, count, 1, (taps, height), width))
         seen = graph.reshape(seen, batch, channels * taps, height, width)
         shape, values = [filters, depth * taps, 1, 1], getattr(weight, "values", None)
         flat = graph.op("Reshape", weight, shape) if values is None else values.reshape(shape)
         return graph.op("Conv", seen, flat, optional(node.inputs, 3), group=group)
+
+
+def _in_exact_sizes(graph: Rewrite, x: Any) -> Any:
+    """GridSample divides by the size. Only a power of two leaves whole pixels whole."""
+    sizes = (x.shape or [None] * 4)[2:]
+    more = [(1 << (size - 1).bit_length()) - size if size else 0 for size in sizes]
+    return graph.op("Pad", x, [0] * 6 + more) if any(more) else x
 
 
 def _unmoved(graph: Rewrite, node: Any, kernel: list[int], axis: int) -> Any:

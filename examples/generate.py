@@ -2,7 +2,8 @@
 
     python examples/generate.py "Once upon a time" [--backend openvino]
 
-It downloads the model, and then repeats the generation in ONNX Runtime's plain loop to compare.
+It downloads and exports the model, which needs the `bench` extra. It also runs ONNX Runtime's plain
+loop, to compare.
 """
 
 import argparse
@@ -12,71 +13,88 @@ import time
 
 import numpy as np
 import onnxruntime
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import trtsub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
+CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
+EMPTY = {f"past.{each}": np.zeros((1, 3, 0, 64), np.float32) for each in CACHE}
 PROFILES = {
-    "decode": {"dims": {"sequence_length": 1, "past_sequence_length": (1, 128, 1024)}},
-    "prefill": {"dims": {"sequence_length": (1, 32, 512), "past_sequence_length": 0}},
+    # Were this sequence pinned to 1, TensorRT-RTX would store the weights a second time.
+    "decode": {"dims": {"sequence": (1, 1, 2), "past": (1, 128, 1024)}},
+    "prefill": {"dims": {"sequence": (1, 32, 512), "past": 0}},
 }
-DIMS = {"batch_size": 1, "total_sequence_length": "past_sequence_length + sequence_length"}
 
 
-def generate(step, prompt, empty_cache):
+class Decoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    def forward(self, ids, *past):
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits
+        return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+def export(path):
+    torch.onnx.export(
+        Decoder().eval(),
+        (torch.ones(1, 3, dtype=torch.int64), *(torch.zeros(1, 3, 5, 64) for _ in CACHE)),
+        path,
+        input_names=["input_ids", *EMPTY],
+        output_names=["logits", *(f"present.{each}" for each in CACHE)],
+        dynamic_shapes=({1: "sequence"}, ({2: "past"},) * len(CACHE)),
+        verbose=False,
+    )
+
+
+def generate(step, prompt):
     """`step` takes a feed, and gives the logits. Only the first feed has a cache."""
-    tokens, new, cache = list(prompt), prompt, empty_cache
+    tokens, feed = [], {"input_ids": np.array([prompt])} | EMPTY
     for _ in range(NEW_TOKENS):
-        feed = {
-            "input_ids": np.array([new]),
-            "attention_mask": np.ones((1, len(tokens)), np.int64),
-            "position_ids": np.arange(len(tokens) - len(new), len(tokens))[None],
-        }
-        new, cache = [int(step(feed | cache)[0, -1].argmax())], {}
-        tokens += new
-    return tokens[len(prompt) :]
+        tokens.append(int(step(feed)[0, -1].argmax()))
+        feed = {"input_ids": np.array([tokens[-1:]])}
+    return tokens
 
 
-def with_trtsub(session, *start):
-    with session.sequence({"present.*": "past_key_values.*"}) as steps:
-        return generate(lambda feed: steps.run(["logits"], feed)[0], *start)
+def with_trtsub(session, prompt):
+    with session.sequence({"present.*": "past.*"}) as steps:
+        return generate(lambda feed: steps.run(["logits"], feed)[0], prompt)
 
 
-def with_onnx_runtime(session, *start):
-    names = [each.name.replace("present", "past_key_values") for each in session.get_outputs()[1:]]
+def with_onnx_runtime(session, prompt):
     cache = {}
 
     def step(feed):
         logits, *presents = session.run(None, cache | feed)
-        cache.update(zip(names, presents, strict=True))
+        cache.update(zip(EMPTY, presents, strict=True))
         return logits
 
-    return generate(step, *start)
+    return generate(step, prompt)
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("prompt", nargs="?", default="Once upon a time")
+    parser.add_argument("prompt", nargs="?", default="The history of the bicycle begins")
     parser.add_argument("--backend", default="auto")
     arguments = parser.parse_args()
-    path = hf_hub_download(MODEL, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     with tempfile.TemporaryDirectory() as folder:
-        bundle = f"{folder}/smollm2.trtsub"
-        trtsub.compile(path, bundle, backend=arguments.backend, dims=DIMS, profiles=PROFILES)
-        ours, theirs = trtsub.load(bundle), onnxruntime.InferenceSession(path)
-    empty = np.zeros((1, 3, 0, 64), np.float32)
-    cache = {each.name: empty for each in ours.get_inputs() if each.name.startswith("past")}
-    start = tokenizer.encode(arguments.prompt).ids, cache
-    tokens, seconds = {}, {with_trtsub: [], with_onnx_runtime: []}
-    for _ in range(5):
-        for loop, session in (with_trtsub, ours), (with_onnx_runtime, theirs):
-            started = time.perf_counter()
-            tokens[loop] = loop(session, *start)
-            seconds[loop].append(time.perf_counter() - started)
+        export(model := f"{folder}/smollm2.onnx")
+        trtsub.compile(model, f"{folder}/bundle", backend=arguments.backend, profiles=PROFILES)
+        ours, theirs = trtsub.load(f"{folder}/bundle"), onnxruntime.InferenceSession(model)
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        tokens, seconds = {}, {with_trtsub: [], with_onnx_runtime: []}
+        for _ in range(5):
+            for loop, session in (with_trtsub, ours), (with_onnx_runtime, theirs):
+                started = time.perf_counter()
+                tokens[loop] = loop(session, tokenizer.encode(arguments.prompt))
+                seconds[loop].append(time.perf_counter() - started)
     print(arguments.prompt + tokenizer.decode(tokens[with_trtsub]), end="\n\n")
     mine, plain = map(statistics.median, seconds.values())
     print("The same tokens as ONNX Runtime's:", tokens[with_trtsub] == tokens[with_onnx_runtime])

@@ -15,7 +15,7 @@ from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
 
 def made_up_requests(manifest: Manifest) -> list[dict[str, Any]]:
     with contextlib.suppress(OptionError):
-        return [made_up(manifest.inputs, manifest.opt_points)]
+        return [made_up(manifest.inputs, opt) for opt in manifest.opt_points_by_profile.values()]
     return []
 
 
