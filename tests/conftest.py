@@ -1,8 +1,9 @@
 import gc
+import re
+from importlib.util import find_spec
 
 import onnx
 import pytest
-from hypothesis import HealthCheck, settings
 
 import trtsub
 from tests import standin
@@ -11,14 +12,26 @@ from tests.support import assert_same, random_feed, reference
 from trtsub.backends.cuda.device import open_device
 from trtsub.backends.protocol import NoDevice
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests: a GPU host may lack what others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return (
+            not re.search(r"mark\.gpu|\brig\b|\bcard\b", collection_path.read_text("utf-8")) or None
+        )
+    return None
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import tensorrt_rtx
-from cuda.bindings import runtime
+from cuda.bindings import driver, runtime
 
 from tests.standin import context, cudart, tensorrt
 from tests.standin.gpu import POISON, Violation
@@ -21,11 +21,19 @@ def parameters(kind, name):
     return list(inspect.signature(getattr(kind, name)).parameters)[1:]
 
 
-@pytest.mark.parametrize("name", public_methods(cudart.CudaRuntime))
-def test_cuda_functions(name):
-    declared = getattr(runtime, name).__doc__.splitlines()[0].partition("(")[2].rstrip(")")
+@pytest.mark.parametrize(
+    ("fake", "module", "name"),
+    [
+        (fake, module, name)
+        for fake, module in ((cudart.CudaRuntime, runtime), (cudart.CudaDriver, driver))
+        for name in public_methods(fake)
+        if name.startswith("cu")
+    ],
+)
+def test_cuda_functions(fake, module, name):
+    declared = getattr(module, name).__doc__.splitlines()[0].partition("(")[2].rstrip(")")
     real = [each.split(":")[0].split()[-1] for each in declared.split(",") if each]
-    assert parameters(cudart.CudaRuntime, name) == real
+    assert parameters(fake, name) == real
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from types import ModuleType
 
 def install(monkeypatch, rtx=True):
     # Late, because each worker imports this package for `builds`, and needs none of these.
-    from tests.standin.cudart import CudaRuntime
+    from tests.standin.cudart import CudaDriver, CudaRuntime
     from tests.standin.gpu import Gpu
     from tests.standin.pycuda import driver_module
     from tests.standin.tensorrt import TensorRTModule
@@ -21,6 +21,7 @@ def install(monkeypatch, rtx=True):
 
     gpu = Gpu()
     monkeypatch.setattr(cuda_driver, "cudart", CudaRuntime(gpu))
+    monkeypatch.setattr(cuda_driver, "driver", CudaDriver(gpu))
     package = ModuleType("pycuda")
     package.__spec__ = ModuleSpec("pycuda", None)
     monkeypatch.setitem(sys.modules, "pycuda", package)

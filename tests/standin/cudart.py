@@ -1,11 +1,15 @@
-"""cuda.bindings.runtime. A test holds each signature to the real one."""
+"""cuda.bindings.runtime, and the contexts of cuda.bindings.driver.
+
+A test holds each signature to the real one.
+"""
 
 import functools
 from types import SimpleNamespace
 
+from cuda.bindings import driver
 from cuda.bindings import runtime as real
 
-from tests.standin.gpu import CudaError, require
+from tests.standin.gpu import PRIMARY_CONTEXT, CudaError, require
 
 
 def with_status(method):
@@ -13,11 +17,39 @@ def with_status(method):
     def call(*arguments):
         try:
             result = method(*arguments)
-        except CudaError:
-            return real.cudaError_t.cudaErrorMemoryAllocation, None
+        except CudaError as error:
+            return error.status, None
         return (real.cudaError_t.cudaSuccess, *(() if result is None else (result,)))
 
     return call
+
+
+class CudaDriver:
+    CUresult = driver.CUresult
+
+    def __init__(self, gpu):
+        self._thread = gpu.thread
+
+    @with_status
+    def cuDeviceGet(self, ordinal):
+        require(ordinal == 0, "there is one device")
+        return driver.CUdevice(0)
+
+    @with_status
+    def cuDevicePrimaryCtxRetain(self, dev):
+        return driver.CUcontext(PRIMARY_CONTEXT)
+
+    @with_status
+    def cuCtxGetCurrent(self):
+        return driver.CUcontext(*self._thread.contexts[-1:])
+
+    @with_status
+    def cuCtxPushCurrent(self, ctx):
+        self._thread.contexts.append(int(ctx))
+
+    @with_status
+    def cuCtxPopCurrent(self):
+        return driver.CUcontext(self._thread.pop())
 
 
 class CudaRuntime:
@@ -37,14 +69,6 @@ class CudaRuntime:
     @with_status
     def cudaGetDeviceProperties(self, device):
         return SimpleNamespace(name=b"Stand-in", major=8, minor=9)
-
-    @with_status
-    def cudaGetDevice(self):
-        return 0
-
-    @with_status
-    def cudaSetDevice(self, device):
-        self._gpu.thread.selected = 1
 
     @with_status
     def cudaGetLastError(self):

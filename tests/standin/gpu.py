@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from cuda.bindings import runtime
 
 from tests.standin import builds
 
 POISON = 0xFF
 ALIGNMENT = 256
 DEFAULT_STREAM = 1
+PRIMARY_CONTEXT = 10
 _STORED = Path(__file__).parents[1] / "bundle/format-1/manifest.json"
 
 
@@ -22,7 +24,9 @@ class Violation(BaseException):
 
 
 class CudaError(Exception):
-    pass
+    def __init__(self, call, status=runtime.cudaError_t.cudaErrorMemoryAllocation):
+        super().__init__(f"{call}: {runtime.cudaGetErrorString(status)[1].decode()}")
+        self.status = status
 
 
 def require(condition, rule):
@@ -49,6 +53,26 @@ class Stream:
     captured: list | None = None
 
 
+class Thread(threading.local):
+    """CUDA keeps a stack of contexts for each thread. The last is the current one."""
+
+    def __init__(self):
+        self.contexts = []
+
+    @property
+    def selected(self):
+        return self.contexts[-1:] == [PRIMARY_CONTEXT]
+
+    @selected.setter
+    def selected(self, wanted):
+        """As cudaSetDevice does, it replaces the current context."""
+        self.contexts[-1:] = [PRIMARY_CONTEXT] if wanted else []
+
+    def pop(self):
+        require(self.contexts, "popped a context that was not pushed")
+        return self.contexts.pop()
+
+
 class Gpu:
     def __init__(self):
         self.device_memory, self.pinned_memory, self.streams, self.graphs = {}, {}, {}, {}
@@ -60,7 +84,9 @@ class Gpu:
         self.calls = Counter()
         # How many of the next calls of each name fail.
         self.failures = Counter()
-        self.thread = threading.local()
+        # A status that every call fails with, as after an illegal address.
+        self.sticky_error = None
+        self.thread = Thread()
         self._addresses = itertools.count(1)
         self._handles = itertools.count(100)
         self._lock = threading.Lock()
@@ -82,12 +108,14 @@ class Gpu:
 
     def count(self, call):
         """Also raises if the call is to fail."""
-        require(getattr(self.thread, "selected", 0), f"{call} needs the device set in this thread")
+        require(self.thread.selected, f"{call} needs the device set in this thread")
         with self._lock:
             self.calls[call] += 1
+            if self.sticky_error:
+                raise CudaError(call, self.sticky_error)
             if self.failures[call] > 0:
                 self.failures[call] -= 1
-                raise CudaError(f"{call}: out of memory")
+                raise CudaError(call)
 
     def allocate(self, size):
         self._outside_capture("allocate")

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.standin.gpu import CudaError, require
+from tests.standin.gpu import PRIMARY_CONTEXT, CudaError, require
 
 
 def driver_module(gpu):
     class Context:
         def push(self):
-            gpu.thread.selected = getattr(gpu.thread, "selected", 0) + 1
+            gpu.thread.contexts.append(PRIMARY_CONTEXT)
 
         @staticmethod
         def synchronize():
@@ -19,8 +19,7 @@ def driver_module(gpu):
 
         @staticmethod
         def pop():
-            require(gpu.thread.selected, "popped a context that was not pushed")
-            gpu.thread.selected -= 1
+            gpu.thread.pop()
 
     class Device:
         def __init__(self, number):

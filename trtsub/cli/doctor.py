@@ -4,7 +4,7 @@ import json
 import platform
 import tempfile
 from collections.abc import Iterator
-from importlib.metadata import version
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from trtsub.backends.protocol import Backend, NoDevice
 from trtsub.cli.output import json_flag, narration
 from trtsub.report.layout import lines_of
 
-_LIBRARIES = "trtsub", "onnx", "onnxruntime"
+# Each is a distribution of the one module, which others provide too.
+_ONNX_RUNTIMES = "onnxruntime", "onnxruntime-gpu"
 
 
 @click.command()
@@ -26,7 +27,8 @@ def doctor(as_json: bool) -> None:
     """Say what can be built and run here, and what to install for the rest."""
     with narration():
         found: dict[str, Any] = {
-            "versions": {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES},
+            "versions": _versions(),
+            "conflicts": list(_conflicts()),
             "drivers": {driver: _try_driver(driver) for driver in DRIVERS},
             "backends": {name: _try_backend(backend) for name, backend in BACKENDS.items()},
         }
@@ -34,6 +36,33 @@ def doctor(as_json: bool) -> None:
     click.get_current_context().exit(
         0 if any(b["builds"] for b in found["backends"].values()) else 1
     )
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "trtsub": _installed("trtsub") or "not installed"}
+    return found | {name: import_module(name).__version__ for name in ("onnx", "onnxruntime")}
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _conflicts() -> Iterator[str]:
+    if all(map(_installed, _ONNX_RUNTIMES)):
+        yield (
+            "onnxruntime and onnxruntime-gpu are both installed. They share their files, so the "
+            "later one has overwritten the other. trtsub works with either: uninstall both, then "
+            "install the one that you want."
+        )
+    if all(map(_installed, ("tensorrt-cu12", "tensorrt-cu13"))):
+        yield (
+            "tensorrt-cu12 and tensorrt-cu13 are both installed, and share their files. Uninstall "
+            "both, with their -libs and -bindings, then install one of the extras `cuda12` and "
+            "`tensorrt`."
+        )
 
 
 def _try_driver(driver: str) -> dict[str, str | None]:
@@ -70,6 +99,8 @@ def _try_backend(backend: Backend) -> dict[str, Any]:
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{name} {number}" for name, number in found["versions"].items())
+    for conflict in found["conflicts"]:
+        yield from ("", conflict)
     yield from ("", "GPU")
     for driver, each in found["drivers"].items():
         yield f"  {driver}: {each['gpu'] or each['problem']}"

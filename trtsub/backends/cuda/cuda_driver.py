@@ -1,15 +1,16 @@
 """The device, through NVIDIA's cuda-bindings."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
-from trtsub.backends.cuda.device import check_ordinal
+from trtsub.backends.cuda.device import FOR_CUDA_12, check_ordinal, cuda_failure
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
@@ -23,12 +24,14 @@ def _call(function: Any, *arguments: Any) -> Any:
     if status:
         # CUDA remembers the error, and TensorRT would take it for one of its own.
         cudart.cudaGetLastError()
-        raise EngineError(f"{function.__name__} failed: {_explain(status)}")
+        raise cuda_failure(f"{function.__name__} failed: {_explain(status)}")
     return results[0] if results else None
 
 
 def _explain(status: Any) -> str:
-    return str(cudart.cudaGetErrorString(status)[1].decode())
+    is_drivers = isinstance(status, driver.CUresult)
+    words = (driver.cuGetErrorString if is_drivers else cudart.cudaGetErrorString)(status)[1]
+    return str(words.decode() if words else status.name)
 
 
 class CudaDevice:
@@ -36,9 +39,10 @@ class CudaDevice:
         status, count = cudart.cudaGetDeviceCount()
         if status == cudart.cudaError_t.cudaErrorInsufficientDriver:
             if version := cudart.cudaDriverGetVersion()[1]:
+                advice = FOR_CUDA_12 if version // 1000 == 12 else "Update the driver."
                 raise EngineError(
                     f"The NVIDIA driver has CUDA {version // 1000}.{version % 1000 // 10}, which "
-                    "is too old for the installed cuda-bindings. Update the driver."
+                    f"is too old for the installed cuda-bindings. {advice}"
                 )
             raise NoDevice("no NVIDIA driver is installed")
         no_gpu = cudart.cudaError_t.cudaErrorNoDevice, cudart.cudaError_t.cudaErrorStubLibrary
@@ -49,20 +53,18 @@ class CudaDevice:
         self.ordinal = ordinal
         self.name: str = properties.name.decode().rstrip("\0")
         self.capability = f"sm{properties.major}{properties.minor}"
-        self._thread = threading.local()
+
+    @cached_property
+    def _context(self) -> Any:
+        """The one that TensorRT, PyTorch and CuPy work in. It takes memory, so it starts late."""
+        return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, self.ordinal))
 
     def __enter__(self) -> None:
-        previous = vars(self._thread).setdefault("previous", [])
-        current = _call(cudart.cudaGetDevice)
-        _call(cudart.cudaSetDevice, self.ordinal)
-        previous.append(current)
+        # cudaSetDevice would replace the caller's context, such as pycuda.autoinit's, for good.
+        _call(driver.cuCtxPushCurrent, self._context)
 
     def __exit__(self, *error: object) -> None:
-        # The caller's own CUDA code expects its device back. Device 0 is also what a thread
-        # that chose none reports, and choosing it would start a context there.
-        previous = self._thread.previous.pop()
-        if previous != self.ordinal and (previous or _has_context(0)):
-            _call(cudart.cudaSetDevice, previous)
+        _call(driver.cuCtxPopCurrent)
 
     def allocate(self, size: int) -> int:
         return int(_call(cudart.cudaMalloc, size))
@@ -116,13 +118,6 @@ class CudaDevice:
         finally:
             _call(cudart.cudaGraphDestroy, graph)
             cudart.cudaGetLastError()
-
-
-def _has_context(ordinal: int) -> bool:
-    from cuda.bindings import driver
-
-    status, _, active = driver.cuDevicePrimaryCtxGetState(ordinal)
-    return not status and bool(active)
 
 
 @dataclass(frozen=True)

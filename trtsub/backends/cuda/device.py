@@ -13,10 +13,30 @@ if TYPE_CHECKING:
     Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 DRIVERS = ("cuda-bindings", "pycuda")
+FOR_CUDA_12 = "Update the driver to 580 or later, or install trtsub's `cuda12` extra."
+# The errors that CUDA documents as lasting. pycuda and TensorRT pass on only their words.
+_STICKY = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "unspecified launch failure",
+    "launch timed out",
+    "device-side assert",
+    "hardware stack error",
+    "invalid program counter",
+    "global/shared address space",
+    "peer GPU memory over nvlink",
+    "tensor memory not completely freed",
+    "MPS client has been terminated",
+    "external entity outside of CUDA",
+)
 
 
 class Device(Protocol):
-    """Use it inside `with`. Every failure is an EngineError. Copies wait in their stream."""
+    """Use it inside `with`, which gives the thread its own context back at the end.
+
+    Every failure is an EngineError. Copies wait in their stream.
+    """
 
     name: str
     ordinal: int
@@ -72,6 +92,13 @@ def open_device(driver: str, ordinal: int) -> Device:
     from trtsub.backends.cuda.cuda_driver import CudaDevice
 
     return CudaDevice(ordinal)
+
+
+def cuda_failure(message: str) -> EngineError:
+    if any(words in message for words in _STICKY):
+        advice = "CUDA does not recover from this: restart the process to use the GPU again."
+        return EngineError(f"{message.rstrip('.')}. {advice}")
+    return EngineError(message)
 
 
 def check_ordinal(ordinal: int, count: int) -> None:

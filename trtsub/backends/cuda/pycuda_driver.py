@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.backends.cuda.device import check_ordinal
+from trtsub.backends.cuda.device import check_ordinal, cuda_failure
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
@@ -86,4 +86,4 @@ class PyCudaDevice:
         try:
             return function(*arguments)
         except self._cuda.Error as error:
-            raise EngineError(str(error)) from error
+            raise cuda_failure(str(error)) from error

@@ -64,7 +64,10 @@ class TensorRT:
 
 
 STANDARD = TensorRT(
-    "tensorrt", "tensorrt", "TensorrtExecutionProvider", "Install trtsub's `tensorrt` extra."
+    "tensorrt",
+    "tensorrt",
+    "TensorrtExecutionProvider",
+    "Install trtsub's `tensorrt` extra, or `cuda12` if the driver is older than 580.",
 )
 RTX = TensorRT(
     "tensorrt-rtx",

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from trtsub.backends.cuda.device import FOR_CUDA_12, cuda_failure
 from trtsub.backends.tensorrt.kernels import LOGGED
 from trtsub.errors import EngineError
 
+_OLD_DRIVER = "driver version is insufficient"
 # Logged beside every real error on a machine without a GPU.
-_NOISE = ("driver version is insufficient", "Unable to determine GPU memory")
+_NOISE = (_OLD_DRIVER, "Unable to determine GPU memory")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Library:
     def check(self, result: Any, action: str) -> Any:
         """TensorRT reports most failures as None or False, with the reason in its log."""
         if result is None or result is False:
-            raise EngineError(f"TensorRT failed to {action}: {self.complaint()}")
+            raise cuda_failure(f"TensorRT failed to {action}: {self.complaint()}")
         return result
 
     def create(self, name: str) -> Any:
@@ -48,6 +50,9 @@ class Library:
         try:
             return getattr(self.trt, name)(self.logger)
         except TypeError:
+            # pycuda, or cuda-bindings 12, opens a GPU whose driver is too old for this TensorRT.
+            if any(_OLD_DRIVER in line for line in self.errors.copy()):
+                self.errors.append(f"It needs a newer NVIDIA driver. {FOR_CUDA_12}")
             return self.check(None, f"start its {name}")
 
     def load_plugins(self, paths: Iterable[str]) -> None:
