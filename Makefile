@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu lint conformance demo models bench kernels precision services
+.PHONY: test test-gpu gpu-report lint conformance demo models bench kernels precision services
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -18,6 +18,12 @@ test: lint
 
 test-gpu: .venv/dev
 	$(BIN)/pytest -m gpu -rs
+
+# A GPU host may have no network, so any Python that has the dependencies will do.
+READY := -c 'import pytest, trtsub.compiler.pipeline' 2>/dev/null
+gpu-report:
+	@python=$(BIN)/python; $$python $(READY) || { $(PYTHON) $(READY) && python=$(PYTHON); } \
+		|| $(MAKE) .venv/dev && $$python -m benchmarks.gpu_report
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -45,8 +45,8 @@ def all_cases():
         return {case.name: case for case in collect_testcases()}
 
 
-def check(name, backend="auto"):
-    """None if ONNX Runtime does not pass the case itself."""
+def check(name, backend="auto", on_plans=False):
+    """None if ONNX Runtime does not pass the case itself. `on_plans` allows no fallback."""
     case = all_cases()[name]
     inputs, expected = ([_plain(each) for each in side] for side in case.data_sets[0])
     feed = {info.name: value for info, value in zip(case.model.graph.input, inputs, strict=False)}
@@ -73,8 +73,10 @@ def check(name, backend="auto"):
             result.converters = [name for node in nodes for name in node["converters"]]
             result.has_engines = bool(summary["engines"])
             result.offloaded = result.has_engines and not result.reasons
-            with trtsub.load(path, fallback="silent") as session:
-                run(session)
+            with trtsub.load(path, fallback="error" if on_plans else "silent") as session:
+                run(session, _HALF_ATOL if on_plans else 0)
+            if on_plans:
+                return result
             run(simulated_session(Bundle(path), Cpu(threads=1)))
             if result.has_engines:
                 stage = "As parsed: "

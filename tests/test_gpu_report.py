@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+
+from benchmarks import gpu_report
+
+TITLE = "A rehearsal on a stand-in: no GPU was used, and no figure here is a measurement"
+
+
+@pytest.mark.parametrize(
+    ("card", "phrases"),
+    [
+        ("accepts", ["of bare TensorRT", "of the plain cast", "binds_again", "2 of them on plans"]),
+        ("refuses", ["CUDA initialization failure", "extra beforehand", "No engine was tested"]),
+    ],
+)
+def test_a_rehearsal(card, phrases, tmp_path):
+    path = tmp_path / "report.md"
+    gpu_report.write(path, (sys.executable, "-m", "tests.standin.rehearsal", card), TITLE)
+    text = path.read_text()
+    assert [
+        each for each in (TITLE, "tensor exchange\n\nDone.", *phrases) if each not in text
+    ] == []
+    assert "FAILED" not in text
+
+
+def test_without_a_gpu_nothing_is_measured(no_gpu, tmp_path):
+    assert not gpu_report.write(path := tmp_path / "report.md")
+    assert "Nothing was measured" in path.read_text()
+
+
+def test_a_section_that_hangs_is_stopped():
+    assert gpu_report.run([sys.executable, "-c", "import time; time.sleep(600)"], 0.1)[0] is None
