@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu gpu-report lint conformance demo models bench kernels precision services
+.PHONY: test test-gpu gpu-report bindings lint conformance demo models bench kernels precision services
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -24,6 +24,11 @@ READY := -c 'import pytest, trtsub.compiler.pipeline' 2>/dev/null
 gpu-report:
 	@python=$(BIN)/python; $$python $(READY) || { $(PYTHON) $(READY) && python=$(PYTHON); } \
 		|| $(MAKE) .venv/dev && $$python -m benchmarks.gpu_report
+
+bindings: .venv/dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/bindings/oldest tensorrt_cu12_bindings==10.1.0
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/bindings/newest tensorrt_cu13_bindings
+	$(BIN)/pytest tests/backends/test_real_bindings.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

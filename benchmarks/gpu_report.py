@@ -68,9 +68,7 @@ def write(path, command=SECTIONS, title="trtsub on a GPU"):
         accepted = report.section("Backends, after that", "backends", 0.25)
     passed = [report.section("CUDA drivers, streams, graphs and tensor exchange", "cuda", 0.25)]
     if not accepted:
-        report.say(
-            "**No TensorRT runs on this card, as its message above says. No engine was tested or timed.**"
-        )
+        report.say("**TensorRT does not run here, as said above. No engine was tested or timed.**")
         return False
     passed.append(report.section("Latency", "latency", 0.4))
     passed.append(report.section("Tests with engines", "engines", 0.6))

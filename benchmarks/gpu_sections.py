@@ -65,9 +65,8 @@ def conformance():
             results.append(each)
             print(each.name, each.failure or each.reasons[:1] or "passes")
     passed = [each for each in results if not each.failure]
-    print(
-        f"{len(passed)} of {len(results)} pass, {sum(each.has_engines for each in passed)} of them on plans."
-    )
+    on_plans = sum(each.has_engines for each in passed)
+    print(f"{len(passed)} of {len(results)} pass, {on_plans} of them on plans.")
     return len(passed) < len(results)
 
 

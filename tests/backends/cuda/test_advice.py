@@ -13,7 +13,8 @@ from trtsub.backends.tensorrt import library
 
 PROJECT = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
 # Those of which NVIDIA's driver_types.h says that the process must be relaunched.
-STICKY = 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911
+# The first is the former name of 719.
+STICKY = 53, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
