@@ -23,13 +23,18 @@ def memory(rig):
         yield owned
 
 
+def callers(rig, memory, array):
+    """The stand-in asks spare room only of the memory that trtsub allocates."""
+    address = memory.holding(array)
+    if rig.gpu:
+        rig.gpu.from_driver.remove(address)
+    return address
+
+
 def test_device_buffers_that_are_aligned_or_not_or_shared(rig, session, memory):
     padded = np.append(np.float32(7), X)
     for offset, held, copies in (0, X, 0), (4, padded, 2):
-        source, target = memory.holding(held), memory.holding(np.full_like(held, 7))
-        if rig.gpu:
-            # It is the caller's, so the stand-in asks no spare room of it.
-            rig.gpu.from_driver.remove(target)
+        source, target = memory.holding(held), callers(rig, memory, np.full_like(held, 7))
         bound = session.io_binding()
         bound.bind_input("x", "cuda", 0, np.float32, X.shape, source + offset)
         bound.bind_output("y", "cuda", 0, np.float32, X.shape, target + offset)
@@ -40,7 +45,7 @@ def test_device_buffers_that_are_aligned_or_not_or_shared(rig, session, memory):
             assert (rig.calls["upload"], rig.calls["download"], rig.calls["copy"]) == (0, 0, copies)
         wanted = np.append(np.float32(7), np.tanh(X)) if offset else np.tanh(X)
         assert_same([memory.read(target, held)], [wanted])
-    address, bound = memory.holding(X), session.io_binding()
+    address, bound = callers(rig, memory, X), session.io_binding()
     bound.bind_input("x", "cuda", 0, np.float32, X.shape, address)
     bound.bind_output("z", "cuda", 0, np.float32, X.shape, address)
     bound.bind_output("y")
