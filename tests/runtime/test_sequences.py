@@ -82,6 +82,20 @@ def test_a_sequence_goes_on_through_fallbacks(fault, decoder, gpu):
     assert session.stats()["engine_0"]["fallbacks"] == {"run_failed": 1, "out_of_range": 2}
 
 
+def test_a_fault_while_the_state_is_downloaded_leaves_no_stale_copy(bundle, gpu):
+    trtsub.compile(RECURRENT, bundle, shapes={"x": (2, 4)})
+    gpu.know(bundle)
+    x, h = normal(3, 4), normal(1, 4)
+    with (
+        trtsub.load(bundle, fallback="silent") as session,
+        session.sequence({"next": "h"}) as steps,
+    ):
+        steps.run(["y"], {"x": x[:2], "h": h})
+        gpu.failures["synchronize"] = 1
+        assert_same(steps.run(["y"], {"x": x}), [x + np.tanh(h)])
+    assert runs(session) == {"engine_0": (1, 1)}
+
+
 @pytest.mark.parametrize("backend", ["tensorrt-rtx", "openvino"])
 def test_neither_a_bad_step_nor_the_caller_changes_the_state(backend, bundle, gpu):
     trtsub.compile(RECURRENT, bundle, shapes={"x": (2, 4)}, backend=backend)

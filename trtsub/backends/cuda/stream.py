@@ -53,7 +53,10 @@ class Stream:
         if tensor.fetched_at is None:
             self.fetch(tensor)
         if tensor.fetched_at == self.waits:
+            # A sequence's state outlives a failed wait, and its copy may never have arrived.
+            fetched_at, tensor.fetched_at = tensor.fetched_at, None
             self.wait()
+            tensor.fetched_at = fetched_at
         staged = tensor.buffer.pinned(tensor.nbytes).view(tensor.dtype).reshape(tensor.shape)
         return staged.astype(tensor.wanted, copy=tensor.kept)
 
