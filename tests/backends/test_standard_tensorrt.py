@@ -77,6 +77,16 @@ def test_an_engine_that_cannot_be_captured_runs_plainly(where, gpu, bundle):
     assert (gpu.calls["begin_capture"], gpu.calls["launch_graph"]) == (1, 0)
 
 
+def test_a_run_that_faulted_does_not_prepare_a_capture(gpu, bundle):
+    gpu.know(bundle)
+    feed = {"x": normal(8)}
+    with trtsub.load(bundle, fallback="silent") as session:
+        gpu.failures["synchronize"] = 1
+        for _ in range(4):
+            assert_same(session.run(None, feed), reference(PROTO, feed))
+    assert (runs(session), gpu.calls["launch_graph"]) == ({"engine_0": (3, 1)}, 2)
+
+
 def test_an_output_that_tensorrt_writes_on_the_host(gpu, bundle):
     gpu.know(bundle, on_host=["size"])
     serve(bundle, [3, 3, 9])

@@ -15,7 +15,8 @@ class Stream:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.handle = 0
-        self.waits = 0
+        # How often it has waited, and the number of the latest wait that failed.
+        self.waits = self._failed_wait = 0
         self.busy = False
         # For the request in flight: the outputs that it wants on the host, or in a place.
         self.for_host: Collection[str] = ()
@@ -31,7 +32,12 @@ class Stream:
             try:
                 self.device.synchronize(self.handle)
             except EngineError as error:
+                self._failed_wait = self.waits
                 raise DeviceFault(str(error)) from error
+
+    def has_finished(self, started_at: int) -> bool:
+        """Whether work that was started at that count of waits is known to have run."""
+        return self._failed_wait <= started_at < self.waits
 
     def upload(self, array: Any, dtype: np.dtype[Any], buffer: Buffer) -> int:
         size = array.size * dtype.itemsize

@@ -23,9 +23,9 @@ _STALE = 256
 class Context:
     handle: Any
     profile: int
-    # What it is set up for, and the lane's count of waits when it was.
+    # What it is set up for, and the lane's count of waits when it was last enqueued.
     key: Hashable = None
-    set_up_at: int = 0
+    started_at: int = 0
     used_at: int = 0
     # Each output's shape and address. None if the shape depends on the data.
     outputs: dict[str, tuple[tuple[int, ...], int] | None] = field(default_factory=dict)

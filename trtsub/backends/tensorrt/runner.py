@@ -52,7 +52,7 @@ class EngineRunner:
             context.graph is None
             and contexts.may_capture
             and contexts.is_reserved(context)
-            and context.set_up_at < stream.waits
+            and stream.has_finished(context.started_at)
         ):
             context.graph = stream.device.capture(stream.handle, self._enqueue)
             contexts.may_capture = context.graph is not None
@@ -66,7 +66,7 @@ class EngineRunner:
         if self._allocator is not None:
             self._allocator.raise_any_error()
         self._library.check(enqueued, "start the engine")
-        context.key = key
+        context.key, context.started_at = key, stream.waits
 
     def collect(self) -> list[Any]:
         return [self._result(binding) for binding in self._outputs]
@@ -121,7 +121,6 @@ class EngineRunner:
         handle.set_device_memory(self._grown(self._scratch, size), size)
         self._scratch_moves = self._scratch.moves
         context.outputs = {each.name: self._set_up_output(context, each) for each in self._outputs}
-        context.set_up_at = self._stream.waits
 
     def _set_up_output(self, context: Context, binding: Binding) -> tuple[Any, int] | None:
         name, handle, check = binding.name, context.handle, self._library.check
