@@ -89,8 +89,15 @@ def test_a_run_that_faulted_does_not_prepare_a_capture(gpu, bundle):
 
 def test_an_output_that_tensorrt_writes_on_the_host(gpu, bundle):
     gpu.know(bundle, on_host=["size"])
-    serve(bundle, [3, 3, 9])
-    assert gpu.calls["download"] == 3
+    serve(bundle, [9, 9, 3, 3, 9])
+    assert (gpu.calls["download"], gpu.calls["begin_capture"]) == (5, 0)
+
+
+def test_profiles_share_an_output_on_the_host(gpu, bundle):
+    profiles = {"short": {"dims": {"N": (1, 4)}}, "long": {"dims": {"N": (5, 9)}}}
+    trtsub.compile(PROTO, bundle, profiles=profiles, check=False)
+    gpu.know(bundle, on_host=["size"])
+    serve(bundle, [9, 3, 9, 3])
 
 
 def test_data_dependent_outputs_come_through_an_allocator(gpu, bundle):

@@ -76,6 +76,9 @@ class ExecutionContext:
         for name, result in zip(engine._outputs, results, strict=True):
             unknown = name in self._data_dependent
             self._output_shapes[name] = (-1,) * result.ndim if unknown else result.shape
+            if name in engine._on_host:
+                require(name in self._addresses, "infer_shapes writes an output that is not bound")
+                self._array(name, result.shape)[...] = result
         self._inferred = self._inputs_now()
         return []
 
@@ -134,6 +137,8 @@ class ExecutionContext:
         for name, result in zip(
             engine._outputs, engine._session.run(engine._outputs, feed), strict=True
         ):
+            if name in engine._on_host:
+                continue
             if name in self._data_dependent:
                 allocator = self._allocators[name]
                 size = result.nbytes + _OVERRUN

@@ -16,9 +16,14 @@ class Binding:
     name: str
     dtype: np.dtype[Any]
     is_input: bool
-    dynamic: bool
+    # With -1 for each size that is not fixed.
+    shape: tuple[int, ...]
     # TensorRT reads or writes it on the host, because its values are sizes.
     on_host: bool
+
+    @property
+    def dynamic(self) -> bool:
+        return -1 in self.shape
 
 
 class Engine:
@@ -89,7 +94,7 @@ class Engine:
             name=name,
             dtype=np.dtype(trt.nptype(handle.get_tensor_dtype(name))),
             is_input=handle.get_tensor_mode(name) == trt.TensorIOMode.INPUT,
-            dynamic=-1 in tuple(handle.get_tensor_shape(name)),
+            shape=tuple(handle.get_tensor_shape(name)),
             on_host=handle.get_tensor_location(name) == trt.TensorLocation.HOST
             or handle.is_shape_inference_io(name),
         )

@@ -29,8 +29,10 @@ class EngineRunner:
         self._wanted = {name: np.dtype(dtype) for name, dtype in wiring.outputs.items()}
         self._buffers = {name: Buffer(stream.device) for name in engine.bindings}
         self._allocator: Any = None
-        # RTX captures graphs by itself.
-        self._contexts = Contexts(engine, stream, cuda_graphs and not engine.library.is_rtx)
+        self._writes_on_host = any(each.on_host for each in self._outputs)
+        # RTX captures graphs by itself. No graph replays what TensorRT writes on the host.
+        may_capture = cuda_graphs and not engine.library.is_rtx and not self._writes_on_host
+        self._contexts = Contexts(engine, stream, may_capture)
         self._context: Context | None = None
         self._sent: tuple[Any, ...] = ()
         self._profile = self._scratch_moves = 0
@@ -44,9 +46,10 @@ class EngineRunner:
         if self._scratch_moves != self._scratch.moves:
             self._scratch_moves = self._scratch.moves
             contexts.reset()
-        key = self._key()
+        key, previous = self._key(), self._context
         self._context = context = contexts.for_request(key, self._profile)
-        if context.key != key:
+        # Setting a context up writes the outputs on the host, and all contexts share those.
+        if context.key != key or (self._writes_on_host and context is not previous):
             self._set_up(context)
         elif (
             context.graph is None
@@ -108,6 +111,10 @@ class EngineRunner:
             if binding.dynamic:
                 check(handle.set_input_shape(binding.name, shape), f"shape '{binding.name}'")
             check(handle.set_tensor_address(binding.name, address), f"bind '{binding.name}'")
+        for binding in filter(_is_inferred, self._outputs):
+            size = math.prod(binding.shape) * binding.dtype.itemsize
+            address = self._buffers[binding.name].pinned(max(size, 1)).ctypes.data
+            check(handle.set_tensor_address(binding.name, address), f"bind '{binding.name}'")
         try:
             missing = handle.infer_shapes()
         except RuntimeError as error:
@@ -123,6 +130,8 @@ class EngineRunner:
         context.outputs = {each.name: self._set_up_output(context, each) for each in self._outputs}
 
     def _set_up_output(self, context: Context, binding: Binding) -> tuple[Any, int] | None:
+        if _is_inferred(binding):
+            return binding.shape, 0
         name, handle, check = binding.name, context.handle, self._library.check
         shape = tuple(handle.get_tensor_shape(name))
         if -1 in shape or (self._allocator is not None and name in self._allocator.addresses):
@@ -164,6 +173,11 @@ class EngineRunner:
         if name in self._wiring.for_host or name in stream.for_host:
             stream.fetch(tensor)
         return tensor
+
+
+def _is_inferred(output: Binding) -> bool:
+    """Whether `infer_shapes` may write it, so that it needs its address before that."""
+    return output.on_host and not output.dynamic
 
 
 def _identity(place: Buffer | ForeignTensor | None) -> Hashable:
