@@ -177,6 +177,8 @@ class Gpu:
 
     def synchronize_all(self):
         self._outside_capture("synchronize_all")
+        is_capturing = any(each.captured is not None for each in list(self.streams.values()))
+        require(not is_capturing, "the device was synchronized during another thread's capture")
         for handle in list(self.streams):
             self.drain(handle)
 

@@ -1,6 +1,6 @@
 """Copies, streams and graphs."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -64,3 +64,22 @@ def test_a_stream_serves_after_a_capture_that_failed(card, memory, stream):
         card.copy(target, source, X.nbytes, stream)
         card.synchronize(stream)
     assert_same([memory.read(target, X)], [X], 0)
+
+
+def test_synchronizing_the_device_waits_for_another_threads_capture(card, memory, stream):
+    source, target = map(memory.holding, (X, -X))
+    started = []
+
+    def synchronize():
+        with card:
+            card.synchronize_foreign(None)
+
+    def enqueue():
+        started.append(pool.submit(synchronize))
+        wait(started, timeout=0.05)
+        return card.copy(target, source, X.nbytes, stream) is None
+
+    with ThreadPoolExecutor(1) as pool, card:
+        if graph := card.capture(stream, enqueue):
+            graph.destroy()
+    assert [each.result() for each in started] == [None] * (graph is not None)

@@ -1,6 +1,7 @@
 """The device, through NVIDIA's cuda-bindings."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,8 @@ from trtsub.errors import EngineError
 _TO_DEVICE = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice
 _ON_DEVICE = cudart.cudaMemcpyKind.cudaMemcpyDeviceToDevice
 _TO_HOST = cudart.cudaMemcpyKind.cudaMemcpyDeviceToHost
+# CUDA fails both a capture and a device-wide synchronize that meet, whichever sessions they serve.
+_CAPTURING = threading.Lock()
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -95,7 +98,11 @@ class CudaDevice:
         _call(cudart.cudaMemcpyAsync, target, source, size, _ON_DEVICE, stream)
 
     def synchronize_foreign(self, stream: int | None) -> None:
-        _call(cudart.cudaDeviceSynchronize) if stream is None else self.synchronize(stream)
+        if stream is not None:
+            self.synchronize(stream)
+            return
+        with _CAPTURING:
+            _call(cudart.cudaDeviceSynchronize)
 
     def synchronize(self, stream: int) -> None:
         _call(cudart.cudaStreamSynchronize, stream)
@@ -103,11 +110,12 @@ class CudaDevice:
     def capture(self, stream: int, enqueue: Callable[[], bool]) -> "_Graph | None":
         # In the global mode, another thread's allocation would break this capture.
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        _call(cudart.cudaStreamBeginCapture, stream, mode)
-        try:
-            enqueued = enqueue()
-        finally:
-            status, graph = cudart.cudaStreamEndCapture(stream)
+        with _CAPTURING:
+            _call(cudart.cudaStreamBeginCapture, stream, mode)
+            try:
+                enqueued = enqueue()
+            finally:
+                status, graph = cudart.cudaStreamEndCapture(stream)
         if status:
             cudart.cudaGetLastError()
             return None
