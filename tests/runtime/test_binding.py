@@ -125,3 +125,22 @@ def test_only_the_outputs_that_are_asked_for_are_downloaded(session, gpu):
     assert_same([y, session.run(["z"], {"x": z})[0]], [reference(PROTO, {"x": X})[0], X])
     with pytest.raises(trtsub.RequestError, match="no output 'Z'"):
         session.run(None, {"x": X}, device_outputs=["Z"])
+
+
+def test_a_sequence_of_tensors_is_copied_as_a_list(bundle, gpu):
+    proto = model(
+        """(float[3,4] x, float[2] short) => (seq(float[]) both) {
+            y = Tanh(x)  both = SequenceConstruct(y, short) }"""
+    )
+    trtsub.compile(proto, bundle, offload="all")
+    gpu.know(bundle)
+    with trtsub.load(bundle, fallback="error") as session:
+        bound = session.io_binding()
+        bound.bind_cpu_input("x", X)
+        bound.bind_cpu_input("short", X[0, :2])
+        bound.bind_output("both")
+        session.run_with_iobinding(bound)
+    assert_same(bound.copy_outputs_to_cpu(), [[np.tanh(X), X[0, :2]]])
+    assert runs(session) == {"engine_0": (1, 0)}
+    with pytest.raises(trtsub.RequestError, match="'both' is no tensor"):
+        bound.get_outputs()

@@ -1,5 +1,6 @@
 """ONNX Runtime's IOBinding, for memory on the host and on the GPU."""
 
+import copy
 import ctypes
 import math
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ class IOBinding:
         self._inputs: dict[str, Any] = {}
         # The caller's memory, or else "cpu" or "cuda" for trtsub to allocate there.
         self._outputs: dict[str, Any] = {}
-        self._results: list[Any] | None = None
+        self._results: dict[str, Any] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._inputs[name] = arr_on_cpu
@@ -93,24 +94,26 @@ class IOBinding:
 
     def get_outputs(self) -> list[Any]:
         """OrtValues. One on the GPU is trtsub's own, with the same methods."""
-        from onnxruntime import OrtValue
-
-        return [
-            OrtValue.ortvalue_from_numpy(each)
-            if isinstance(each, np.ndarray)
-            else DeviceValue(each, self._device)
-            for each in self._finished()
-        ]
+        return [self._as_value(name, each) for name, each in self._finished().items()]
 
     get_outputs_as_ortvaluevector = get_outputs
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         return [
-            self._device.download(each) if type(each) is ForeignTensor else np.array(each)
-            for each in self._finished()
+            self._device.download(each) if type(each) is ForeignTensor else copy.deepcopy(each)
+            for each in self._finished().values()
         ]
 
-    def _finished(self) -> list[Any]:
+    def _as_value(self, name: str, result: Any) -> Any:
+        from onnxruntime import OrtValue
+
+        if type(result) is ForeignTensor:
+            return DeviceValue(result, self._device)
+        if not isinstance(result, np.ndarray) or result.dtype.hasobject:
+            raise RequestError(f"Output '{name}' is no tensor of numbers. Use copy_outputs_to_cpu.")
+        return OrtValue.ortvalue_from_numpy(result)
+
+    def _finished(self) -> dict[str, Any]:
         if self._results is None:
             raise RequestError("There are no outputs yet. Call run_with_iobinding first.")
         return self._results
@@ -129,7 +132,7 @@ class IOBinding:
             else:
                 check_fit(name, result, outputs[name])
                 outputs[name][...] = result
-        self._results = list(outputs.values())
+        self._results = outputs
 
 
 class DeviceValue:
