@@ -27,11 +27,14 @@ if TYPE_CHECKING:
     from trtsub.report import Report
     from trtsub.runtime.loading import load
     from trtsub.runtime.session import Session
+    from trtsub.serving.installing import install
+    from trtsub.serving.session import InferenceSession
     from trtsub.tellers import Teller, Verdict
 
 # Imported on first use, so that a service that only runs bundles never loads the compiler.
 _HOMES = {
     "Converter": "converters",
+    "InferenceSession": "serving.session",
     "Profile": "checks.profile",
     "Report": "report",
     "Session": "runtime.session",
@@ -41,6 +44,7 @@ _HOMES = {
     "check_converter": "compiler.converter_check",
     "compile": "compiler.pipeline",
     "explain": "compiler.pipeline",
+    "install": "serving.installing",
     "load": "runtime.loading",
     "profile": "checks.profiling",
     "quantize": "compiler.quantize",
@@ -55,6 +59,7 @@ __all__ = [
     "EngineError",
     "Error",
     "FallbackWarning",
+    "InferenceSession",
     "ModelError",
     "OptionError",
     "Profile",
@@ -67,6 +72,7 @@ __all__ = [
     "check_converter",
     "compile",
     "explain",
+    "install",
     "load",
     "profile",
     "quantize",

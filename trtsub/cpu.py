@@ -26,6 +26,9 @@ class Cpu:
         # A bundle that is all engines never needs it.
         import onnxruntime as ort
 
+        # `trtsub.install` replaces the name in the package.
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
         options = ort.SessionOptions()
         # Failures are raised. Logging them as well would print each one twice.
         options.log_severity_level = _FATAL_ONLY
@@ -47,9 +50,7 @@ class Cpu:
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [len(data) for data in weights.values()]
             )
-        return ort.InferenceSession(
-            model, options, providers=list(providers), enable_fallback=False
-        )
+        return InferenceSession(model, options, providers=list(providers), enable_fallback=False)
 
 
 def complaint(error: Exception) -> str:

@@ -2,15 +2,27 @@
 
 import io
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import click
 
-from trtsub.cli import compiling, doctor, maintenance, running
+from trtsub.cli import compiling, doctor, executing, maintenance, running
 from trtsub.errors import Error
 from trtsub.report.layout import lines_of
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        """A command may leave something to run afterwards, outside click's handling of errors."""
+        afterwards: list[Callable[[], None]] = []
+        try:
+            return super().main(*arguments, obj=afterwards, **settings)
+        except SystemExit as exit_:
+            if exit_.code or not afterwards:
+                raise
+        return afterwards[0]()
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -28,5 +40,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
-for _command in (*compiling.COMMANDS, *running.COMMANDS, *maintenance.COMMANDS, doctor.doctor):
+for _command in (
+    *compiling.COMMANDS,
+    *running.COMMANDS,
+    executing.execute,
+    *maintenance.COMMANDS,
+    doctor.doctor,
+):
     main.add_command(_command)

@@ -52,7 +52,7 @@ _quantization_flags = flags(
     click.option("--scales", metavar="FILE.json", help="Saved scales, in place of calibration."),
     click.option("--save-scales", metavar="FILE.json", help="Where to save the scales."),
 )
-_model_flags = flags(
+model_flags = flags(
     click.option("--config", type=Path, metavar="FILE.toml", help="Any options. Flags win."),
     several("--dim", "--dims", "dims", metavar="NAME=MIN:OPT:MAX", help="A named dimension."),
     several("--shapes", metavar="x:1x3,...", help="One shape for each dynamic input."),
@@ -99,7 +99,7 @@ def with_the_rest(files: tuple[str, ...], rest: tuple[str, ...]) -> tuple[str, .
     return files + rest
 
 
-def _model_options(given: dict[str, Any]) -> dict[str, Any]:
+def model_options(given: dict[str, Any]) -> dict[str, Any]:
     from trtsub.compiler.plugins import named_plugins
 
     shapes = (given.pop(f"{each}shapes") for each in ("", "min_", "opt_", "max_"))
@@ -125,11 +125,11 @@ def _naming_config(path: Path | None) -> contextlib.AbstractContextManager[None]
 @click.command()
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="BUNDLE", help="The folder to write.")
-@_model_flags
+@model_flags
 def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
     """Compile an ONNX model into a bundle."""
     with narration(), _naming_config(given["config"]):
-        report = trtsub.compile(model, output, **_model_options(given))
+        report = trtsub.compile(model, output, **model_options(given))
     show(report, as_json)
 
 
@@ -139,7 +139,7 @@ def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
 @click.option("--kernels", is_flag=True, help="List each engine's kernels. Implies --build.")
 @click.option("--html", type=Path, metavar="FILE.html", help="Write the report as a page too.")
 @click.option("--profile", type=Path, metavar="FILE.json", help="Timings, from profile --json.")
-@_model_flags
+@model_flags
 def explain(
     model: str,
     build: bool,
@@ -159,7 +159,7 @@ def explain(
     except ValueError as error:
         raise trtsub.OptionError(f"The profile '{profile}' is not JSON: {error}.") from error
     with narration(), _naming_config(given["config"]):
-        report = trtsub.explain(model, build=build or kernels, **_model_options(given))
+        report = trtsub.explain(model, build=build or kernels, **model_options(given))
     if html:
         with replacing(html.expanduser()) as draft:
             draft.write_text(report.to_html(timings), "utf-8")

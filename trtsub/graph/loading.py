@@ -41,6 +41,12 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     return onnx.ModelProto.FromString(light.SerializeToString())
 
 
+def external_files(model: onnx.ModelProto) -> list[str]:
+    embedded = (tensor for node in _all_nodes(model) for tensor in _embedded_tensors(node))
+    entries = (e for each in (*model.graph.initializer, *embedded) for e in each.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
     return ((attr.name, attr.g) for attr in node.attribute if attr.HasField("g"))
 

@@ -2,7 +2,7 @@
 
 import threading
 from _thread import LockType as Claim
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
@@ -28,6 +28,7 @@ class Executor:
         # Where driven loops keep their state.
         self.stores: dict[Hashable, Any] = {}
         self.counts: Counter[Served] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
         self.claim = threading.Lock()
         # For the latest request. Its trail is counted once it has been answered.
         self.trail: list[Served] = []

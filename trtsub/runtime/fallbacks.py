@@ -32,8 +32,10 @@ class Refused(EngineError):
 
 
 class Fallbacks:
-    def __init__(self, policy: str) -> None:
-        self.policy = policy
+    def __init__(self, policy: str, bundle: str) -> None:
+        self.policy, self._bundle = policy, printable(bundle)
+        # How many shapes and values have been out of range.
+        self.missed = 0
         self.latest_failure = ""
         self._lock = threading.Lock()
         self._logged: set[tuple[str, str]] = set()
@@ -50,13 +52,13 @@ class Fallbacks:
             is_new = (segment, cause) not in self._logged
             self._logged.add((segment, cause))
         if is_new and self.policy == "warn":
-            _log.warning(
-                "%s falls back to the CPU: %s. stats() counts repeats.", segment, printable(detail)
-            )
+            text = "%s: %s falls back to the CPU: %s. stats() counts repeats."
+            _log.warning(text, self._bundle, segment, printable(detail))
 
     def record_miss(self, segment: str, name: str, kind: str, seen: tuple[int, ...]) -> None:
         with self._lock:
             misses = self._misses[segment]
+            self.missed += 1
             if len(misses) < _MOST_MISSES or (name, kind, seen) in misses:
                 misses[name, kind, seen] += 1
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from trtsub.backends.cuda.device import DRIVERS
 from trtsub.backends.protocol import RunSettings
@@ -32,16 +34,29 @@ def load(
     When an engine cannot serve, `fallback` chooses the CPU with a warning ("warn"), the CPU
     without one ("silent"), or an EngineError ("error").
     """
-    cpu, settings = read_run_options(
-        device, driver, threads, op_libraries, plugin_libraries, cache_dir
-    )
-    policy = choose("fallback", fallback, POLICIES)
-    most = whole_number("concurrency", concurrency, least=1)
-    settings = replace(
-        settings, concurrency=most, cuda_graphs=yes_or_no("cuda_graphs", cuda_graphs)
+    cpu, settings, policy = read_load_options(
+        fallback=fallback,
+        device=device,
+        driver=driver,
+        threads=threads,
+        concurrency=concurrency,
+        cuda_graphs=cuda_graphs,
+        op_libraries=op_libraries,
+        plugin_libraries=plugin_libraries,
+        cache_dir=cache_dir,
     )
     opened = Bundle(bundle)
-    return Session(opened, cpu, lambda: open_runtime(opened, settings, policy), policy, most)
+    open_it = partial(open_runtime, opened, settings, policy)
+    return Session(opened, cpu, open_it, policy, settings.concurrency)
+
+
+def read_load_options(**given: Any) -> tuple[Cpu, RunSettings, str]:
+    options = dict(load.__kwdefaults__ or {}) | given
+    policy = choose("fallback", options.pop("fallback"), POLICIES)
+    most = whole_number("concurrency", options.pop("concurrency"), least=1)
+    graphs = yes_or_no("cuda_graphs", options.pop("cuda_graphs"))
+    cpu, settings = read_run_options(**options)
+    return cpu, replace(settings, concurrency=most, cuda_graphs=graphs), policy
 
 
 def read_run_options(

@@ -47,7 +47,7 @@ class Session:
     ) -> None:
         self._manifest = manifest = bundle.manifest
         self._cpu = cpu
-        self._fallbacks = Fallbacks(fallback)
+        self._fallbacks = Fallbacks(fallback, bundle.path.name)
         assembly = Assembly(bundle, cpu, self._fallbacks)
         steps = assembly.engine_steps
         self._runtime = runtime = open_runtime() if steps else None
@@ -110,11 +110,7 @@ class Session:
         return IOBinding(Device(lambda: self._device().synchronize(), self._download))
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
-        def request(feed: Mapping[str, Any], wanted: Wanted) -> Results:
-            self._checked([*wanted.names, *wanted.places])
-            return self._dispatcher.request(self._signature.check(feed), wanted)
-
-        iobinding._run(request)
+        iobinding._run(partial(bound_request, self))
 
     def sequence(self, carry: Mapping[str, str]) -> Steps:
         """Steps that carry outputs to inputs: a glob of outputs maps to one of inputs."""
@@ -149,10 +145,13 @@ class Session:
         return failures
 
     def stats(self) -> dict[str, dict[str, Any]]:
-        """For each segment, how many runs its engine and the CPU served, and why."""
+        """For each segment, how many runs its engine and the CPU served, why, and for how long."""
         counts: Counter[Served] = Counter()
+        seconds: dict[str, float] = defaultdict(float)
         for executor in list(self._pool.made):
             counts.update(dict.copy(executor.counts))
+            for name, each in dict.copy(executor.seconds).items():
+                seconds[name] += each
         stats = {}
         for segment in self._manifest.program.walk():
             name, labels = segment.name, segment.engine.profiles if segment.engine else ()
@@ -162,6 +161,7 @@ class Session:
                 "kind": segment.kind,
                 "engine_runs": counts[name, "engine", ""] + sum(profiles.values()),
                 "cpu_runs": counts[name, "cpu", ""] + sum(causes.values()),
+                "seconds": seconds[name],
                 "fallbacks": causes,
                 "missed": self._fallbacks.misses(name),
             } | ({"profiles": profiles} if profiles else {})
@@ -248,6 +248,15 @@ class Session:
 def watched_run(session: Session, feed: Mapping[str, Any], watcher: Watcher) -> list[Any]:
     """A request whose steps are run by `watcher`."""
     return session._dispatcher.request(session._signature.check(feed), session._all, watcher)[0]
+
+
+def bound_request(session: Session, feed: Mapping[str, Any], wanted: Wanted) -> Results:
+    session._checked([*wanted.names, *wanted.places])
+    return session._dispatcher.request(session._signature.check(feed), wanted)
+
+
+def fallbacks_of(session: Session) -> Fallbacks:
+    return session._fallbacks
 
 
 def parts_of(session: Session) -> tuple[Bundle | Draft, Cpu, Runtime | None]:

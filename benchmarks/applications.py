@@ -1,0 +1,88 @@
+"""Programs that were written for ONNX Runtime, and know nothing of trtsub.
+
+`applications.py NAME FILE.npz` runs one, and saves its results.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download, snapshot_download
+
+SENTENCES = (
+    "The quick brown fox jumps over the lazy dog.",
+    "Each engine is checked before it serves.",
+    "A request that an engine cannot take is answered all the same.",
+)
+
+
+def magika():
+    from magika import Magika
+
+    identify, root = Magika(), Path(__file__).parents[1]
+    files = "README.md", "Makefile", "pyproject.toml", "docs/report.png", "trtsub/errors.py"
+    found = [identify.identify_path(root / each) for each in files]
+    return [str(each.output.label) for each in found], [each.score for each in found]
+
+
+def rapidocr():
+    from rapidocr_onnxruntime import RapidOCR
+    from skimage import data
+
+    read = RapidOCR()
+    lines = [line for _ in range(2) for line in read(data.page())[0]]
+    return [text for _, text, _ in lines], [score for _, _, score in lines]
+
+
+def silero():
+    import torch
+    from scipy.signal import resample_poly
+    from silero_vad import load_silero_vad
+
+    wave = np.load(Path(sys.argv[2]).with_name("speech.npy"))
+    wave, model = torch.from_numpy(resample_poly(wave, 320, 441)), load_silero_vad(onnx=True)
+    return [model.audio_forward(wave.float(), 16000).numpy()]
+
+
+def fastembed():
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384)
+    folder = snapshot_download(name, allow_patterns=["*.json", "onnx/model.onnx"])
+    model = TextEmbedding(name, specific_model_path=folder)
+    return [np.array(list(model.embed(SENTENCES[:count]))) for count in (1, 2, 3)]
+
+
+def optimum():
+    from optimum.onnxruntime import ORTModelForCausalLM
+    from transformers import AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    folder = snapshot_download(name, allow_patterns=["*.json", "onnx/model.onnx"])
+    model = ORTModelForCausalLM.from_pretrained(
+        folder, subfolder="onnx", file_name="model.onnx", use_io_binding=True
+    )
+    prompt = AutoTokenizer.from_pretrained(folder)(SENTENCES[0], return_tensors="pt")
+    return [model.generate(**prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False).numpy()]
+
+
+def piper():
+    from piper import PiperVoice, SynthesisConfig
+
+    file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", file + e) for e in ("", ".json")))
+    steady = SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    waves = [chunk.audio_float_array for each in SENTENCES for chunk in voice.synthesize(each, steady)]
+    speech = Path(sys.argv[2]).with_name("speech.npy")
+    if not speech.exists():
+        np.save(speech, np.concatenate(waves))
+    return waves
+
+
+# Silero listens to what Piper has said.
+ALL = {each.__name__: each for each in (piper, silero, magika, rapidocr, fastembed, optimum)}
+
+if __name__ == "__main__":
+    np.savez(sys.argv[2], *ALL[sys.argv[1]]())

@@ -1,0 +1,64 @@
+"""Runs each application on ONNX Runtime and under `trtsub exec`, and times the drop-in session."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import trtsub
+from benchmarks import applications
+from benchmarks.measure import show
+from benchmarks.zoo import MODELS
+from trtsub.checks.benchmark import by_turns
+from trtsub.checks.error import error_between
+
+
+def results(name, folder, *launcher):
+    saved = folder / "results.npz"
+    command = [sys.executable, *launcher, applications.__file__, name, saved]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return list(np.load(saved).values()), re.findall(r"engines served (\d+ of \d+)", done.stderr)
+
+
+def row(name, folder):
+    expected, _ = results(name, folder)
+    launcher = "-m", "trtsub", "exec", "--backend", "openvino", "--cache-dir", folder / "cache"
+    found, first = results(name, folder, *launcher, "--wait")
+    _, restarted = results(name, folder, *launcher)
+    pairs = list(zip(found, expected, strict=True))
+    errors = [error_between(a, b)[0] for a, b in pairs if b.dtype.kind == "f"]
+    is_same = all(np.array_equal(a, b) for a, b in pairs if b.dtype.kind != "f")
+    error = f"{max(errors):.0e}" if errors else "-"
+    return name, is_same, error, ", ".join(first), ", ".join(restarted)
+
+
+def overhead(name, folder):
+    model, bundle = MODELS[name], folder / name
+    trtsub.compile(model.path(), bundle, backend="openvino", **model.options())
+    feed = model.feeds()[0]
+    with trtsub.load(bundle, fallback="error") as loaded:
+        with trtsub.InferenceSession(bundle, fallback="error") as drop_in:
+            # One engine for both, since two loads of one plan differ by more than the wrapper costs.
+            drop_in._supply.serving.session.close()
+            drop_in._supply.serving.session = loaded
+            runs = {"drop-in": lambda: drop_in.run(None, feed), "loaded": lambda: loaded.run(None, feed)}
+            ours, theirs = (np.median(each) for each in by_turns(runs, 3, 5).values())
+    return name, f"{theirs * 1e6:.0f} us", f"{ours / theirs:.3f}"
+
+
+def main(names):
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [row(name, Path(folder)) for name in names or applications.ALL]
+        header = "Application", "Same text or tokens", "Error", "Engines served", "After a restart"
+        show("Under trtsub exec", header, rows)
+        rows = [] if names else [overhead(name, Path(folder)) for name in ("silero", "minilm")]
+        show("A warm request", ("Model", "Loaded bundle", "Drop-in over that"), rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

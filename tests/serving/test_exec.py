@@ -1,0 +1,111 @@
+"""`trtsub exec` and `trtsub.install`, on programs that know only ONNX Runtime."""
+
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests.serving.test_session import PROTO
+
+PROGRAM = """
+import sys, numpy, onnxruntime
+from onnxruntime import InferenceSession, IOBinding
+session = InferenceSession("m.onnx", onnxruntime.SessionOptions(), providers=["CPUExecutionProvider"])
+session.run(None, {"x": numpy.ones((2, 4), "f")})
+bound = IOBinding(session)
+bound.bind_cpu_input("x", numpy.ones((5, 4), "f"))
+bound.bind_output("y")
+session.run_with_iobinding(bound)
+print(__name__, sys.argv[1:], bound.copy_outputs_to_cpu()[0].shape)
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    onnx.save(PROTO, tmp_path / "m.onnx")
+    (tmp_path / "app.py").write_text(PROGRAM)
+
+    def run(*words):
+        return subprocess.run(
+            [sys.executable, *words], cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return run
+
+
+def test_an_unedited_program_runs_on_engines_and_the_command_compiles(python, tmp_path):
+    done = python(
+        "-m", "trtsub", "exec", "--wait", "--backend", "openvino", "app.py", "--wait", "-h"
+    )
+    assert (done.returncode, done.stdout) == (7, "__main__ ['--wait', '-h'] (5, 4)\n")
+    share, command = done.stderr.splitlines()[-2:]
+    assert share == "m.onnx: engines served 2 of 2 requests (100%)."
+    assert command == "  trtsub compile m.onnx -o m.trtsub --backend openvino --dim N=2:5:5"
+    assert python("-m", *shlex.split(command)).returncode == 0
+    again = python("-m", "trtsub", "exec", "--backend=openvino", "-m", "app")
+    assert (again.returncode, again.stderr.splitlines()[-2]) == (7, share)
+
+
+def test_a_programs_own_error_is_its_own(python, tmp_path):
+    (tmp_path / "bad.py").write_text("open('missing')")
+    done = python("-m", "trtsub", "exec", "bad.py")
+    assert (done.returncode, "FileNotFoundError" in done.stderr) == (1, True)
+    assert "no script 'python'" in python("-m", "trtsub", "exec", "python", "app.py").stderr
+
+
+def test_install_leaves_trtsubs_own_sessions_alone(python):
+    script = """
+import numpy, onnxruntime, trtsub
+trtsub.install(backend="openvino")
+trtsub.compile("m.onnx", "b", shapes={"x": (1, 4)}, cpu_ops="MatMul", backend="openvino")
+made = []
+trtsub.InferenceSession.__init__ = lambda *given, **options: made.append(options)
+trtsub.load("b").run(None, {"x": numpy.ones((1, 4), "f")})
+onnxruntime.InferenceSession("m.onnx", threads=1)
+print(made)"""
+    assert python("-c", script).stdout == "[{'wait': False, 'backend': 'openvino', 'threads': 1}]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize(
+    "end", ["session.close()", "pass", f"os.kill(os.getpid(), {signal.SIGKILL})"]
+)
+def test_no_process_or_file_is_left_behind(end, python, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    (tmp_path / "stuck.py").write_text(
+        "import time, trtsub\n"
+        "class Stuck(trtsub.Teller):\n"
+        "    def tell(self, node, graph):\n"
+        "        open('started', 'w').close(); time.sleep(600)\n"
+    )
+    python(
+        "-c",
+        f"""
+import os, time, trtsub, stuck
+session = trtsub.InferenceSession("m.onnx", backend="openvino", shapes={{"x": (1, 4)}}, tellers=[stuck.Stuck()])
+while not os.path.exists("started"):
+    time.sleep(0.01)
+{end}""",
+    )
+
+    def remains():
+        found = []
+        for each in Path("/proc").glob("[0-9]*/environ"):
+            try:
+                found += [each] * (str(scratch).encode() in each.read_bytes())
+            except OSError:
+                continue
+        return [*found, *scratch.glob("trtsub*")]
+
+    for _ in range(300):
+        if not remains():
+            break
+        time.sleep(0.1)
+    assert (tmp_path / "started").exists() and not remains()

@@ -1,0 +1,172 @@
+"""The drop-in session. Its compiles are real, and its engines are OpenVINO's."""
+
+import logging
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import trtsub
+from tests.runtime.test_binding import PROTO as TWO_OUTPUTS
+from tests.runtime.test_binding import X, on_gpu, on_the_host  # noqa: F401
+from tests.support import assert_same, model, normal, reference
+from trtsub.serving import supply
+
+PROTO = model("(float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=normal(4, 4))
+OPTIONS = {"backend": "openvino", "check": False}
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(PROTO, tmp_path / "modèle 1.onnx")
+    return tmp_path / "modèle 1.onnx"
+
+
+def ask(session, rows, proto=PROTO):
+    feed = {"x": normal(rows, 4)}
+    assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def served(session):
+    """By the latest bundle's engine, and by ONNX Runtime's own session."""
+    stats = session.stats()
+    return stats.get("engine_0", {}).get("engine_runs", 0), stats["onnxruntime"]["cpu_runs"]
+
+
+def test_it_switches_under_threads_and_a_restart_has_its_engines(path, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "trtsub")
+    secret, done = np.full((2, 4), 1234.5678, np.float32), threading.Event()
+
+    def client(rows):
+        count = 0
+        while not done.wait(0.002):
+            ask(session, rows)
+            count += 1
+        return count
+
+    with trtsub.InferenceSession(
+        path, providers=["CUDAExecutionProvider"], backend="openvino"
+    ) as session:
+        session.run(None, {"x": secret})
+        assert (served(session), session.get_providers()) == ((0, 1), ["CPUExecutionProvider"])
+        with ThreadPoolExecutor(3) as pool:
+            counts = pool.map(client, (1, 2, 3))
+            assert session.wait_for_engines()
+            ask(session, 30)
+            done.set()
+            assert sum(counts) + 2 == sum(served(session))
+        assert served(session)[0] > 0
+    assert "Engines now serve modèle 1.onnx" in caplog.text
+    cached = [each.read_bytes() for each in (tmp_path / "user-cache").rglob("*") if each.is_file()]
+    assert cached and not any(secret[0].tobytes() in each for each in cached)
+    with trtsub.InferenceSession(path.read_bytes(), backend="OpenVINO") as restarted:
+        ask(restarted, 7)
+        assert served(restarted) == (1, 0)
+    with trtsub.InferenceSession(path, backend="openvino", precision="bf16") as other:
+        assert not other.wait_for_engines()
+
+
+def test_repeated_misses_widen_the_ranges_a_bounded_number_of_times(path, monkeypatch):
+    monkeypatch.setattr(supply, "_MOST_COMPILES", 2)
+    with trtsub.InferenceSession(path, wait=True, shapes={"x": (2, 4)}, **OPTIONS) as session:
+        ask(session, 2)
+        assert served(session) == (1, 0)
+        for rows in 100, 10_000:
+            for _ in range(3):
+                ask(session, rows)
+            session.wait_for_engines()
+            for each in 2, 300:
+                ask(session, each)
+        assert (served(session), session.stats()["engine_0"]["cpu_runs"]) == ((4, 0), 3)
+
+
+def test_workers_that_start_together_compile_once(path, tmp_path, monkeypatch):
+    (tmp_path / "counting.py").write_text(
+        "import trtsub\n"
+        "class Counting(trtsub.Teller):\n"
+        "    def tell(self, node, graph):\n"
+        "        open(__file__ + '.calls', 'a').write('.')\n"
+        "        return trtsub.Verdict.accept()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    options = OPTIONS | {"tellers": [__import__("counting").Counting()]}
+    workers = [trtsub.InferenceSession(path, **options) for _ in range(2)]
+    for rows, each in enumerate(workers, 1):
+        ask(each, rows)
+    assert all(each.wait_for_engines() for each in workers)
+    assert (tmp_path / "counting.py.calls").read_text() == "."
+
+
+def test_other_external_weights_miss_the_cache(tmp_path):
+    for seed in range(2):
+        proto = model(
+            "(float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=normal(4, 4, seed=seed)
+        )
+        (folder := tmp_path / str(seed)).mkdir()
+        copy = onnx.ModelProto.FromString(proto.SerializeToString())
+        onnx.save(
+            copy, folder / "m.onnx", save_as_external_data=True, location="w", size_threshold=0
+        )
+        with trtsub.InferenceSession(folder / "m.onnx", wait=True, **OPTIONS) as session:
+            ask(session, 3, proto)
+            assert served(session) == (1, 0)
+
+
+def test_a_failed_compile_warns_once_and_the_cpu_goes_on(path):
+    with pytest.warns(trtsub.FallbackWarning, match="runs on the CPU.*require_full") as seen:
+        session = trtsub.InferenceSession(path, cpu_ops="MatMul", require_full=True, **OPTIONS)
+        for _ in range(2):
+            ask(session, 2)
+            assert not session.wait_for_engines()
+    assert (len(seen), served(session)) == (1, (0, 2))
+
+
+def test_with_no_gpu_it_says_so_and_builds_nothing(path, no_gpu, monkeypatch):
+    monkeypatch.setattr(supply, "Job", None)
+    with pytest.warns(trtsub.FallbackWarning, match="nothing is built.*openvino"):
+        session = trtsub.InferenceSession(path, wait=True)
+    ask(session, 2)
+    assert not session.wait_for_engines()
+
+
+def test_a_mistyped_option_is_refused_at_once(path):
+    with pytest.raises(trtsub.OptionError, match="Did you mean 'precision'"):
+        trtsub.InferenceSession(path, precison="fp16")
+
+
+def test_it_has_onnx_runtimes_whole_interface_on_a_bundle(bundle):
+    trtsub.compile(TWO_OUTPUTS, bundle, shapes={"x": (3, 4)}, backend="openvino")
+    theirs, answers = onnxruntime.InferenceSession(TWO_OUTPUTS.SerializeToString()), queue.Queue()
+    expected = theirs.run(None, {"x": X})
+    with trtsub.InferenceSession(bundle) as ours:
+        assert isinstance(ours, onnxruntime.InferenceSession)
+        assert [(n.name, n.type, n.shape) for n in ours.get_inputs()] == [
+            ("x", "tensor(float)", ["N", 4])
+        ]
+        assert_same(*(on_the_host(each, np.zeros_like(X)) for each in (ours, theirs)))
+        values = ours.run_with_ort_values(None, {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X)})
+        assert_same([each.numpy() for each in values], expected)
+        ours.run_async(None, {"x": X}, lambda *given: answers.put(given), "mine")
+        outputs, *rest = answers.get()
+        assert_same(outputs, expected)
+        assert (rest, served(ours)) == (["mine", ""], (4, 0))
+        with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
+            ours.run(None, {"x": X.astype(float)})
+    assert_same(ours.run(None, {"x": X}), expected)
+
+
+def test_bound_device_memory_is_answered_before_there_are_engines(gpu, on_gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(supply.Supply, "_start", lambda self: None)
+    (source, _), (target, y) = on_gpu(X), on_gpu(np.zeros_like(X))
+    with trtsub.InferenceSession(TWO_OUTPUTS.SerializeToString()) as session:
+        bound = session.io_binding()
+        bound.bind_input("x", "cuda", 0, np.float32, X.shape, source)
+        bound.bind_output("y", "cuda", 0, np.float32, X.shape, target)
+        bound.bind_output("z", "cuda")
+        session.run_with_iobinding(bound)
+        assert_same([y, bound.copy_outputs_to_cpu()[1]], [np.tanh(X), -X])
+        assert served(session) == (0, 1)

@@ -1,0 +1,1 @@
+"""trtsub inside a service: the drop-in session, Triton, and metrics."""

@@ -1,0 +1,168 @@
+"""Widens the shapes of a few requests into ranges whose ends the model still takes."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from trtsub.compiler.options import Options
+from trtsub.compiler.ports import describe_ports
+from trtsub.compiler.preparing import typed_graph
+from trtsub.graph.index import Graph
+from trtsub.graph.loading import load_model
+from trtsub.graph.tensors import Tensor
+from trtsub.graph.weights import Weights
+from trtsub.shapes.inference import Inference
+from trtsub.shapes.operators import Operators
+
+Shapes = Mapping[str, tuple[int, ...]]
+# An input and an axis. Those of a group have been equal in every request.
+_Place = tuple[str, int]
+_Group = frozenset[_Place]
+_Sizes = dict[_Place, int]
+
+_FACTOR = 4
+# The least that a first axis, and any other, is given room for.
+_BATCH, _LENGTH = 32, 1024
+# No tensor may grow past this, unless it has been a sixteenth of that size already.
+_MOST_BYTES = 1 << 30
+_MOST_NAMES = 6
+
+
+def with_headroom(
+    model: Path, requests: Sequence[Mapping[str, Any]], ends: Sequence[Shapes], options: Any
+) -> dict[str, tuple[tuple[int, ...], ...]]:
+    """The min, opt and max of each dynamic input. `ends` have had their headroom."""
+    chosen = Options.read(options)
+    with tempfile.TemporaryDirectory() as folder:
+        weights, operators = Weights(Path(folder), hollow=True), Operators(chosen.op_libraries)
+        proto = load_model(model, weights)
+        graph, _ = typed_graph(proto, weights, operators, chosen.converters)
+        search = _Search(graph, proto, operators, requests, ends)
+        points = search.lowest(), search.typical, search.highest()
+    if any(not low <= points[1][at] <= points[2][at] for at, low in points[0].items()):
+        return {}
+    return {name: tuple(search.shape(name, each) for each in points) for name in search.ranks}
+
+
+class _Search:
+    def __init__(
+        self,
+        graph: Graph,
+        model: onnx.ModelProto,
+        operators: Operators,
+        requests: Sequence[Mapping[str, Any]],
+        ends: Sequence[Shapes],
+    ) -> None:
+        self._graph, self._operators = graph, operators
+        dynamic = (n for n in graph.inputs if not graph.tensor(n).sized and graph.readers(n))
+        tensors = [name for name in dynamic if graph.tensor(name).container is None]
+        ranks = {name: {np.ndim(each[name]) for each in requests} for name in tensors}
+        self.ranks = {name: found.pop() for name, found in ranks.items() if len(found) == 1}
+        self._real = sorted(
+            (self._sizes({n: np.shape(r[n]) for n in self.ranks}) for r in requests), key=_total
+        )
+        self._all = sorted(
+            [*self._real, *(self._sizes(e) for e in ends if self.ranks.keys() <= e.keys())],
+            key=_total,
+        )
+        self.typical = self._real[len(self._real) // 2]
+        # An input of one shape may hold sizes, such as a sample rate.
+        self._values = {
+            name: Tensor.of_array(np.asarray(value, graph.tensor(name).dtype))
+            for name, value in requests[0].items()
+            if name in graph.inputs
+            and graph.tensor(name).small
+            and "int" in graph.tensor(name).dtype
+        }
+        followed = [self._follow(each) for each in (self._real[0], self._real[-1])]
+        self._usual_failures = followed[0][0] | followed[1][0]
+        self._most_bytes = max(_MOST_BYTES, 16 * followed[1][1])
+        ports = describe_ports(model.graph.input, graph.inputs, graph)
+        self._groups = self._grouped({port.name: port.shape for port in ports})
+
+    def shape(self, name: str, sizes: _Sizes) -> tuple[int, ...]:
+        return tuple(sizes[name, axis] for axis in range(self.ranks[name]))
+
+    def highest(self) -> _Sizes:
+        sizes = self._all[-1]
+        # First all that has been seen, then the headroom, so that no group takes another's share.
+        for has_headroom in False, True:
+            for group in self._groups:
+                place = min(group)
+                seen = max(each[place] for each in self._all)
+                floor = _LENGTH if any(axis for _, axis in group) else _BATCH
+                wanted = max(floor, _FACTOR * max(each[place] for each in self._real))
+                powers = (1 << n for n in range(wanted.bit_length(), -1, -1) if 1 << n < wanted)
+                targets = [wanted, *powers] if has_headroom else [seen]
+                sizes = self._moved(sizes, group, [n for n in targets if n > sizes[place]])
+        return sizes
+
+    def lowest(self) -> _Sizes:
+        sizes = self._all[0]
+        for group in self._groups:
+            place = min(group)
+            seen = min(each[place] for each in self._all)
+            targets = [*(1 << n for n in range(seen.bit_length())), seen]
+            sizes = self._moved(sizes, group, [n for n in targets if n < sizes[place]])
+        return sizes
+
+    def _moved(self, sizes: _Sizes, group: _Group, targets: Sequence[int]) -> _Sizes:
+        """With the group at the first target that the model takes, and others in step at need."""
+        for target in targets:
+            step = target - sizes[min(group)]
+            for places in self._companies(group):
+                tried = sizes | {place: sizes[place] + step for place in places}
+                if min(tried.values()) >= 0 and self._is_valid(tried):
+                    return tried
+        return sizes
+
+    def _companies(self, group: _Group) -> Iterator[_Group]:
+        """A mask's length may be the sum of two others, and names may not tell what is tied."""
+        alike = (each for each in self._groups if self._series(each) == self._series(group))
+        pairs = (group | other for other in self._groups)
+        yield from dict.fromkeys([group, frozenset().union(*alike), *pairs])
+
+    def _grouped(self, declared: Mapping[str, Any]) -> list[_Group]:
+        by_name: dict[Any, set[_Place]] = defaultdict(set)
+        by_size: dict[Any, set[_Place]] = defaultdict(set)
+        for name, axis in self.typical:
+            label = declared[name][axis] if declared[name] is not None else None
+            if not isinstance(label, int):
+                series = self._series(frozenset({(name, axis)}))
+                by_name[label, axis == 0, series].add((name, axis))
+                by_size[axis == 0, series].add((name, axis))
+        groups = map(frozenset, (by_name if len(by_name) <= _MOST_NAMES else by_size).values())
+        # Lengths vary more than batches do, so they get their room first.
+        return sorted(groups, key=lambda group: (min(axis for _, axis in group) == 0, min(group)))
+
+    def _series(self, group: _Group) -> tuple[int, ...]:
+        return tuple(each[min(group)] for each in self._real)
+
+    def _is_valid(self, sizes: _Sizes) -> bool:
+        failures, largest = self._follow(sizes)
+        return failures <= self._usual_failures and largest <= self._most_bytes
+
+    def _follow(self, sizes: _Sizes) -> tuple[set[str], int]:
+        """The nodes that refuse such a request, and the bytes of the largest tensor in it."""
+        graph = self._graph
+        given = {n: replace(graph.tensor(n), shape=self.shape(n, sizes)) for n in self.ranks}
+        inference = Inference(self._operators, {**graph.tensors, **self._values, **given})
+        inference.run(graph.nodes)
+        written = {node.name: [inference.tensors[n] for n in node.writes] for node in graph.nodes}
+        # ONNX lets a window that is too large give a size of 0 or less.
+        empty = {n for n, each in written.items() if any(min(t.dims or [1]) < 1 for t in each)}
+        largest = max((t.nbytes for each in written.values() for t in each), default=0)
+        return {*inference.failures, *empty}, largest
+
+    def _sizes(self, shapes: Shapes) -> _Sizes:
+        return {(name, axis): n for name in self.ranks for axis, n in enumerate(shapes[name])}
+
+
+def _total(sizes: _Sizes) -> int:
+    return sum(sizes.values())

@@ -1,0 +1,102 @@
+"""The process that compiles for a session. Its order arrives on standard input."""
+
+import contextlib
+import os
+import pickle
+import shutil
+import sys
+import threading
+from typing import Any
+
+import onnx
+
+import trtsub
+from trtsub.backends.protocol import within
+from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.reading import read_manifest
+from trtsub.graph.loading import external_files
+from trtsub.serving.bundle_cache import digest_of
+from trtsub.serving.headroom import Shapes, with_headroom
+from trtsub.serving.job import NEEDS_A_REQUEST, Order
+
+
+def fulfil(order: Order) -> None:
+    cache, had = order.cache, order.had
+    if digest_of(order.model) != order.digest:
+        raise trtsub.ModelError("its file has changed since the session opened it")
+    if cache is None:
+        _compile(order, had)
+        return
+    cache.note_external_data(external_files(onnx.load(order.model, "protobuf", False)))
+    key = cache.key()
+    with cache.lock():
+        if cache.fetch(key, order.bundle):
+            found = read_manifest(order.bundle)
+            if found != had and (not order.learns or _holds(found, order.requests)):
+                return
+            had = found
+        _compile(order, had)
+        cache.keep(key, order.bundle)
+
+
+def _compile(order: Order, had: Manifest | None) -> None:
+    options = dict(order.options)
+    options["samples"] = [*options.get("samples", ()), *order.requests] or None
+    if order.learns and order.requests and "profiles" not in options:
+        learned = with_headroom(order.model, order.requests, _ends(had), options)
+        options["shapes"] = {**options.get("shapes", {}), **learned}
+    trtsub.compile(order.model, order.bundle, **options)
+
+
+def _ends(manifest: Manifest | None) -> list[Shapes]:
+    """The least and the most that a bundle takes."""
+    ranges = _input_ranges(manifest) if manifest else {}
+    return [{name: tuple(each[n]) for name, each in ranges.items()} for n in (0, 2) if ranges]
+
+
+def _holds(manifest: Manifest, requests: list[dict[str, Any]]) -> bool:
+    ranges = _input_ranges(manifest).items()
+    return all(within(getattr(r[n], "shape", p[1]), p) for r in requests for n, p in ranges)
+
+
+def _input_ranges(manifest: Manifest) -> dict[str, Any]:
+    shapes = (each for each in manifest.ranges if each.kind == "shape")
+    return {each.name: each.points for each in shapes if each.name in manifest.program.inputs}
+
+
+def _reply_to(packed: bytes) -> str:
+    try:
+        fulfil(order := pickle.loads(packed))
+    except trtsub.OptionError as error:
+        return NEEDS_A_REQUEST if "samples" in str(error) and not order.requests else str(error)
+    except trtsub.Error as error:
+        return str(error)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
+def _end_with_the_parent(scratch: str) -> None:
+    os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    # Requests come first.
+    with contextlib.suppress(AttributeError, OSError):
+        os.nice(5)
+    # The compiler is imported now, and the requests that arrive meanwhile are in the order.
+    _ = trtsub.compile
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        pickle.dump("", replies)
+        packed = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_end_with_the_parent, args=sys.argv[1:], daemon=True).start()
+        pickle.dump(_reply_to(packed), replies)
+    _end_with_the_parent(sys.argv[1])
+
+
+if __name__ == "__main__":
+    main()

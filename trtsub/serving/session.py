@@ -1,0 +1,163 @@
+"""`trtsub.InferenceSession`: ONNX Runtime's, with engines that arrive while it serves."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+from onnxruntime import OrtValue
+from onnxruntime.capi import onnxruntime_inference_collection as onnxruntime
+
+from trtsub.bundle.manifest import REFERENCE_FILE
+from trtsub.bundle.reading import read_manifest
+from trtsub.errors import RequestError
+from trtsub.runtime.binding import Device, IOBinding
+from trtsub.runtime.dispatch import Results, Wanted
+from trtsub.runtime.session import bound_request
+from trtsub.serving.device_tensors import DeviceTensors
+from trtsub.serving.settings import Settings
+from trtsub.serving.supply import Supply
+
+_CPU = ["CPUExecutionProvider"]
+
+
+class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Takes a model or a bundle, and the options of `compile` and `load`."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Any = None,
+        provider_options: Any = None,
+        wait: bool = False,
+        **options: Any,
+    ) -> None:
+        threads = sess_options.intra_op_num_threads if sess_options else 0
+        settings = Settings.read(options, wait, threads)
+        model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
+        is_bundle = isinstance(model, Path) and model.is_dir()
+        if isinstance(model, Path) and is_bundle:
+            read_manifest(model)
+            path_or_bytes = model / REFERENCE_FILE
+        super().__init__(path_or_bytes, settings.with_libraries(sess_options), _CPU)
+        self._tensors = DeviceTensors(settings)
+        self._callbacks = ThreadPoolExecutor(thread_name_prefix="trtsub")
+        is_dynamic = any(not isinstance(n, int) for each in self.get_inputs() for n in each.shape)
+        self._supply = Supply(model, is_bundle, is_dynamic, settings)
+        self._release = weakref.finalize(self, self._supply.stop)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
+    ) -> list[Any]:
+        supply = self._supply
+        if (serving := supply.serving) is not None:
+            misses = serving.fallbacks.missed
+            try:
+                outputs = serving.session.run(output_names, input_feed)
+            except RequestError:
+                # It has just been replaced, or else ONNX Runtime has its own answer or error.
+                pass
+            else:
+                serving.requests += 1
+                if serving.fallbacks.missed != misses:
+                    supply.note_miss(input_feed)
+                return outputs
+        outputs = list(super().run(output_names, input_feed, run_options))
+        if supply.note_request(input_feed):
+            return InferenceSession.run(self, output_names, input_feed)
+        return outputs
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Any,
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        def answer() -> None:
+            try:
+                outputs, failure = self.run(output_names, input_feed, run_options), ""
+            except Exception as error:
+                outputs, failure = [], str(error)
+            callback(outputs, user_data, failure)
+
+        self._callbacks.submit(answer)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Any,
+        run_options: Any = None,
+    ) -> list[Any]:
+        ports = (*self.get_inputs(), *self.get_outputs())
+        if any(not port.type.startswith("tensor(") or "string" in port.type for port in ports):
+            given = input_dict_ort_values
+            return list(super().run_with_ort_values(output_names, given, run_options))
+        feed = {name: value.numpy() for name, value in input_dict_ort_values.items()}
+        return list(map(OrtValue.ortvalue_from_numpy, self.run(output_names, feed, run_options)))
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(Device(self._tensors.synchronize, self._tensors.download))
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        if isinstance(iobinding, IOBinding):
+            iobinding._run(self._bound)
+        else:
+            # ONNX Runtime's own binding does not tell what it holds.
+            super().run_with_iobinding(iobinding, run_options)
+            self._supply.unserved += 1
+
+    def get_providers(self) -> list[str]:
+        """What serves now."""
+        serving = self._supply.serving
+        return serving.session.get_providers() if serving else list(_CPU)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in self.get_providers()}
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Providers do not choose the backend."""
+
+    def wait_for_engines(self, timeout: float | None = None) -> bool:
+        """Waits for the compile that is under way, or can start. Returns whether engines serve."""
+        return self._supply.wait(timeout)
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """A bundle's, and under "onnxruntime" the requests that the whole model answered."""
+        return self._supply.stats()
+
+    def close(self) -> None:
+        """Stops any compile and frees the engines. Later requests are answered on the CPU."""
+        self._callbacks.shutdown()
+        self._release()
+        self._supply.free()
+        self._tensors.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _bound(self, feed: Mapping[str, Any], wanted: Wanted) -> Results:
+        supply, tensors = self._supply, self._tensors
+        if (serving := supply.serving) is not None:
+            misses = serving.fallbacks.missed
+            try:
+                results = bound_request(serving.session, feed, wanted)
+            except RequestError:
+                pass
+            else:
+                serving.requests += 1
+                if serving.fallbacks.missed != misses:
+                    supply.note_miss(tensors.on_host(feed))
+                return results
+        names, on_host = [*wanted.names, *wanted.places], tensors.on_host(feed)
+        outputs = dict(zip(names, super().run(names, on_host), strict=True))
+        if supply.note_request(on_host):
+            return InferenceSession._bound(self, feed, wanted)
+        return tensors.delivered(outputs, wanted), {}

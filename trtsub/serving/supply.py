@@ -1,0 +1,211 @@
+"""Gets a session its engines: from a bundle, the cache or a compile, and again when they miss."""
+
+import contextlib
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trtsub.backends.cuda import device
+from trtsub.backends.protocol import NoDevice
+from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.reading import read_manifest
+from trtsub.errors import Error, FallbackWarning, printable
+from trtsub.runtime.fallbacks import Fallbacks
+from trtsub.runtime.loading import load
+from trtsub.runtime.session import Session, fallbacks_of
+from trtsub.serving.bundle_cache import BundleCache, digest_of
+from trtsub.serving.job import NEEDS_A_REQUEST, Job, Order
+from trtsub.serving.kept_requests import KeptRequests
+from trtsub.serving.settings import Settings
+
+_MISSES_TO_WIDEN = 3
+_MOST_COMPILES = 4
+_log = logging.getLogger("trtsub")
+
+
+@dataclass(eq=False)
+class Serving:
+    session: Session
+    fallbacks: Fallbacks
+    requests: int = 0
+
+
+class Supply:
+    def __init__(
+        self, model: Path | bytes, is_bundle: bool, is_dynamic: bool, settings: Settings
+    ) -> None:
+        self.serving: Serving | None = None
+        # Each bundle that has served, and the requests that none did.
+        self.history: list[Serving] = []
+        self.unserved = 0
+        self.name = printable(model.name) if isinstance(model, Path) else "model.onnx"
+        self._model = model if isinstance(model, bytes) else model.absolute()
+        self._settings, self._is_dynamic = settings, is_dynamic
+        self._kept = KeptRequests()
+        self._had: Manifest | None = None
+        self._misses = self._compiles = 0
+        self._is_over, self._pid = is_bundle, os.getpid()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._job: Job | None = None
+        if isinstance(model, Path) and is_bundle:
+            self._serve(load(model, **settings.of_load))
+        elif (gpu := self._find_gpu()) is not None:
+            self._digest = digest_of(model)
+            self._cache = self._open_cache(gpu)
+            self._load_from_the_cache()
+            if settings.has_ranges and not self.serving:
+                self._start()
+                if settings.wait:
+                    self.wait(None)
+
+    def note_request(self, feed: Mapping[str, Any]) -> bool:
+        """For one that ONNX Runtime has answered. True if engines are to answer it instead."""
+        if not (self._is_over or self.serving):
+            self._kept.add(feed)
+            self._start()
+            if self._settings.wait and self.wait(None):
+                return True
+        self.unserved += 1
+        return False
+
+    def note_miss(self, feed: Mapping[str, Any]) -> None:
+        if not self._is_over:
+            self._kept.add(feed, is_miss=True)
+            self._misses += 1
+            if self._misses >= _MISSES_TO_WIDEN:
+                self._start()
+
+    def wait(self, timeout: float | None) -> bool:
+        if not (self.serving or self._is_dynamic):
+            self._start()
+        if (thread := self._thread) and os.getpid() == self._pid:
+            thread.join(timeout)
+        return self.serving is not None and len(self.serving.session.get_providers()) > 1
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        whole = {"kind": "cpu", "engine_runs": 0, "cpu_runs": self.unserved, "seconds": 0.0}
+        latest = self.history[-1].session.stats() if self.history else {}
+        return {"onnxruntime": whole | {"fallbacks": {}, "missed": []}} | latest
+
+    def stop(self) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._is_over, thread = True, self._thread
+                if self._job:
+                    self._job.kill()
+            if thread and thread is not threading.current_thread():
+                thread.join()
+            self._kept.clear()
+
+    def free(self) -> None:
+        serving, self.serving = self.serving, None
+        if serving:
+            serving.session.close()
+
+    def _find_gpu(self) -> str | None:
+        """What tells this machine's plans from another's. None if engines cannot run here."""
+        backend = self._settings.of_compile["backend"]
+        try:
+            return "" if backend == "openvino" else device.open_device(*self._settings.gpu).name
+        except (NoDevice, Error) as absent:
+            remedy = "; backend='openvino' gives engines that need no GPU" * (backend == "auto")
+            self._give_up(f"nothing is built, since {str(absent).rstrip('.')}{remedy}")
+            return None
+
+    def _open_cache(self, gpu: str) -> BundleCache | None:
+        folder = self._model.parent if isinstance(self._model, Path) else Path.cwd()
+        store, options = self._settings.store, self._settings.of_compile
+        try:
+            return BundleCache.of(store, self._digest, folder, options, gpu) if store else None
+        except Exception as error:
+            self._give_up(f"its options cannot be sent to the process that compiles: {error}")
+            return None
+
+    def _load_from_the_cache(self) -> None:
+        # A bundle that does not load, as after an upgrade of the backend, is compiled again.
+        with contextlib.suppress(Error, OSError), self._scratch() as bundle:
+            if self._cache and self._cache.fetch(self._cache.key(), bundle):
+                self._load(bundle, "from the cache")
+
+    def _start(self) -> None:
+        if os.getpid() == self._pid and self._thread is None:
+            with self._lock:
+                if not (self._is_over or self._thread):
+                    self._thread = threading.Thread(target=self._work, name="trtsub", daemon=True)
+                    self._thread.start()
+
+    def _work(self) -> None:
+        try:
+            failure = self._compile()
+            if failure == NEEDS_A_REQUEST and self._kept:
+                failure = self._compile()
+        except Exception as error:
+            failure = str(error)
+        try:
+            if failure not in ("", NEEDS_A_REQUEST) and not self._is_over:
+                self._give_up(f"its compile failed: {failure}")
+        finally:
+            self._misses, self._thread = 0, None
+
+    def _compile(self) -> str:
+        with self._scratch() as bundle:
+            with self._lock:
+                if self._is_over:
+                    return ""
+                self._job = Job(bundle.parent)
+            _log.info("Compiling %s in another process.", self.name)
+            failure = self._job.run(lambda: self._order(bundle))
+            if not (failure or self._is_over):
+                self._compiles += 1
+                self._load(bundle, "after a compile")
+                if self._compiles == _MOST_COMPILES:
+                    self._is_over = True
+                    self._kept.clear()
+        return failure
+
+    def _order(self, bundle: Path) -> Order:
+        model, requests = self._model, self._kept.all()
+        if isinstance(model, bytes):
+            bundle.with_suffix(".onnx").write_bytes(model)
+            model = bundle.with_suffix(".onnx")
+        learns = self.serving is not None or not self._settings.has_ranges
+        options = self._settings.of_compile
+        return Order(model, self._digest, bundle, options, requests, learns, self._had, self._cache)
+
+    def _load(self, bundle: Path, whence: str) -> None:
+        self._had = read_manifest(bundle)
+        if not any(each.engine for each in self._had.program.walk()):
+            self._give_up("none of its nodes goes into an engine; `trtsub explain` says why")
+            return
+        self._serve(load(bundle, **self._settings.of_load))
+        _log.info("Engines now serve %s, %s.", self.name, whence)
+
+    def _serve(self, session: Session) -> None:
+        earlier, self.serving = self.serving, Serving(session, fallbacks_of(session))
+        self.history.append(self.serving)
+        if earlier:
+            earlier.session.close()
+
+    def _give_up(self, why: str) -> None:
+        self._is_over = True
+        self._kept.clear()
+        state = "keeps the engines that it has" if self.serving else "runs on the CPU"
+        message = f"{self.name} {state}: {printable(' '.join(why.split()).rstrip('.'))}."
+        warnings.warn(message, FallbackWarning, stacklevel=5)
+
+    @contextlib.contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """The path for a bundle. A session holds what it needs, so the folder can go."""
+        folder = tempfile.mkdtemp(prefix="trtsub-")
+        try:
+            yield Path(folder, f"{Path(self.name).stem[:100]}.trtsub")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
