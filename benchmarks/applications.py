@@ -72,9 +72,13 @@ def piper():
     from piper import PiperVoice, SynthesisConfig
 
     file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", file + e) for e in ("", ".json")))
+    voice = PiperVoice.load(
+        *(hf_hub_download("rhasspy/piper-voices", file + e) for e in ("", ".json"))
+    )
     steady = SynthesisConfig(noise_scale=0, noise_w_scale=0)
-    waves = [chunk.audio_float_array for each in SENTENCES for chunk in voice.synthesize(each, steady)]
+    waves = [
+        chunk.audio_float_array for each in SENTENCES for chunk in voice.synthesize(each, steady)
+    ]
     speech = Path(sys.argv[2]).with_name("speech.npy")
     if not speech.exists():
         np.save(speech, np.concatenate(waves))

@@ -12,7 +12,7 @@ import trtsub
 from benchmarks import applications
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
-from trtsub.checks.benchmark import by_turns
+from trtsub.checks.benchmark import race
 from trtsub.checks.error import error_between
 
 
@@ -46,8 +46,11 @@ def overhead(name, folder):
             # One engine for both, since two loads of one plan differ by more than the wrapper costs.
             drop_in._supply.serving.session.close()
             drop_in._supply.serving.session = loaded
-            runs = {"drop-in": lambda: drop_in.run(None, feed), "loaded": lambda: loaded.run(None, feed)}
-            ours, theirs = (np.median(each) for each in by_turns(runs, 3, 5).values())
+            runs = {
+                "drop-in": lambda: drop_in.run(None, feed),
+                "loaded": lambda: loaded.run(None, feed),
+            }
+            ours, theirs = (np.median(each) for each in race(runs, 3, 5).values())
     return name, f"{theirs * 1e6:.0f} us", f"{ours / theirs:.3f}"
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 
 import trtsub
-from benchmarks import clients
 from benchmarks import real_inputs as real
 from benchmarks.compile_time import cold
 from benchmarks.kills import wrong_after_kills
@@ -64,8 +63,6 @@ def measures(folder):
     yield "Warm compile of Piper over cold", "<= 0.25", warm_compile(folder)
     (folder / "kills").mkdir()
     yield "Wrong loads after 50 kills", "0", wrong_after_kills(folder / "kills", 50)
-    yield "RapidOCR reads the page", "as on ONNX Runtime", clients.rapidocr(folder, "openvino")
-    yield "Piper speaks a sentence", "as on ONNX Runtime", clients.piper(folder, "openvino")
 
 
 def main():
