@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -41,16 +42,11 @@ def overhead(name, folder):
     model, bundle = MODELS[name], folder / name
     trtsub.compile(model.path(), bundle, backend="openvino", **model.options())
     feed = model.feeds()[0]
-    with trtsub.load(bundle, fallback="error") as loaded:
-        with trtsub.InferenceSession(bundle, fallback="error") as drop_in:
-            # One engine for both, since two loads of one plan differ by more than the wrapper costs.
-            drop_in._supply.serving.session.close()
-            drop_in._supply.serving.session = loaded
-            runs = {
-                "drop-in": lambda: drop_in.run(None, feed),
-                "loaded": lambda: loaded.run(None, feed),
-            }
-            ours, theirs = (np.median(each) for each in race(runs, 3, 5).values())
+    with trtsub.InferenceSession(bundle, fallback="error") as drop_in:
+        # Its own, since two loads of one plan differ by more than the wrapper costs.
+        sessions = {"drop-in": drop_in, "loaded": drop_in._supply.serving.session}
+        runs = {label: partial(each.run, None, feed) for label, each in sessions.items()}
+        ours, theirs = (np.median(each) for each in race(runs, 3, 5).values())
     return name, f"{theirs * 1e6:.0f} us", f"{ours / theirs:.3f}"
 
 

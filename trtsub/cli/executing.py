@@ -12,7 +12,7 @@ import click
 from trtsub.cli.compiling import model_flags, model_options
 from trtsub.report.layout import lines_of
 
-_RANGES = "config", "dims", "profiles", "samples", "shapes"
+_RANGES = "dims", "profiles", "samples", "shapes"
 
 
 class _Exec(click.Command):
