@@ -59,12 +59,11 @@ def optimum():
     from optimum.onnxruntime import ORTModelForCausalLM
     from transformers import AutoTokenizer
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = snapshot_download(name, allow_patterns=["*.json", "onnx/model.onnx"])
-    model = ORTModelForCausalLM.from_pretrained(
-        folder, subfolder="onnx", file_name="model.onnx", use_io_binding=True
-    )
-    prompt = AutoTokenizer.from_pretrained(folder)(SENTENCES[0], return_tensors="pt")
+    name, folder = "distilbert/distilgpt2", Path(sys.argv[2]).with_name("distilgpt2")
+    if not folder.exists():
+        ORTModelForCausalLM.from_pretrained(name, export=True).save_pretrained(folder)
+    model = ORTModelForCausalLM.from_pretrained(folder, use_io_binding=True)
+    prompt = AutoTokenizer.from_pretrained(name)(SENTENCES[0], return_tensors="pt")
     return [model.generate(**prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False).numpy()]
 
 
