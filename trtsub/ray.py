@@ -1,18 +1,18 @@
 """Scale-out on Ray, from the `ray` extra. The bundle's path must be readable on every node."""
 
 import asyncio
-import itertools
 import json
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trtsub.bundle.reading import PathLike, read_manifest
-from trtsub.errors import Error, OptionError, RequestError
+from trtsub.errors import Error, OptionError
 from trtsub.feeds import Signature
 from trtsub.runtime.loading import load
+from trtsub.serving.batching import Arrays, groups, port_without_a_batch_axis, run_group
 from trtsub.settings import path_of
 
 try:
@@ -21,8 +21,6 @@ try:
     from starlette.responses import JSONResponse, Response
 except ImportError as error:
     raise ImportError("trtsub.ray needs Ray. Install trtsub's `ray` extra.") from error
-
-Arrays = dict[str, Any]
 
 
 class Predictor:
@@ -52,9 +50,8 @@ def deployment(
     """A Serve application, with one session for each replica. It batches along the first axis."""
     path = path_of("bundle", bundle).absolute()
     manifest = read_manifest(path)
-    for port in (*manifest.inputs, *manifest.outputs) if max_batch_size > 1 else ():
-        if not port.shape or isinstance(port.shape[0], int):
-            raise OptionError(f"'{port.name}' has no dynamic first axis. Set max_batch_size=1.")
+    if max_batch_size > 1 and (port := port_without_a_batch_axis(manifest)):
+        raise OptionError(f"'{port.name}' has no dynamic first axis. Set max_batch_size=1.")
     options = {"name": "trtsub", "max_ongoing_requests": 2 * max_batch_size} | serve_options
     replica: Any = serve.deployment(**options)(_Replica)
     return replica.bind(str(path), max_batch_size, batch_wait_seconds, dict(load_options or {}))
@@ -92,39 +89,9 @@ class _Replica:
 
     @serve.batch  # type: ignore[untyped-decorator]
     async def _batched(self, feeds: list[Arrays]) -> list[Arrays | Error]:
-        joined = groups(feeds, self._most_rows)
-        runs = (asyncio.to_thread(self._run, [feeds[number] for number in each]) for each in joined)
-        found = await asyncio.gather(*runs)
-        results = dict(zip(itertools.chain(*joined), itertools.chain(*found), strict=True))
-        return [results[number] for number in range(len(feeds))]
-
-    def _run(self, feeds: Sequence[Arrays]) -> list[Arrays | Error]:
-        try:
-            if len(feeds) == 1:
-                return [self._predictor(feeds[0])]
-            joined = self._predictor({n: np.concatenate([f[n] for f in feeds]) for n in feeds[0]})
-            edges = list(itertools.accumulate(map(_rows, feeds), initial=0))
-            if any(len(each) != edges[-1] for each in joined.values()):
-                raise RequestError("An output does not have one row for each row of the inputs.")
-            return [{n: a[i:j] for n, a in joined.items()} for i, j in itertools.pairwise(edges)]
-        except Error as error:
-            # One request that fails must not fail the others.
-            return [error] if len(feeds) == 1 else [self._run([feed])[0] for feed in feeds]
-
-
-def groups(feeds: Sequence[Arrays], most_rows: int) -> list[list[int]]:
-    """The requests that can be joined: alike but for their rows, and together within the limit."""
-    alike: dict[Any, list[list[int]]] = defaultdict(list)
-    for number, feed in enumerate(feeds):
-        is_even = len({np.shape(each)[:1] for each in feed.values()}) == 1
-        key = tuple(sorted((n, np.shape(a)[1:]) for n, a in feed.items())) if is_even else number
-        found = alike[key]
-        if found and sum(_rows(feeds[n]) for n in (*found[-1], number)) <= most_rows:
-            found[-1].append(number)
-        else:
-            found.append([number])
-    return [group for found in alike.values() for group in found]
-
-
-def _rows(feed: Arrays) -> int:
-    return len(next(iter(feed.values())))
+        runs = (
+            asyncio.to_thread(run_group, self._predictor, feeds, group)
+            for group in groups(feeds, self._most_rows)
+        )
+        answers = ChainMap(*await asyncio.gather(*runs))
+        return [answers[number] for number in range(len(feeds))]
