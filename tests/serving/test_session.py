@@ -32,7 +32,7 @@ def ask(session, rows, proto=PROTO):
 
 
 def served(session):
-    """By the latest bundle's engine, and by ONNX Runtime's own session."""
+    """By the engine of any bundle, and by ONNX Runtime's own session."""
     stats = session.stats()
     return stats.get("engine_0", {}).get("engine_runs", 0), stats["onnxruntime"]["cpu_runs"]
 
@@ -81,7 +81,10 @@ def test_repeated_misses_widen_the_ranges_a_bounded_number_of_times(path, monkey
             session.wait_for_engines()
             for each in 2, 300:
                 ask(session, each)
-        assert (served(session), session.stats()["engine_0"]["cpu_runs"]) == ((4, 0), 3)
+        stats = session.stats()["engine_0"]
+        assert (served(session), stats["cpu_runs"]) == ((1 + 4, 0), 3 + 3)
+        assert stats["fallbacks"] == {"out_of_range": 3 + 3}
+        assert stats["missed"] == [{"input": "x", "shape": [10_000, 4], "count": 3}]
 
 
 def test_workers_that_start_together_compile_once(path, tmp_path, monkeypatch):

@@ -91,9 +91,12 @@ class Supply:
         return self.serving is not None and len(self.serving.session.get_providers()) > 1
 
     def stats(self) -> dict[str, dict[str, Any]]:
+        """Counts add up over every bundle that has served. `missed` is the latest one's."""
         whole = {"kind": "cpu", "engine_runs": 0, "cpu_runs": self.unserved, "seconds": 0.0}
-        latest = self.history[-1].session.stats() if self.history else {}
-        return {"onnxruntime": whole | {"fallbacks": {}, "missed": []}} | latest
+        total = {"onnxruntime": whole | {"fallbacks": {}, "missed": []}}
+        for serving in self.history:
+            total = _added(total, serving.session.stats())
+        return total
 
     def stop(self) -> None:
         if os.getpid() == self._pid:
@@ -209,3 +212,9 @@ class Supply:
             yield Path(folder, f"{Path(self.name).stem[:100]}.trtsub")
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _added(earlier: Any, later: Any) -> Any:
+    if isinstance(later, dict):
+        return earlier | {k: _added(earlier[k], v) if k in earlier else v for k, v in later.items()}
+    return earlier + later if isinstance(later, int | float) else later
