@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from trtsub.cli import compiling, doctor, executing, maintenance, running
+from trtsub.cli import compiling, doctor, executing, exporting, maintenance, running
 from trtsub.errors import Error
 from trtsub.report.layout import lines_of
 
@@ -44,6 +44,7 @@ for _command in (
     *compiling.COMMANDS,
     *running.COMMANDS,
     executing.execute,
+    exporting.export,
     *maintenance.COMMANDS,
     doctor.doctor,
 ):
