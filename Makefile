@@ -13,7 +13,11 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	touch $@
 
-test: lint
+.venv/triton-server: .venv/dev tests/serving/triton_server.py
+	$(BIN)/python -m tests.serving.triton_server
+	touch $@
+
+test: lint .venv/triton-server
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 test-gpu: .venv/dev
