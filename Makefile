@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu gpu-report bindings lint conformance demo models bench kernels precision services
+.PHONY: test test-gpu gpu-report bindings lint conformance demo models bench kernels precision services drop-in
 
 .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -52,6 +52,11 @@ models: .venv/bench
 
 services: .venv/bench
 	$(BIN)/python -m benchmarks.services
+
+drop-in: .venv/dev
+	$(BIN)/python -m venv .venv/applications
+	.venv/applications/bin/pip install --quiet --editable ".[applications]"
+	.venv/applications/bin/python -m benchmarks.drop_in
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets

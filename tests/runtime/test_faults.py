@@ -116,3 +116,12 @@ def test_a_name_in_the_log_stays_text(tmp_path, gpu, caplog):
     with trtsub.load(tmp_path / "b") as session:
         session.run(None, {name: normal(2)})
     assert "'x\\x1b[2J' has shape [2]" in caplog.text
+
+
+def test_the_log_names_the_bundle_and_stats_time_each_segment(bundle, caplog):
+    with trtsub.load(bundle) as session:
+        session.warmup()
+        assert [each["seconds"] for each in session.stats().values()] == [0, 0, 0]
+        assert ask(session, 9)
+    assert caplog.records[0].message.startswith("model.trtsub: engine_0 falls back")
+    assert all(each["seconds"] > 0 for each in session.stats().values())

@@ -46,7 +46,7 @@ class Schedule:
         """`finish` takes the outputs out of the engines' buffers, which are idle afterwards."""
         for slot, value in zip(self._inputs, inputs, strict=True):
             values[slot] = value
-        watcher, seconds, then = executor.watcher, executor.seconds, perf_counter()
+        watcher, seconds, then = executor.watcher, executor.clock, perf_counter()
         for step, name, spent in self._steps:
             if watcher is None:
                 step.run(values, executor)

@@ -1,6 +1,7 @@
 """Pays before the first request for what that would pay for, in every lane."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,21 +32,20 @@ def warm(
     assert assembly is not None
     everything = Wanted(assembly.bundle.manifest.program.outputs)
     for executor in executors:
-        seconds = executor.seconds
         failures = engines.create_runners(executor, assembly.engine_steps)
         for name, error in failures.items():
             executor.has_failed = True
             fallbacks.allow(name, RUN_FAILED, error)
         for request in () if failures else requests:
             try:
-                executor.seconds = seconds.copy()
+                executor.clock = defaultdict(float)
                 dispatcher.answer(request, everything, executor)
             except (RequestError, Refused) as error:
                 # The model may refuse a made-up request. The contexts are made all the same.
                 if is_real or (isinstance(error, Refused) and error.cause == RUN_FAILED):
                     raise
             finally:
-                executor.seconds = seconds
+                executor.clock = executor.seconds
             failed = (name for name, how, _ in executor.trail if how == RUN_FAILED)
             failures |= dict.fromkeys(failed, fallbacks.latest_failure)
         found += [f"{name}: {error}" for name, error in failures.items()]
