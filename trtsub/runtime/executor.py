@@ -30,7 +30,7 @@ class Executor:
         self.counts: Counter[Served] = Counter()
         self.seconds: dict[str, float] = defaultdict(float)
         # Where the request in flight adds its time. A warmup's goes elsewhere.
-        self.clock = self.seconds
+        self.clock: dict[str, float] = self.seconds
         self.claim = threading.Lock()
         # For the latest request. Its trail is counted once it has been answered.
         self.trail: list[Served] = []
