@@ -23,6 +23,8 @@ def test_an_engine_that_fails_to_load_falls_back(call, bundle, gpu, caplog):
     gpu.failures[call] = 1
     with trtsub.load(bundle) as session:
         assert ask(session, 1) and ask(session, 2)
+        (failure,) = session.warmup()
+    assert failure.startswith("engine_0: ") and "out of memory" in failure
     assert causes(session) == [{"load_failed": 2}, {}]
     assert ["out of memory" in each.message for each in caplog.records] == [True]
     gpu.failures[call] = 1

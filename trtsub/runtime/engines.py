@@ -79,4 +79,5 @@ def settle_failures(
     for step in steps:
         if step.segment.name in failures:
             step.engine, step.absence = None, LOAD_FAILED
-            fallbacks.allow(step.segment.name, LOAD_FAILED, failures[step.segment.name])
+            step.load_error = failures[step.segment.name]
+            fallbacks.allow(step.segment.name, LOAD_FAILED, step.load_error)

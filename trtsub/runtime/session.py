@@ -114,6 +114,7 @@ class Session:
 
     def sequence(self, carry: Mapping[str, str]) -> Steps:
         """Steps that carry outputs to inputs: a glob of outputs maps to one of inputs."""
+        _check_is_open(self)
         pairs = carried_pairs(carry, self._manifest)
         spare = self._spare_stores[tuple(pairs)]
         try:
@@ -272,9 +273,13 @@ def _admit(session: weakref.ref[Session], name: str, value: Any) -> Any:
     """It is no method, so that no cycle keeps a session alive that nobody closed."""
     found = session()
     assert found is not None
-    if not found._release.alive:
-        raise RequestError("The session is closed.")
+    _check_is_open(found)
     return found._device().admit(name, value)
+
+
+def _check_is_open(session: Session) -> None:
+    if not session._release.alive:
+        raise RequestError("The session is closed.")
 
 
 def _release(pool: Pool, runtime: Runtime | None, pid: int) -> None:

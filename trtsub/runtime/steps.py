@@ -76,7 +76,7 @@ class EngineStep:
         self.segment, self.cpu, self.slots = segment, cpu, slots
         self.engine: Any = None
         # Why there is no engine, while there is none.
-        self.absence = causes.NO_DEVICE
+        self.absence, self.load_error = causes.NO_DEVICE, "there is no device to run it on"
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
         self._outputs = [slots[name] for name in wiring.outputs]

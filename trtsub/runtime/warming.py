@@ -28,8 +28,10 @@ def warm(
     fallbacks: Fallbacks,
 ) -> list[str]:
     """Returns each failure of an engine."""
-    assembly, found = dispatcher.assembly, []
+    assembly = dispatcher.assembly
     assert assembly is not None
+    absent = (step for step in assembly.engine_steps if step.engine is None)
+    found = [f"{step.segment.name}: {step.load_error}" for step in absent]
     everything = Wanted(assembly.bundle.manifest.program.outputs)
     for executor in executors:
         failures = engines.create_runners(executor, assembly.engine_steps)
