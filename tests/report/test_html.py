@@ -57,6 +57,8 @@ def test_segments_timings_search_and_names_as_text(bundle, tmp_path):
     assert (dom.count("↓ 1.02 kB"), len(re.findall(r"\d ms", dom))) == (3, 3)
     assert names_in(dom) == [HOSTILE, "a", "y"]
     assert "<img" not in dom
+    legend = dom.partition('id="legend"')[2].partition("</ul>")[0]
+    assert re.findall(r'<rect class="(\w+)"', legend) == ["engine", "cpu"] and "<path" in legend
     assert names_in(rendered(page, "CPU_OPS%20cos")) == [HOSTILE]
 
 

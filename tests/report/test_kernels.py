@@ -79,6 +79,27 @@ def test_attention_that_is_not_fused(on_scores, precision, hint, bundle):
     )
 
 
+@pytest.mark.parametrize("order", [("prefill", "decode"), ("decode", "prefill")])
+def test_each_profile_is_counted_by_itself(order, bundle):
+    proto = model(
+        """(float[1,4,S,64] q, float[1,4,S,64] k) => (float[1,4,S,64] y) {
+            kt = Transpose<perm = [0,1,3,2]>(k)  s = MatMul(q, kt)  p = Softmax(s)  y = MatMul(p, k) }"""
+    )
+    sizes = {"prefill": (2, 64, 128), "decode": 1}
+    profiles = {name: {"dims": {"S": sizes[name]}} for name in order}
+    trtsub.compile(proto, bundle, precision="fp16", target="8.9", profiles=profiles)
+    report = trtsub.explain(bundle)
+    found = segments(report)[0]["kernels_by_profile"]
+    assert {name: each["fused_attention"] for name, each in found.items()} == {
+        "prefill": 1,
+        "decode": 0,
+    }
+    assert kernels(report) == found[order[0]]
+    assert all(any("p" in k["nodes"] for k in each["list"]) for each in found.values())
+    assert "1 attention did not fuse in the profile decode, at p" in str(report)
+    assert "engine_0 (decode)" in str(report)
+
+
 def test_work_that_stays_wide_is_told_at_the_head(bundle):
     feed = random_feed(LAYERS)
     report = trtsub.compile(
@@ -91,7 +112,12 @@ def test_work_that_stays_wide_is_told_at_the_head(bundle):
 @pytest.mark.parametrize(
     ("target", "precision", "alert", "work"),
     [
-        ("7.5", "fp32", "Use fp16, or install trtsub's `tensorrt` extra", {"cpu", "fp32"}),
+        (
+            "7.5",
+            "fp32",
+            "Use fp16, or install trtsub's `tensorrt` extra, or `cuda12`",
+            {"cpu", "fp32"},
+        ),
         ("7.5", "bf16", "sm75 has no bf16", {"cpu", "fp32"}),
         ("8.6", "fp8+fp16", "sm86 has no fp8, which needs compute capability 8.9", {"fp16"}),
     ],

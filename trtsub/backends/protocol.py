@@ -138,10 +138,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Kernels:
-    """What a plan launches, in order."""
+    """What a plan launches for its first profile, in order."""
 
     launches: tuple[Kernel, ...]
     scratch_bytes: int
+    later_profiles: tuple["Kernels", ...] = ()
 
 
 @dataclass(frozen=True)

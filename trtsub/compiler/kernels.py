@@ -24,8 +24,13 @@ def in_the_models_names(
         found = {each for name in built for each in origins.get(name, ())}
         return tuple(sorted(found, key=positions.__getitem__))
 
-    launches = (replace(each, nodes=own(each.nodes)) for each in kernels.launches)
-    return replace(kernels, launches=tuple(launches))
+    def renamed(told: Kernels) -> Kernels:
+        launches = (replace(each, nodes=own(each.nodes)) for each in told.launches)
+        return Kernels(
+            tuple(launches), told.scratch_bytes, tuple(map(renamed, told.later_profiles))
+        )
+
+    return renamed(kernels)
 
 
 def attention_nodes(graph: Graph) -> Iterator[Node]:

@@ -6,14 +6,16 @@ from importlib.resources import files
 from typing import Any
 
 from trtsub.errors import OptionError
-from trtsub.report.text import Json, flattened, headline
+from trtsub.report.text import Json, flattened, headline, titled_kernels
 
 
 def render_page(report: Json, profile: Json | None) -> str:
-    segments = [segment | {"bodies": None} for segment in flattened(report["segments"])]
+    segments = list(flattened(report["segments"]))
+    unused = dict.fromkeys(("bodies", "kernels", "kernels_by_profile"))
     data = {
         "summary": headline(report),
-        "segments": segments,
+        "segments": [segment | unused for segment in segments],
+        "engines": [each for segment in segments for each in titled_kernels(segment)],
         "tensors": report["tensors"],
         "flops": report["flops"],
         "times": {} if profile is None else _times(profile, {each["name"] for each in segments}),

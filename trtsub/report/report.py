@@ -5,7 +5,12 @@ from typing import Any
 from trtsub.backends.protocol import Kernels
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
 from trtsub.report.html import render_page
-from trtsub.report.shortfalls import kernel_warnings, too_little_lowered, work_by_precision
+from trtsub.report.shortfalls import (
+    kernel_warnings,
+    kernels_by_profile,
+    too_little_lowered,
+    work_by_precision,
+)
 from trtsub.report.text import render
 
 
@@ -93,6 +98,11 @@ class Report:
             "input_bytes": self._bytes(segment.inputs),
             "output_bytes": self._bytes(segment.outputs),
             "kernels": segment.kernels and _kernels(segment.kernels),
+            "kernels_by_profile": {
+                label: _kernels(each)
+                for label, each in kernels_by_profile(segment).items()
+                if label
+            },
             "bodies": {key: self._segments(body) for key, body in segment.bodies.items()},
         }
 

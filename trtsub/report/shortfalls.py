@@ -1,25 +1,42 @@
 """Says where the engines fall short of the precision that was asked for."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.backends.protocol import Kernels
+from trtsub.bundle.manifest import Manifest, SegmentEntry
 from trtsub.errors import listing
 from trtsub.report.layout import plural, share
 from trtsub.settings import precision_parts
 
 _USUAL = "TensorRT gives no reason. Any op on the scores but a scale or a mask can prevent it."
+_BY_SIZE = "It fuses at the sizes of another profile."
 _ENOUGH = 0.9
 _BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8}
+# A label starts with its type: "bf16", or a quantized model's own, such as "uint8".
+_NARROW = r"[a-z]+(4|8|16)(?!\d)"
 _PRODUCTS = "attention", "convolution", "gemm"
 
 
 def work_by_precision(manifest: Manifest) -> dict[str, float]:
+    work = _work(manifest)
+    return {name: part / work.total() for name, part in work.most_common()}
+
+
+def share_below_fp32(manifest: Manifest) -> float:
+    """Work on the CPU does not count, nor fp32 with narrow weights. With no work, it is all."""
+    work = _work(manifest)
+    lowered = sum(part for label, part in work.items() if re.match(_NARROW, label))
+    return lowered / work.total() if work else 1.0
+
+
+def _work(manifest: Manifest) -> Counter[str]:
     work: Counter[str] = Counter()
     for node in (node for segment in manifest.program.walk() for node in segment.nodes):
         if node.precision and node.flops:
             work[node.precision] += node.flops
-    return {name: part / work.total() for name, part in work.most_common()}
+    return work
 
 
 def too_little_lowered(manifest: Manifest) -> Iterator[str]:
@@ -35,27 +52,50 @@ def too_little_lowered(manifest: Manifest) -> Iterator[str]:
         yield f"Only {share(lowered)} of the Conv and MatMul work is in {asked}."
 
 
+def kernels_by_profile(segment: SegmentEntry) -> dict[str, Kernels]:
+    """One entry, with no name, where the backend did not tell several profiles apart."""
+    if not (segment.engine and segment.kernels):
+        return {}
+    told = segment.kernels, *segment.kernels.later_profiles
+    labels = segment.engine.profiles
+    return dict(zip(labels, told, strict=True)) if len(labels) == len(told) > 1 else {"": told[0]}
+
+
 def kernel_warnings(manifest: Manifest) -> Iterator[str]:
     asked = manifest.build.precision
     floats = _BITS.get(precision_parts(asked)[1], 32)
-    unfused, widened = [], {}
+    unfused: dict[str, list[str]] = defaultdict(list)
+    widened = {}
     for segment in manifest.program.walk():
         if not (segment.engine and segment.kernels):
             continue
-        launches, nodes = segment.kernels.launches, {node.name: node for node in segment.nodes}
-        fused = {name for each in launches if each.kind == "attention" for name in each.nodes}
-        fused.update(node.name for node in segment.nodes if node.kept_wide)
-        unfused += [name for name in segment.engine.attention if name not in fused]
+        profiles = kernels_by_profile(segment)
+        nodes = {node.name: node for node in segment.nodes}
+        for name in segment.engine.attention:
+            lacking = [label for label, kernels in profiles.items() if not _fuses(kernels, name)]
+            if lacking and not (name in nodes and nodes[name].kept_wide):
+                where = (
+                    f" in the profile {listing(lacking)}" if len(lacking) < len(profiles) else ""
+                )
+                unfused[where].append(name)
+        launches = (each for kernels in profiles.values() for each in kernels.launches)
         for kernel in (each for each in launches if each.kind in _PRODUCTS and each.precision):
             for node in (nodes[name] for name in kernel.nodes if name in nodes):
                 wanted = min(floats, _BITS.get(str(node.precision), 32))
                 if node.precision and not node.kept_wide and _BITS[str(kernel.precision)] > wanted:
                     widened[node.name] = str(kernel.precision)
-    if unfused and _BITS.get(asked) != 32:
+    for where, names in unfused.items() if _BITS.get(asked) != 32 else ():
         why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else _USUAL
-        yield f"{plural(len(unfused), 'attention')} did not fuse, at {listing(unfused, 3)}. {why}"
+        yield (
+            f"{plural(len(names), 'attention')} did not fuse{where}, at {listing(names, 3)}. "
+            f"{_BY_SIZE if where else why}"
+        )
     if widened:
         yield (
             f"{plural(len(widened), 'product')} came out wider than was asked, in "
             f"{' or '.join(sorted(set(widened.values())))}: {listing(widened, 3)}."
         )
+
+
+def _fuses(kernels: Kernels, attention: str) -> bool:
+    return any(each.kind == "attention" and attention in each.nodes for each in kernels.launches)

@@ -51,6 +51,13 @@ def flattened(segments: Sequence[Json], depth: int = 0, body: str = "") -> Itera
             yield from flattened(inner, depth + 1, key)
 
 
+def titled_kernels(segment: Json) -> list[tuple[str, Json]]:
+    name, profiles = segment["name"], segment["kernels_by_profile"]
+    if profiles:
+        return [(f"{name} ({label})", kernels) for label, kernels in profiles.items()]
+    return [(name, segment["kernels"])] if segment["kernels"] else []
+
+
 def _summary(report: Json) -> Iterator[str]:
     yield (
         f"{report['backend']} {report['backend_version']}, {report['precision']}, "
@@ -94,11 +101,11 @@ def _segments(report: Json) -> list[str]:
 def _kernels(report: Json) -> list[str]:
     rows = []
     for segment in flattened(report["segments"]):
-        if kernels := segment["kernels"]:
+        for title, kernels in titled_kernels(segment):
             fused = kernels["fused_attention"]
             attention = f"{fused} of {max(fused, len(segment['engine']['attention']))}"
             scratch = amount(kernels["scratch_bytes"], "B")
-            rows.append((segment["name"], kernels["count"], attention, scratch))
+            rows.append((title, kernels["count"], attention, scratch))
     return table([("Engine", "Kernels", "Fused attention", "Scratch"), *rows]) if rows else []
 
 
@@ -114,9 +121,9 @@ def _checked(report: Json) -> Iterator[str]:
 def kernel_list(report: Json) -> str:
     lines = []
     for segment in flattened(report["segments"]):
-        if segment["kernels"]:
-            lines += ["", f"Kernels of {segment['name']}, in order. A count is not a time."]
-            for number, each in enumerate(segment["kernels"]["list"], 1):
+        for title, kernels in titled_kernels(segment):
+            lines += ["", f"Kernels of {title}, in order. A count is not a time."]
+            for number, each in enumerate(kernels["list"], 1):
                 lines.append(
                     f"{number:5}  {each['kind']:11}  {each['precision'] or '':4}  {each['name']}"
                 )

@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from trtsub.backends.protocol import Kernel, Kernels
@@ -35,12 +37,30 @@ def from_log(messages: Collection[str]) -> Kernels | None:
     if not (tables and scratch):
         return None
     lines = re.split(_NEXT_LAYER, tables[-1].rpartition("\nI/O Tensors:")[0] or tables[-1])[1:]
-    launches = (
-        _kernel(found[1], found[2], re.findall(r"Datatype: ([^,}]+)", found[3]), found[5])
-        for found in map(_LAYER.match, lines)
-        if found and found[2] not in _NOT_LAUNCHED
+    # Each profile logs its own scratch memory, and one table holds the layers of them all.
+    launches: list[list[Kernel]] = [[] for _ in scratch]
+    for profile, layer in _with_profiles(filter(None, map(_LAYER.match, lines)), len(scratch)):
+        if layer[2] not in _NOT_LAUNCHED:
+            types = re.findall(r"Datatype: ([^,}]+)", layer[3])
+            launches[profile].append(_kernel(layer[1], layer[2], types, layer[5]))
+    first, *later = (
+        Kernels(tuple(own), int(re.findall(r"\d+", message)[0]))
+        for own, message in zip(launches, scratch, strict=True)
     )
-    return Kernels(tuple(launches), int(re.findall(r"\d+", scratch[-1])[0]))
+    return replace(first, later_profiles=tuple(later))
+
+
+def _with_profiles(
+    layers: Iterable[re.Match[str]], count: int
+) -> Iterator[tuple[int, re.Match[str]]]:
+    """After the first profile, the network's own names end in "[profile N]". A fused region's
+    inner layers may show none of those names, so they go by the rest of their region."""
+    profile = 0
+    for _, group in groupby(layers, lambda layer: re.findall(r"_myl(\d+)_\d+$", layer[1]) or layer):
+        region = list(group)
+        marks = (int(n) for layer in region for n in re.findall(r" \[profile (\d+)\]", layer[0]))
+        profile = next((mark for mark in marks if mark < count), profile)
+        yield from ((profile, layer) for layer in region)
 
 
 def from_inspector(trt: Any, engine: Any) -> Kernels:

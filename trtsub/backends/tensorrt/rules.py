@@ -83,7 +83,8 @@ def _for_rtx(settings: BuildSettings, identity: Identity) -> list[Advice]:
     if "sm75" in identity.target:
         text = (
             "TensorRT-RTX has no fp32 MatMul for compute capability 7.5, so those run on the CPU. "
-            "Use fp16, or install trtsub's `tensorrt` extra."
+            "Use fp16, or install trtsub's `tensorrt` extra, or `cuda12` if the driver is older "
+            "than 580."
         )
         advice.append(Advice(("Einsum", "Gemm", "MatMul"), "cpu", text, is_alert=True))
     return advice
