@@ -41,6 +41,7 @@ class Signature:
     ) -> None:
         """`admit` takes in a tensor that is on the GPU."""
         self._admit = admit
+        self.input_names = [port.name for port in inputs]
         self._required = {port.name for port in inputs if port.dtype != "optional"}
         self._ports = {port.name: port for port in (*inputs, *defaults)}
         # The dtype and shape last accepted for each input, which most requests repeat.
@@ -131,7 +132,7 @@ def read_npz(path: Path) -> dict[str, Any]:
         raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error
     except (zipfile.BadZipFile, zlib.error, NotImplementedError, ValueError, EOFError) as error:
         raise RequestError(
-            f"'{path}' is not an .npz file of plain arrays. Write it with "
+            f"'{path}' is not an .npz file of plain arrays, nor an .npy file. Write it with "
             f"numpy.savez(file, input_name=array). ({error})"
         ) from error
 

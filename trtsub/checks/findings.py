@@ -42,10 +42,13 @@ class Verification:
     fallbacks: dict[str, int]
     # The outputs that have their own.
     output_tolerances: dict[str, float] = field(default_factory=dict)
+    # Whether plans were required, and none ran.
+    lacks_plans: bool = False
 
     @property
     def ok(self) -> bool:
-        return all(finding.status not in (FAILED, NOT_CHECKED) for _, _, finding in self._rows())
+        statuses = {finding.status for _, _, finding in self._rows()}
+        return not (self.lacks_plans or statuses & {FAILED, NOT_CHECKED})
 
     def to_dict(self) -> dict[str, Any]:
         def plain(findings: dict[str, Finding]) -> dict[str, Any]:
@@ -77,6 +80,8 @@ class Verification:
             f"{f' ({own})' if self.output_tolerances else ''}, "
             f"on {plural(self.requests, 'request')}."
         )
+        if self.lacks_plans:
+            verdict += " require_plans is set, but no plan ran."
         if skipped:
             verdict += f" Not comparable: {skipped} of the outputs."
         if self.fallbacks:

@@ -6,6 +6,7 @@ from typing import Any
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError
 from trtsub.feeds import Signature, made_up
+from trtsub.request_files import with_names
 from trtsub.shapes.samples import SamplesLike, each_feed
 
 
@@ -17,6 +18,6 @@ def requests_for(manifest: Manifest, feeds: SamplesLike) -> Iterator[dict[str, A
     signature, is_empty = Signature(manifest.inputs, manifest.defaults), True
     for feed in each_feed(feeds):
         is_empty = False
-        yield signature.check(feed)
+        yield signature.check(with_names(feed, signature.input_names))
     if is_empty:
         raise OptionError("The list of requests is empty. Give at least one.")

@@ -30,7 +30,7 @@ from trtsub.runtime.fallbacks import OUT_OF_RANGE, OVERRIDDEN
 from trtsub.runtime.loading import read_run_options
 from trtsub.runtime.schedule import Step
 from trtsub.runtime.session import Session, watched_run
-from trtsub.settings import positive_number
+from trtsub.settings import positive_number, yes_or_no
 from trtsub.shapes.samples import SamplesLike
 
 # An error may be this many times the model's own, and still be put down to rounding.
@@ -45,6 +45,7 @@ def verify(
     *,
     tolerance: float | Mapping[str, float] | None = None,
     metric: Metric | None = None,
+    require_plans: bool = False,
     atol: float = ATOL,
     device: int = 0,
     driver: str = "cuda-bindings",
@@ -55,6 +56,7 @@ def verify(
     opened = Bundle(bundle)
     manifest = opened.manifest
     allowed = _tolerances(manifest, tolerance, metric)
+    require_plans = yes_or_no("require_plans", require_plans)
     atol = atol and positive_number("atol", atol)
     cpu, settings = read_run_options(device, driver, 0, op_libraries, plugin_libraries, None)
     has_engines = any(segment.engine for segment in manifest.program.walk())
@@ -67,6 +69,8 @@ def verify(
         for feed in requests_for(manifest, feeds):
             judge.request(session, feed)
             count += 1
+        # An engine that loads may still be in a branch that no request takes.
+        has_run = real is not None and any(e["engine_runs"] for e in session.stats().values())
     description = {
         "plan": f"The plans ran on {runtime.description}.",
         "onnx": "There is no GPU, so no plan ran. In each engine's place, ONNX Runtime ran the "
@@ -87,7 +91,10 @@ def verify(
         elif any(map(_ranks, manifest.program.walk())):
             description += " TopK and NMS may swap rows: give a metric, or a tolerance by output."
     findings = judge.outputs, dict(judge.segments), dict(judge.fallbacks)
-    return Verification(ran, description, allowed.rest, count, *findings, allowed.named)
+    lacks_plans = require_plans and not has_run
+    return Verification(
+        ran, description, allowed.rest, count, *findings, allowed.named, lacks_plans
+    )
 
 
 def _tolerances(manifest: Manifest, tolerance: Any, metric: Any) -> Tolerances:

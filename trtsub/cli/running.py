@@ -29,7 +29,7 @@ session_flags = flags(
     cache_flags,
 )
 request_flags = flags(
-    several("--inputs", "--samples", metavar="PATH", help="An .npz file, or a folder of them."),
+    several("--inputs", "--samples", metavar="PATH", help="Requests: .npz, .npy, or a folder."),
     click.argument("more_inputs", nargs=-1, metavar=""),
 )
 
@@ -40,21 +40,29 @@ def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
 
 @click.command()
 @click.argument("bundle")
-@click.option("--inputs", required=True, type=Path, metavar="IN.npz", help="Arrays by name.")
+@click.option("--inputs", required=True, type=Path, metavar="PATH", help=".npz, .npy or folder.")
 @click.option("--outputs", type=Path, metavar="OUT.npz", help="Where to save the outputs.")
 @session_flags
 @device_flags
 @json_flag
 def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
     """Answer one request, and say what served it."""
-    from trtsub.feeds import read_npz, write_npz
+    from trtsub.feeds import write_npz
+    from trtsub.request_files import read_request, requests_at, with_names
 
-    feed = read_npz(inputs.expanduser())
-    if outputs and outputs.expanduser().resolve() == inputs.expanduser().resolve():
+    path, *others = requests_at(inputs.expanduser())
+    if others:
+        raise click.UsageError(
+            f"run answers one request, and '{inputs}' holds {len(others) + 1}. "
+            f"Name one, such as '{path}'."
+        )
+    request = read_request(path)
+    if outputs and outputs.expanduser().resolve() == path.resolve():
         raise click.UsageError("--outputs is the same file as --inputs, which would be lost.")
     if outputs and not outputs.expanduser().parent.is_dir():
         raise click.UsageError(f"--outputs is in the folder '{outputs.parent}', which is missing.")
     with narration(), trtsub.load(bundle, **given_options(given)) as session:
+        feed = with_names(request, [port.name for port in session.get_inputs()])
         results = session.run(None, feed)
     arrays = {port.name: each for port, each in zip(session.get_outputs(), results, strict=True)}
     if outputs:
@@ -81,6 +89,7 @@ def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given:
 @click.argument("bundle")
 @request_flags
 @several("--tolerance", metavar="[OUTPUT=]ERROR", help="The error allowed. Default: by precision.")
+@click.option("--require-plans", is_flag=True, help="Fail if no plan ran, as with no GPU.")
 @click.option("--atol", type=float, help="The absolute error allowed. Default: 1e-5.")
 @device_flags
 @json_flag

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.errors import OptionError, RequestError
-from trtsub.feeds import Signature, read_npz
+from trtsub.feeds import Signature
+from trtsub.request_files import SavedRequest, read_request, requests_at, with_names
 
-# Feeds, paths of .npz files or of folders that hold them, or just one of those.
+# Feeds, paths of saved requests or of folders that hold them, or just one of those.
 SamplesLike = Any
 
 
@@ -29,7 +30,7 @@ class Samples:
         files = []
         for number, (label, source) in enumerate(_expand(samples)):
             try:
-                feed = signature.check(read_npz(source) if isinstance(source, Path) else source)
+                feed = signature.check(with_names(_read(source), signature.input_names))
             except RequestError as error:
                 raise OptionError(f"Sample {label}: {error}") from error
             # Pickle keeps sequences and rare types. Only this process reads the file.
@@ -50,9 +51,13 @@ class Samples:
         return map(self.__getitem__, range(len(self)))
 
 
-def each_feed(samples: SamplesLike) -> Iterator[Mapping[str, Any]]:
-    for _, source in _expand(samples):
-        yield read_npz(source) if isinstance(source, Path) else source
+def each_feed(samples: SamplesLike) -> Iterator[SavedRequest]:
+    """As they were saved: `with_names` gives the unnamed arrays their inputs."""
+    return (_read(source) for _, source in _expand(samples))
+
+
+def _read(source: Path | SavedRequest) -> SavedRequest:
+    return read_request(source) if isinstance(source, Path) else source
 
 
 def _expand(samples: SamplesLike) -> Iterator[tuple[str, Any]]:
@@ -62,10 +67,4 @@ def _expand(samples: SamplesLike) -> Iterator[tuple[str, Any]]:
         if not isinstance(sample, str | os.PathLike):
             yield str(number), sample
             continue
-        path = Path(sample).expanduser()
-        files = [path]
-        if path.is_dir():
-            files = sorted(file for file in path.iterdir() if file.suffix.lower() == ".npz")
-            if not files:
-                raise OptionError(f"The samples folder '{path}' holds no .npz file.")
-        yield from ((f"'{file}'", file) for file in files)
+        yield from ((f"'{path}'", path) for path in requests_at(Path(sample).expanduser()))
