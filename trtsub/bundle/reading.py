@@ -5,6 +5,7 @@ import hashlib
 import json
 import mmap
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,13 @@ from pydantic import ValidationError
 from trtsub.bundle.consistency import find_inconsistency
 from trtsub.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from trtsub.errors import BundleError
+from trtsub.formats import other_format
 from trtsub.settings import path_of
 
 PathLike = str | os.PathLike[str]
+# The key of the notice that stands in for a manifest while its files are replaced one by one.
+UNFINISHED = "unfinished"
+_SWAP_SECONDS = 1.0
 _ATTEMPTS = 3
 # Each mapping holds a file descriptor, so smaller files are read instead.
 _LEAST_MAPPED = 1 << 20
@@ -105,7 +110,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    fields = _read_json(folder)
+    fields = _read_finished(folder)
     version = fields.get("trtsub_format")
     if not isinstance(version, int) or version < 1:
         raise BundleError(f"'{folder}' is not a bundle: its {MANIFEST_FILE} is not trtsub's.")
@@ -126,7 +131,21 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def _read_finished(folder: Path) -> dict[str, object]:
+    deadline = time.monotonic() + _SWAP_SECONDS
+    while UNFINISHED in (fields := _read_json(folder)):
+        if time.monotonic() > deadline:
+            raise BundleError(
+                f"The bundle '{folder}' is damaged: a compile stopped while it was replacing the "
+                "files, or is still at it. Compile it again."
+            )
+        time.sleep(0.02)
+    return fields
+
+
 def _read_json(folder: Path) -> dict[str, object]:
+    if not os.path.lexists(folder / MANIFEST_FILE) and (message := other_format(folder)):
+        raise BundleError(message)
     if not folder.is_dir():
         why = "it is a file, and a bundle is a folder" if folder.exists() else "it does not exist"
         raise BundleError(f"'{folder}' is not a bundle: {why}. `trtsub compile` makes one.")

@@ -43,7 +43,7 @@ builder_flags = flags(
     click.option("--no-check", is_flag=True, help="Do not run the engines to check them."),
 )
 _quantization_flags = flags(
-    several("--samples", metavar="PATH", help="Real requests: an .npz file, or a folder of them."),
+    several("--samples", metavar="PATH", help="Real requests: .npz, .npy, or a folder."),
     click.argument("more_samples", nargs=-1, metavar=""),
     several("--fp32-nodes", metavar="GLOB,...", help="Node names that stay in fp32."),
     several("--skip-quant", metavar="GLOB,...", help="Node names to mark skip_quant."),
@@ -76,6 +76,9 @@ model_flags = flags(
     several("--cpu-ops", metavar="OP,...", help="Op types to keep on the CPU."),
     several("--cpu-nodes", metavar="GLOB,...", help="Node names to keep on the CPU."),
     click.option("--require-full", is_flag=True, help="Fail if any node stays on the CPU."),
+    click.option("--min-offload", metavar="SHARE", help="Fail under this share of FLOPs: 99%."),
+    click.option("--max-engines", type=int, metavar="N", help="Fail with more engines than this."),
+    click.option("--min-lowered", metavar="SHARE", help="Fail with less matrix work below fp32."),
     several("--plugin", metavar="MODULE", help="A module or file of tellers and converters."),
     builder_flags,
     library_flags,

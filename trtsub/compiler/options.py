@@ -9,6 +9,7 @@ from typing import Any
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
 from trtsub.checks.tolerances import Metric, read_metric, read_tolerance
+from trtsub.compiler.gates import Gates, read_share
 from trtsub.compiler.plugins import installed_plugins, instances
 from trtsub.compiler.profile_options import ProfileOptions, read_profiles
 from trtsub.converters import Converter
@@ -48,7 +49,7 @@ _ONLY_FOR = {
 
 
 @dataclass(frozen=True)
-class Options(PrecisionOptions):
+class Options(PrecisionOptions, Gates):
     backend: str = "auto"
     device: int = 0
     dims: Mapping[str, Any] | None = None
@@ -65,7 +66,6 @@ class Options(PrecisionOptions):
     cpu_ops: tuple[str, ...] = ()
     cpu_nodes: tuple[str, ...] = ()
     skip_quant: tuple[str, ...] = ()
-    require_full: bool = False
     check: bool = True
     metric: Metric | None = None
     tellers: tuple[Teller, ...] = ()
@@ -161,6 +161,9 @@ _READERS: dict[str, Any] = {
     "order": lambda name, value: choose(name, value, ORDERS),
     "offload": lambda name, value: choose(name, value, OFFLOADS),
     "require_full": yes_or_no,
+    "min_offload": read_share,
+    "max_engines": lambda name, value: whole_number(name, value, least=0),
+    "min_lowered": read_share,
     "check": yes_or_no,
     "cpu_ops": words,
     "cpu_nodes": _globs,

@@ -4,19 +4,22 @@ import logging
 import os
 import tempfile
 import time
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from trtsub.bundle.manifest import Manifest
-from trtsub.bundle.reading import PathLike, read_manifest
+from trtsub.bundle.reading import PathLike, is_bundle, read_manifest
 from trtsub.bundle.writing import publish, staging
 from trtsub.compiler.build.backend_choice import BackendChoice
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.emitting import write_files
-from trtsub.compiler.options import Options
+from trtsub.compiler.gates import Gates, enforce
+from trtsub.compiler.options import Options, read_option
 from trtsub.compiler.preparing import prepare
 from trtsub.compiler.stages import Stages
-from trtsub.errors import CompileError, OptionError, listing
+from trtsub.errors import OptionError, listing
+from trtsub.formats import other_format
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.weights import Weights
 from trtsub.precision.calibration import save_scales
@@ -37,15 +40,23 @@ def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
 
 def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
     """What `compile` would do, or what it did for a bundle. Only `build` makes it final."""
-    if isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir():
-        if given := [name for name, value in options.items() if value is not None]:
-            raise OptionError(f"'{model}' is a compiled bundle, so {listing(given)} cannot apply.")
-        return Report(read_manifest(Path(model).expanduser()))
+    path = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
+    if path and path.is_dir() and (is_bundle(path) or not other_format(path)):
+        return _explain_bundle(path, options)
     chosen = Options.read(options)
     with tempfile.TemporaryDirectory(prefix="trtsub-") as holder:
         folder = Path(holder, "bundle")
         folder.mkdir()
         return Report(_run(model, chosen, folder, build, keep=False), provisional=not build)
+
+
+def _explain_bundle(path: Path, options: dict[str, Any]) -> Report:
+    manifest, gates = read_manifest(path), {each.name for each in fields(Gates)}
+    given = {name: value for name, value in options.items() if value is not None}
+    if others := [name for name in given if name not in gates]:
+        raise OptionError(f"'{path}' is a compiled bundle, so {listing(others)} cannot apply.")
+    enforce(Gates(**{name: read_option(name, value) for name, value in given.items()}), manifest)
+    return Report(manifest)
 
 
 def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bool) -> Manifest:
@@ -73,8 +84,7 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
     stages.trials.finish()
     if options.save_scales:
         save_scales(options.save_scales, stages.lowering.observed.thresholds)
-    if options.require_full:
-        _require_full(draft.manifest)
+    enforce(options, draft.manifest)
     if not keep:
         no_files = dict.fromkeys(("source", "plan", "original"))
         entry = draft.manifest.program.with_changes(lambda segment: no_files)
@@ -82,14 +92,3 @@ def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bo
     _log.info("Writing the bundle")
     write_files(prepared, draft)
     return draft.manifest
-
-
-def _require_full(manifest: Manifest) -> None:
-    nodes = [node for segment in manifest.program.walk() for node in segment.nodes if node.reason]
-    if nodes:
-        lines = [f"\n  {node.op} '{node.name}': {node.reason}" for node in nodes]
-        rest = f"\n  and {len(lines) - 40} more, which explain lists" if len(lines) > 40 else ""
-        raise CompileError(
-            f"require_full is set, but {len(nodes)} of the nodes would run on the CPU:"
-            f"{''.join(lines[:40])}{rest}"
-        )

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from trtsub.errors import ModelError
 from trtsub.graph.limits import check_structure
+from trtsub.graph.model_files import read_model
 from trtsub.graph.weights import Weights
 
-# A path, an onnx.ModelProto, or an onnx_graphsurgeon.Graph.
+# A path, a file's bytes, an onnx.ModelProto, or an onnx_graphsurgeon.Graph.
 ModelLike = Any
 
 
@@ -21,7 +21,9 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     path = Path.cwd() / "model.onnx"
     if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
-        model = _read(path)
+        model = read_model(path)
+    elif isinstance(model, bytes | bytearray | memoryview):
+        model = read_model(bytes(model))
     elif not isinstance(model, onnx.ModelProto):
         model = _export(model)
     if not model.graph.output or not model.opset_import:
@@ -51,26 +53,12 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
     return ((attr.name, attr.g) for attr in node.attribute if attr.HasField("g"))
 
 
-def _read(path: Path) -> onnx.ModelProto:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ModelError(f"Cannot read the model '{path}': {error.strerror}.") from error
-    except DecodeError as error:
-        raise ModelError(
-            f"'{path}' is not an ONNX model, is cut short, or nests too deeply."
-        ) from error
-    if not model.HasField("graph"):
-        raise ModelError(f"'{path}' is not an ONNX model: it holds no graph.")
-    return model
-
-
 def _export(graph: Any) -> Any:
     import onnx_graphsurgeon as gs
 
     if not isinstance(graph, gs.Graph):
         raise ModelError(
-            "A model is a path, an onnx.ModelProto or a graphsurgeon Graph, "
+            "A model is a path, bytes, an onnx.ModelProto or a graphsurgeon Graph, "
             f"not {type(graph).__name__}."
         )
     try:

@@ -12,7 +12,8 @@ from onnxruntime.capi import onnxruntime_inference_collection as onnxruntime
 
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import read_manifest
-from trtsub.errors import RequestError
+from trtsub.errors import ModelError, RequestError
+from trtsub.formats import other_format
 from trtsub.runtime.binding import Device, IOBinding
 from trtsub.runtime.dispatch import Results, Wanted
 from trtsub.runtime.session import bound_request
@@ -42,7 +43,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         if isinstance(model, Path) and is_bundle:
             read_manifest(model)
             path_or_bytes = model / REFERENCE_FILE
-        super().__init__(path_or_bytes, settings.with_libraries(sess_options), _CPU)
+        try:
+            super().__init__(path_or_bytes, settings.with_libraries(sess_options), _CPU)
+        except Exception as error:
+            # Only now, since ONNX Runtime serves an .ort file itself.
+            if not is_bundle and (message := other_format(model)):
+                raise ModelError(message) from error
+            raise
         self._tensors = DeviceTensors(settings)
         self._callbacks = ThreadPoolExecutor(thread_name_prefix="trtsub")
         is_dynamic = any(not isinstance(n, int) for each in self.get_inputs() for n in each.shape)
