@@ -1,12 +1,10 @@
-"""Puts a finished bundle in place in one step, so that a crash leaves the older one whole."""
+"""Assembles a bundle out of sight, so that a failed compile leaves the older one whole."""
 
 import contextlib
-import ctypes
 import errno
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,34 +13,32 @@ from filelock import FileLock, Timeout
 
 from trtsub.bundle.manifest import MANIFEST_FILE, Manifest
 from trtsub.bundle.reading import is_bundle
+from trtsub.bundle.swapping import sole_writer, swap_files, swap_folders, write_durably
 from trtsub.errors import BundleError, CompileError
 
-_AT_CWD, _EXCHANGE = -100, 2
 _FULL = errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOSPC
 _PREFIX = ".trtsub-staging-"
 _OWN_SUFFIXES = (".bin", ".onnx", ".plan")
+# What a file system keeps at its root, and NFS in the place of a deleted file that is open.
+_OF_A_VOLUME = "lost+found", ".nfs"
 
 
 @contextlib.contextmanager
 def staging(destination: Path) -> Iterator[Path]:
-    """A folder beside the destination to assemble the bundle in. It is gone afterwards."""
+    """A folder to assemble the bundle in, beside the destination or else in it, until the end."""
     holder = None
     try:
-        check_replaceable(destination)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(destination.parent)
-        with (
-            tempfile.TemporaryDirectory(prefix=_PREFIX, dir=destination.parent) as holder,
-            FileLock(Path(holder, "lock")),
-        ):
-            folder = Path(holder, "bundle")
-            folder.mkdir()
-            yield folder
+        _replaceable_files(destination)
+        with contextlib.ExitStack() as stack:
+            holder = _holder_for(destination, stack)
+            yield holder / "bundle"
     except OSError as error:
         # A write names no file. The caller's own code, such as a source of samples, may fail too.
         named = str(error.filename or "")
         is_own = (
-            named.startswith((holder or "", str(destination))) if named else error.errno in _FULL
+            named.startswith((str(holder or ""), str(destination)))
+            if named
+            else error.errno in _FULL
         )
         if holder and not is_own:
             raise CompileError(f"The compile stopped: {type(error).__name__}: {error}.") from error
@@ -59,30 +55,22 @@ def publish(folder: Path, manifest: Manifest, destination: Path) -> Manifest:
             files[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
             os.fsync(file.fileno())
     manifest = manifest.model_copy(update={"files": files})
-    with (folder / MANIFEST_FILE).open("wb") as out:
-        out.write(manifest.model_dump_json(indent=1).encode())
-        out.flush()
-        os.fsync(out.fileno())
-    check_replaceable(destination)
-    if not destination.exists():
-        folder.rename(destination)
-    elif not _exchange(folder, destination):
-        older = destination.rename(folder.with_name("older"))
-        try:
-            folder.rename(destination)
-        except OSError:
-            older.rename(destination)
-            raise
+    write_durably(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1))
+    _replaceable_files(destination)
+    if folder.is_relative_to(destination) or not swap_folders(folder, destination):
+        _fill(destination, folder)
     return manifest
 
 
-def check_replaceable(destination: Path) -> None:
+def _replaceable_files(destination: Path) -> list[str]:
+    """Those of the older bundle. It raises if anything else would be lost."""
     if not destination.exists():
-        return
+        return []
     refusal = f"'{destination}' exists and is not a bundle, so it is left alone."
     if not destination.is_dir():
         raise BundleError(f"{refusal} Choose another path.")
-    held = sorted(path.name for path in destination.iterdir())
+    ignored = (_PREFIX, *_OF_A_VOLUME) if os.path.ismount(destination) else _PREFIX
+    held = sorted(path.name for path in destination.iterdir() if not path.name.startswith(ignored))
     if held and not is_bundle(destination):
         raise BundleError(f"{refusal} Choose another path, or delete it.")
     listed = (destination / MANIFEST_FILE).read_bytes() if held else b""
@@ -93,12 +81,45 @@ def check_replaceable(destination: Path) -> None:
                 f"The bundle '{destination}' also holds '{name}', which replacing it would lose. "
                 "Move that out, or choose another path."
             )
+    return held
 
 
-def _exchange(one: Path, other: Path) -> bool:
-    """Swaps two folders atomically, where the system can."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return bool(swap and swap(_AT_CWD, bytes(one), _AT_CWD, bytes(other), _EXCHANGE) == 0)
+def _holder_for(destination: Path, stack: contextlib.ExitStack) -> Path:
+    # A mount point's parent is another file system, which may be small or read-only.
+    if not os.path.ismount(destination):
+        try:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            return stack.enter_context(_holder_in(destination.parent))
+        except OSError:
+            if not destination.is_dir():
+                raise
+    return stack.enter_context(_holder_in(destination))
+
+
+@contextlib.contextmanager
+def _holder_in(parent: Path) -> Iterator[Path]:
+    """A hidden folder, with an empty `bundle` in it."""
+    _remove_abandoned(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as holder,
+        FileLock(Path(holder, "lock")),
+    ):
+        Path(holder, "bundle").mkdir()
+        yield Path(holder)
+
+
+def _fill(destination: Path, folder: Path) -> None:
+    """For a destination that cannot be renamed. What has to be copied is copied first."""
+    with _holder_in(destination) as holder:
+        for path in list(folder.iterdir()):
+            shutil.move(path, holder / "bundle", _copy_durably)
+        with sole_writer(destination):
+            swap_files(holder / "bundle", destination, _replaceable_files(destination))
+
+
+def _copy_durably(source: str, copy: str) -> None:
+    with Path(shutil.copyfile(source, copy)).open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _remove_abandoned(parent: Path) -> None:
