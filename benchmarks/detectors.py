@@ -51,6 +51,8 @@ class _Net:
         found = []
         for stride, features in maps.items():
             raw = self.conv(self.conv(features, width, width), width, 4 + classes, 1, active=False)
+            # Random weights give large numbers, whose scores would all round to 1.
+            raw = self.op("Mul", raw, 0.1)
             raw = self.op(
                 "Transpose", self.op("Reshape", raw, [1, 4 + classes, -1]), perm=[0, 2, 1]
             )
@@ -109,7 +111,7 @@ class _Net:
 def yolo(path):
     net = _Net()
     boxes, scores = net.dense_boxes(net.pyramid(64), 64, 640, 80)
-    boxes, scores, labels = net.suppressed(boxes, scores, 2**63 - 1, 0.995)
+    boxes, scores, labels = net.suppressed(boxes, scores, 2**63 - 1, 0.9)
     net.save(path, 640, boxes=boxes, scores=scores, labels=labels)
 
 

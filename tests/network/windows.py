@@ -82,7 +82,8 @@ def deconvolution(layer, x, kernel=None, bias=None):
 def pooling(layer, x):
     window = tuple(layer.window_size_nd)
     if layer.type.name == "MAX":
-        return functools.reduce(np.maximum, _windows(layer, x, window, 1, -np.inf, -np.inf))
+        least = np.iinfo(x.dtype).min if x.dtype.kind == "i" else -np.inf
+        return functools.reduce(np.maximum, _windows(layer, x, window, 1, least, least))
     ones = np.ones(x.shape[-len(window) :], np.float32)
     counts = sum(_windows(layer, ones, window, 1, not layer.average_count_excludes_padding))
     return sum(_windows(layer, x, window, 1)) / counts

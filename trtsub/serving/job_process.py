@@ -8,13 +8,12 @@ import sys
 import threading
 from typing import Any
 
-import onnx
-
 import trtsub
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import read_manifest
 from trtsub.graph.loading import external_files
+from trtsub.graph.model_files import read_model
 from trtsub.serving.bundle_cache import digest_of
 from trtsub.serving.headroom import Shapes, with_headroom
 from trtsub.serving.job import NEEDS_A_REQUEST, Order
@@ -27,7 +26,7 @@ def fulfil(order: Order) -> None:
     if cache is None:
         _compile(order, had)
         return
-    cache.note_external_data(external_files(onnx.load(order.model, "protobuf", False)))
+    cache.note_external_data(external_files(read_model(order.model)))
     key = cache.key()
     with cache.lock():
         if cache.fetch(key, order.bundle):

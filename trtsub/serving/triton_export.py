@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.bundle.reading import Bundle
-from trtsub.bundle.writing import check_replaceable, publish, staging
+from trtsub.bundle.swapping import check_replaceable
+from trtsub.bundle.writing import publish, staging
 from trtsub.errors import OptionError, printable
 from trtsub.files import replacing
 from trtsub.serving.triton_config import BUNDLE_FOLDER, config_text

@@ -31,11 +31,11 @@ def ask_for_ranges(
     lacking = [port for port in ports if port.name in missing]
     offers = list(itertools.islice(_offers(lacking, ports, given), _MOST_TRIES))
     valid = next((each for each in offers if not fault_in(given.overridden_by(each))), None)
-    caveat = ""
+    caveat, verb = "", "has" if len(missing) == 1 else "have"
     if valid is None:
         caveat = f"\nThey need editing: {fault_in(given.overridden_by(offers[0]))}."
     return OptionError(
-        f"Input {listing(map(repr, missing), 3)} has dynamic dimensions, and no range. Give "
+        f"Input {listing(map(repr, missing), 3)} {verb} dynamic dimensions, and no range. Give "
         "--samples, or edit the sizes in these flags (dims= and shapes= in Python):\n  "
         f"{_flags(valid or offers[0], ports)}{caveat}"
     )

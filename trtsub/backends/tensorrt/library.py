@@ -76,7 +76,7 @@ def load_library(module: str) -> Library:
 
 def wrap_library(trt: Any) -> Library:
     errors: deque[str] = deque(maxlen=32)
-    engine_facts: deque[str] = deque(maxlen=32)
+    engine_facts: deque[str] = deque()
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
