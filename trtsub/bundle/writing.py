@@ -28,7 +28,7 @@ def staging(destination: Path) -> Iterator[Path]:
     """A folder to assemble the bundle in, beside the destination or else in it, until the end."""
     holder = None
     try:
-        _replaceable_files(destination)
+        replaceable_files(destination)
         with contextlib.ExitStack() as stack:
             holder = _holder_for(destination, stack)
             yield holder / "bundle"
@@ -56,13 +56,13 @@ def publish(folder: Path, manifest: Manifest, destination: Path) -> Manifest:
             os.fsync(file.fileno())
     manifest = manifest.model_copy(update={"files": files})
     write_durably(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1))
-    _replaceable_files(destination)
+    replaceable_files(destination)
     if folder.is_relative_to(destination) or not swap_folders(folder, destination):
         _fill(destination, folder)
     return manifest
 
 
-def _replaceable_files(destination: Path) -> list[str]:
+def replaceable_files(destination: Path) -> list[str]:
     """Those of the older bundle. It raises if anything else would be lost."""
     if not destination.exists():
         return []
@@ -114,7 +114,7 @@ def _fill(destination: Path, folder: Path) -> None:
         for path in list(folder.iterdir()):
             shutil.move(path, holder / "bundle", _copy_durably)
         with sole_writer(destination):
-            swap_files(holder / "bundle", destination, _replaceable_files(destination))
+            swap_files(holder / "bundle", destination, replaceable_files(destination))
 
 
 def _copy_durably(source: str, copy: str) -> None:

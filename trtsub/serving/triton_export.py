@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.bundle.reading import Bundle
-from trtsub.bundle.swapping import check_replaceable
-from trtsub.bundle.writing import publish, staging
+from trtsub.bundle.writing import publish, replaceable_files, staging
 from trtsub.errors import OptionError, printable
 from trtsub.files import replacing
 from trtsub.serving.triton_config import BUNDLE_FOLDER, config_text
@@ -86,7 +85,7 @@ def _check_is_ours(folder: Path) -> None:
             f"'{foreign[0]}' has been edited, and exporting again would lose that. "
             "Move it out, or choose another --name."
         )
-    check_replaceable(folder / _BUNDLE)
+    replaceable_files(folder / _BUNDLE)
 
 
 def _write(path: Path, text: str) -> None:
