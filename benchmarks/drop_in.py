@@ -11,9 +11,8 @@ import numpy as np
 
 import trtsub
 from benchmarks import applications
-from benchmarks.measure import show
+from benchmarks.measure import by_turns, seconds, show
 from benchmarks.zoo import MODELS
-from trtsub.checks.benchmark import race
 from trtsub.checks.error import error_between
 
 
@@ -46,7 +45,8 @@ def overhead(name, folder):
         # Its own, since two loads of one plan differ by more than the wrapper costs.
         sessions = {"drop-in": drop_in, "loaded": drop_in._supply.serving.session}
         runs = {label: partial(each.run, None, feed) for label, each in sessions.items()}
-        ours, theirs = (np.median(each) for each in race(runs, 3, 5).values())
+        timers = {label: partial(seconds, run) for label, run in runs.items()}
+        ours, theirs = by_turns(timers, rounds=3000).values()
     return name, f"{theirs * 1e6:.0f} us", f"{ours / theirs:.3f}"
 
 

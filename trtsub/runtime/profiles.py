@@ -32,6 +32,8 @@ class Profiles:
         if shapes != latest:
             misses = [self._by_shape(*each, shapes) for each in self._profiles]
             self._latest = shapes, misses
+        if misses[0] is None and not self._sizes:
+            return 0
         found = []
         for number, miss in enumerate(misses):
             for name, position in self._sizes if miss is None else ():
