@@ -1,7 +1,6 @@
 """`trtsub exec` and `trtsub.install`, on programs that know only ONNX Runtime."""
 
 import shlex
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import pytest
 
 from tests.serving.test_session import PROTO
 
+KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 PROGRAM = """
 import sys, numpy, onnxruntime
 from onnxruntime import InferenceSession, IOBinding
@@ -74,7 +74,21 @@ print(made)"""
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize(
-    "end", ["session.close()", "pass", f"os.kill(os.getpid(), {signal.SIGKILL})"]
+    "end",
+    [
+        "session.close()",
+        "pass",
+        KILL,
+        "signal.signal(signal.SIGALRM, signal.default_int_handler); signal.alarm(1)\n"
+        "session.wait_for_engines()",
+        # The fork outlives its parent, for as long as the compile does.
+        "if os.fork() == 0:\n"
+        "    os.closerange(1, 3)\n"
+        "    for _ in range(600):\n"
+        "        time.sleep(0.1 * bool(glob.glob('scratch/trtsub*')))\n"
+        f"    os._exit(0)\n{KILL}",
+    ],
+    ids=["close", "exit", "kill", "interrupt", "fork"],
 )
 def test_no_process_or_file_is_left_behind(end, python, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
@@ -88,9 +102,10 @@ def test_no_process_or_file_is_left_behind(end, python, tmp_path, monkeypatch):
     python(
         "-c",
         f"""
-import os, time, trtsub, stuck
+import glob, os, pathlib, signal, sys, time, trtsub, stuck
+sys.path.append(pathlib.Path())
 session = trtsub.InferenceSession("m.onnx", backend="openvino", shapes={{"x": (1, 4)}}, tellers=[stuck.Stuck()])
-while not os.path.exists("started"):
+while not (os.path.exists("started") or session._supply._done.is_set()):
     time.sleep(0.01)
 {end}""",
     )

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -173,3 +174,26 @@ def test_bound_device_memory_is_answered_before_there_are_engines(gpu, on_gpu, m
         session.run_with_iobinding(bound)
         assert_same([y, bound.copy_outputs_to_cpu()[1]], [np.tanh(X), -X])
         assert served(session) == (0, 1)
+
+
+def test_a_second_request_waits_for_a_compile_whose_thread_is_still_starting(path, monkeypatch):
+    start = threading.Thread.start
+
+    def slowly(thread):
+        time.sleep(0.3 * (thread.name == "trtsub"))
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", slowly)
+    with trtsub.InferenceSession(path, wait=True, **OPTIONS) as session:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(ask, [session] * 2, (1, 2)))
+        assert served(session) == (2, 0)
+
+
+def test_misses_of_profiles_start_no_compile(path, monkeypatch):
+    profiles = {"one": {"dims": {"N": 1}}}
+    with trtsub.InferenceSession(path, wait=True, profiles=profiles, **OPTIONS) as session:
+        monkeypatch.setattr(supply.Supply, "_start", None)
+        for _ in range(3):
+            ask(session, 2)
+        assert session.stats()["engine_0"]["fallbacks"] == {"out_of_range": 3}

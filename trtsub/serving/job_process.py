@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import shutil
+import signal
 import sys
 import threading
 from typing import Any
@@ -78,6 +79,9 @@ def _reply_to(packed: bytes) -> str:
 def _end_with_the_parent(scratch: str) -> None:
     os.read(0, 1)
     shutil.rmtree(scratch, ignore_errors=True)
+    if sys.platform != "win32":
+        # With the builder, which would finish its build first.
+        os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(0)
 
 
@@ -89,7 +93,7 @@ def main() -> None:
         os.nice(5)
     # The compiler is imported now, and the requests that arrive meanwhile are in the order.
     _ = trtsub.compile
-    with contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         pickle.dump("", replies)
         packed = pickle.load(sys.stdin.buffer)
         threading.Thread(target=_end_with_the_parent, args=sys.argv[1:], daemon=True).start()

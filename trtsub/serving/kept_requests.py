@@ -15,7 +15,8 @@ _FEW = 8
 class KeptRequests:
     def __init__(self) -> None:
         self._feeds: dict[Any, dict[str, Any]] = {}
-        self._lock = threading.Lock()
+        # The garbage collector may call `clear` on a thread that holds it.
+        self._lock = threading.RLock()
 
     def __bool__(self) -> bool:
         return bool(self._feeds)

@@ -120,8 +120,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def get_providers(self) -> list[str]:
         """What serves now."""
-        serving = self._supply.serving
-        return serving.session.get_providers() if serving else list(_CPU)
+        return self._supply.providers()
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}

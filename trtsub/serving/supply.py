@@ -52,8 +52,12 @@ class Supply:
         self._had: Manifest | None = None
         self._misses = self._compiles = 0
         self._is_over, self._pid = is_bundle, os.getpid()
-        self._lock = threading.Lock()
+        # The garbage collector may call `stop` on a thread that holds it.
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
+        # Not `Thread.join`: once Ctrl-C has interrupted that, Python takes the thread for ended.
+        self._done = threading.Event()
+        self._done.set()
         self._job: Job | None = None
         if isinstance(model, Path) and is_bundle:
             self._serve(load(model, **settings.of_load))
@@ -66,9 +70,18 @@ class Supply:
                 if settings.wait:
                     self.wait(None)
 
+    @property
+    def is_inherited(self) -> bool:
+        """After a fork, neither the engines nor the locks can be used."""
+        return os.getpid() != self._pid
+
+    def providers(self) -> list[str]:
+        serving = None if self.is_inherited else self.serving
+        return serving.session.get_providers() if serving else ["CPUExecutionProvider"]
+
     def note_request(self, feed: Mapping[str, Any]) -> bool:
         """For one that ONNX Runtime has answered. True if engines are to answer it instead."""
-        if not (self._is_over or self.serving):
+        if not (self._is_over or self.serving or self.is_inherited):
             self._kept.add(feed)
             self._start()
             if self._settings.wait and self.wait(None):
@@ -77,7 +90,7 @@ class Supply:
         return False
 
     def note_miss(self, feed: Mapping[str, Any]) -> None:
-        if not self._is_over:
+        if not (self._is_over or "profiles" in self._settings.of_compile):
             self._kept.add(feed, is_miss=True)
             self._misses += 1
             if self._misses >= _MISSES_TO_WIDEN:
@@ -86,9 +99,9 @@ class Supply:
     def wait(self, timeout: float | None) -> bool:
         if not (self.serving or self._is_dynamic):
             self._start()
-        if (thread := self._thread) and os.getpid() == self._pid:
-            thread.join(timeout)
-        return self.serving is not None and len(self.serving.session.get_providers()) > 1
+        if not self.is_inherited:
+            self._done.wait(timeout)
+        return len(self.providers()) > 1
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """Counts add up over every bundle that has served. `missed` is the latest one's."""
@@ -99,13 +112,13 @@ class Supply:
         return total
 
     def stop(self) -> None:
-        if os.getpid() == self._pid:
+        if not self.is_inherited:
             with self._lock:
-                self._is_over, thread = True, self._thread
+                self._is_over = True
                 if self._job:
                     self._job.kill()
-            if thread and thread is not threading.current_thread():
-                thread.join()
+            if self._thread is not threading.current_thread():
+                self._done.wait()
             self._kept.clear()
 
     def free(self) -> None:
@@ -139,13 +152,16 @@ class Supply:
                 self._load(bundle, "from the cache")
 
     def _start(self) -> None:
-        if os.getpid() == self._pid and self._thread is None:
-            with self._lock:
-                if not (self._is_over or self._thread):
-                    self._thread = threading.Thread(target=self._work, name="trtsub", daemon=True)
+        if self._done.is_set() and not self.is_inherited:
+            # No thread starts while Python exits, and the request must not fail for that.
+            with self._lock, contextlib.suppress(RuntimeError):
+                if self._done.is_set() and not self._is_over:
+                    done = threading.Event()
+                    self._thread = threading.Thread(None, self._work, "trtsub", [done], daemon=True)
                     self._thread.start()
+                    self._done = done
 
-    def _work(self) -> None:
+    def _work(self, done: threading.Event) -> None:
         try:
             failure = self._compile()
             if failure == NEEDS_A_REQUEST and self._kept:
@@ -156,14 +172,17 @@ class Supply:
             if failure not in ("", NEEDS_A_REQUEST) and not self._is_over:
                 self._give_up(f"its compile failed: {failure}")
         finally:
-            self._misses, self._thread = 0, None
+            self._misses = 0
+            done.set()
 
     def _compile(self) -> str:
-        with self._scratch() as bundle:
+        with self._scratch() as bundle, contextlib.ExitStack() as until_loaded:
             with self._lock:
                 if self._is_over:
                     return ""
                 self._job = Job(bundle.parent)
+                # While it lives, it removes the folder if this process is killed.
+                until_loaded.callback(self._job.close)
             _log.info("Compiling %s in another process.", self.name)
             failure = self._job.run(lambda: self._order(bundle))
             if not (failure or self._is_over):
