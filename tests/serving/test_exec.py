@@ -124,3 +124,25 @@ while not (os.path.exists("started") or session._supply._done.is_set()):
             break
         time.sleep(0.1)
     assert (tmp_path / "started").exists() and not remains()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fork_answers_on_the_cpu_and_says_so(python):
+    script = """
+import numpy, onnxruntime, os, queue, time, trtsub
+trtsub.install(backend="openvino", check=False, wait=True)
+session, answers = onnxruntime.InferenceSession("m.onnx", provider="a slip"), queue.Queue()
+def ask():
+    session.run_async(None, {"x": numpy.ones((2, 4), "f")}, lambda y, *_: answers.put(y), None)
+    print(answers.get(timeout=30)[0].shape, session.wait_for_engines(), flush=True)
+ask()
+time.sleep(0.1)
+if os.fork() == 0:
+    try:
+        ask()
+    finally:
+        os._exit(0)
+os.wait()"""
+    done = python("-c", script)
+    assert done.stdout == "(2, 4) True\n(2, 4) False\n"
+    assert "ignores 'provider'" in done.stderr

@@ -197,3 +197,28 @@ def test_misses_of_profiles_start_no_compile(path, monkeypatch):
         for _ in range(3):
             ask(session, 2)
         assert session.stats()["engine_0"]["fallbacks"] == {"out_of_range": 3}
+
+
+def test_a_callback_may_close_the_session_and_later_ones_still_come(path):
+    session, answers = trtsub.InferenceSession(path, **OPTIONS), queue.Queue()
+
+    def callback(outputs, _, failure):
+        session.close()
+        answers.put((outputs[0].shape, failure))
+
+    for _ in range(2):
+        session.run_async(None, {"x": normal(2, 4)}, callback, None)
+        assert answers.get(timeout=20) == ((2, 4), "")
+
+
+def test_a_subclass_may_redefine_the_interface(path):
+    class Own(trtsub.InferenceSession):
+        get_inputs = run = None
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = -1
+    with Own(path, options, **OPTIONS) as session:
+        feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(X)}
+        assert_same(
+            [session.run_with_ort_values(None, feed)[0].numpy()], reference(PROTO, {"x": X})
+        )

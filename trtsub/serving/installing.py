@@ -1,12 +1,15 @@
 """`trtsub.install`."""
 
+import logging
 from typing import Any
 
 import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection as original
 
 from trtsub.serving.session import InferenceSession
-from trtsub.serving.settings import Settings
+from trtsub.serving.settings import Settings, unknown_options
+
+_log = logging.getLogger("trtsub")
 
 
 def install(**options: Any) -> None:
@@ -25,6 +28,10 @@ def put_in_place(session: type[InferenceSession], options: dict[str, Any]) -> No
 
     class Installed(session):  # type: ignore[valid-type, misc]
         def __init__(self, *arguments: Any, **given: Any) -> None:
+            # ONNX Runtime ignores them, so programs that work have such slips as `provider=`.
+            for name in unknown_options(given):
+                _log.warning("InferenceSession ignores '%s', as ONNX Runtime's does.", name)
+                del given[name]
             super().__init__(*arguments, **{"wait": wait} | options | given)
 
     Installed.__name__ = Installed.__qualname__ = "InferenceSession"

@@ -1,6 +1,8 @@
 """`trtsub.InferenceSession`: ONNX Runtime's, with engines that arrive while it serves."""
 
+import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +20,14 @@ from trtsub.runtime.binding import Device, IOBinding
 from trtsub.runtime.dispatch import Results, Wanted
 from trtsub.runtime.session import bound_request
 from trtsub.serving.device_tensors import DeviceTensors
-from trtsub.serving.settings import Settings
+from trtsub.serving.settings import OF_ONNX_RUNTIME, Settings
 from trtsub.serving.supply import Supply
 
 _CPU = ["CPUExecutionProvider"]
+# The types that pass between an OrtValue and NumPy.
+_PLAIN = {f"tensor({each})" for each in ("bool", "float16", "float", "double")} | {
+    f"tensor({sign}int{bits})" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 
 class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
@@ -36,15 +42,16 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         wait: bool = False,
         **options: Any,
     ) -> None:
-        threads = sess_options.intra_op_num_threads if sess_options else 0
+        threads = max(0, sess_options.intra_op_num_threads) if sess_options else 0
         settings = Settings.read(options, wait, threads)
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes)
         is_bundle = isinstance(model, Path) and model.is_dir()
         if isinstance(model, Path) and is_bundle:
             read_manifest(model)
             path_or_bytes = model / REFERENCE_FILE
+        theirs = {name: options[name] for name in OF_ONNX_RUNTIME & options.keys()}
         try:
-            super().__init__(path_or_bytes, settings.with_libraries(sess_options), _CPU)
+            super().__init__(path_or_bytes, settings.with_libraries(sess_options), _CPU, **theirs)
         except Exception as error:
             # Only now, since ONNX Runtime serves an .ort file itself.
             if not is_bundle and (message := other_format(model)):
@@ -52,13 +59,20 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
             raise
         self._tensors = DeviceTensors(settings)
         self._callbacks = ThreadPoolExecutor(thread_name_prefix="trtsub")
-        is_dynamic = any(not isinstance(n, int) for each in self.get_inputs() for n in each.shape)
+        # Not a subclass's, which may need what its own constructor has yet to set.
+        inputs, outputs = super().get_inputs(), super().get_outputs()
+        self._is_plain = all(each.type in _PLAIN for each in (*inputs, *outputs))
+        is_dynamic = any(not isinstance(n, int) for each in inputs for n in each.shape)
         self._supply = Supply(model, is_bundle, is_dynamic, settings)
         self._release = weakref.finalize(self, self._supply.stop)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
     ) -> list[Any]:
+        return self._request(output_names, input_feed, run_options)
+
+    def _request(self, output_names: Any, input_feed: Any, run_options: Any) -> list[Any]:
+        """Apart from `run`, which a subclass may give another meaning."""
         supply = self._supply
         if (serving := supply.serving) is not None:
             misses = serving.fallbacks.missed
@@ -74,7 +88,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
                 return outputs
         outputs = list(super().run(output_names, input_feed, run_options))
         if supply.note_request(input_feed):
-            return InferenceSession.run(self, output_names, input_feed)
+            return InferenceSession._request(self, output_names, input_feed, run_options)
         return outputs
 
     def run_async(
@@ -85,14 +99,21 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         user_data: Any,
         run_options: Any = None,
     ) -> None:
+        feed = dict(input_feed)
+
         def answer() -> None:
             try:
-                outputs, failure = self.run(output_names, input_feed, run_options), ""
+                outputs, failure = self._request(output_names, feed, run_options), ""
             except Exception as error:
                 outputs, failure = [], str(error)
             callback(outputs, user_data, failure)
 
-        self._callbacks.submit(answer)
+        # The pool has no threads after a fork, and takes no work after `close`.
+        if not self._supply.is_inherited:
+            with contextlib.suppress(RuntimeError):
+                self._callbacks.submit(answer)
+                return
+        threading.Thread(target=answer, name="trtsub").start()
 
     def run_with_ort_values(
         self,
@@ -100,12 +121,13 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         input_dict_ort_values: Any,
         run_options: Any = None,
     ) -> list[Any]:
-        ports = (*self.get_inputs(), *self.get_outputs())
-        if any(not port.type.startswith("tensor(") or "string" in port.type for port in ports):
-            given = input_dict_ort_values
-            return list(super().run_with_ort_values(output_names, given, run_options))
+        if not self._is_plain:
+            outputs = super().run_with_ort_values(output_names, input_dict_ort_values, run_options)
+            self._supply.unserved += 1
+            return list(outputs)
         feed = {name: value.numpy() for name, value in input_dict_ort_values.items()}
-        return list(map(OrtValue.ortvalue_from_numpy, self.run(output_names, feed, run_options)))
+        outputs = self._request(output_names, feed, run_options)
+        return list(map(OrtValue.ortvalue_from_numpy, outputs))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(Device(self._tensors.synchronize, self._tensors.download))
@@ -138,7 +160,8 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stops any compile and frees the engines. Later requests are answered on the CPU."""
-        self._callbacks.shutdown()
+        # A callback may be the caller. Requests that are queued are still answered.
+        self._callbacks.shutdown(wait=False)
         self._release()
         self._supply.free()
         self._tensors.close()

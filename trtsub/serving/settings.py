@@ -1,11 +1,12 @@
 """Parts a session's options into those of `compile` and those of `load`."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import onnxruntime
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from trtsub.backends import BACKENDS
 from trtsub.errors import choose
@@ -15,9 +16,18 @@ from trtsub.store import Store
 
 _OF_LOAD = inspect.signature(load).parameters.keys() - {"bundle"}
 _OF_BOTH = {"cache_dir", "device", "op_libraries", "plugin_libraries"}
-# ONNX Runtime's own, which are about providers.
-_IGNORED = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
+OF_ONNX_RUNTIME = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 _RANGES = "dims", "profiles", "samples", "shapes"
+
+
+def unknown_options(names: Iterable[str]) -> list[str]:
+    own = inspect.signature(InferenceSession).parameters
+    rest = [n for n in names if n not in {*own, *_OF_LOAD, *OF_ONNX_RUNTIME, "backend", "wait"}]
+    if not rest:
+        return []
+    from trtsub.compiler.options import Options
+
+    return [name for name in rest if name not in {each.name for each in fields(Options)}]
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Settings:
 
     @staticmethod
     def read(options: Mapping[str, Any], wait: bool, threads: int) -> "Settings":
-        given = {k: v for k, v in options.items() if v is not None and k not in _IGNORED}
+        given = {k: v for k, v in options.items() if v is not None and k not in OF_ONNX_RUNTIME}
         of_load = {"threads": threads} | {k: v for k, v in given.items() if k in _OF_LOAD}
         of_compile = {k: v for k, v in given.items() if k in _OF_BOTH or k not in _OF_LOAD}
         read_load_options(**of_load)

@@ -85,8 +85,8 @@ def watched_sessions(usages: list[Usage]) -> type[InferenceSession]:
             self._usage = Usage(self, path_or_bytes)
             usages.append(self._usage)
 
-        def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> list[Any]:
-            outputs = InferenceSession.run(self, output_names, input_feed, run_options)
+        def _request(self, output_names: Any, input_feed: Any, run_options: Any) -> list[Any]:
+            outputs = super()._request(output_names, input_feed, run_options)
             self._usage.note(input_feed)
             return outputs
 
