@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from tests.serving.test_session import PROTO
+from tests.support import model
 
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 PROGRAM = """
@@ -146,3 +147,35 @@ os.wait()"""
     done = python("-c", script)
     assert done.stdout == "(2, 4) True\n(2, 4) False\n"
     assert "ignores 'provider'" in done.stderr
+
+
+def test_the_program_stays_the_main_module_after_its_last_line(python, tmp_path):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late/__main__.py").write_text(
+        "import atexit, os, pickle\n"
+        "class Own: pass\n"
+        "atexit.register(lambda: print(os.path.isabs(__file__), bool(pickle.dumps(Own()))))\n"
+    )
+    for program in ["late/__main__.py"], ["late"], ["-m", "late"]:
+        assert python("-m", "trtsub", "exec", *program).stdout == "True True\n"
+    assert "Traceback" not in python("-m", "trtsub", "exec", "-m", "absent").stderr
+
+
+def test_the_summary_joins_a_models_sessions_and_takes_any_kind_of_input(python, tmp_path):
+    proto = model(
+        """(float[] x, optional(float[K]) o) => (float[] y, bool h) {
+            y = Neg(x)  h = OptionalHasElement(o) }"""
+    )
+    (tmp_path / "inner").mkdir()
+    onnx.save(proto, tmp_path / "inner/m.onnx")
+    (tmp_path / "app.py").write_text(
+        "import numpy, onnxruntime as ort, os\n"
+        "os.chdir('inner')\n"
+        "for x in [[1.0] * 4], ort.OrtValue.ortvalue_from_numpy(numpy.ones((3, 4), 'f')):\n"
+        "    ort.InferenceSession('m.onnx').run(None, {'x': x})\n"
+    )
+    done = python("-m", "trtsub", "exec", "--backend=openvino", "app.py")
+    share, command = done.stderr.splitlines()[-2:]
+    assert (done.returncode, share) == (0, "m.onnx: engines served 0 of 2 requests (0%).")
+    assert command.endswith("--min-shapes x:1x4 --opt-shapes x:3x4 --max-shapes x:3x4")
+    assert python("-m", *shlex.split(command)).returncode == 0

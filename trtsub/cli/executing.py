@@ -2,9 +2,12 @@
 
 import atexit
 import logging
+import os
+import pkgutil
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
@@ -51,13 +54,17 @@ def execute(context: click.Context, /, wait: bool, as_json: bool, **given: Any) 
         raise click.UsageError("Name a script, or -m and a module.")
     if not (is_module or Path(sys.argv[0]).exists()):
         raise click.UsageError(f"There is no script '{sys.argv[0]}'. Leave out `python`, if any.")
-    options, usages = model_options(given), list[Usage]()
+    options, usages = model_options(given), dict[Any, Usage]()
     has_ranges = any(name in options for name in _RANGES)
     put_in_place(watched_sessions(usages), options | {"wait": wait})
     _log_to_standard_error()
+    pid = os.getpid()
 
     def tell() -> None:
-        lines = [line for each in usages for line in each.summary(flags, has_ranges)]
+        # A fork inherits this call.
+        if os.getpid() != pid:
+            return
+        lines = [line for each in list(usages.values()) for line in each.summary(flags, has_ranges)]
         click.echo(lines_of(lines or ["The program opened no ONNX Runtime session."]), err=True)
 
     # The program runs once the command has returned, so that its errors and status are its own.
@@ -66,12 +73,20 @@ def execute(context: click.Context, /, wait: bool, as_json: bool, **given: Any) 
 
 
 def _run(is_module: bool) -> None:
+    """As `python` does. runpy's public calls take `__main__` back while threads still need it."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    as_main, script = vars(runpy)["_run_module_as_main"], Path(sys.argv[0]).absolute()
     if is_module:
         sys.path.insert(0, str(Path.cwd()))
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        as_main(sys.argv[0])
+    elif pkgutil.get_importer(str(script)):
+        # A folder or a zip file.
+        sys.path.insert(0, str(script))
+        as_main("__main__", alter_argv=False)
     else:
-        sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        sys.path.insert(0, str(script.resolve().parent))
+        main.__file__ = str(script)
+        exec(compile(script.read_bytes(), script, "exec"), vars(main))
 
 
 def _log_to_standard_error() -> None:

@@ -64,7 +64,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         self._is_plain = all(each.type in _PLAIN for each in (*inputs, *outputs))
         is_dynamic = any(not isinstance(n, int) for each in inputs for n in each.shape)
         self._supply = Supply(model, is_bundle, is_dynamic, settings)
-        self._release = weakref.finalize(self, self._supply.stop)
+        weakref.finalize(self, self._supply.stop)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
@@ -162,8 +162,7 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         """Stops any compile and frees the engines. Later requests are answered on the CPU."""
         # A callback may be the caller. Requests that are queued are still answered.
         self._callbacks.shutdown(wait=False)
-        self._release()
-        self._supply.free()
+        self._supply.close()
         self._tensors.close()
 
     def __enter__(self) -> Self:

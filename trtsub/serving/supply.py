@@ -121,7 +121,10 @@ class Supply:
                 self._done.wait()
             self._kept.clear()
 
-    def free(self) -> None:
+    def close(self) -> None:
+        """Only the counts remain."""
+        self.stop()
+        self._model = b""
         serving, self.serving = self.serving, None
         if serving:
             serving.session.close()
