@@ -179,3 +179,14 @@ def test_the_summary_joins_a_models_sessions_and_takes_any_kind_of_input(python,
     assert (done.returncode, share) == (0, "m.onnx: engines served 0 of 2 requests (0%).")
     assert command.endswith("--min-shapes x:1x4 --opt-shapes x:3x4 --max-shapes x:3x4")
     assert python("-m", *shlex.split(command)).returncode == 0
+
+
+def test_weights_that_the_options_replace_keep_a_model_on_the_cpu(python):
+    script = """
+import numpy, onnxruntime as ort, trtsub
+trtsub.install(backend="openvino", wait=True)
+options, zeros = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(numpy.zeros((4, 4), "f"))
+options.add_initializer("w", zeros)
+print(ort.InferenceSession("m.onnx", options).run(None, {"x": numpy.ones((1, 4), "f")})[0].any())"""
+    done = python("-c", script)
+    assert (done.stdout, "options replace weights" in done.stderr) == ("False\n", True)

@@ -6,6 +6,7 @@ from typing import Any
 import onnxruntime
 from onnxruntime.capi import onnxruntime_inference_collection as original
 
+from trtsub.serving.replaced_weights import watch_session_options
 from trtsub.serving.session import InferenceSession
 from trtsub.serving.settings import Settings, unknown_options
 
@@ -34,6 +35,7 @@ def put_in_place(session: type[InferenceSession], options: dict[str, Any]) -> No
                 del given[name]
             super().__init__(*arguments, **{"wait": wait} | options | given)
 
+    watch_session_options()
     Installed.__name__ = Installed.__qualname__ = "InferenceSession"
     onnxruntime.InferenceSession, onnxruntime.IOBinding = Installed, _Binding
 

@@ -20,6 +20,7 @@ from trtsub.runtime.binding import Device, IOBinding
 from trtsub.runtime.dispatch import Results, Wanted
 from trtsub.runtime.session import bound_request
 from trtsub.serving.device_tensors import DeviceTensors
+from trtsub.serving.replaced_weights import replaces_weights
 from trtsub.serving.settings import OF_ONNX_RUNTIME, Settings
 from trtsub.serving.supply import Supply
 
@@ -63,8 +64,12 @@ class InferenceSession(onnxruntime.InferenceSession):  # type: ignore[misc]
         inputs, outputs = super().get_inputs(), super().get_outputs()
         self._is_plain = all(each.type in _PLAIN for each in (*inputs, *outputs))
         is_dynamic = any(not isinstance(n, int) for each in inputs for n in each.shape)
-        self._supply = Supply(model, is_bundle, is_dynamic, settings)
+        self._supply = Supply(model, is_dynamic, settings)
         weakref.finalize(self, self._supply.stop)
+        if replaces_weights(sess_options):
+            self._supply.give_up("its session options replace weights, which engines cannot follow")
+        else:
+            self._supply.open(is_bundle)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None

@@ -38,9 +38,7 @@ class Serving:
 
 
 class Supply:
-    def __init__(
-        self, model: Path | bytes, is_bundle: bool, is_dynamic: bool, settings: Settings
-    ) -> None:
+    def __init__(self, model: Path | bytes, is_dynamic: bool, settings: Settings) -> None:
         self.serving: Serving | None = None
         # Each bundle that has served, and the requests that none did.
         self.history: list[Serving] = []
@@ -51,7 +49,7 @@ class Supply:
         self._kept = KeptRequests()
         self._had: Manifest | None = None
         self._misses = self._compiles = 0
-        self._is_over, self._pid = is_bundle, os.getpid()
+        self._is_over, self._pid = False, os.getpid()
         # The garbage collector may call `stop` on a thread that holds it.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -59,7 +57,11 @@ class Supply:
         self._done = threading.Event()
         self._done.set()
         self._job: Job | None = None
+
+    def open(self, is_bundle: bool) -> None:
+        model, settings = self._model, self._settings
         if isinstance(model, Path) and is_bundle:
+            self._is_over = True
             self._serve(load(model, **settings.of_load))
         elif (gpu := self._find_gpu()) is not None:
             self._digest = digest_of(model)
@@ -136,7 +138,7 @@ class Supply:
             return "" if backend == "openvino" else device.open_device(*self._settings.gpu).name
         except (NoDevice, Error) as absent:
             remedy = "; backend='openvino' gives engines that need no GPU" * (backend == "auto")
-            self._give_up(f"nothing is built, since {str(absent).rstrip('.')}{remedy}")
+            self.give_up(f"nothing is built, since {str(absent).rstrip('.')}{remedy}")
             return None
 
     def _open_cache(self, gpu: str) -> BundleCache | None:
@@ -145,7 +147,7 @@ class Supply:
         try:
             return BundleCache.of(store, self._digest, folder, options, gpu) if store else None
         except Exception as error:
-            self._give_up(f"its options cannot be sent to the process that compiles: {error}")
+            self.give_up(f"its options cannot be sent to the process that compiles: {error}")
             return None
 
     def _load_from_the_cache(self) -> None:
@@ -173,7 +175,7 @@ class Supply:
             failure = str(error)
         try:
             if failure not in ("", NEEDS_A_REQUEST) and not self._is_over:
-                self._give_up(f"its compile failed: {failure}")
+                self.give_up(f"its compile failed: {failure}")
         finally:
             self._misses = 0
             done.set()
@@ -208,7 +210,7 @@ class Supply:
     def _load(self, bundle: Path, whence: str) -> None:
         self._had = read_manifest(bundle)
         if not any(each.engine for each in self._had.program.walk()):
-            self._give_up("none of its nodes goes into an engine; `trtsub explain` says why")
+            self.give_up("none of its nodes goes into an engine; `trtsub explain` says why")
             return
         self._serve(load(bundle, **self._settings.of_load))
         _log.info("Engines now serve %s, %s.", self.name, whence)
@@ -219,12 +221,12 @@ class Supply:
         if earlier:
             earlier.session.close()
 
-    def _give_up(self, why: str) -> None:
+    def give_up(self, why: str) -> None:
         self._is_over = True
         self._kept.clear()
         state = "keeps the engines that it has" if self.serving else "runs on the CPU"
         message = f"{self.name} {state}: {printable(' '.join(why.split()).rstrip('.'))}."
-        warnings.warn(message, FallbackWarning, stacklevel=5)
+        warnings.warn(message, FallbackWarning, stacklevel=3)
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[Path]:
