@@ -222,3 +222,13 @@ def test_a_subclass_may_redefine_the_interface(path):
         assert_same(
             [session.run_with_ort_values(None, feed)[0].numpy()], reference(PROTO, {"x": X})
         )
+
+
+def test_a_request_that_cannot_be_kept_is_still_answered():
+    proto = model("(bfloat16[4] x) => (float[4] y) { y = Cast<to = 1>(x) }")
+    bits = np.zeros(4, np.uint16)
+    x = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    with trtsub.InferenceSession(proto.SerializeToString(), **OPTIONS) as session:
+        with pytest.warns(trtsub.FallbackWarning, match="requests cannot be copied"):
+            assert_same(session.run(None, {"x": x}), [np.zeros(4, np.float32)])
+        assert served(session) == (0, 1)

@@ -84,7 +84,7 @@ class Supply:
     def note_request(self, feed: Mapping[str, Any]) -> bool:
         """For one that ONNX Runtime has answered. True if engines are to answer it instead."""
         if not (self._is_over or self.serving or self.is_inherited):
-            self._kept.add(feed)
+            self._keep(feed, is_miss=False)
             self._start()
             if self._settings.wait and self.wait(None):
                 return True
@@ -93,7 +93,7 @@ class Supply:
 
     def note_miss(self, feed: Mapping[str, Any]) -> None:
         if not (self._is_over or "profiles" in self._settings.of_compile):
-            self._kept.add(feed, is_miss=True)
+            self._keep(feed, is_miss=True)
             self._misses += 1
             if self._misses >= _MISSES_TO_WIDEN:
                 self._start()
@@ -130,6 +130,12 @@ class Supply:
         serving, self.serving = self.serving, None
         if serving:
             serving.session.close()
+
+    def _keep(self, feed: Mapping[str, Any], is_miss: bool) -> None:
+        try:
+            self._kept.add(feed, is_miss)
+        except Exception as error:
+            self.give_up(f"its requests cannot be copied for the process that compiles: {error}")
 
     def _find_gpu(self) -> str | None:
         """What tells this machine's plans from another's. None if engines cannot run here."""
