@@ -60,7 +60,9 @@ def test_fallback_error_refuses_a_request_out_of_range_and_serves_the_next(hybri
 def test_a_miss_is_logged_once_for_each_segment(session, caplog):
     for _ in range(3):
         session.run(None, {"x": normal(9, 4)})
-    assert [record.args[0] for record in caplog.records] == ["engine_0", "engine_1"]
+    assert [record.args[:2] for record in caplog.records] == [
+        ("hybrid.trtsub", f"engine_{n}") for n in (0, 1)
+    ]
 
 
 def test_outputs_by_name_and_inputs_as_lists(session):
