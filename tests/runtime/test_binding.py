@@ -106,7 +106,7 @@ def test_an_output_on_the_device_is_an_ortvalue_that_binds_again(session):
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
-def test_a_buffer_of_the_wrong_shape_is_not_written(where, session, on_gpu):
+def test_a_buffer_of_the_wrong_shape_is_not_written(where, session, on_gpu, gpu):
     small = np.zeros((2, 4), np.float32)
     address, view = on_gpu(small) if where == "cuda" else (small.ctypes.data, small)
     bound = session.io_binding()
@@ -114,14 +114,14 @@ def test_a_buffer_of_the_wrong_shape_is_not_written(where, session, on_gpu):
     bound.bind_output("y", where, 0, np.float32, small.shape, address)
     with pytest.raises(trtsub.RequestError, match=r"shape \[3, 4\], and its buffer"):
         session.run_with_iobinding(bound)
-    assert not view.any()
+    assert not view.any() and gpu.calls["enqueue"] == 1
 
 
 def test_only_the_outputs_that_are_asked_for_are_downloaded(session, gpu):
     assert_same(session.run(["z"], {"x": X}), [-X])
     assert gpu.calls["download"] == 1
     y, z = session.run(None, {"x": X}, device_outputs=["z"])
-    assert gpu.calls["download"] == 2
+    assert (gpu.calls["download"], runs(session)) == (2, {"engine_0": (2, 0)})
     assert_same([y, session.run(["z"], {"x": z})[0]], [reference(PROTO, {"x": X})[0], X])
     with pytest.raises(trtsub.RequestError, match="no output 'Z'"):
         session.run(None, {"x": X}, device_outputs=["Z"])

@@ -5,7 +5,7 @@ import copy
 import os
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,11 +25,12 @@ from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.binding import Device, IOBinding
 from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
-from trtsub.runtime.executor import Executor, NoEngines, Served, Watcher
-from trtsub.runtime.fallbacks import CAUSES, Fallbacks
+from trtsub.runtime.executor import Executor, NoEngines, Watcher
+from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.pool import Pool
 from trtsub.runtime.sequences import Steps, Stores, carried_pairs, first_size
+from trtsub.runtime.stats import segment_stats
 from trtsub.runtime.warming import made_up_requests, warm
 from trtsub.settings import many
 
@@ -147,26 +148,7 @@ class Session:
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """For each segment, how many runs its engine and the CPU served, why, and for how long."""
-        counts: Counter[Served] = Counter()
-        seconds: dict[str, float] = defaultdict(float)
-        for executor in list(self._pool.made):
-            counts.update(dict.copy(executor.counts))
-            for name, each in dict.copy(executor.seconds).items():
-                seconds[name] += each
-        stats = {}
-        for segment in self._manifest.program.walk():
-            name, labels = segment.name, segment.engine.profiles if segment.engine else ()
-            causes = {cause: counts[name, cause, ""] for cause in CAUSES if counts[name, cause, ""]}
-            profiles = {label: counts[name, "engine", label] for label in labels}
-            stats[name] = {
-                "kind": segment.kind,
-                "engine_runs": counts[name, "engine", ""] + sum(profiles.values()),
-                "cpu_runs": counts[name, "cpu", ""] + sum(causes.values()),
-                "seconds": seconds[name],
-                "fallbacks": causes,
-                "missed": self._fallbacks.misses(name),
-            } | ({"profiles": profiles} if profiles else {})
-        return stats
+        return segment_stats(self._manifest.program, list(self._pool.made), self._fallbacks)
 
     def get_inputs(self) -> list[Port]:
         return copy.deepcopy(self._manifest.inputs)
