@@ -55,7 +55,7 @@ def main(names):
         rows = [row(name, Path(folder)) for name in names or applications.ALL]
         header = "Application", "Same text or tokens", "Error", "Engines served", "After a restart"
         show("Under trtsub exec", header, rows)
-        rows = [] if names else [overhead(name, Path(folder)) for name in ("silero", "minilm")]
+        rows = [overhead(name, Path(folder)) for name in ("silero", "minilm")]
         show("A warm request", ("Model", "Loaded bundle", "Drop-in over that"), rows)
 
 

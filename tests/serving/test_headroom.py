@@ -28,6 +28,18 @@ def test_a_mask_stays_as_long_as_the_past_and_the_new_together(tmp_path):
     }
 
 
+def test_a_mask_that_is_only_indexed_keeps_the_sum_that_it_is_named_for(tmp_path):
+    proto = model(
+        """(float[1,new] x, float[1,past] cache, float[1,"past + new"] mask) => (float[1,L] y) {
+            all = Concat<axis = 1>(cache, x)  size = Size(all)  places = Range(zero, size, one)
+            seen = Gather<axis = 1>(mask, places)  y = Mul(all, seen) }""",
+        zero=0,
+        one=1,
+    )
+    request = {"x": normal(1, 9), "cache": normal(1, 0), "mask": normal(1, 9)}
+    assert ranges_for(proto, request, tmp_path)["mask"] == ((1, 1), (1, 2048))
+
+
 def test_a_table_of_positions_limits_the_length(tmp_path):
     proto = model(
         """(float[B,T] x) => (float[B,T] y) {

@@ -88,6 +88,17 @@ def test_repeated_misses_widen_the_ranges_a_bounded_number_of_times(path, monkey
         assert stats["missed"] == [{"input": "x", "shape": [10_000, 4], "count": 3}]
 
 
+def test_headroom_that_the_model_refuses_gives_way_to_the_requests_own_ranges():
+    proto = model(
+        """(float[N,4] x) => (float[N,4] y) {
+            n = Shape<end = 1>(x)  row = Gather(table, n)  y = Add(x, row) }""",
+        table=normal(8, 4),
+    )
+    with trtsub.InferenceSession(proto.SerializeToString(), wait=True, **OPTIONS) as session:
+        ask(session, 3, proto)
+        assert served(session) == (1, 0)
+
+
 def test_workers_that_start_together_compile_once(path, tmp_path, monkeypatch):
     (tmp_path / "counting.py").write_text(
         "import trtsub\n"

@@ -1,5 +1,7 @@
 """Widens the shapes of a few requests into ranges whose ends the model still takes."""
 
+import itertools
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -84,7 +86,10 @@ class _Search:
         self._usual_failures = followed[0][0] | followed[1][0]
         self._most_bytes = max(_MOST_BYTES, 16 * followed[1][1])
         ports = describe_ports(model.graph.input, graph.inputs, graph)
-        self._groups = self._grouped({port.name: port.shape for port in ports})
+        declared = {port.name: port.shape for port in ports}
+        groups = self._grouped(declared)
+        self._sums = self._find_sums(groups, declared)
+        self._groups = [each for each in groups if each not in self._sums]
 
     def shape(self, name: str, sizes: _Sizes) -> tuple[int, ...]:
         return tuple(sizes[name, axis] for axis in range(self.ranks[name]))
@@ -118,6 +123,8 @@ class _Search:
             step = target - sizes[min(group)]
             for places in self._companies(group):
                 tried = sizes | {place: sizes[place] + step for place in places}
+                for total, parts in self._sums.items():
+                    tried |= dict.fromkeys(total, sum(tried[min(each)] for each in parts))
                 if min(tried.values()) >= 0 and self._is_valid(tried):
                     return tried
         return sizes
@@ -140,6 +147,23 @@ class _Search:
         groups = map(frozenset, (by_name if len(by_name) <= _MOST_NAMES else by_size).values())
         # Lengths vary more than batches do, so they get their room first.
         return sorted(groups, key=lambda group: (min(axis for _, axis in group) == 0, min(group)))
+
+    def _find_sums(
+        self, groups: Sequence[_Group], declared: Mapping[str, Any]
+    ) -> dict[_Group, tuple[_Group, _Group]]:
+        """Lengths such as a mask's. A model may index it, and then no shape shows the tie."""
+        lengths = {each: np.array(self._series(each)) for each in groups if min(each)[1]}
+        sums: dict[_Group, tuple[_Group, _Group]] = {}
+        for total, seen in lengths.items():
+            name, axis = min(total)
+            is_named = re.search(r"\+|total", str(declared[name] and declared[name][axis]))
+            others = (each for each in lengths if each != total and each not in sums)
+            for one, other in itertools.combinations(others, 2):
+                # With an empty cache, each of two equal lengths is the other's sum.
+                is_shown = np.ptp(lengths[one]) and np.ptp(lengths[other])
+                if (is_named or is_shown) and (seen == lengths[one] + lengths[other]).all():
+                    sums[total] = one, other
+        return sums
 
     def _series(self, group: _Group) -> tuple[int, ...]:
         return tuple(each[min(group)] for each in self._real)

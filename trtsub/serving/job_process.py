@@ -44,7 +44,11 @@ def _compile(order: Order, had: Manifest | None) -> None:
     options["samples"] = [*options.get("samples", ()), *order.requests] or None
     if order.learns and order.requests and "profiles" not in options:
         learned = with_headroom(order.model, order.requests, _ends(had), options)
-        options["shapes"] = {**options.get("shapes", {}), **learned}
+        # If the model refuses the headroom after all, the requests' own ranges have to do.
+        with contextlib.suppress(trtsub.OptionError):
+            shapes = {**options.get("shapes", {}), **learned}
+            trtsub.compile(order.model, order.bundle, **options | {"shapes": shapes})
+            return
     trtsub.compile(order.model, order.bundle, **options)
 
 
