@@ -99,15 +99,17 @@ def test_a_forked_child_loads_the_bundle_in_place_of_its_parents_session(bundle)
     script = """
 import gc, os, signal, sys, numpy, trtsub
 feed = {"x": numpy.ones((1, 4), "float32")}
-session = trtsub.load(sys.argv[1], fallback="error")
-session.run(None, feed)
-if not os.fork():
-    signal.alarm(30)
+# Often, to meet the moment at which OpenVINO's threads go idle.
+for _ in range(40):
     session = trtsub.load(sys.argv[1], fallback="error")
-    gc.collect()
-    is_right = session.run(None, feed)[0][0, 0] == -2
-    os._exit(0 if is_right and session.stats()["engine_0"]["engine_runs"] == 1 else 1)
-sys.exit(bool(os.wait()[1]))"""
+    session.run(None, feed)
+    if not os.fork():
+        signal.alarm(30)
+        session = trtsub.load(sys.argv[1], fallback="error")
+        gc.collect()
+        is_right = session.run(None, feed)[0][0, 0] == -2
+        os._exit(0 if is_right and session.stats()["engine_0"]["engine_runs"] == 1 else 1)
+    assert os.wait()[1] == 0"""
     assert subprocess.run([sys.executable, "-c", script, bundle]).returncode == 0
 
 

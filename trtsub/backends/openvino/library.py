@@ -5,6 +5,7 @@ import sys
 import threading
 from typing import Any
 
+from trtsub.backends.openvino.forks import settle_before_forks
 from trtsub.errors import EngineError
 
 # The model conversion tool. `import openvino` imports it if it can, and it reports that to Intel.
@@ -17,6 +18,7 @@ _importing = threading.Lock()
 
 def load_openvino() -> Any:
     with _importing:
+        settle_before_forks()
         if "openvino" in sys.modules:
             return importlib.import_module("openvino")
         sys.modules[_TOOL] = None  # type: ignore[assignment]
