@@ -48,6 +48,10 @@ def test_an_install(source, tmp_path):
     )
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+# `make bench` runs the one that downloads a model, and needs PyTorch to export it.
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/generate.py"})
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example(example, tmp_path):
     assert subprocess.check_output([sys.executable, example], cwd=tmp_path)
