@@ -1,21 +1,39 @@
-# Each target makes its own virtual environment, in .venv.
+# Each target makes its own virtual environment, in .venv, with the versions in locks/.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu gpu-report bindings lint conformance demo models bench kernels precision services drop-in
+.PHONY: test test-gpu gpu-report bindings lint floors lock conformance demo models bench kernels precision services drop-in
 
-.venv/dev: pyproject.toml
+.venv/dev: pyproject.toml locks/dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint locks/dev.txt --editable ".[dev]"
 	touch $@
 
 .venv/bench: .venv/dev
-	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/pip install --quiet --constraint locks/dev.txt --editable ".[bench]"
 	touch $@
 
 .venv/triton-server: .venv/dev tests/serving/triton_server.py
 	$(BIN)/python -m tests.serving.triton_server
 	touch $@
+
+# Moves the locks to the newest versions. With `UPGRADE=`, it only follows a change of pyproject.toml.
+UPGRADE ?= --upgrade
+LOCK = .venv/uv/bin/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 \
+	--no-annotate --custom-compile-command "make lock" $(UPGRADE)
+lock:
+	$(PYTHON) -m venv .venv/uv
+	.venv/uv/bin/pip install --quiet uv
+	$(LOCK) --extra dev --extra bench --output-file locks/dev.txt
+	$(LOCK) --extra applications --output-file locks/applications.txt
+	$(LOCK) --extra dev --resolution lowest-direct --upgrade --output-file locks/floors.txt
+
+# The tests, on the lowest version of each requirement that pyproject.toml admits.
+floors:
+	$(PYTHON) -m venv .venv/floors
+	.venv/floors/bin/pip install --quiet --constraint locks/floors.txt --editable ".[dev]"
+	.venv/floors/bin/python -m tests.serving.triton_server
+	.venv/floors/bin/pytest --numprocesses auto --maxprocesses 4
 
 test: lint .venv/triton-server
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
@@ -55,7 +73,7 @@ services: .venv/bench
 
 drop-in: .venv/dev
 	$(BIN)/python -m venv .venv/applications
-	.venv/applications/bin/pip install --quiet --editable ".[applications]"
+	.venv/applications/bin/pip install --quiet --constraint locks/applications.txt --editable ".[applications]"
 	.venv/applications/bin/python -m benchmarks.drop_in
 
 bench: .venv/bench

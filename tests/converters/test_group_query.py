@@ -47,10 +47,10 @@ PROMPTS = [(5, 0, [5, 1, 3]), (1, 0, [1])]
 LATER = [(4, 9, [4, 2]), (1, 4, [5, 2, 4]), (3, 4, [7]), (1, 9, [3, 6]), (2, 10, [5])]
 
 
-def attention(inputs, attrs="", outputs="y, k2, v2"):
+def attention(inputs, attrs="", outputs="y, k2, v2", total="T"):
     declared = "".join(f"{INPUTS[n]} {n}, " for n in inputs.split(", ") if n in INPUTS)
     return model(
-        f"""({declared}int64[B,T] mask) => (float[] {outputs.replace(", ", ", float[] ")}) {{
+        f"""({declared}int64[B,{total}] mask) => (float[] {outputs.replace(", ", ", float[] ")}) {{
             {LENGTHS}
             {outputs} = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2{attrs}>({inputs})
         }}""",
@@ -129,7 +129,7 @@ def test_samples_bound_a_total_length_that_is_an_input(wholly):
 
 
 def test_no_cache(check):
-    proto = attention('q, k, v, "", "", last, total', ", smooth_softmax = 1")
+    proto = attention('q, k, v, "", "", last, total', ", smooth_softmax = 1", total="S")
     check(proto, requests(proto, PROMPTS))
 
 
