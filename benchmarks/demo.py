@@ -1,25 +1,29 @@
-"""Takes two models through the command line: Piper, which stock TensorRT refuses, and MiniLM."""
+"""The main job on real input: Piper speaks a sentence, and MiniLM embeds some.
 
-import contextlib
+Stock TensorRT refuses Piper. The demo fails if an engine falls back, or if `verify` fails.
+"""
+
 import os
 import shlex
 import subprocess
 import sys
 import wave
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
-from benchmarks import peer
-from benchmarks.measure import show
+from benchmarks import peer, real_inputs
+from benchmarks.measure import hardware, show
 from benchmarks.speed import medians
-from benchmarks.zoo import MODELS, TOKENS
+from benchmarks.zoo import MODELS
 from trtsub import explain, load
-from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import RunSettings
 from trtsub.report.layout import amount
+from trtsub.runtime.loading import load_for_timing
 
 FOLDER = Path("build/demo")
+QUERY = "I forgot my login details."
 
 
 def trtsub(line):
@@ -27,48 +31,81 @@ def trtsub(line):
     subprocess.run([sys.executable, "-m", "trtsub", *shlex.split(line)], check=True)
 
 
-def engines_run_here(bundle):
-    with load(bundle, fallback="silent") as session:
-        return len(session.get_providers()) > 1
-
-
-def save_speech(outputs, path):
-    with wave.open(path, "wb") as out:
-        out.setparams((1, 2, 22050, 0, "NONE", ""))
-        out.writeframes((np.load(outputs)["output"].clip(-1, 1) * 32767).astype("<i2").tobytes())
-    print(f"\nThe speech is in {FOLDER / path}.")
-
-
-def fetch(name, samples):
+def fetch(name):
+    """Writes NAME.onnx, and its real requests into the folder NAME."""
     Path(f"{name}.onnx").write_bytes(MODELS[name].path().read_bytes())
-    Path(samples).mkdir(exist_ok=True)
+    Path(name).mkdir(exist_ok=True)
     for number, feed in enumerate(MODELS[name].feeds()):
-        np.savez(f"{samples}/{number}.npz", **feed)
+        np.savez(f"{name}/{number}.npz", **feed)
+
+
+def compile_and_verify(name, flags, for_tensorrt=""):
+    """Returns the bundle whose engines run here: TensorRT's, or else OpenVINO's."""
+    fetch(name)
+    bundle = f"{name}.trtsub"
+    trtsub(f"compile {name}.onnx -o {bundle} {flags} {for_tensorrt}".rstrip())
+    with load(bundle, fallback="silent") as session:
+        has_gpu = len(session.get_providers()) > 1
+    if not has_gpu:
+        print(
+            "\nThose TensorRT plans are built, but there is no GPU to run them. "
+            "OpenVINO engines serve instead, on the CPU."
+        )
+        bundle = f"{name}-openvino.trtsub"
+        trtsub(f"compile {name}.onnx -o {bundle} {flags} --backend openvino")
+    trtsub(f"verify {bundle} --inputs {name} --require-plans")
+    return bundle
+
+
+def timed(name, bundle):
+    """A row of the last table. ONNX Runtime gets the GPU too, if its CUDA provider loads."""
+    feed, report = MODELS[name].feeds()[0], explain(bundle).to_dict()
+    on_gpu = ["CUDAExecutionProvider"] * (report["backend"] != "openvino")
+    theirs = onnxruntime.InferenceSession(f"{name}.onnx", None, [*on_gpu, "CPUExecutionProvider"])
+    with load_for_timing(bundle, fallback="error") as ours:
+        sessions = {"ours": ours, "theirs": theirs}
+        taken = medians({k: partial(each.run, None, feed) for k, each in sessions.items()}, 2)
+    return (
+        name,
+        f"{report['engines']}, {report['backend']} {report['precision']}",
+        sum(sum(each["fallbacks"].values()) for each in ours.stats().values()),
+        f"{taken['ours'] * 1e3:.1f}",
+        f"{taken['theirs'] * 1e3:.1f} ({theirs.get_providers()[0]})",
+        f"{taken['theirs'] / taken['ours']:.2f}",
+    )
 
 
 def piper():
-    fetch("piper", "samples")
     shapes = "--min-shapes input:1x16 --opt-shapes input:1x96 --max-shapes input:1x256"
-    ranges = f"{shapes} --shapes input_lengths:1 --samples samples"
-    trtsub(f"compile piper.onnx -o piper.trtsub {ranges}")
-    trtsub("run piper.trtsub --inputs samples/0.npz --outputs speech.npz")
-    trtsub("verify piper.trtsub --inputs samples")
-    if not engines_run_here("piper.trtsub"):
-        print("\nTensorRT cannot run here. The same model, with OpenVINO engines on the CPU:")
-        trtsub(f"compile piper.onnx -o openvino.trtsub --backend openvino --offload all {ranges}")
-        trtsub("run openvino.trtsub --inputs samples/0.npz --outputs speech.npz")
-        trtsub("verify openvino.trtsub --inputs samples")
-    save_speech("speech.npz", "speech.wav")
+    flags = f"{shapes} --shapes input_lengths:1 --samples piper --require-full"
+    bundle = compile_and_verify("piper", flags)
+    trtsub(f"run {bundle} --inputs piper/0.npz --outputs speech.npz --fallback error")
+    speech = np.load("speech.npz")["output"].clip(-1, 1)
+    with wave.open("speech.wav", "wb") as out:
+        out.setparams((1, 2, 22050, 0, "NONE", ""))
+        out.writeframes((speech * 32767).astype("<i2").tobytes())
+    print(f"\n{FOLDER / 'speech.wav'} has {speech.size / 22050:.1f} s of speech.")
+    return timed("piper", bundle)
 
 
 def minilm():
-    fetch("minilm", "sentences")
-    ranges = " ".join(
-        f"--{point}-shapes "
-        + ",".join(f"{n}:{'x'.join(map(str, s[at]))}" for n, s in TOKENS.items())
-        for at, point in enumerate(("min", "opt", "max"))
-    )
-    trtsub(f"compile minilm.onnx -o minilm.trtsub --precision fp16 {ranges}")
+    flags = "--dim batch_size=1:1:8 --dim sequence_length=1:128:256 --require-full"
+    bundle = compile_and_verify("minilm", flags, for_tensorrt="--precision fp16")
+    show_kernels()
+    with load(bundle, fallback="error") as session:
+        query, *texts = (embedding(session, each) for each in (QUERY, *real_inputs.SENTENCES))
+    nearest = sorted(zip(np.stack(texts) @ query, real_inputs.SENTENCES, strict=True))[::-1]
+    rows = [(text, f"{similarity:.2f}") for similarity, text in nearest[:3]]
+    show(f'The sentences nearest to "{QUERY}"', ("Sentence", "Cosine"), rows)
+    return timed("minilm", bundle)
+
+
+def embedding(session, sentence):
+    mean = session.run(None, real_inputs.tokens(sentence))[0][0].mean(axis=0)
+    return mean / np.linalg.norm(mean)
+
+
+def show_kernels():
     report = explain("minilm.trtsub").to_dict()
     ours = report["segments"][0]["kernels"]
     theirs = peer.build_peer(MODELS["minilm"], Path(), report["backend"], report["target"])
@@ -77,31 +114,12 @@ def minilm():
         ("trtsub", ours["count"], ours["fused_attention"], amount(ours["scratch_bytes"], "B")),
         ("A plain cast", len(theirs.launches), fused, amount(theirs.scratch_bytes, "B")),
     ]
-    show(
-        "A count of kernels is not a time.", ("fp16", "Kernels", "Fused attention", "Scratch"), rows
-    )
-    trtsub("run minilm.trtsub --inputs sentences/0.npz --outputs embedding.npz")
-    trtsub("verify minilm.trtsub --inputs sentences")
-    if engines_run_here("minilm.trtsub"):
-        time_both(report["backend"])
-    else:
-        print("\nTensorRT cannot run here, so neither engine was timed.")
-
-
-def time_both(backend):
-    """Each plan in the same bare loop, from host to host."""
-    feed = MODELS["minilm"].feeds()[0]
-    plans = {"trtsub": Path("minilm.trtsub/engine_0.plan"), "A plain cast": Path(peer.PLAN)}
-    with contextlib.closing(BACKENDS[backend].runtime(RunSettings())) as runtime:
-        taken = medians(
-            {name: runtime.bare(plan.read_bytes(), feed) for name, plan in plans.items()}
-        )
-        rows = [(name, f"{seconds * 1e3:.3f}") for name, seconds in taken.items()]
-        show(f"On {runtime.description}", ("fp16", "Median, in ms"), rows)
+    title = "MiniLM's TensorRT plan in fp16. A count of kernels is not a time."
+    show(title, ("", "Kernels", "Fused attention", "Scratch"), rows)
 
 
 if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
     os.chdir(FOLDER)
-    piper()
-    minilm()
+    header = "", "Engines", "Fallbacks", "trtsub, ms", "ONNX Runtime, ms", "Speed-up"
+    show(f"Median latency, by turns. The host has {hardware()}.", header, [piper(), minilm()])

@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from tests.support import model, normal, random_feed
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import RunSettings
 from trtsub.checks.benchmark import race
+from trtsub.runtime.loading import load_for_timing
 
 LAYERS, SECONDS = 8, 2
 _CONVOLUTION = "c# = Conv<pads = [1,1,1,1]>(x#, w#)  r# = Relu(c#)  x@ = Add(r#, x#)"
@@ -41,11 +43,16 @@ def _medians(proto, folder):
     peer.build_peer(plain, folder, built["backend"], built["target"])
     plans = {"bare": bundle / "engine_0.plan", "cast": folder / peer.PLAN}
     with (
-        trtsub.load(bundle, fallback="error") as session,
-        contextlib.closing(BACKENDS[built["backend"]].runtime(RunSettings())) as runtime,
+        load_for_timing(bundle, fallback="error") as session,
+        load_for_timing(bundle, fallback="error", cuda_graphs=True) as replaying,
+        contextlib.closing(
+            BACKENDS[built["backend"]].runtime(RunSettings(specialization="eager"))
+        ) as runtime,
     ):
         loops = {name: runtime.bare(plan.read_bytes(), feed) for name, plan in plans.items()}
-        taken = race({"trtsub": lambda: session.run(None, feed)} | loops, SECONDS, warmup=5)
+        ours = {"trtsub": session, "graphs": replaying}
+        runs = {name: partial(each.run, None, feed) for name, each in ours.items()}
+        taken = race(runs | loops, SECONDS, warmup=5)
     return [statistics.median(times) * 1e3 for times in taken.values()]
 
 
@@ -54,8 +61,9 @@ def latency():
     missed = False
     for name, parts in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            ours, bare, cast = _medians(_stacked(*parts), Path(folder))
+            ours, graphs, bare, cast = _medians(_stacked(*parts), Path(folder))
         print(f"{name}: {ours:.3f} ms, the median from host to host")
+        print(f"  {graphs / ours:.3f} of that with cuda_graphs=True")
         for label, theirs, most in ("bare TensorRT", bare, 1.05), ("the plain cast", cast, 1.0):
             print(f"  {ours / theirs:.3f} of {label}, at {theirs:.3f} ms. Target: at most {most}")
             missed |= ours / theirs > most

@@ -66,7 +66,9 @@ def write(path, command=SECTIONS, title="trtsub on a GPU"):
     accepted = report.section("Versions and backends", "backends", 0.2)
     if not accepted and report.section("Installing standard TensorRT", "install", 0.35):
         accepted = report.section("Backends, after that", "backends", 0.25)
-    passed = [report.section("CUDA drivers, streams, graphs and tensor exchange", "cuda", 0.25)]
+    # It goes first, because every concurrent request depends on the answer.
+    passed = [report.section("Two contexts on one profile", "sharing", 0.15)] if accepted else []
+    passed.append(report.section("CUDA drivers, streams, graphs and tensor exchange", "cuda", 0.25))
     if not accepted:
         report.say("**TensorRT does not run here, as said above. No engine was tested or timed.**")
         return False

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,10 +16,12 @@ import trtsub
 from benchmarks.gpu_latency import latency
 from benchmarks.gpu_report import ROOT, SITE
 from tests.conformance import cases
+from tests.support import model, normal
 from trtsub.backends import AUTOMATIC
 from trtsub.backends.cuda.device import open_device
 from trtsub.backends.protocol import NoDevice
 from trtsub.cli.doctor import doctor
+from trtsub.runtime.session import parts_of
 
 SAMPLE = 120
 _PYTEST = "-m", "gpu", "-v", "-rfEs", "--tb=short"
@@ -50,6 +53,25 @@ def install():
     return subprocess.call([*pip, "--target", SITE, *project["optional-dependencies"][extra]])
 
 
+def sharing():
+    """A refusal is a finding and no failure, as long as both contexts answer."""
+    proto, failed = model("(float[N] x) => (float[N] y) { y = Relu(x) }"), False
+    for backend in filter(lambda each: each.installed(), AUTOMATIC):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                trtsub.compile(proto, f"{folder}/b", backend=backend.name, dims={"N": (1, 8)})
+            except trtsub.CompileError:
+                print(f"{backend.name} does not work here, as said above.")
+                continue
+            with trtsub.load(f"{folder}/b", fallback="silent", concurrency=2) as session:
+                failures = session.warmup({"x": normal(4)})
+                (engine,) = parts_of(session)[2]._engines
+                how = "share a profile" if engine.shares_profiles else "need an engine each"
+        print(f"{backend.name}: two contexts {how}.", *failures)
+        failed |= bool(failures)
+    return failed
+
+
 def cuda():
     return pytest.main([*_PYTEST, _WITHOUT_ENGINES])
 
@@ -71,7 +93,8 @@ def conformance():
 
 
 SECTIONS = {
-    each.__name__: each for each in (card, backends, install, cuda, latency, engines, conformance)
+    each.__name__: each
+    for each in (card, backends, install, sharing, cuda, latency, engines, conformance)
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import gc
 import re
+from functools import partial
 from importlib.util import find_spec
 
 import onnx
@@ -59,6 +60,14 @@ def gpu(monkeypatch):
     if installed.leaks:
         gc.collect()
     assert not installed.leaks
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Takes faults, and sets up a machine on which every process has the stand-in."""
+    from tests.standin.machine import set_up
+
+    return partial(set_up, monkeypatch, tmp_path / "machine")
 
 
 @pytest.fixture

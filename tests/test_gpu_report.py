@@ -8,15 +8,20 @@ TITLE = "A rehearsal on a stand-in: no GPU was used, and no figure here is a mea
 
 
 @pytest.mark.parametrize(
-    ("card", "phrases"),
+    ("faults", "phrases"),
     [
-        ("accepts", ["of bare TensorRT", "of the plain cast", "binds_again", "2 of them on plans"]),
-        ("refuses", ["CUDA initialization failure", "extra beforehand", "No engine was tested"]),
+        ({}, ["rtx: two contexts share", "of the plain cast", "binds_again", "2 of them on plans"]),
+        (
+            {"capability": [9, 0], "no_context": ["tensorrt_rtx"]},
+            ["cuDNN graph compilation failed", "extra beforehand", "No engine was tested"],
+        ),
     ],
+    ids=["accepts", "refuses"],
 )
-def test_a_rehearsal(card, phrases, tmp_path):
+def test_a_rehearsal(faults, phrases, machine, tmp_path):
+    machine(**faults)
     path = tmp_path / "report.md"
-    gpu_report.write(path, (sys.executable, "-m", "tests.standin.rehearsal", card), TITLE)
+    gpu_report.write(path, (sys.executable, "-m", "tests.standin.rehearsal"), TITLE)
     text = path.read_text()
     assert [
         each for each in (TITLE, "tensor exchange\n\nDone.", *phrases) if each not in text

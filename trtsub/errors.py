@@ -20,6 +20,10 @@ class CompileError(Error):
     """The compile could not deliver what was asked of it."""
 
 
+class DeviceFullError(CompileError):
+    """The device had too little free memory. The same compile may succeed later."""
+
+
 class BundleError(Error):
     """A bundle is missing, damaged, or cannot be written."""
 

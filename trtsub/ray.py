@@ -59,6 +59,8 @@ def deployment(
 
 class _Replica:
     def __init__(self, bundle: str, most_rows: int, wait: float, options: dict[str, Any]) -> None:
+        # A replica has a process to itself, so no other code can meet a graph's capture.
+        options = {"cuda_graphs": True} | options
         self._predictor, self._most_rows = Predictor(bundle, **options), most_rows
         self._predictor.session.warmup()
         self._signature = Signature(self._predictor.session.get_inputs())

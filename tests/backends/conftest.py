@@ -31,11 +31,13 @@ class Rig:
         self.driver, self.gpu, self._bundle = driver, gpu, bundle
         self.calls = Counter()
 
-    def load(self, proto, **options):
+    def load(self, proto, cuda_graphs=True, **options):
         self.report = trtsub.compile(proto, self._bundle, offload="all", **options)
         if self.gpu:
             self.gpu.know(self._bundle)
-        return trtsub.load(self._bundle, driver=self.driver, fallback="error")
+        return trtsub.load(
+            self._bundle, driver=self.driver, fallback="error", cuda_graphs=cuda_graphs
+        )
 
 
 @pytest.fixture(

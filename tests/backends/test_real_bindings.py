@@ -14,7 +14,7 @@ SOURCE = "".join(path.read_text() for path in ROOT.glob("trtsub/backends/tensorr
 CLASSES = """Builder IBuilderConfig INetworkDefinition ITensor IOptimizationProfile OnnxParser
     ParserError Runtime ICudaEngine IExecutionContext EngineInspector ITimingCache IHostMemory
     ILogger IPluginRegistry"""
-RTX_ONLY = "ComputeCapability|CudaGraphStrategy|compute_capabilit|runtime_config"
+RTX_ONLY = "ComputeCapability|CudaGraphStrategy|compute_capabilit|runtime_config|Specialization"
 # The bindings import over a library that has only these.
 SYMBOLS = """createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL
     createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry

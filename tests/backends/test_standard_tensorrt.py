@@ -18,8 +18,8 @@ def gpu(monkeypatch, bundle):
     assert not installed.leaks
 
 
-def serve(bundle, sizes, **options):
-    with trtsub.load(bundle, fallback="error", **options) as session:
+def serve(bundle, sizes):
+    with trtsub.load(bundle, fallback="error", cuda_graphs=True) as session:
         for seed, size in enumerate(sizes):
             feed = random_feed(PROTO, seed, N=size)
             assert_same(session.run(None, feed), reference(PROTO, feed))
@@ -48,15 +48,17 @@ def test_graphs_give_way_once_the_traffic_has_changed(gpu, bundle):
     assert (gpu.calls["begin_capture"], gpu.calls["create_context"]) == (5, 5)
 
 
-def test_graphs_can_be_turned_off(gpu, bundle):
+def test_nothing_is_captured_unless_that_is_asked_for(gpu, bundle):
     gpu.know(bundle)
-    serve(bundle, [8] * 4, cuda_graphs=False)
+    with trtsub.load(bundle, fallback="error") as session:
+        for _ in range(4):
+            session.run(None, {"x": normal(8)})
     assert gpu.calls["begin_capture"] == 0
 
 
 def test_no_memory_for_another_context_costs_only_the_graphs(gpu, bundle):
     gpu.know(bundle)
-    with trtsub.load(bundle, fallback="error") as session:
+    with trtsub.load(bundle, fallback="error", cuda_graphs=True) as session:
         gpu.failures["create_context"] = 9
         for x in map(normal, (8, 8, 8, 5, 5, 8)):
             assert_same(session.run(None, {"x": x}), reference(PROTO, {"x": x}))
@@ -64,7 +66,7 @@ def test_no_memory_for_another_context_costs_only_the_graphs(gpu, bundle):
 
 def test_scratch_is_sized_to_the_request(gpu, bundle):
     gpu.know(bundle)
-    with trtsub.load(bundle, fallback="error") as session:
+    with trtsub.load(bundle, fallback="error", cuda_graphs=True) as session:
         session.run(None, {"x": normal(8)})
         assert max(each.size for each in gpu.device_memory.values()) < 4096
 
@@ -80,7 +82,7 @@ def test_an_engine_that_cannot_be_captured_runs_plainly(where, gpu, bundle):
 def test_a_run_that_faulted_does_not_prepare_a_capture(gpu, bundle):
     gpu.know(bundle)
     feed = {"x": normal(8)}
-    with trtsub.load(bundle, fallback="silent") as session:
+    with trtsub.load(bundle, fallback="silent", cuda_graphs=True) as session:
         gpu.failures["synchronize"] = 1
         for _ in range(4):
             assert_same(session.run(None, feed), reference(PROTO, feed))
@@ -107,7 +109,7 @@ def test_data_dependent_outputs_come_through_an_allocator(gpu, bundle):
         zero=np.float32(0),
     )
     gpu.know(bundle, computes=positives, data_dependent=["y"])
-    with trtsub.load(bundle, fallback="error") as session:
+    with trtsub.load(bundle, fallback="error", cuda_graphs=True) as session:
         for x in normal(8), normal(8, seed=1), -np.ones(8, np.float32), normal(4096), normal(8):
             assert_same(session.run(None, {"x": x}), reference(positives, {"x": x}))
     assert (runs(session), gpu.calls["begin_capture"]) == ({"engine_0": (5, 0)}, 0)

@@ -19,7 +19,7 @@ from tests.support import (
     reference,
     segments,
 )
-from trtsub.backends import worker
+from trtsub.backends import worker, worker_handle
 from trtsub.backends.tensorrt.tellers import MisreadingTeller
 from trtsub.checks.engine_check import check_engine
 from trtsub.cli import main
@@ -91,13 +91,13 @@ def checked(report):
 @pytest.fixture
 def checks(monkeypatch):
     """The checks that reached the worker."""
-    seen, run = [], worker.Worker.run
+    seen, run = [], worker.Worker.run_plans
 
     def noting(self, function, *arguments):
         seen.extend([arguments] * (function is check_engine))
         return run(self, function, *arguments)
 
-    monkeypatch.setattr(worker.Worker, "run", noting)
+    monkeypatch.setattr(worker.Worker, "run_plans", noting)
     return seen
 
 
@@ -106,7 +106,7 @@ def crash(monkeypatch):
     """Kills the worker at the first `times` doomed requests, and lists all that were doomed."""
 
     def on_requests(is_doomed, times):
-        doomed, send = [], worker._Process.send
+        doomed, send = [], worker_handle.Process.send
 
         def send_after_the_signal(process, method, *arguments):
             if is_doomed(method, *arguments):
@@ -115,7 +115,7 @@ def crash(monkeypatch):
                     os.kill(process._child.pid, signal.SIGKILL)
             send(process, method, *arguments)
 
-        monkeypatch.setattr(worker._Process, "send", send_after_the_signal)
+        monkeypatch.setattr(worker_handle.Process, "send", send_after_the_signal)
         return doomed
 
     return on_requests
@@ -401,4 +401,4 @@ def test_a_node_that_crashes_its_check_goes_to_the_cpu(bundle, crash):
     crash(lambda method, function, *_: function is check_engine, times=99)
     report = compiled(proto, bundle)
     assert layout(report) == ["cpu: y"]
-    assert "when it is run, it crashed (Killed)" in cpu_reasons(report)["y"]
+    assert "gets it wrong: it crashed (Killed)" in cpu_reasons(report)["y"]

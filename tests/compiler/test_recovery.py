@@ -35,6 +35,14 @@ def test_a_node_that_fails_to_build_alone_is_demoted(offload):
     assert "builder fails on it: ITopKLayer kept: kept: K exceeds" in cpu_reasons(report)["kept"]
 
 
+def test_an_engine_that_cannot_serve_the_top_of_its_range_is_a_failed_build(offload):
+    proto = model("(float[N] x) => (float[N] y) { a = Exp(x)  n = Shape(a)  y, at = TopK(a, n) }")
+    feeds = [random_feed(proto, N=size) for size in (8, 8400)]
+    report = offload(proto, feeds, dims={"N": (8, 100, 8400)})
+    assert list(cpu_reasons(report)) == ["y"]
+    assert "not self-consistent" in cpu_reasons(report)["y"]
+
+
 def test_explain_is_provisional_until_it_builds():
     parsed = trtsub.explain(UNBUILDABLE, offload="all")
     built = trtsub.explain(UNBUILDABLE, offload="all", build=True)

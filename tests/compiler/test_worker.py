@@ -7,7 +7,7 @@ import pytest
 
 import trtsub
 from tests.support import cpu_reasons, layout, model
-from trtsub.backends import worker
+from trtsub.backends import worker_handle
 
 PROTO = model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Erf(a)  y = Neg(b) }")
 
@@ -15,14 +15,14 @@ PROTO = model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Erf(a)  y = Neg(b)
 @pytest.fixture
 def sabotage(monkeypatch):
     def on_jobs(is_doomed, sign):
-        send = worker._Process.send
+        send = worker_handle.Process.send
 
         def send_after_the_signal(process, method, *arguments):
             if method == "attempt" and is_doomed(arguments[0]):
                 os.kill(process._child.pid, sign)
             send(process, method, *arguments)
 
-        monkeypatch.setattr(worker._Process, "send", send_after_the_signal)
+        monkeypatch.setattr(worker_handle.Process, "send", send_after_the_signal)
 
     return on_jobs
 
@@ -54,7 +54,25 @@ def test_a_builder_that_builds_nothing_fails_the_compile(sabotage, bundle):
 
 
 def test_the_builders_noise_stays_out_of_the_output(bundle, capfd):
-    worker._spare.discard()
+    worker_handle.spare.discard()
     noisy = model("(float[4] x) => (int64[1,K] y) { a = Exp(x)  y = NonZero(a) }")
     assert layout(trtsub.compile(noisy, bundle, offload="all")) == ["engine: a", "cpu: y"]
     assert capfd.readouterr() == ("", "")
+
+
+WATCH_NUMPY = """import os, pathlib, stat, sys
+def note(event, arguments):
+    if event == "import" and arguments[0] in ("numpy", "tensorrt_rtx", "openvino"):
+        with pathlib.Path(__file__).with_name("seen").open("a") as out:
+            print(stat.S_ISFIFO(os.fstat(0).st_mode) and threading.active_count() > 1, file=out)
+import threading
+sys.addaudithook(note)
+"""
+
+
+def test_no_child_loads_a_library_while_it_waits_on_standard_input(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(WATCH_NUMPY)
+    monkeypatch.syspath_prepend(tmp_path)
+    with trtsub.InferenceSession(PROTO.SerializeToString(), backend="openvino") as session:
+        assert session.wait_for_engines()
+    assert set((tmp_path / "seen").read_text().split()) == {"False"}

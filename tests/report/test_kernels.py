@@ -187,11 +187,26 @@ def test_standard_tensorrts_inspector():
             "LayerType": "kgen",
             "Inputs": [{"Format/Datatype": "Half"}],
         },
+        {
+            "Name": "_gemv_mha_v1_myl1_4",
+            "LayerType": "kgen",
+            "Inputs": [{"Name": "q [profile 1]", "Format/Datatype": "Half"}],
+        },
+        {"Name": "__myl_Add_myl1_5", "LayerType": "kgen", "Inputs": []},
     ]
     inspector = SimpleNamespace(get_engine_information=lambda form: json.dumps({"Layers": layers}))
-    engine = SimpleNamespace(create_engine_inspector=lambda: inspector, device_memory_size_v2=64)
+    engine = SimpleNamespace(
+        create_engine_inspector=lambda: inspector,
+        num_optimization_profiles=2,
+        get_device_memory_size_for_profile_v2=[64, 32].__getitem__,
+    )
     found = from_inspector(tensorrt_rtx, engine)
     assert [(each.kind, each.precision, each.nodes) for each in found.launches] == [
         ("convolution", "fp16", ("c", "r")),
         ("attention", "fp16", ()),
     ]
+    (step,) = found.later_profiles
+    assert ([each.kind for each in step.launches], step.scratch_bytes) == (
+        ["attention", "kgen"],
+        32,
+    )

@@ -60,6 +60,8 @@ def test_device_in_and_device_out_touch_no_host_memory(protocol, driver, pending
     with trtsub.load(bundle, driver=driver, fallback="error") as session:
         (y,) = session.run(None, {"x": x}, device_outputs=True)
         assert (gpu.calls["upload"], gpu.calls["download"]) == (0, 0)
+        # That would break a capture in another thread of the program.
+        assert gpu.calls["synchronize_all"] == 0
         (again,) = session.run(None, {"x": y})
     held = (
         gpu.bytes_at(y.__cuda_array_interface__["data"][0], X.nbytes)
@@ -68,6 +70,23 @@ def test_device_in_and_device_out_touch_no_host_memory(protocol, driver, pending
     )
     assert_same([held], reference(PROTO, {"x": X}))
     assert_same([again], reference(PROTO, {"x": held}))
+
+
+@pytest.mark.parametrize("driver", ["cuda-bindings", "pycuda"])
+@pytest.mark.parametrize("has_own_context", [True, False], ids=["autoinit", "primary"])
+def test_an_array_that_names_no_stream_is_awaited(has_own_context, driver, bundle, gpu):
+    trtsub.compile(PROTO, bundle, shapes=OPTIONS["shapes"])
+    gpu.know(bundle)
+    gpu.thread.selected = 1
+    address = gpu.allocate(X.nbytes)
+    filling = Work(lambda: np.copyto(gpu.bytes_at(address, X.nbytes), X.view(np.uint8).ravel()))
+    (gpu.in_other_context if has_own_context else gpu.on_default_stream).append(filling)
+    gpu.thread.contexts = [77] if has_own_context else []
+    with trtsub.load(bundle, driver=driver, fallback="error") as session:
+        outputs = session.run(None, {"x": by_interface(address, None)})
+    gpu.thread.selected = 1
+    gpu.free(address)
+    assert_same(outputs, reference(PROTO, {"x": X}))
 
 
 def test_a_tensor_is_exported_on_the_callers_thread_with_its_gpu_selected(pending, bundle, gpu):

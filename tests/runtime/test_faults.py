@@ -67,10 +67,10 @@ def test_rtx_kernels_are_kept_for_the_next_load_without_a_close(bundle, gpu):
         assert gpu.calls["load_kernels"] == 2
 
 
-@pytest.mark.parametrize("cuda_graphs", [True, False])
-def test_rtx_captures_unless_it_is_told_not_to(cuda_graphs, bundle, gpu):
-    trtsub.load(bundle, cuda_graphs=cuda_graphs).close()
-    assert gpu.calls["context_that_captures"] == 2 * cuda_graphs
+@pytest.mark.parametrize(("options", "capturing"), [({}, 0), ({"cuda_graphs": True}, 2)])
+def test_rtx_captures_only_when_it_is_told_to(options, capturing, bundle, gpu):
+    trtsub.load(bundle, **options).close()
+    assert gpu.calls["context_that_captures"] == capturing
 
 
 def test_a_lane_that_ran_out_of_memory_is_the_last_choice(bundle, gpu):

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def install(monkeypatch, rtx=True):
+def install(monkeypatch, rtx=True, gpu=None):
     # Late, because each worker imports this package for `builds`, and needs none of these.
     from tests.standin.cudart import CudaDriver, CudaRuntime
     from tests.standin.gpu import Gpu
@@ -19,7 +19,7 @@ def install(monkeypatch, rtx=True):
     from trtsub.backends.cuda import cuda_driver
     from trtsub.backends.tensorrt import library
 
-    gpu = Gpu()
+    gpu = gpu or Gpu()
     monkeypatch.setattr(cuda_driver, "cudart", CudaRuntime(gpu))
     monkeypatch.setattr(cuda_driver, "driver", CudaDriver(gpu))
     package = ModuleType("pycuda")

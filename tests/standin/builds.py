@@ -35,11 +35,11 @@ class _Watched(TensorRT):
 
     def builder(self, settings):
         trt = importlib.import_module(self.module)
-        with patch.object(trt, "Builder", _noting_builder(trt, self.folder)):
+        with patch.object(trt, "Builder", noting_builder(trt, self.folder)):
             return super().builder(settings)
 
 
-def _noting_builder(trt, folder):
+def noting_builder(trt, folder):
     class Builder(trt.Builder):
         """The real one, with every call passed on as it is."""
 

@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import tensorrt_rtx as real
@@ -18,6 +19,8 @@ class ExecutionContext:
         self._engine, self._known, self._gpu = engine, engine._known, engine._runtime._gpu
         self._fail = engine._runtime._fail
         self._config = config and weakref.ref(config)
+        self._kernels = config and config.dynamic_shapes_kernel_specialization_strategy.name
+        self.active_optimization_profile = 0 if engine._is_free(0, self) else -1
         self._shapes = {n: s for n, (_, s) in engine._described.items() if n in engine._inputs}
         self._addresses, self._allocators, self._output_shapes = {}, {}, {}
         self._scratch, self._profile = None, self._known
@@ -32,7 +35,11 @@ class ExecutionContext:
     def set_optimization_profile_async(self, profile_index, stream_handle):
         require(self._inferred is None, "a change of profile discards the shapes")
         require(stream_handle in self._gpu.streams, "the default stream, or one that was destroyed")
+        if not self._engine._is_free(profile_index, self):
+            self._fail(f"Profile {profile_index} has been chosen by another IExecutionContext.")
+            raise RuntimeError("Error in set optimization profile async.")
         self._profile = self._known["profiles"][profile_index]
+        self.active_optimization_profile = profile_index
         return True
 
     def update_device_memory_size_for_shapes(self):
@@ -98,6 +105,11 @@ class ExecutionContext:
 
     def _enqueue(self, stream):
         gpu, state = self._gpu, self._state
+        require(self.active_optimization_profile >= 0, "the context has no profile")
+        aliases, addresses = self._engine._aliases, self._addresses
+        for output, source in aliases.items():
+            require(addresses[output] == addresses[source], f"{output} must be bound over {source}")
+        gpu.calls[f"enqueue with {self._kernels} kernels"] += 1
         require(self._scratch, "there is no scratch memory")
         require(
             self._scratch[1] >= self._engine._scratch_for(self._shapes.values()),
@@ -111,7 +123,10 @@ class ExecutionContext:
         filled = (name for name, shape in self._shapes.items() if all(shape))
         read = [self._addresses[name] for name in filled]
         shared = len(read) - len(set(read))
-        require(len(set(bound)) == needed - shared, "each tensor needs an address of its own")
+        require(
+            len(set(bound)) == needed - shared - len(aliases),
+            "each tensor needs an address of its own",
+        )
         others = [w for key, s in list(gpu.streams.items()) if key != stream for w in s.pending[:]]
         require(all(self._scratch[0] not in w.uses for w in others), "two streams share scratch")
         if gpu.streams[stream].captured is not None:
@@ -134,9 +149,9 @@ class ExecutionContext:
         require(inferred == self._inputs_now(), "a shape tensor changed before the synchronize")
         self._gpu.bytes_at(*self._scratch)[:] = POISON
         feed = {name: self._array(name, shape).copy() for name, shape in self._shapes.items()}
-        for name, result in zip(
-            engine._outputs, engine._session.run(engine._outputs, feed), strict=True
-        ):
+        run = partial(engine._session.run, engine._outputs)
+        results = self._gpu.compute(self._known, feed, run, self._kernels)
+        for name, result in zip(engine._outputs, results, strict=True):
             if name in engine._on_host:
                 continue
             if name in self._data_dependent:
@@ -148,7 +163,7 @@ class ExecutionContext:
                 allocator.notify_shape(name, real.Dims(result.shape))
             else:
                 require(result.shape == self._output_shapes[name], f"{name} changed its shape")
-                if self._addresses[name] in self._gpu.from_driver:
+                if self._addresses[name] in self._gpu.from_driver and name not in engine._aliases:
                     self._bytes(name, self.get_max_output_size(name))[:] = POISON
             self._array(name, result.shape)[...] = result
         self._finished = state

@@ -28,7 +28,15 @@ class CudaDriver:
     CUresult = driver.CUresult
 
     def __init__(self, gpu):
-        self._thread = gpu.thread
+        self._gpu, self._thread = gpu, gpu.thread
+
+    @with_status
+    def cuStreamSynchronize(self, hStream):
+        self._gpu.synchronize(hStream)
+
+    @with_status
+    def cuCtxSynchronize(self):
+        self._gpu.synchronize_all()
 
     @with_status
     def cuDeviceGet(self, ordinal):
@@ -37,6 +45,7 @@ class CudaDriver:
 
     @with_status
     def cuDevicePrimaryCtxRetain(self, dev):
+        self._gpu.starting()
         return driver.CUcontext(PRIMARY_CONTEXT)
 
     @with_status
@@ -68,7 +77,11 @@ class CudaRuntime:
 
     @with_status
     def cudaGetDeviceProperties(self, device):
-        return SimpleNamespace(name=b"Stand-in", major=8, minor=9)
+        major, minor = self._gpu.capability
+        return SimpleNamespace(name=b"Stand-in", major=major, minor=minor)
+
+    def cudaMemGetInfo(self):
+        return real.cudaError_t.cudaSuccess, int(self._gpu.free_share * 2**34), 2**34
 
     @with_status
     def cudaGetLastError(self):
@@ -107,10 +120,6 @@ class CudaRuntime:
     @with_status
     def cudaStreamSynchronize(self, stream):
         self._gpu.synchronize(stream)
-
-    @with_status
-    def cudaDeviceSynchronize(self):
-        self._gpu.synchronize_all()
 
     @with_status
     def cudaStreamBeginCapture(self, stream, mode):

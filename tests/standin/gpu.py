@@ -86,6 +86,11 @@ class Gpu:
         self.failures = Counter()
         # A status that every call fails with, as after an illegal address.
         self.sticky_error = None
+        # Whether contexts may share an optimization profile.
+        self.shares_profiles = True
+        self.capability, self.free_share = (8, 9), 0.95
+        # The work of another library, in a context of its own, as with pycuda.autoinit.
+        self.in_other_context = []
         self.thread = Thread()
         self._addresses = itertools.count(1)
         self._handles = itertools.count(100)
@@ -105,6 +110,16 @@ class Gpu:
                     require(is_asked_for or not built["tf32"], "the builder left TF32 on")
                     source = Path(bundle, segment["source"])
                     self.plans[digest] = {"source": source} | built | overrides
+
+    def starting(self):
+        """A process makes its CUDA context."""
+
+    def plan(self, digest):
+        return self.plans.get(digest)
+
+    def compute(self, known, feed, run, kernels):
+        """What an engine gives, with the kernels that RTX is set to use."""
+        return run(feed)
 
     def count(self, call):
         """Also raises if the call is to fail."""
@@ -183,6 +198,10 @@ class Gpu:
             self.drain(handle)
 
     def synchronize(self, handle):
+        if handle == DEFAULT_STREAM and self.thread.contexts and not self.thread.selected:
+            while self.in_other_context:
+                self.in_other_context.pop(0).run()
+            return
         if handle == DEFAULT_STREAM:
             self._outside_capture("synchronize_default")
             while self.on_default_stream:
@@ -190,10 +209,10 @@ class Gpu:
             return
         try:
             self._outside_capture("synchronize")
+            self.drain(handle)
         except CudaError:
             self.streams[handle].pending.clear()
             raise
-        self.drain(handle)
 
     def drain(self, handle):
         pending = self.streams[handle].pending

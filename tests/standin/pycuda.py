@@ -13,11 +13,6 @@ def driver_module(gpu):
             gpu.thread.contexts.append(PRIMARY_CONTEXT)
 
         @staticmethod
-        def synchronize():
-            for handle in list(gpu.streams):
-                gpu.synchronize(handle)
-
-        @staticmethod
         def pop():
             gpu.thread.pop()
 
@@ -33,7 +28,7 @@ def driver_module(gpu):
             return "Stand-in"
 
         def compute_capability(self):
-            return 8, 9
+            return gpu.capability
 
         def retain_primary_context(self):
             return Context()

@@ -1,7 +1,10 @@
 """TensorRT's Runtime and engine. An engine's inputs and outputs come from the real parser."""
 
 import hashlib
+import json
 import math
+import weakref
+from types import SimpleNamespace
 
 import onnx
 import onnxruntime
@@ -10,7 +13,7 @@ import tensorrt_rtx as real
 from tests.standin.context import ExecutionContext
 from tests.standin.gpu import CudaError, require
 
-_RTX_ONLY = "ComputeCapability", "CudaGraphStrategy"
+_RTX_ONLY = "ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy"
 _QUIET = real.Logger(real.Logger.INTERNAL_ERROR)
 
 
@@ -35,10 +38,12 @@ class Runtime:
         self._gpu, self._logger, self._rtx = gpu, logger, rtx
 
     def deserialize_cuda_engine(self, serialized_engine):
-        known = self._gpu.plans.get(hashlib.sha256(serialized_engine).hexdigest())
+        known = self._gpu.plan(hashlib.sha256(serialized_engine).hexdigest())
         if not self._succeeds("deserialize"):
             return None
-        return Engine(self, known) if known else self._fail("The plan is for another GPU.") or None
+        if not known:
+            return self._fail("The plan is for another GPU.") or None
+        return Engine(self, known, bytes(serialized_engine))
 
     def _succeeds(self, call):
         try:
@@ -53,8 +58,9 @@ class Runtime:
 
 
 class Engine:
-    def __init__(self, runtime, known):
-        self._runtime, self._known = runtime, known
+    def __init__(self, runtime, known, plan):
+        self._runtime, self._known, self._plan = runtime, known, plan
+        self._contexts = weakref.WeakSet()
         network = real.Builder(_QUIET).create_network(0)
         parser = real.OnnxParser(network, _QUIET)
         require(parser.parse_from_file(str(known["source"])), "the source must parse")
@@ -64,6 +70,12 @@ class Engine:
         self._outputs = [tensor.name for tensor in outputs]
         self._described = {t.name: (t.dtype, tuple(t.shape)) for t in (*inputs, *outputs)}
         self._on_host = {t.name for t in inputs if t.is_shape_tensor} | {*known.get("on_host", ())}
+        self._aliases = {
+            layer.get_output(0).name: layer.get_input(0).name
+            for layer in network
+            if layer.type == real.LayerType.KV_CACHE_UPDATE
+        }
+        self._layers = [layer.name for layer in network]
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -73,12 +85,32 @@ class Engine:
         self.num_io_tensors = len(self._described)
         profiles = known.get("profiles") or [known]
         self.num_optimization_profiles = len(profiles)
-        self.device_memory_size_v2 = max(
+        self._most_scratch = [
             self._scratch_for(points[2] for points in each["shapes"].values()) for each in profiles
-        )
+        ]
+        self.device_memory_size_v2 = max(self._most_scratch)
 
     def _scratch_for(self, shapes):
         return 512 * self.num_io_tensors + sum(map(math.prod, shapes))
+
+    def _is_free(self, profile, context):
+        others = (each for each in self._contexts if each is not context)
+        is_taken = any(each.active_optimization_profile == profile for each in others)
+        return self._runtime._gpu.shares_profiles or not is_taken
+
+    def serialize(self):
+        return memoryview(self._plan)
+
+    def get_aliased_input_tensor(self, name):
+        return self._aliases.get(name)
+
+    def get_device_memory_size_for_profile_v2(self, profile_index):
+        return self._most_scratch[profile_index]
+
+    def create_engine_inspector(self):
+        layers = [{"Name": name, "LayerType": "kgen", "Inputs": []} for name in self._layers]
+        told = self._known.get("inspector", json.dumps({"Layers": layers}))
+        return SimpleNamespace(get_engine_information=lambda form: told)
 
     def get_tensor_name(self, index):
         # No order is promised.
@@ -109,13 +141,20 @@ class Engine:
         require((config._strategy if config else strategy) == managed, "scratch is to be shared")
         if config and config.cuda_graph_strategy != real.CudaGraphStrategy.DISABLED:
             self._runtime._gpu.count("context_that_captures")
-        return ExecutionContext(self, config) if self._runtime._succeeds("create_context") else None
+        if problem := self._known.get("no_context"):
+            return self._runtime._fail(problem) or None
+        if not self._runtime._succeeds("create_context"):
+            return None
+        self._contexts.add(context := ExecutionContext(self, config))
+        return context
 
 
 class RuntimeConfig:
     def __init__(self, gpu):
         self._gpu, self._strategy = gpu, None
         self.cuda_graph_strategy = real.CudaGraphStrategy.DISABLED
+        strategies = real.DynamicShapesKernelSpecializationStrategy
+        self.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._strategy = strategy

@@ -1,12 +1,12 @@
 """What the compiler and the runtime ask of a backend."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+# When kernels are compiled for a request's own shape: in the background while general kernels
+# serve, before the request runs, or never. Only TensorRT-RTX compiles kernels as it runs.
+Specialization = Literal["lazy", "eager", "none"]
 
 
 def within(seen: Sequence[int], points: Points) -> bool:
@@ -89,8 +92,8 @@ class BuildSettings:
 
     @property
     def for_running(self) -> "RunSettings":
-        """How a compile runs the plans that it has built."""
-        return RunSettings(device=self.device, plugin_libraries=self.plugin_libraries)
+        """How the worker runs plans. No other code uses its GPU context, so graphs are safe."""
+        return RunSettings(self.device, cuda_graphs=True, plugin_libraries=self.plugin_libraries)
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,8 @@ class Identity:
     runs_here: bool
     # What this target takes, but cannot compute as it is: "fp16", "bf16" or "int8".
     emulated: tuple[str, ...] = ()
+    # What the user can do if not even a trivial engine works on this device.
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -150,26 +155,20 @@ class Outcome:
     """`failure` is empty on success. `refused` gives the parser's reason for each node it names."""
 
     failure: str = ""
+    kind: FailureKind = FailureKind.REFUSED
     parsed: bool = True
     refused: dict[str, str] = field(default_factory=dict)
     # The inputs whose values decide shapes.
     shape_inputs: tuple[str, ...] = ()
-    # Whether the same job might succeed another time, so that the failure must not be cached.
-    may_pass: bool = False
     # For a build, where the backend tells.
     kernels: Kernels | None = None
     # The type and the rank that the parser gave each output, where the backend tells.
     outputs: dict[str, tuple[str, int]] = field(default_factory=dict)
-    # Whether the failure is that it builds, but does not compute what it was given.
-    is_wrong: bool = False
 
-
-def is_short_of_memory(complaint: str) -> bool:
-    return bool(
-        re.search(
-            r"(?i)out ?of ?memory|bad_alloc|insufficient memory|failed to allocate", complaint
-        )
-    )
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same job might succeed another time, so that this must not be cached."""
+        return self.kind not in (FailureKind.REFUSED, FailureKind.WRONG)
 
 
 class Builder(Protocol):
@@ -180,6 +179,9 @@ class Builder(Protocol):
     def supports(self, op: str) -> bool: ...
 
     def attempt(self, job: Job) -> Outcome: ...
+
+    def is_device_idle(self) -> bool:
+        """Whether the device's memory is known to be mostly free, so that waiting frees none."""
 
 
 @dataclass(frozen=True)
@@ -291,7 +293,8 @@ class RunSettings:
     driver: str = "cuda-bindings"
     threads: int = 0
     concurrency: int = 1
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
+    specialization: Specialization = "lazy"
     plugin_libraries: tuple[str, ...] = ()
     cache_dir: Path | None = None
 
@@ -344,6 +347,10 @@ class Backend(Protocol):
 
     @property
     def costs(self) -> Costs: ...
+
+    @property
+    def specializations(self) -> tuple[Specialization, ...]:
+        """One for each set of kernels that may serve a request. A check must run them all."""
 
     @property
     def how_to_install(self) -> str: ...

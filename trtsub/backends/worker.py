@@ -1,143 +1,39 @@
-"""A builder in a process of its own, so that its crashes, hangs and noise stay there."""
+"""A builder in a process of its own, so that its crashes, hangs and CUDA errors stay there.
 
-import atexit
-import contextlib
-import os
-import pickle
-import signal
-import subprocess
-import sys
+Every plan that a compile runs is run there too. A failure is returned only if it is the job's own.
+Trouble with the machine is raised as a CompileError, so that no node is blamed for it.
+"""
+
+import logging
 import tempfile
-import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from trtsub.backends.cuda.device import RESTART
+from trtsub.backends.failures import FailureKind, is_short_of_memory, kind_of
 from trtsub.backends.protocol import Backend, BuildSettings, Identity, Job, Outcome
-from trtsub.errors import CompileError
+from trtsub.backends.trivial_engine import run_trivial_engine, trivial_job
+from trtsub.backends.worker_handle import Died, Process, TimedOut, spare
+from trtsub.errors import CompileError, DeviceFullError, EngineError
 
-# Starting a process and loading TensorRT takes longer than a small compile. So a process waits
-# for the next compile, but briefly, because it holds memory on the GPU.
-_LINGER_SECONDS = 3
 _STARTUP_SECONDS = 120
+# How long to wait before each further try, when the device is out of memory.
+_PAUSE_SECONDS = 1, 2, 4
 _Result = TypeVar("_Result")
-
-
-class Died(Exception):
-    """The worker's process crashed or hung."""
-
-
-class _TimedOut(Died):
-    pass
-
-
-class _Process:
-    def __init__(self) -> None:
-        self.environment = _environment()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "trtsub.backends.worker_process"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | self.environment,
-        )
-        self._unanswered = 0
-
-    def send(self, method: str, *arguments: Any) -> None:
-        requests: Any = self._child.stdin
-        self._unanswered += 1
-        with contextlib.suppress(OSError):
-            pickle.dump((method, arguments), requests)
-            requests.flush()
-
-    def call(self, timeout: float, method: str, *arguments: Any) -> Any:
-        replies: Any = self._child.stdout
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            self._child.kill()
-
-        timer = threading.Timer(timeout, expire)
-        timer.start()
-        try:
-            self.send(method, *arguments)
-            while self._unanswered:
-                reply = pickle.load(replies)
-                self._unanswered -= 1
-        except (EOFError, pickle.UnpicklingError):
-            if expired.is_set():
-                raise _TimedOut(f"it took over {timeout:g} s, the build_timeout") from None
-            raise Died(self._cause_of_death()) from None
-        finally:
-            timer.cancel()
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._unanswered and self._child.poll() is None
-
-    def stop(self) -> None:
-        self._child.kill()
-        with contextlib.suppress(OSError), self._log, self._child:
-            pass
-
-    def _cause_of_death(self) -> str:
-        code = self._child.wait()
-        self._log.seek(0)
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        how = signal.strsignal(-code) if code < 0 else ": ".join([f"exit code {code}", *last_words])
-        return f"it crashed ({how})"
-
-
-class _Spare:
-    """The one process that may be waiting for another compile."""
-
-    def __init__(self) -> None:
-        self._held: list[tuple[_Process, int]] = []
-        self._timer: threading.Timer | None = None
-        atexit.register(self.discard)
-
-    def take(self) -> _Process | None:
-        try:
-            process, owner = self._held.pop()
-        except IndexError:
-            return None
-        if owner != os.getpid():
-            return None
-        if process.is_idle and process.environment == _environment():
-            return process
-        process.stop()
-        return None
-
-    def keep(self, process: _Process) -> None:
-        self.discard()
-        self._held.append((process, os.getpid()))
-        self._timer = threading.Timer(_LINGER_SECONDS, self.discard)
-        self._timer.daemon = True
-        self._timer.start()
-
-    def discard(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        if process := self.take():
-            process.stop()
-
-
-_spare = _Spare()
+_log = logging.getLogger("trtsub")
 
 
 class Worker:
-    """A Builder. A crash or a hang is a failed attempt, and the next gets a new process."""
-
     def __init__(self, backend: Backend, settings: BuildSettings, timeout: float) -> None:
         self.backend, self.settings = backend, settings
         self._timeout = timeout
         self._identity: Identity | None = None
         self._supported: dict[str, bool] = {}
-        self._process: _Process | None = _spare.take() or _Process()
+        self._process: Process | None = spare.take() or Process()
         self._is_open = False
         # The library loads while the caller reads the model.
         self._process.send("open", backend, settings)
@@ -158,56 +54,140 @@ class Worker:
         return self._supported[op]
 
     def attempt(self, job: Job) -> Outcome:
-        try:
-            return self._twice_if_it_crashes("attempt", job)  # type: ignore[no-any-return]
-        except Died as death:
-            return Outcome(str(death), parsed=job.plan is not None, may_pass=True)
+        outcome: Outcome = self._confirmed("attempt", job)
+        return outcome if job.plan or not outcome.failure else replace(outcome, parsed=False)
+
+    def run_plans(self, function: Callable[..., _Result], *arguments: Any) -> _Result | Outcome:
+        """Calls a module's function that runs plans. If one fails, it returns that Outcome."""
+        reply: _Result | Outcome = self._confirmed("run", function, *arguments)
+        if isinstance(reply, Outcome):
+            # The worker has been replaced, so the user has nothing to restart.
+            return replace(reply, failure=reply.failure.partition(f" {RESTART}")[0].rstrip("."))
+        return reply
 
     def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Calls a module's function in the worker's process."""
-        return self._twice_if_it_crashes("run", function, *arguments)  # type: ignore[no-any-return]
+        """Calls a module's function that runs no plan. Raises Died if that crashes twice."""
+        call = partial(self._call, self._timeout, "run", function, *arguments)
+        try:
+            return call()  # type: ignore[no-any-return]
+        except TimedOut:
+            raise
+        except Died:
+            return call()  # type: ignore[no-any-return]
+
+    def check_machine(self) -> bool:
+        """Raises unless a trivial engine builds and, with a device, runs.
+
+        Returns whether that took a new process, as it does after a sticky CUDA error.
+        """
+        if not self._trivial_failure():
+            return False
+        self._stop()
+        if failure := self._trivial_failure():
+            raise CompileError(f"{failure.rstrip('.')}. {self.identity().remedy}".rstrip())
+        return True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        process, self._process = self._process, None
-        if process is not None and process.is_idle and not self.settings.plugin_libraries:
-            _spare.keep(process)
-        elif process is not None:
-            process.stop()
+        if self._process and self._process.is_idle and not self.settings.plugin_libraries:
+            spare.keep(self._process)
+            self._process = None
+        self._stop()
 
-    def _twice_if_it_crashes(self, method: str, *arguments: Any) -> Any:
-        """What earlier jobs left in a process may have been the cause."""
+    def _confirmed(self, method: str, *arguments: Any) -> Any:
+        """A fault gets a second try, since the machine or an earlier job may have caused it."""
+        for _ in range(2):
+            reply = self._with_free_memory(method, *arguments)
+            if not _is_failure(reply) or (not reply.parsed and not reply.may_pass):
+                break
+            if self.check_machine():
+                reply = replace(reply, kind=FailureKind.FAULT)
+            if reply.kind != FailureKind.FAULT:
+                break
+        return reply
+
+    def _trivial_failure(self) -> str:
+        identity = self.identity()
+        about = f"even one Relu for {', '.join(identity.target)}"
+        with tempfile.TemporaryDirectory() as folder:
+            plan = Path(folder, "plan")
+            if failure := self._with_free_memory("attempt", trivial_job(plan)).failure:
+                return f"{identity.backend} cannot build {about}: {failure}"
+            run = "run", run_trivial_engine, self.backend, self.settings.for_running, plan
+            if identity.runs_here and (failure := self._with_free_memory(*run).failure):
+                return f"{identity.backend} builds, but cannot run {about}: {failure}"
+        return ""
+
+    def _with_free_memory(self, method: str, *arguments: Any) -> Any:
+        """Waits for memory. A job that twice does not fit on an idle device is itself too large."""
+        was_idle, tries = False, 0
+        while _is_out_of_memory(reply := self._reply(method, *arguments)):
+            # That frees all that this compile holds on the device.
+            self._stop()
+            is_idle = self._reply("is_device_idle") is True
+            if is_idle and was_idle:
+                break
+            if not is_idle:
+                self._wait_for_memory(tries, reply.failure)
+                tries += 1
+            was_idle = is_idle
+        return reply
+
+    def _wait_for_memory(self, tries: int, complaint: str) -> None:
+        if tries == len(_PAUSE_SECONDS):
+            raise DeviceFullError(
+                f"{self.backend.name} has too little free memory, after {tries + 1} tries: "
+                f"{complaint.rstrip('.')}. Compile again when more is free, or for smaller ranges "
+                "or a lower precision."
+            )
+        _log.info("The device is out of memory. Trying again in %g s", _PAUSE_SECONDS[tries])
+        time.sleep(_PAUSE_SECONDS[tries])
+
+    def _reply(self, method: str, *arguments: Any) -> Any:
+        """A crash, a hang or an EngineError comes back as a failed Outcome."""
         try:
             return self._call(self._timeout, method, *arguments)
-        except _TimedOut:
-            raise
-        except Died:
-            return self._call(self._timeout, method, *arguments)
+        except TimedOut as hang:
+            return Outcome(str(hang), FailureKind.TIMED_OUT)
+        except (Died, EngineError) as error:
+            return Outcome(str(error), kind_of(str(error), FailureKind.FAULT))
 
     def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
         process = self._opened()
         try:
             return process.call(timeout, method, *arguments)
         except Died:
-            process.stop()
-            self._process, self._is_open = None, False
+            self._stop()
             raise
 
-    def _opened(self) -> _Process:
-        self._process = process = self._process or _Process()
-        if not self._is_open:
+    def _opened(self) -> Process:
+        tries = 0
+        while not (self._process and self._is_open):
+            self._process = process = self._process or Process()
             try:
                 self._identity = process.call(_STARTUP_SECONDS, "open", self.backend, self.settings)
+                self._is_open = True
             except Died as death:
                 raise CompileError(f"{self.backend.name} does not start: {death}.") from None
-            self._is_open = True
-        return process
+            except EngineError as error:
+                if not is_short_of_memory(str(error)):
+                    raise
+                self._stop()
+                self._wait_for_memory(tries, str(error))
+                tries += 1
+        return self._process
+
+    def _stop(self) -> None:
+        process, self._process, self._is_open = self._process, None, False
+        if process is not None:
+            process.stop()
 
 
-def _environment() -> dict[str, str]:
-    """The variables that decide what a worker loads, and which GPU it sees."""
-    prefixes = ("CUDA_", "NVIDIA_", "LD_", "TRT_")
-    chosen = {key: value for key, value in os.environ.items() if key.startswith(prefixes)}
-    return chosen | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+def _is_failure(reply: object) -> bool:
+    return isinstance(reply, Outcome) and bool(reply.failure)
+
+
+def _is_out_of_memory(reply: object) -> bool:
+    return isinstance(reply, Outcome) and reply.kind == FailureKind.OUT_OF_MEMORY

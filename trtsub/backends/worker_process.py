@@ -4,13 +4,13 @@ import os
 import pickle
 import queue
 import signal
-import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, BinaryIO
 
 from trtsub.backends.protocol import Backend, Builder, BuildSettings, Identity
 from trtsub.errors import Error
+from trtsub.pipes import take_standard_pipes
 
 
 class _Host:
@@ -28,10 +28,10 @@ class _Host:
         return function(*arguments)
 
 
-def _listen(requests: queue.SimpleQueue[Any]) -> None:
+def _listen(pipe: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
     try:
         while True:
-            requests.put(pickle.load(sys.stdin.buffer))
+            requests.put(pickle.load(pipe))
     finally:
         # The compile is over or was killed. A build under way must not outlive it.
         os._exit(0)
@@ -39,11 +39,9 @@ def _listen(requests: queue.SimpleQueue[Any]) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # Builders print past their loggers. That goes with standard error, into the log.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    pipe, replies = take_standard_pipes()
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
     host = _Host()
     while True:
         method, arguments = requests.get()

@@ -15,7 +15,7 @@ from trtsub.checks.requests import requests_for
 from trtsub.cpu import complaint
 from trtsub.errors import EngineError
 from trtsub.report.layout import lines_of, table
-from trtsub.runtime.loading import load
+from trtsub.runtime.loading import load_for_timing
 from trtsub.runtime.session import Session, parts_of
 from trtsub.settings import positive_number, whole_number
 from trtsub.shapes.samples import SamplesLike
@@ -69,7 +69,7 @@ def bench(
 ) -> Benchmark:
     seconds, warmup = positive_number("seconds", seconds), whole_number("warmup", warmup, least=0)
     notes = ["The request was made up, at the opt shapes."] if feeds is None else []
-    with load(bundle, **options) as session:
+    with load_for_timing(bundle, **options) as session:
         requests = list(requests_for(parts_of(session)[0].manifest, feeds))
         contenders = {"trtsub": _cycling(session, requests), **_peers(session, requests, notes)}
         latencies = race(contenders, seconds, max(warmup, warmup and len(requests)))

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.failures import FailureKind, kind_of
+from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
+from trtsub.checks.draft_sessions import for_all_kernels, open_draft
 from trtsub.checks.error import TOLERANCES, error_between, error_in_any_order
 from trtsub.checks.recording import Case, read_cases
 from trtsub.checks.watching import Values
 from trtsub.cpu import Cpu
-from trtsub.errors import EngineError, listing
+from trtsub.errors import listing
 from trtsub.runtime.fallbacks import OUT_OF_RANGE, Refused
-from trtsub.runtime.session import Session
 
 # An engine may be this many times as far off as rounding alone takes the model.
 _MARGIN = 3
@@ -28,12 +27,6 @@ _UNLIKE = 0.5
 _WIDEST = TOLERANCES["bf16"]
 
 
-@dataclass(frozen=True)
-class Finding:
-    failure: str = ""
-    requests: int = 0
-
-
 def check_engine(
     draft: Draft,
     cpu: Cpu,
@@ -41,21 +34,34 @@ def check_engine(
     file: Path,
     is_exact: bool,
     unrounded: bytes | None,
-) -> Finding:
-    """Unless it `is_exact`, the engine's ONNX is known to differ from the original nodes."""
-    manifest, cases, count = draft.manifest, read_cases(file), 0
+) -> int | Outcome:
+    """How many requests it got right, or else how it failed.
+
+    Unless it `is_exact`, the engine's ONNX is known to differ from the original nodes.
+    """
+    for each in for_all_kernels(draft.manifest, settings):
+        found = _check(draft, cpu, each, read_cases(file), is_exact, unrounded)
+        if isinstance(found, Outcome):
+            break
+    return found
+
+
+def _check(
+    draft: Draft,
+    cpu: Cpu,
+    settings: RunSettings,
+    cases: list[Case],
+    is_exact: bool,
+    unrounded: bytes | None,
+) -> int | Outcome:
+    manifest, count = draft.manifest, 0
     precision = (
         "fp32" if is_exact and manifest.build.precision != "tf32" else manifest.build.precision
     )
     tolerance = TOLERANCES[precision] if TOLERANCES[precision] <= _WIDEST else TOLERANCES["fp16"]
-    runtime = partial(BACKENDS[manifest.build.backend].runtime, settings)
-    try:
-        session = Session(draft, cpu, runtime, "error", 1)
-    except EngineError as fault:
-        return Finding(f"its plan does not load: {fault.__cause__ or fault}")
     variants = cache(lambda: _variants(draft, cpu, is_exact, unrounded))
     smallest = min(cases, key=lambda case: sum(np.size(each) for each in case.inputs.values()))
-    with session:
+    with open_draft(draft, cpu, settings) as session:
         # A request that repeats the last takes another path, which may be a CUDA graph.
         for number, case in enumerate((*cases, smallest, smallest)):
             try:
@@ -63,7 +69,8 @@ def check_engine(
             except Refused as refusal:
                 if refusal.cause == OUT_OF_RANGE:
                     continue
-                return Finding(f"it fails on {_described(case)}: {refusal.detail}")
+                kind = kind_of(refusal.detail, FailureKind.FAULT)
+                return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
             for (name, wanted), got in zip(case.expected.items(), results, strict=True):
                 error = _error(got, wanted, case.is_made_up)
                 if error <= tolerance or name in manifest.random:
@@ -72,9 +79,11 @@ def check_engine(
                 beyond = error - tolerance
                 if not any(_explains(e[name], o[name], beyond, got, wanted) for e, o in pairs):
                     difference = _difference(got, wanted, case.is_made_up)
-                    return Finding(f"'{name}' {difference}, on {_described(case)}")
+                    return Outcome(
+                        f"'{name}' {difference}, on {_described(case)}", FailureKind.WRONG
+                    )
             count += number < len(cases)
-    return Finding(requests=count)
+    return count
 
 
 def _variants(*arguments: Any) -> Callable[[Values, Values], Iterator[tuple[Values, Values]]]:

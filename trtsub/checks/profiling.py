@@ -14,7 +14,7 @@ from trtsub.checks.profile import Profile, Span
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.loading import load
+from trtsub.runtime.loading import load_for_timing
 from trtsub.runtime.schedule import Step
 from trtsub.runtime.session import parts_of, watched_run
 from trtsub.settings import whole_number
@@ -34,7 +34,7 @@ def profile(
     """Runs each feed `runs` times. It takes `load`'s options too."""
     runs = whole_number("runs", runs, least=1)
     timer = _Timer()
-    with load(bundle, **options) as session:
+    with load_for_timing(bundle, **options) as session:
         opened, cpu, _ = parts_of(session)
         requests = list(requests_for(opened.manifest, feeds))
         for feed in requests:

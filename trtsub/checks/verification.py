@@ -11,6 +11,7 @@ from typing import Any
 from trtsub.backends.protocol import Runtime
 from trtsub.bundle.manifest import Manifest, SegmentEntry
 from trtsub.bundle.reading import Bundle, PathLike
+from trtsub.checks.draft_sessions import for_all_kernels
 from trtsub.checks.error import ATOL, error_between, error_in_any_order
 from trtsub.checks.findings import (
     FAILED,
@@ -60,17 +61,20 @@ def verify(
     atol = atol and positive_number("atol", atol)
     cpu, settings = read_run_options(device, driver, 0, op_libraries, plugin_libraries, None)
     has_engines = any(segment.engine for segment in manifest.program.walk())
-    real = open_runtime(opened, settings, "silent") if has_engines else None
+    passes, requests = for_all_kernels(manifest, settings), list(requests_for(manifest, feeds))
+    real = open_runtime(opened, passes[0], "silent") if has_engines else None
     runtime: Runtime = real or SourceRuntime(opened, cpu)
     ran = "plan" if real else "onnx" if has_engines else "cpu"
     judge = _Judge(Reference(opened, cpu), manifest, allowed, atol, ran)
-    count = 0
-    with Session(opened, cpu, lambda: runtime, "silent", 1) as session:
-        for feed in requests_for(manifest, feeds):
-            judge.request(session, feed)
-            count += 1
-        # An engine that loads may still be in a branch that no request takes.
-        has_run = real is not None and any(e["engine_runs"] for e in session.stats().values())
+    passes = passes if real else passes[:1]
+    for each in passes:
+        first = each is passes[0]
+        opening = (lambda: runtime) if first else partial(open_runtime, opened, each, "silent")
+        with Session(opened if first else Bundle(bundle), cpu, opening, "silent", 1) as session:
+            for feed in requests:
+                judge.request(session, feed)
+    # An engine that loads may still be in a branch that no request takes.
+    has_run = real is not None and any(e["engine_runs"] for e in session.stats().values())
     description = {
         "plan": f"The plans ran on {runtime.description}.",
         "onnx": "There is no GPU, so no plan ran. In each engine's place, ONNX Runtime ran the "
@@ -90,10 +94,11 @@ def verify(
             description += " It was compiled with a metric: give that to trtsub.verify too."
         elif any(map(_ranks, manifest.program.walk())):
             description += " TopK and NMS may swap rows: give a metric, or a tolerance by output."
-    findings = judge.outputs, dict(judge.segments), dict(judge.fallbacks)
+    fallbacks = {name: times // len(passes) for name, times in judge.fallbacks.items()}
+    findings = judge.outputs, dict(judge.segments), fallbacks
     lacks_plans = require_plans and not has_run
     return Verification(
-        ran, description, allowed.rest, count, *findings, allowed.named, lacks_plans
+        ran, description, allowed.rest, len(requests), *findings, allowed.named, lacks_plans
     )
 
 

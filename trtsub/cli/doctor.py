@@ -14,6 +14,7 @@ import trtsub
 from trtsub.backends import AUTOMATIC, BACKENDS
 from trtsub.backends.cuda.device import DRIVERS, open_device
 from trtsub.backends.protocol import Backend, NoDevice
+from trtsub.backends.trivial_engine import trivial_model
 from trtsub.cli.output import json_flag, narration
 from trtsub.report.layout import lines_of
 
@@ -54,8 +55,8 @@ def _conflicts() -> Iterator[str]:
     if all(map(_installed, _ONNX_RUNTIMES)):
         yield (
             "onnxruntime and onnxruntime-gpu are both installed. They share their files, so the "
-            "later one has overwritten the other. trtsub works with either: uninstall both, then "
-            "install the one that you want."
+            "later one has overwritten the other. trtsub works with either. If ONNX Runtime has "
+            "lost its GPU providers, run `pip install --force-reinstall --no-deps onnxruntime-gpu`."
         )
     if all(map(_installed, ("tensorrt-cu12", "tensorrt-cu13"))):
         yield (
@@ -74,8 +75,6 @@ def _try_driver(driver: str) -> dict[str, str | None]:
 
 
 def _try_backend(backend: Backend) -> dict[str, Any]:
-    from trtsub.compiler.build.backend_choice import smallest_model
-
     found: dict[str, Any] = {"version": None, "builds": False, "runs": False, "problem": None}
     if not backend.installed():
         return found | {"problem": f"It is not installed. {backend.how_to_install}"}
@@ -83,7 +82,7 @@ def _try_backend(backend: Backend) -> dict[str, Any]:
         bundle = Path(folder, "probe.trtsub")
         try:
             options = {"backend": backend.name, "require_full": True, "cache_dir": False}
-            report = trtsub.compile(smallest_model(), bundle, **options).to_dict()
+            report = trtsub.compile(trivial_model(), bundle, **options).to_dict()
             found |= {
                 "version": report["backend_version"],
                 "builds": True,

@@ -26,6 +26,7 @@ session_flags = flags(
     click.option("--fallback", metavar="NAME", help="warn (default), error or silent."),
     click.option("--threads", type=int, metavar="N", help="CPU threads. Default: all."),
     click.option("--concurrency", type=int, metavar="N", help="Requests at once. Default: 4."),
+    click.option("--cuda-graphs", is_flag=True, default=None, help="Replay CUDA graphs."),
     cache_flags,
 )
 request_flags = flags(

@@ -2,20 +2,22 @@
 
 import pickle
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Accuracy
+from trtsub.checks.draft_sessions import for_all_kernels, save_answers
 from trtsub.checks.error import error_between
 from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.engine_source import Built
 from trtsub.compiler.emitting import Forms
 from trtsub.compiler.options import Options
-from trtsub.errors import CompileError, EngineError
+from trtsub.errors import CompileError
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import walk
 from trtsub.graph.op_facts import is_random
@@ -24,7 +26,6 @@ from trtsub.precision import guard
 from trtsub.precision.calibration import refuse_nan
 from trtsub.precision.concessions import Concessions
 from trtsub.precision.rounding import with_explicit_rounding
-from trtsub.runtime.session import Session
 from trtsub.shapes.prepared import Prepared
 
 _Engines = Mapping[Segment, Built]
@@ -50,7 +51,7 @@ class Meter:
     options: Options
     building: Building
     draft: Callable[[Program, Forms], Draft]
-    open: Callable[[Draft], Session]
+    worker: Worker
     runs_engines: bool
     scratch: Path
     _measured: dict[tuple[Built, ...], list[_Error]] = field(default_factory=dict)
@@ -115,17 +116,22 @@ class Meter:
 
     def _errors(self, program: Program, forms: Forms, samples: Collection[int]) -> list[_Error]:
         """For each sample, the error that is the largest multiple of its tolerance."""
-        found, draft = [], self.draft(program, forms)
+        draft, worst = self.draft(program, forms), dict[int, _Error]()
         allowed = tolerances_for(self.prepared, self.options, draft.manifest.tolerance)
-        with self.open(draft) as session:
-            for number in samples:
-                expected = pickle.loads(self._expected[number].read_bytes())
-                try:
-                    results = session.run(list(expected), self.prepared.samples[number])
-                except EngineError as error:
-                    raise CompileError(f"The tolerance cannot be checked: {error}") from error
-                found.append(_judged(dict(zip(expected, results, strict=True)), expected, allowed))
-        return found
+        # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
+        cpu = replace(self.prepared.cpu, spin=False, optimize=False)
+        references, answers = self._expected, {n: self.scratch / f"answer{n}" for n in samples}
+        files = {self.prepared.samples.files[number]: file for number, file in answers.items()}
+        for settings in for_all_kernels(draft.manifest, self.worker.settings.for_running):
+            if failed := self.worker.run_plans(save_answers, draft, cpu, settings, files):
+                raise CompileError(f"The tolerance cannot be checked: {failed.failure}.")
+            for number, file in answers.items():
+                results, expected = (
+                    pickle.loads(e.read_bytes()) for e in (file, references[number])
+                )
+                error = _judged({name: results[name] for name in expected}, expected, allowed)
+                worst[number] = _worst([error, worst.get(number, error)])
+        return list(worst.values())
 
     @cached_property
     def _expected(self) -> list[Path]:

@@ -34,7 +34,6 @@ from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.calibration import shown
 from trtsub.precision.lowering import Lowering
-from trtsub.runtime.session import Session
 from trtsub.shapes.prepared import Prepared
 from trtsub.tellers.exclusions import ExclusionTeller
 from trtsub.tellers.rules import default_rules, paddle_rules
@@ -57,6 +56,7 @@ class Stages:
     ) -> None:
         backend, identity = worker.backend, worker.identity()
         self._prepared, self._options, self._backend = prepared, options, backend
+        self._worker = worker
         self._build, self._runs = build, build and identity.runs_here
         self._rules = rules = backend.rules(options.build_settings, identity, worker.supports)
         self._estimator = Estimator(prepared.ranges, backend.costs)
@@ -85,10 +85,8 @@ class Stages:
         self.trials = Trials(worker, prepared.graph.weights, scratch)
         self._building = Building(prepared, self.trials, self.lowering, options.check)
         self._draft = Drafter(prepared, options, identity).draft
-        # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
-        as_written = partial(self._open, with_engines=True, optimize=False)
         self._meter = Meter(
-            prepared, options, self._building, self._draft, as_written, self._runs, scratch
+            prepared, options, self._building, self._draft, worker, self._runs, scratch
         )
         hints = Hints.of(prepared.graph)
         checker = Checker(worker, prepared.cpu, prepared.samples.files, hints, scratch, started)
@@ -122,8 +120,6 @@ class Stages:
     def refused(self, engines: Engines, decisions: Decisions) -> Decisions:
         found = Decisions()
         for segment, failure in engines.failed.items():
-            if failure.parsed:
-                self.trials.check_the_builder()
             found |= self._recover(
                 segment, decisions, partial(self._building.outcome, failure.parsed)
             )
@@ -157,7 +153,7 @@ class Stages:
         self._timed.update(keys.values())
         whole = self._draft(program, engines.passed)
         drafts = {e.name: whole.only(e) for e in whole.manifest.program.walk() if e.name in new}
-        found = losses(self._prepared, drafts, self._open)
+        found = losses(self._prepared, drafts, self._worker)
         return Decisions(demoted=_by_node({new[name]: why for name, why in found.items()}))
 
     def emit(self, program: Program, engines: Engines, decisions: Decisions) -> Draft:
@@ -201,12 +197,6 @@ class Stages:
         is_whole = [each.is_engine for each in program.segments if each.units] == [True]
         options = self._options
         return options.offload == "profitable" and not (is_whole or options.require_full)
-
-    def _open(self, draft: Draft, with_engines: bool, optimize: bool = True) -> Session:
-        settings = self._options.build_settings.for_running
-        runtime = partial(self._backend.runtime, settings) if with_engines else lambda: None
-        cpu = replace(self._prepared.cpu, spin=False, optimize=optimize)
-        return Session(draft, cpu, runtime, "error" if with_engines else "silent", 1)
 
     def _watch(self, program: Program, forms: Mapping[Segment, Graph]) -> Iterator[dict[str, Any]]:
         cpu = replace(self._prepared.cpu, optimize=False)

@@ -2,52 +2,45 @@
 
 import contextlib
 import logging
-import statistics
-import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from trtsub.backends.protocol import Outcome
+from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
-from trtsub.errors import EngineError, Error
+from trtsub.checks.timing import time_engine
+from trtsub.errors import Error
 from trtsub.feeds import made_up
 from trtsub.graph.evaluating import evaluate
 from trtsub.partition.refusals import Refusal
-from trtsub.runtime.session import Session
 from trtsub.shapes.prepared import Prepared
 
 # An engine also makes the CPU nodes around it two segments instead of one.
 _CUT_SECONDS = 20e-6
 # Timings differ by this much from run to run, so an engine must lose by more to be dropped.
 _NOISE = 1.25
-_ROUNDS, _TURN_SECONDS, _MOST_RUNS_A_TURN = 3, 0.03, 50
 _log = logging.getLogger("trtsub")
 
 
-def losses(
-    prepared: Prepared, engines: Mapping[str, Draft], opened: Callable[[Draft, bool], Session]
-) -> dict[str, Refusal]:
-    """The engines that are clearly slower. `opened` gives a session, with or without the engine."""
+def losses(prepared: Prepared, engines: Mapping[str, Draft], worker: Worker) -> dict[str, Refusal]:
+    """The engines that are clearly slower."""
     names = {name for each in engines.values() for name in each.manifest.program.inputs}
     values, found = _typical_values(prepared, names), {}
+    cpu, settings = replace(prepared.cpu, spin=False), worker.settings.for_running
     for number, (name, draft) in enumerate(engines.items(), 1):
         _log.info("Timing engine %d of %d", number, len(engines))
         feed = {each: values.get(each) for each in draft.manifest.program.inputs}
-        try:
-            with opened(draft, False) as cpu:
-                cpu.run(None, feed)
-                with opened(draft, True) as engine:
-                    contenders = [partial(each.run, None, feed) for each in (engine, cpu)]
-                    turns = [list(map(_turn, contenders)) for _ in range(_ROUNDS)]
-        except EngineError as error:
-            found[name] = Refusal("wrong", f"its engine fails when it is run: {error}")
+        timed = worker.run_plans(time_engine, draft, cpu, settings, feed)
+        if isinstance(timed, Outcome):
+            found[name] = Refusal("wrong", f"its engine fails when it is run: {timed.failure}")
             continue
-        except Error:
+        if timed is None:
             # The CPU cannot run these nodes on these inputs, so it does not win.
             continue
-        ours, theirs = map(min, zip(*turns, strict=True))
+        ours, theirs = timed
         if ours + _CUT_SECONDS >= _NOISE * theirs:
             text = (
                 f"its engine was measured at {(ours + _CUT_SECONDS) * 1e6:.0f} us with its cuts, "
@@ -80,14 +73,3 @@ def _typical_values(prepared: Prepared, names: set[str]) -> dict[str, Any]:
             if typical.value is None and (typical.dims is None or typical.dims == real[name].shape):
                 values[name] = real[name]
     return values
-
-
-def _turn(action: Callable[[], object]) -> float:
-    """The median of a few runs, after one that warms the caches up."""
-    action()
-    times: list[float] = []
-    while sum(times) < _TURN_SECONDS and len(times) < _MOST_RUNS_A_TURN:
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Sequence
 
 from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import NoDevice, RunSettings, Runtime, is_short_of_memory
+from trtsub.backends.failures import is_short_of_memory
+from trtsub.backends.protocol import NoDevice, RunSettings, Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
@@ -25,7 +26,7 @@ def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> 
             raise EngineError(f"{problem}, and fallback is 'error'.") from None
         if policy == "warn":
             message = f"{problem}. Their segments will run on the CPU, with ONNX Runtime."
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            warnings.warn(message, FallbackWarning, stacklevel=5)
         return None
 
 

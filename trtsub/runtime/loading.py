@@ -9,7 +9,7 @@ from trtsub.backends.cuda.device import DRIVERS
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.cpu import Cpu
-from trtsub.errors import choose
+from trtsub.errors import OptionError, choose
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import POLICIES
 from trtsub.runtime.session import Session
@@ -24,7 +24,7 @@ def load(
     driver: str = "cuda-bindings",
     threads: int = 0,
     concurrency: int = 4,
-    cuda_graphs: bool = True,
+    cuda_graphs: bool = False,
     op_libraries: Iterable[PathLike] = (),
     plugin_libraries: Iterable[PathLike] = (),
     cache_dir: PathLike | bool | None = None,
@@ -45,9 +45,20 @@ def load(
         plugin_libraries=plugin_libraries,
         cache_dir=cache_dir,
     )
-    opened = Bundle(bundle)
-    open_it = partial(open_runtime, opened, settings, policy)
-    return Session(opened, cpu, open_it, policy, settings.concurrency)
+    return _session(Bundle(bundle), cpu, settings, policy)
+
+
+def load_for_timing(bundle: PathLike, **options: Any) -> Session:
+    """As `load`, but a shape's own kernels are compiled before it runs, so that those are timed."""
+    if unknown := options.keys() - (load.__kwdefaults__ or {}):
+        raise OptionError(f"Unknown option '{min(unknown)}'.")
+    cpu, settings, policy = read_load_options(**options)
+    return _session(Bundle(bundle), cpu, replace(settings, specialization="eager"), policy)
+
+
+def _session(bundle: Bundle, cpu: Cpu, settings: RunSettings, policy: str) -> Session:
+    runtime = partial(open_runtime, bundle, settings, policy)
+    return Session(bundle, cpu, runtime, policy, settings.concurrency)
 
 
 def read_load_options(**given: Any) -> tuple[Cpu, RunSettings, str]:

@@ -18,6 +18,8 @@ from trtsub.serving.bundle_cache import BundleCache
 
 # The reply when the options alone are not enough.
 NEEDS_A_REQUEST = "it needs a request"
+# The reply when the same order may succeed later.
+DEVICE_IS_FULL = "the device has too little free memory"
 # A fork in the middle of `Popen` keeps one of its pipes open, and `Popen` waits for that to close.
 _no_fork = threading.RLock()
 # The pipe whose end tells each job that this process has ended.

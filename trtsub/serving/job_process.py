@@ -7,17 +7,19 @@ import shutil
 import signal
 import sys
 import threading
-from typing import Any
+from typing import Any, BinaryIO
 
 import trtsub
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import read_manifest
+from trtsub.errors import DeviceFullError
 from trtsub.graph.loading import external_files
 from trtsub.graph.model_files import read_model
+from trtsub.pipes import take_standard_pipes
 from trtsub.serving.bundle_cache import digest_of
 from trtsub.serving.headroom import Shapes, with_headroom
-from trtsub.serving.job import NEEDS_A_REQUEST, Order
+from trtsub.serving.job import DEVICE_IS_FULL, NEEDS_A_REQUEST, Order
 
 
 def fulfil(order: Order) -> None:
@@ -73,6 +75,8 @@ def _reply_to(packed: bytes) -> str:
         fulfil(order := pickle.loads(packed))
     except trtsub.OptionError as error:
         return NEEDS_A_REQUEST if "samples" in str(error) and not order.requests else str(error)
+    except DeviceFullError:
+        return DEVICE_IS_FULL
     except trtsub.Error as error:
         return str(error)
     except Exception as error:
@@ -80,8 +84,8 @@ def _reply_to(packed: bytes) -> str:
     return ""
 
 
-def _end_with_the_parent(scratch: str) -> None:
-    os.read(0, 1)
+def _end_with_the_parent(pipe: BinaryIO, scratch: str) -> None:
+    pipe.read(1)
     shutil.rmtree(scratch, ignore_errors=True)
     if sys.platform != "win32":
         # With the builder, which would finish its build first.
@@ -90,8 +94,7 @@ def _end_with_the_parent(scratch: str) -> None:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)
+    pipe, replies = take_standard_pipes()
     # Requests come first.
     with contextlib.suppress(AttributeError, OSError):
         os.nice(5)
@@ -99,10 +102,12 @@ def main() -> None:
     _ = trtsub.compile
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         pickle.dump("", replies)
-        packed = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_end_with_the_parent, args=sys.argv[1:], daemon=True).start()
+        replies.flush()
+        packed = pickle.load(pipe)
+        threading.Thread(None, _end_with_the_parent, args=(pipe, sys.argv[1]), daemon=True).start()
         pickle.dump(_reply_to(packed), replies)
-    _end_with_the_parent(sys.argv[1])
+        replies.flush()
+    _end_with_the_parent(pipe, sys.argv[1])
 
 
 if __name__ == "__main__":

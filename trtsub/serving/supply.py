@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,20 +14,23 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.backends.cuda import device
+from trtsub.backends.failures import is_short_of_memory
 from trtsub.backends.protocol import NoDevice
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import read_manifest
-from trtsub.errors import Error, FallbackWarning, printable
+from trtsub.errors import EngineError, Error, FallbackWarning, printable
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.loading import load
 from trtsub.runtime.session import Session, fallbacks_of
 from trtsub.serving.bundle_cache import BundleCache, digest_of
-from trtsub.serving.job import NEEDS_A_REQUEST, Job, Order
+from trtsub.serving.job import DEVICE_IS_FULL, NEEDS_A_REQUEST, Job, Order
 from trtsub.serving.kept_requests import KeptRequests
 from trtsub.serving.settings import Settings
 
 _MISSES_TO_WIDEN = 3
 _MOST_COMPILES = 4
+# After a full device, the wait before the next try. It doubles each time, up to the second.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 900
 _log = logging.getLogger("trtsub")
 
 
@@ -57,6 +61,7 @@ class Supply:
         self._done = threading.Event()
         self._done.set()
         self._job: Job | None = None
+        self._pause = self._paused_until = 0.0
 
     def open(self, is_bundle: bool) -> None:
         model, settings = self._model, self._settings
@@ -163,7 +168,8 @@ class Supply:
                 self._load(bundle, "from the cache")
 
     def _start(self) -> None:
-        if self._done.is_set() and not self.is_inherited:
+        is_due = time.monotonic() >= self._paused_until
+        if is_due and self._done.is_set() and not self.is_inherited:
             # No thread starts while Python exits, and the request must not fail for that.
             with self._lock, contextlib.suppress(RuntimeError):
                 if self._done.is_set() and not self._is_over:
@@ -180,11 +186,21 @@ class Supply:
         except Exception as error:
             failure = str(error)
         try:
-            if failure not in ("", NEEDS_A_REQUEST) and not self._is_over:
+            if failure == DEVICE_IS_FULL:
+                self._try_again_later()
+            elif failure not in ("", NEEDS_A_REQUEST) and not self._is_over:
                 self.give_up(f"its compile failed: {failure}")
         finally:
             self._misses = 0
             done.set()
+
+    def _try_again_later(self) -> None:
+        is_first = not self._pause
+        self._pause = min(2 * self._pause or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self._paused_until = time.monotonic() + self._pause
+        if is_first:
+            message = f"{self.name} gets no new engines for now: {DEVICE_IS_FULL}."
+            warnings.warn(f"{message} A later request tries again.", FallbackWarning, stacklevel=2)
 
     def _compile(self) -> str:
         with self._scratch() as bundle, contextlib.ExitStack() as until_loaded:
@@ -197,8 +213,9 @@ class Supply:
             _log.info("Compiling %s in another process.", self.name)
             failure = self._job.run(lambda: self._order(bundle))
             if not (failure or self._is_over):
+                if not self._load(bundle, "after a compile"):
+                    return DEVICE_IS_FULL
                 self._compiles += 1
-                self._load(bundle, "after a compile")
                 if self._compiles == _MOST_COMPILES:
                     self._is_over = True
                     self._kept.clear()
@@ -213,13 +230,21 @@ class Supply:
         options = self._settings.of_compile
         return Order(model, self._digest, bundle, options, requests, learns, self._had, self._cache)
 
-    def _load(self, bundle: Path, whence: str) -> None:
-        self._had = read_manifest(bundle)
+    def _load(self, bundle: Path, whence: str) -> bool:
+        """False if the device is too full for it, which is no reason to compile it again."""
+        had, self._had = self._had, read_manifest(bundle)
         if not any(each.engine for each in self._had.program.walk()):
             self.give_up("none of its nodes goes into an engine; `trtsub explain` says why")
-            return
-        self._serve(load(bundle, **self._settings.of_load))
+            return True
+        try:
+            self._serve(load(bundle, **self._settings.of_load))
+        except EngineError as error:
+            if not is_short_of_memory(str(error)):
+                raise
+            self._had = had
+            return False
         _log.info("Engines now serve %s, %s.", self.name, whence)
+        return True
 
     def _serve(self, session: Session) -> None:
         earlier, self.serving = self.serving, Serving(session, fallbacks_of(session))

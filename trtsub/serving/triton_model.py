@@ -27,6 +27,8 @@ class TritonPythonModel:
         if arguments["model_instance_kind"] == "GPU":
             options["device"] = int(arguments["model_instance_device_id"])
         bundle = Path(arguments["model_repository"], arguments["model_version"], BUNDLE_FOLDER)
+        # An instance has a process to itself, so no other code can meet a graph's capture.
+        options.setdefault("cuda_graphs", True)
         # Triton calls an instance from one thread.
         self._session = session = load(bundle, concurrency=1, **options)
         self._name, self._most_rows = arguments["model_instance_name"], config["max_batch_size"]

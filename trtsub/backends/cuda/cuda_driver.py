@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
-from trtsub.backends.cuda.device import FOR_CUDA_12, check_ordinal, cuda_failure
+from trtsub.backends.cuda.device import DEFAULT_STREAM, FOR_CUDA_12, check_ordinal, cuda_failure
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
@@ -37,7 +37,22 @@ def _explain(status: Any) -> str:
     return str(words.decode() if words else status.name)
 
 
-class CudaDevice:
+class ForeignStreams:
+    """Waits for other libraries' work. pycuda's device needs it too, as pycuda has no such call."""
+
+    def synchronize_foreign(self, stream: int | None) -> None:
+        if stream is not None:
+            _call(driver.cuStreamSynchronize, stream)
+            return
+        with _CAPTURING:
+            _call(driver.cuCtxSynchronize)
+
+    def synchronize_callers_work(self) -> None:
+        if int(_call(driver.cuCtxGetCurrent)):
+            self.synchronize_foreign(DEFAULT_STREAM)
+
+
+class CudaDevice(ForeignStreams):
     def __init__(self, ordinal: int) -> None:
         status, count = cudart.cudaGetDeviceCount()
         if status == cudart.cudaError_t.cudaErrorInsufficientDriver:
@@ -69,6 +84,10 @@ class CudaDevice:
     def __exit__(self, *error: object) -> None:
         _call(driver.cuCtxPopCurrent)
 
+    def free_share(self) -> float:
+        status, free, total = cudart.cudaMemGetInfo()
+        return 0.0 if status else float(free / total)
+
     def allocate(self, size: int) -> int:
         return int(_call(cudart.cudaMalloc, size))
 
@@ -96,13 +115,6 @@ class CudaDevice:
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         _call(cudart.cudaMemcpyAsync, target, source, size, _ON_DEVICE, stream)
-
-    def synchronize_foreign(self, stream: int | None) -> None:
-        if stream is not None:
-            self.synchronize(stream)
-            return
-        with _CAPTURING:
-            _call(cudart.cudaDeviceSynchronize)
 
     def synchronize(self, stream: int) -> None:
         _call(cudart.cudaStreamSynchronize, stream)

@@ -12,8 +12,11 @@ if TYPE_CHECKING:
 
     Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
+# The stream that PyTorch, CuPy and pycuda work in, unless they are told another.
+DEFAULT_STREAM = 1
 DRIVERS = ("cuda-bindings", "pycuda")
 FOR_CUDA_12 = "Update the driver to 580 or later, or install trtsub's `cuda12` extra."
+RESTART = "CUDA does not recover from this: restart the process to use the GPU again"
 # The errors that CUDA documents as lasting. pycuda and TensorRT pass on only their words.
 _STICKY = (
     "illegal memory access",
@@ -47,6 +50,9 @@ class Device(Protocol):
 
     def __exit__(self, *error: object) -> None: ...
 
+    def free_share(self) -> float:
+        """The share of its memory that no process has taken."""
+
     def allocate(self, size: int) -> int: ...
 
     def free(self, address: int) -> None: ...
@@ -68,7 +74,10 @@ class Device(Protocol):
     def synchronize(self, stream: int) -> None: ...
 
     def synchronize_foreign(self, stream: int | None) -> None:
-        """Another library's stream, or all. 1 and 2 are CUDA's two default streams."""
+        """Another library's stream, or with None all. 1 and 2 are CUDA's two default streams."""
+
+    def synchronize_callers_work(self) -> None:
+        """Waits for the default stream of the thread's own context. Call it outside `with`."""
 
     def capture(self, stream: int, enqueue: Callable[[], bool]) -> "CudaGraph | None":
         """Records what `enqueue` starts, without running it. None if that cannot be done."""
@@ -96,8 +105,7 @@ def open_device(driver: str, ordinal: int) -> Device:
 
 def cuda_failure(message: str) -> EngineError:
     if any(words in message for words in _STICKY):
-        advice = "CUDA does not recover from this: restart the process to use the GPU again."
-        return EngineError(f"{message.rstrip('.')}. {advice}")
+        return EngineError(f"{message.rstrip('.')}. {RESTART}.")
     return EngineError(message)
 
 

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.cuda import dlpack
+from trtsub.backends.cuda.device import DEFAULT_STREAM
 from trtsub.errors import RequestError
-
-# The stream that PyTorch and CuPy work in, unless they are told another.
-_DEFAULT_STREAM = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +26,7 @@ class ForeignTensor:
 
     @staticmethod
     def bound(view: dlpack.View, ordinal: int | None, owner: Any) -> "ForeignTensor":
-        return ForeignTensor(view, ordinal, owner, _DEFAULT_STREAM, is_bound=True)
+        return ForeignTensor(view, ordinal, owner, DEFAULT_STREAM, is_bound=True)
 
     @staticmethod
     def exported(value: Any, stream: int) -> "ForeignTensor":
@@ -42,7 +40,8 @@ class ForeignTensor:
                 raise ValueError("its __cuda_array_interface__ names stream 0, which is forbidden")
             shape, dtype = tuple(found["shape"]), np.dtype(found["typestr"])
             view = dlpack.View(found["data"][0], shape, dtype, found.get("strides"))
-            tensor = ForeignTensor(view, None, value, found.get("stream"))
+            # pycuda's arrays name no stream, even while work on them is pending.
+            tensor = ForeignTensor(view, None, value, found.get("stream") or DEFAULT_STREAM)
         view, packed = tensor.view, tensor.dtype.itemsize
         for size, stride in reversed(list(zip(view.shape, view.strides or (), strict=False))):
             if size > 1 and stride != packed and all(view.shape):

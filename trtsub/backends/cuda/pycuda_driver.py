@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.cuda.cuda_driver import ForeignStreams
 from trtsub.backends.cuda.device import check_ordinal, cuda_failure
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
 
-class PyCudaDevice:
+class PyCudaDevice(ForeignStreams):
     def __init__(self, ordinal: int) -> None:
         try:
             self._cuda = cuda = importlib.import_module("pycuda.driver")
@@ -39,6 +40,10 @@ class PyCudaDevice:
 
     def __exit__(self, *error: object) -> None:
         self._call(self._cuda.Context.pop)
+
+    def free_share(self) -> float:
+        free, total = self._call(self._cuda.mem_get_info)
+        return float(free / total)
 
     def allocate(self, size: int) -> int:
         allocation = self._call(self._cuda.mem_alloc, size)
@@ -71,10 +76,6 @@ class PyCudaDevice:
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         self._call(self._cuda.memcpy_dtod_async, target, source, size, self._streams[stream])
-
-    def synchronize_foreign(self, stream: int | None) -> None:
-        # pycuda cannot wrap a stream that it did not make, so it waits for them all.
-        self._call(self._cuda.Context.synchronize)
 
     def synchronize(self, stream: int) -> None:
         self._call(self._streams[stream].synchronize)

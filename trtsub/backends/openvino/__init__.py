@@ -13,6 +13,7 @@ from trtsub.backends.protocol import (
     Rules,
     RunSettings,
     Runtime,
+    Specialization,
 )
 from trtsub.errors import EngineError
 
@@ -25,6 +26,7 @@ class OpenVino:
     name = "openvino"
     provider = "OpenVINOExecutionProvider"
     how_to_install = "Install trtsub's `openvino` extra."
+    specializations: tuple[Specialization, ...] = ("lazy",)
     limits = Limits(
         dtypes=_BOUNDARY | {"bfloat16", "int4", "uint4"},
         boundary_dtypes=_BOUNDARY,

@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.openvino.outputs import detach_echoes, detach_sequences
-from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome, is_short_of_memory
+from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
 from trtsub.errors import OptionError
 
 # For rules that go by TensorRT's version, it counts as a current one.
@@ -45,6 +46,10 @@ class OpenVinoBuilder:
     def supports(self, op: str) -> bool:
         """It has no list to ask, so the front end is tried on the node."""
         return True
+
+    def is_device_idle(self) -> bool:
+        """The host's memory is shared with everything else on the machine."""
+        return False
 
     def attempt(self, job: Job) -> Outcome:
         # It finds external data only beside a file.
@@ -88,4 +93,4 @@ class OpenVinoBuilder:
 
 
 def _failed(error: RuntimeError) -> Outcome:
-    return Outcome(tidy(error), may_pass=is_short_of_memory(str(error)))
+    return Outcome(tidy(error), kind_of(str(error), FailureKind.REFUSED))

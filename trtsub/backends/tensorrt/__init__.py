@@ -13,6 +13,7 @@ from trtsub.backends.protocol import (
     Rules,
     RunSettings,
     Runtime,
+    Specialization,
 )
 from trtsub.errors import EngineError
 
@@ -25,6 +26,7 @@ class TensorRT:
     module: str
     provider: str
     how_to_install: str
+    specializations: tuple[Specialization, ...]
     limits = Limits(
         dtypes=_BOUNDARY | {"bfloat16", "float4_e2m1fn", "float8_e4m3fn", "int4"},
         boundary_dtypes=_BOUNDARY,
@@ -68,10 +70,13 @@ STANDARD = TensorRT(
     "tensorrt",
     "TensorrtExecutionProvider",
     "Install trtsub's `tensorrt` extra, or `cuda12` if the driver is older than 580.",
+    ("lazy",),
 )
 RTX = TensorRT(
     "tensorrt-rtx",
     "tensorrt_rtx",
     "NvTensorRTRTXExecutionProvider",
     "Install tensorrt-rtx, which needs x86-64 Linux or Windows.",
+    # General kernels serve a new shape until its own have been compiled.
+    ("none", "eager"),
 )

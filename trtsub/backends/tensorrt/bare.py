@@ -29,6 +29,7 @@ class BareLoop:
         context.set_device_memory(scratch, engine.scratch_size)
         for name in feed:
             context.set_input_shape(name, feed[name].shape)
+        addresses: dict[str, int] = {}
         for name in sorted(engine.bindings, key=lambda name: name not in feed):
             binding = engine.bindings[name]
             if name not in feed:
@@ -39,7 +40,10 @@ class BareLoop:
             self._buffers.append(buffer := Buffer(device))
             pinned = stage(feed.get(name, np.zeros(shape)), binding.dtype, buffer)
             room = 0 if name in feed else context.get_max_output_size(name)
-            address = buffer.on_device(max(pinned.size, room))
+            if name in engine.aliases:
+                address = addresses[engine.aliases[name]]
+            else:
+                address = addresses[name] = buffer.on_device(max(pinned.size, room))
             context.set_tensor_address(name, address)
             entry = address, pinned, pinned.view(binding.dtype).reshape(shape), feed.get(name)
             (self._inputs if name in feed else self._outputs).append(entry)

@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.device import Device, open_device
+from trtsub.backends.failures import FailureKind, is_short_of_memory, kind_of
 from trtsub.backends.protocol import (
     BuildSettings,
     Identity,
@@ -14,16 +15,22 @@ from trtsub.backends.protocol import (
     NoDevice,
     OptimizationProfile,
     Outcome,
-    is_short_of_memory,
 )
 from trtsub.backends.tensorrt.kernels import from_inspector, from_log
-from trtsub.backends.tensorrt.library import Library
-from trtsub.backends.tensorrt.targets import missing_types
-from trtsub.errors import CompileError, OptionError
+from trtsub.backends.tensorrt.library import INCONSISTENT_PROFILE, Library
+from trtsub.backends.tensorrt.targets import (
+    STANDARD_ONLY,
+    advice_without_a_target,
+    missing_types,
+    rtx_targets,
+)
+from trtsub.errors import CompileError, EngineError, OptionError
 from trtsub.store import Store
 
 # TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
 _RTX_GENERATION = 10
+# A desktop, and this process's own context, take some memory of a GPU that is otherwise idle.
+_FREE_WHEN_IDLE = 0.75
 
 
 class TensorRTBuilder:
@@ -32,27 +39,40 @@ class TensorRTBuilder:
         self._trt = library.trt
         # TensorRT builds for, and times its kernels on, the thread's current device.
         self._on_device: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._device: Device | None = None
         try:
-            self._on_device = device = open_device("cuda-bindings", settings.device)
+            self._on_device = self._device = device = open_device("cuda-bindings", settings.device)
             self._gpu: str | None = device.capability
         except NoDevice as absent:
             self._gpu = None
             if not library.is_rtx:
                 raise CompileError(f"Standard TensorRT builds only on a GPU: {absent}.") from None
         self._target = self._checked_target()
+        # RTX is tried on any card, and says itself whether it works there.
+        is_rtx_on_a_gpu = library.is_rtx and self._gpu
+        self._remedy = advice_without_a_target(self._trt, str(self._gpu)) if is_rtx_on_a_gpu else ""
         with self._on_device:
             library.load_plugins(settings.plugin_libraries)
-            self._builder = library.create("Builder")
+            try:
+                self._builder = library.create("Builder")
+            except EngineError as error:
+                raise EngineError(f"{error} {self._remedy}".rstrip()) from None
             self._asked = self._open_parser()
 
     def identity(self) -> Identity:
         version = self._trt.__version__
         generation = _RTX_GENERATION if self._library.is_rtx else int(version.split(".")[0])
         runs_here = self._gpu in self._target
-        return Identity(self._name, version, self._target, generation, runs_here)
+        return Identity(
+            self._name, version, self._target, generation, runs_here, remedy=self._remedy
+        )
 
     def supports(self, op: str) -> bool:
         return bool(self._asked[1].supports_operator(op))
+
+    def is_device_idle(self) -> bool:
+        with self._on_device:
+            return self._device is not None and self._device.free_share() >= _FREE_WHEN_IDLE
 
     def attempt(self, job: Job) -> Outcome:
         with self._on_device:
@@ -60,13 +80,15 @@ class TensorRTBuilder:
 
     def _attempt(self, job: Job) -> Outcome:
         self._library.errors.clear()
+        self._library.warnings.clear()
         self._library.engine_facts.clear()
         network, parser = self._open_parser()
         if not parser.parse(job.model, str(job.folder / "model.onnx")):
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
             refused = {error.node_name(): _tidy(error.desc()) for error in reversed(errors)}
             first = _tidy(errors[0].desc() if errors else self._library.complaint())
-            return Outcome(first, parsed=False, refused=dict(reversed(refused.items())))
+            kind = kind_of(first, FailureKind.REFUSED)
+            return Outcome(first, kind, parsed=False, refused=dict(reversed(refused.items())))
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         shape_inputs = tuple(tensor.name for tensor in inputs if tensor.is_shape_tensor)
         for name in shape_inputs:
@@ -86,10 +108,24 @@ class TensorRTBuilder:
         accepted = all(self._add_profile(config, inputs, each) for each in profiles)
         plan = self._build(network, config) if accepted else None
         if plan is None:
-            complaint = self._library.complaint()
-            return Outcome(_tidy(complaint), may_pass=is_short_of_memory(complaint))
+            return self._failed_build()
+        for warning in self._library.warnings:
+            if INCONSISTENT_PROFILE in warning:
+                # It builds all the same, but that engine fails on a part of its range.
+                return Outcome(_tidy(warning))
         job.plan.write_bytes(plan)
         return replace(parsed, kernels=self._kernels(plan))
+
+    def _failed_build(self) -> Outcome:
+        complaint = self._library.complaint()
+        # Standard TensorRT skips each kernel that does not fit with a warning, and then only says
+        # that none is left.
+        skipped = next(filter(is_short_of_memory, self._library.warnings), None)
+        if skipped and "not find any implementation" in complaint:
+            return Outcome(f"{_tidy(complaint)}. {_tidy(skipped)}", FailureKind.OUT_OF_MEMORY)
+        is_fault = self._gpu and re.search(r"(?i)cuda ?(runtime|driver|error)", _tidy(complaint))
+        kind = kind_of(complaint, FailureKind.FAULT if is_fault else FailureKind.REFUSED)
+        return Outcome(_tidy(complaint), kind)
 
     def _add_profile(self, config: Any, inputs: list[Any], ranges: OptimizationProfile) -> bool:
         profile = self._builder.create_optimization_profile()
@@ -101,10 +137,13 @@ class TensorRTBuilder:
         return bool(profile) and config.add_optimization_profile(profile) >= 0
 
     def _kernels(self, plan: Any) -> Kernels | None:
-        if self._library.is_rtx:
-            return from_log(self._library.engine_facts)
-        engine = self._library.create("Runtime").deserialize_cuda_engine(plan)
-        return None if engine is None else from_inspector(self._trt, engine)
+        """They are only for the report, so a list that cannot be read does not fail the build."""
+        with contextlib.suppress(AttributeError, EngineError, LookupError, TypeError, ValueError):
+            if self._library.is_rtx:
+                return from_log(self._library.engine_facts)
+            engine = self._library.create("Runtime").deserialize_cuda_engine(plan)
+            return from_inspector(self._trt, self._library.check(engine, "load the plan"))
+        return None
 
     def _open_parser(self) -> tuple[Any, Any]:
         strongly_typed = 1 << int(self._trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
@@ -117,13 +156,14 @@ class TensorRTBuilder:
             if asked and asked != (self._gpu,):
                 raise OptionError(f"Standard TensorRT builds only for this GPU, {self._gpu}.")
             return (str(self._gpu),)
-        members = self._trt.ComputeCapability.__members__
-        known = [name.lower() for name in members if name.startswith("SM")]
+        known = rtx_targets(self._trt)
         if not asked:
             # With no target given, RTX leaves out Turing, and those that lack a type of the model.
             able = (name for name in known if not missing_types(name, self._settings.precision))
             return (self._gpu,) if self._gpu else tuple(name for name in able if name != "sm75")
         if asked != (self._gpu,) and (unknown := [name for name in asked if name not in known]):
+            if unknown[0] in STANDARD_ONLY:
+                raise OptionError(advice_without_a_target(self._trt, unknown[0]))
             raise OptionError(f"Unknown target '{unknown[0]}'. Choose from: {', '.join(known)}.")
         return asked
 

@@ -54,6 +54,8 @@ class Contexts:
         context = self._own.get(key)
         if context is None:
             context = self._shared_for(profile)
+            # A context for each graph would otherwise cost a copy of the weights.
+            self.may_capture &= self._engine.shares_profiles
             if self.may_capture and self._has_come_before(key) and self._makes_room():
                 self._own[key] = self._shared.pop(profile)
         context.used_at = self._launches

@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtsub.backends.protocol import Kernel, Kernels
 
@@ -31,71 +31,81 @@ _NODE = re.compile(
 )
 
 
+class _Layer(NamedTuple):
+    name: str
+    type: str
+    input_types: list[str]
+    metadata: str
+    # All that TensorRT says of it.
+    text: str
+
+
 def from_log(messages: Collection[str]) -> Kernels | None:
     """TensorRT-RTX cannot inspect a plan without a GPU, but logs the same as it builds."""
     tables, scratch = ([m for m in messages if m.startswith(start)] for start in LOGGED)
     if not (tables and scratch):
         return None
     lines = re.split(_NEXT_LAYER, tables[-1].rpartition("\nI/O Tensors:")[0] or tables[-1])[1:]
-    # Each profile logs its own scratch memory, and one table holds the layers of them all.
-    launches: list[list[Kernel]] = [[] for _ in scratch]
-    for profile, layer in _with_profiles(filter(None, map(_LAYER.match, lines)), len(scratch)):
-        if layer[2] not in _NOT_LAUNCHED:
-            types = re.findall(r"Datatype: ([^,}]+)", layer[3])
-            launches[profile].append(_kernel(layer[1], layer[2], types, layer[5]))
-    first, *later = (
-        Kernels(tuple(own), int(re.findall(r"\d+", message)[0]))
-        for own, message in zip(launches, scratch, strict=True)
+    layers = (
+        _Layer(found[1], found[2], re.findall(r"Datatype: ([^,}]+)", found[3]), found[5], found[0])
+        for found in filter(None, map(_LAYER.match, lines))
     )
-    return replace(first, later_profiles=tuple(later))
-
-
-def _with_profiles(
-    layers: Iterable[re.Match[str]], count: int
-) -> Iterator[tuple[int, re.Match[str]]]:
-    """After the first profile, the network's own names end in "[profile N]". A fused region's
-    inner layers may show none of those names, so they go by the rest of their region."""
-    profile = 0
-    for _, group in groupby(layers, lambda layer: re.findall(r"_myl(\d+)_\d+$", layer[1]) or layer):
-        region = list(group)
-        marks = (int(n) for layer in region for n in re.findall(r" \[profile (\d+)\]", layer[0]))
-        profile = next((mark for mark in marks if mark < count), profile)
-        yield from ((profile, layer) for layer in region)
+    # Each profile logs its own scratch memory.
+    return _by_profile(layers, [int(re.findall(r"\d+", message)[0]) for message in scratch])
 
 
 def from_inspector(trt: Any, engine: Any) -> Kernels:
     told = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
-    launches = (
-        _kernel(
+    layers = (
+        _Layer(
             layer["Name"],
             layer["LayerType"],
-            (each.get("Datatype") or each.get("Format/Datatype", "") for each in layer["Inputs"]),
+            [each.get("Datatype") or each.get("Format/Datatype", "") for each in layer["Inputs"]],
             layer.get("Metadata", ""),
+            str(layer),
         )
         # It does not escape the control character between a layer's ONNX names.
         for layer in json.loads(told, strict=False)["Layers"]
-        if layer["LayerType"] not in _NOT_LAUNCHED
     )
-    return Kernels(tuple(launches), engine.device_memory_size_v2)
+    profiles = range(engine.num_optimization_profiles)
+    return _by_profile(layers, [engine.get_device_memory_size_for_profile_v2(n) for n in profiles])
 
 
-def _kernel(name: str, layer_type: str, input_types: Iterable[str], metadata: str) -> Kernel:
+def _by_profile(layers: Iterable[_Layer], scratch_bytes: Sequence[int]) -> Kernels:
+    """TensorRT lists the layers of all profiles together.
+
+    After the first profile, the network's own names end in "[profile N]". A fused region's inner
+    layers may show none of those names, so they go by the rest of their region.
+    """
+    launches: list[list[Kernel]] = [[] for _ in scratch_bytes]
+    profile = 0
+    for _, group in groupby(layers, lambda each: re.findall(r"_myl(\d+)_\d+$", each.name) or each):
+        region = list(group)
+        marks = (int(n) for each in region for n in re.findall(r" \[profile (\d+)\]", each.text))
+        profile = next((mark for mark in marks if mark < len(launches)), profile)
+        launches[profile] += (_kernel(each) for each in region if each.type not in _NOT_LAUNCHED)
+    first, *later = map(Kernels, map(tuple, launches), scratch_bytes)
+    return replace(first, later_profiles=tuple(later))
+
+
+def _kernel(layer: _Layer) -> Kernel:
     precisions = [
         label
-        for text in input_types
+        for text in layer.input_types
         for words, label in _PRECISIONS.items()
         if re.search(rf"\b(?:{words})\b", text)
     ]
-    kind = _kind(name, layer_type)
+    kind = _kind(layer.name, layer.type)
     if kind == "attention":
         # Its mask may be wider than its operands.
         precisions.sort(key="fp32".__eq__)
-    nodes = _NODE.findall(metadata)
-    return Kernel(name, kind, next(iter(precisions), None), tuple(dict.fromkeys(nodes)))
+    nodes = _NODE.findall(layer.metadata)
+    return Kernel(layer.name, kind, next(iter(precisions), None), tuple(dict.fromkeys(nodes)))
 
 
 def _kind(name: str, layer_type: str) -> str:
-    if name.startswith("_gemm_mha"):
+    # The second is for a single query, as in a decoder's step.
+    if name.startswith(("_gemm_mha", "_gemv_mha")):
         return "attention"
     # Such a kernel is named after the ops that it fuses.
     fused = name if layer_type == "runtime_fusion" else ""

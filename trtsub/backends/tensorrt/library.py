@@ -9,9 +9,11 @@ from functools import cache
 from typing import Any
 
 from trtsub.backends.cuda.device import FOR_CUDA_12, cuda_failure
+from trtsub.backends.failures import is_short_of_memory
 from trtsub.backends.tensorrt.kernels import LOGGED
 from trtsub.errors import EngineError
 
+INCONSISTENT_PROFILE = "not self-consistent"
 _OLD_DRIVER = "driver version is insufficient"
 # Logged beside every real error on a machine without a GPU.
 _NOISE = (_OLD_DRIVER, "Unable to determine GPU memory")
@@ -22,6 +24,8 @@ class Library:
     trt: Any
     logger: Any
     errors: deque[str]
+    # Those that tell why a build failed, or that its engine is unusable.
+    warnings: deque[str]
     # What it has logged of the engines that it built.
     engine_facts: deque[str]
 
@@ -76,6 +80,7 @@ def load_library(module: str) -> Library:
 
 def wrap_library(trt: Any) -> Library:
     errors: deque[str] = deque(maxlen=32)
+    warnings: deque[str] = deque(maxlen=32)
     engine_facts: deque[str] = deque()
 
     class Logger(trt.ILogger):  # type: ignore[misc]
@@ -87,9 +92,13 @@ def wrap_library(trt: Any) -> Library:
                 errors.append(message)
             elif message.startswith(LOGGED):
                 engine_facts.append(message)
+            elif int(severity) == int(trt.ILogger.Severity.WARNING) and (
+                INCONSISTENT_PROFILE in message or is_short_of_memory(message)
+            ):
+                warnings.append(message)
 
     logger = Logger()
     if hasattr(trt, "init_libnvinfer_plugins"):
         # Standard TensorRT implements a few ONNX ops, such as RoiAlign, in its own plugins.
         trt.init_libnvinfer_plugins(logger, "")
-    return Library(trt, logger, errors, engine_facts)
+    return Library(trt, logger, errors, warnings, engine_facts)

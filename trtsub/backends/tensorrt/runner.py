@@ -23,7 +23,8 @@ class EngineRunner:
         if odd := engine.bindings.keys() ^ {*wiring.inputs, *wiring.outputs}:
             raise EngineError(f"The plan and the manifest disagree on {listing(sorted(odd))}.")
         self._library, self._stream, self._scratch = engine.library, stream, scratch
-        self._wiring = wiring
+        self._wiring, self._aliases = wiring, engine.aliases
+        self._overwritten = frozenset(engine.aliases.values())
         self._inputs = [engine.bindings[name] for name in wiring.inputs]
         self._outputs = [engine.bindings[name] for name in wiring.outputs]
         self._wanted = {name: np.dtype(dtype) for name, dtype in wiring.outputs.items()}
@@ -94,15 +95,25 @@ class EngineRunner:
 
     def _place(self, binding: Binding, value: Any) -> tuple[Any, ...]:
         """Puts an input where TensorRT reads it. Returns its shape, its address and any sizes."""
+        buffer = self._buffers[binding.name]
         if type(value) is DeviceTensor:
             if value.address and not binding.on_host and value.dtype == binding.dtype:
+                if binding.name in self._overwritten:
+                    return value.shape, self._copied(value, buffer)
                 return value.shape, value.address
             value = self._stream.read(value)
-        buffer = self._buffers[binding.name]
         if not binding.on_host:
             return value.shape, self._stream.upload(value, binding.dtype, buffer)
         sizes = stage(value, binding.dtype, buffer)
         return value.shape, buffer.pinned(1).ctypes.data, sizes.tobytes()
+
+    def _copied(self, value: DeviceTensor, buffer: Buffer) -> int:
+        """The engine writes over this input, which the caller or a later step may still read."""
+        stream, address = self._stream, self._grown(buffer, value.nbytes)
+        if value.nbytes and address != value.address:
+            stream.busy = True
+            stream.device.copy(address, value.address, value.nbytes, stream.handle)
+        return address
 
     def _set_up(self, context: Context) -> None:
         context.reset()
@@ -143,7 +154,9 @@ class EngineRunner:
             return None
         size = max(math.prod(shape) * binding.dtype.itemsize, handle.get_max_output_size(name), 1)
         place, buffer = self._stream.places.get(name), self._buffers[name]
-        if binding.on_host:
+        if name in self._aliases:
+            address = self._sent[self._wiring.inputs.index(self._aliases[name])][1]
+        elif binding.on_host:
             address = buffer.pinned(size).ctypes.data
         elif isinstance(place, Buffer):
             address = place.on_device(size)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trtsub.backends.cuda.buffers import Buffer
-from trtsub.backends.cuda.device import Device
+from trtsub.backends.cuda.device import DEFAULT_STREAM, Device
 from trtsub.backends.cuda.device_arrays import ForeignTensor, ordinal_of
 from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
@@ -28,7 +28,7 @@ class TensorRTRuntime:
         self._engines: list[Engine] = []
         self._loops: list[BareLoop] = []
         self._stores: list[Buffer] = []
-        self._cuda_graphs = settings.cuda_graphs
+        self._settings = settings
         self._requests = itertools.count(1)
         # Other libraries make it wait for their tensors, before a lane is chosen for those.
         self._inbox, self._opening = Stream(device), threading.Lock()
@@ -38,16 +38,14 @@ class TensorRTRuntime:
 
     def load(self, plan: bytes) -> Engine:
         with self._device:
-            handle = self._runtime.deserialize_cuda_engine(plan)
-            self._library.check(handle, "load the plan")
-            engine = Engine(self._library, handle, self._cuda_graphs)
+            engine = Engine(self._library, self._runtime, plan, self._settings)
             if self._store and self._library.is_rtx:
                 engine.use_kernel_cache(self._store, plan, self._device.name)
         self._engines.append(engine)
         return engine
 
     def lane(self) -> GpuLane:
-        return GpuLane(self._device, self._cuda_graphs, self.store, self._note_request)
+        return GpuLane(self._device, self._settings.cuda_graphs, self.store, self._note_request)
 
     def admit(self, name: str, value: Any) -> ForeignTensor:
         check_ordinal(name, ordinal_of(value), self._device)
@@ -55,7 +53,11 @@ class TensorRTRuntime:
         with self._device:
             with self._opening:
                 self._inbox.open()
-            return ForeignTensor.exported(value, self._inbox.handle)
+            tensor = ForeignTensor.exported(value, self._inbox.handle)
+        if tensor.producer == DEFAULT_STREAM:
+            # Each context has a default stream, and pycuda.autoinit makes a context of its own.
+            self._device.synchronize_callers_work()
+        return tensor
 
     def store(self, size: int) -> Buffer:
         self._stores.append(buffer := Buffer(self._device, size))

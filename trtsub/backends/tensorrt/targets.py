@@ -1,5 +1,9 @@
-"""Which GPUs have which types."""
+"""Which GPUs have which types, and which of them TensorRT-RTX builds for."""
 
+from typing import Any
+
+# Data-centre cards that standard TensorRT builds for: Hopper and Blackwell.
+STANDARD_ONLY = "sm90", "sm100", "sm103"
 _FIRST_WITH = {"bf16": 80, "fp8": 89}
 
 
@@ -10,3 +14,19 @@ def missing_types(target: str, precision: str) -> dict[str, str]:
         for part in precision.split("+")
         if int(target.removeprefix("sm")) < (first := _FIRST_WITH.get(part, 0))
     }
+
+
+def rtx_targets(trt: Any) -> list[str]:
+    return [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+
+
+def advice_without_a_target(trt: Any, target: str) -> str:
+    """For a GPU that TensorRT-RTX has no target for, such as an H100. Otherwise ""."""
+    if target in rtx_targets(trt):
+        return ""
+    return (
+        f"TensorRT-RTX has no target for compute capability {int(target[2:]) / 10:.1f}. Standard "
+        "TensorRT builds on such a card: install trtsub's `tensorrt` extra there. A build machine "
+        "with no GPU can compile without a target, and `trtsub rebuild` on the card then makes "
+        "its plans."
+    )

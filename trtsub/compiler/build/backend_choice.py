@@ -1,24 +1,12 @@
 """Picks the backend, by trying. A GPU that is present is never skipped quietly."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-
-import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import BuildSettings, Job
+from trtsub.backends.protocol import BuildSettings
 from trtsub.backends.worker import Worker
-from trtsub.errors import CompileError, EngineError, OptionError
-
-_SMALLEST = (
-    '<ir_version: 8, opset_import: ["": 17]> g (float[1,4] x) => (float[1,4] y) { y = Relu(x) }'
-)
-
-
-def smallest_model() -> onnx.ModelProto:
-    return onnx.parser.parse_model(_SMALLEST)
+from trtsub.errors import CompileError, DeviceFullError, EngineError, OptionError
 
 
 class BackendChoice(contextlib.ExitStack):
@@ -38,8 +26,11 @@ class BackendChoice(contextlib.ExitStack):
             try:
                 # Without a GPU, there is no card for the builder to refuse.
                 if worker.identity().runs_here:
-                    check_builder(worker)
+                    worker.check_machine()
                 return worker
+            except DeviceFullError:
+                # That passes, and would stop the other backend too.
+                raise
             except (CompileError, EngineError, OptionError) as error:
                 if len([each for each in self._candidates if each.installed()]) == 1 and isinstance(
                     error, OptionError
@@ -48,27 +39,9 @@ class BackendChoice(contextlib.ExitStack):
                 problems[worker.backend.name] = str(error)
             worker = next(self._workers, None)
         details = "".join(f"\n  {name}: {problem}" for name, problem in problems.items())
-        raise CompileError(f"No backend can build engines here.{details}")
+        raise CompileError(f"No backend can make engines that work here.{details}")
 
     def _start_each(self) -> Iterator[Worker]:
         for backend in self._candidates:
             if backend.installed():
                 yield self.enter_context(Worker(backend, self._settings, self._timeout))
-
-
-def check_builder(worker: Worker) -> None:
-    """Raises if the builder fails whatever the model, so that no node gets the blame."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job(
-            model=smallest_model().SerializeToString(),
-            folder=Path(folder),
-            shapes={"x": ((1, 4), (1, 4), (1, 4))},
-            values={},
-            plan=Path(folder, "plan"),
-        )
-        failure = worker.attempt(job).failure
-    if failure:
-        target = ", ".join(worker.identity().target)
-        raise CompileError(
-            f"{worker.backend.name} cannot build even one Relu for {target}: {failure}."
-        )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Outcome
 from trtsub.compiler.build.engine_source import Built, EngineSource, engine_source
 from trtsub.compiler.build.trials import Trials
@@ -83,8 +84,8 @@ class Building:
                     return Outcome(
                         f"its parser makes '{name}' {found[0]} of rank {found[1]}, where ONNX has "
                         f"{dtype} of rank {rank}",
+                        FailureKind.WRONG,
                         parsed=False,
-                        is_wrong=True,
                     )
         return outcome
 

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trtsub.backends.worker import Died, Worker
+from trtsub.backends.protocol import Outcome
+from trtsub.backends.worker import Worker
+from trtsub.backends.worker_handle import Died
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
-from trtsub.checks.engine_check import Finding, check_engine
+from trtsub.checks.engine_check import check_engine
 from trtsub.checks.recording import Recording, record, record_part
 from trtsub.checks.varied_requests import Hints
 from trtsub.cpu import Cpu
-from trtsub.errors import EngineError
 
 # Recording is about half of a check, which must not take longer than the compile before it.
 _SHARE_OF_THE_COMPILE, _LEAST_SECONDS = 0.25, 0.4
@@ -56,19 +57,18 @@ class Checker:
         unrounded: bytes | None = None,
     ) -> tuple[str, Checked]:
         """What is wrong with the engine, or else "", and what was done to find out."""
-        found = Finding()
+        found: int | Outcome = 0
         if file := recording.files.get(segment.name):
             settings = self._worker.settings.for_running
-            try:
-                arguments = draft.only(segment), self._cpu, settings, file, is_exact, unrounded
-                found = self._worker.run(check_engine, *arguments)
-            except (Died, EngineError) as error:
-                found = Finding(f"when it is run, {error}")
-        if not found.requests:
+            arguments = draft.only(segment), self._cpu, settings, file, is_exact, unrounded
+            found = self._worker.run_plans(check_engine, *arguments)
+        if isinstance(found, Outcome):
+            return found.failure, Checked(by=None)
+        if not found:
             note = "No request that the model takes has reached it within its range. Give samples."
-            return found.failure, Checked(by=None, note=note)
+            return "", Checked(by=None, note=note)
         note = f"{recording.skipped} more were left out, to save time." if recording.skipped else ""
-        return "", Checked(by="engine", requests=found.requests, note=note)
+        return "", Checked(by="engine", requests=found, note=note)
 
 
 def unrun(check: bool, by_parser: bool, has_plan: bool) -> Checked:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Outcome
 from trtsub.compiler.build.retreating import retreat
 from trtsub.compiler.decisions import Decisions
@@ -86,7 +87,7 @@ class Recovery:
         return Decisions(refused_alike=alike, refused_groups=groups)
 
     def _refusal(self, outcome: Outcome, why: str) -> Refusal:
-        if outcome.is_wrong:
+        if outcome.kind == FailureKind.WRONG:
             return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
         if "shape_values" in why:
             # It lacks a range, which is trtsub's complaint and has its own remedy.

@@ -11,7 +11,6 @@ from pydantic import TypeAdapter
 from trtsub.backends.protocol import Job, Outcome
 from trtsub.backends.worker import Worker
 from trtsub.bundle.manifest import Checked
-from trtsub.compiler.build.backend_choice import check_builder
 from trtsub.compiler.build.engine_source import EngineSource
 from trtsub.graph.weights import Weights
 from trtsub.store import Store, own_version
@@ -29,7 +28,6 @@ class Trials:
         self._outcomes: dict[str, Outcome] = {}
         self._verdicts: dict[str, _Verdict] = {}
         self._kept: set[Path] = set()
-        self._builder_works = False
         self._context = (
             own_version(),
             worker.identity(),
@@ -79,11 +77,6 @@ class Trials:
                 self._store.write(key, verdict[1].model_dump_json().encode())
             self._verdicts[key] = verdict
         return self._verdicts[key]
-
-    def check_the_builder(self) -> None:
-        if not self._builder_works:
-            check_builder(self._worker)
-            self._builder_works = True
 
     def finish(self) -> None:
         if self._store:

@@ -1,0 +1,30 @@
+"""The kinds of failure that a build or a run can have. They decide who is blamed for it."""
+
+import re
+from enum import StrEnum
+
+# The words of CUDA, its libraries, TensorRT, OpenVINO and C++ for an allocation that failed.
+_NO_MEMORY = re.compile(
+    r"(?i:out ?of ?memory|insufficient memory|memory is insufficient"
+    r"|failed to allocate|could not be allocated)"
+    r"|bad_alloc|ALLOC_FAILED|OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+)
+
+
+class FailureKind(StrEnum):
+    # The parser or the builder says no, and would say so again.
+    REFUSED = "refused"
+    # The engine builds, but does not compute what it was given.
+    WRONG = "wrong"
+    # A crash, or an error from the device. It is the engine's own only if it happens again.
+    FAULT = "fault"
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+
+
+def is_short_of_memory(complaint: str) -> bool:
+    return bool(_NO_MEMORY.search(complaint))
+
+
+def kind_of(complaint: str, otherwise: FailureKind) -> FailureKind:
+    return FailureKind.OUT_OF_MEMORY if is_short_of_memory(complaint) else otherwise

@@ -1,0 +1,46 @@
+"""Times one engine against its original nodes on the CPU. It runs in the worker."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from trtsub.backends.protocol import RunSettings
+from trtsub.bundle.draft import Draft
+from trtsub.checks.draft_sessions import open_draft
+from trtsub.cpu import Cpu
+from trtsub.errors import BundleError, RequestError
+from trtsub.runtime.session import Session
+
+_ROUNDS, _TURN_SECONDS, _MOST_RUNS_A_TURN = 3, 0.03, 50
+
+
+def time_engine(
+    draft: Draft, cpu: Cpu, settings: RunSettings, feed: Mapping[str, Any]
+) -> tuple[float, float] | None:
+    """The engine's seconds and the CPU's. None if the CPU cannot run the nodes on this feed."""
+    # As a service runs by default, once the kernels for this shape have been compiled.
+    settings = replace(settings, specialization="eager", cuda_graphs=False)
+    try:
+        with Session(draft, cpu, lambda: None, "silent", 1) as original:
+            original.run(None, feed)
+            with open_draft(draft, cpu, settings) as engine:
+                contenders = [partial(each.run, None, feed) for each in (engine, original)]
+                turns = [list(map(_turn, contenders)) for _ in range(_ROUNDS)]
+    except (BundleError, RequestError):
+        return None
+    ours, theirs = map(min, zip(*turns, strict=True))
+    return ours, theirs
+
+
+def _turn(action: Callable[[], object]) -> float:
+    """The median of a few runs, after one that warms the caches up."""
+    action()
+    times: list[float] = []
+    while sum(times) < _TURN_SECONDS and len(times) < _MOST_RUNS_A_TURN:
+        started = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
