@@ -50,6 +50,9 @@ class GroupQueryAttention(Converter):
             q, k = (_turned(graph, node, each, positions, depth) for each in (q, k))
         if past_k is not None:
             kept = _earlier(graph, lengths, total, k)
+            if optional(node.inputs, 1) is not None and node.inputs[1].shape[1] == 0:
+                # With no new keys the cache may be empty, and TensorRT cannot gather from that.
+                k, v = (graph.op("Pad", each, [0, 0, 0, 0, 0, 0, 1, 0]) for each in (k, v))
             k, v = (
                 appended(graph, *pair, kept, places.keys) for pair in ((past_k, k), (past_v, v))
             )

@@ -7,6 +7,9 @@ from onnx import helper, numpy_helper
 
 from trtsub.report.text import flattened
 
+# `make floors` runs the tests on 1.30, which lacks the newest opsets and attributes.
+IS_RECENT_ONNX_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+
 
 def model(text, opset=18, **weights):
     """`text` is a graph, from its inputs on. Keyword arguments become initializers."""

@@ -15,8 +15,10 @@ TITLE = "A rehearsal on a stand-in: no GPU was used, and no figure here is a mea
             {"capability": [9, 0], "no_context": ["tensorrt_rtx"]},
             ["cuDNN graph compilation failed", "extra beforehand", "No engine was tested"],
         ),
+        ({"full": "build"}, ["too little free memory", "No engine was tested"]),
+        ({"illegal_run": "Relu"}, ["illegal memory access", "No engine was tested"]),
     ],
-    ids=["accepts", "refuses"],
+    ids=["accepts", "refuses", "full", "sticky error"],
 )
 def test_a_rehearsal(faults, phrases, machine, tmp_path):
     machine(**faults)

@@ -380,10 +380,10 @@ def test_without_a_gpu_the_report_says_why_nothing_ran(bundle, no_gpu, checks):
     assert checked(trtsub.explain(proto))[0]["note"] == "It is not built."
 
 
-def test_without_a_gpu_the_parser_shows_a_wrong_rank(bundle, no_gpu, monkeypatch):
+def test_without_a_gpu_the_parser_shows_a_wrong_rank(no_gpu, monkeypatch):
     monkeypatch.setattr(MisreadingTeller, "tell", lambda *_: trtsub.Verdict.accept())
     proto = model("(float[N,3] x) => (float[] y) { a = Sin(x)  y = Squeeze(a) }")
-    report = trtsub.compile(proto, bundle, shapes={"x": ((1, 3), (2, 3), (4, 3))}, offload="all")
+    report = trtsub.explain(proto, shapes={"x": ((1, 3), (2, 3), (4, 3))}, offload="all")
     assert layout(report) == ["engine: a", "cpu: y"]
     assert "rank 2, where ONNX has float32 of rank 1" in cpu_reasons(report)["y"]
 

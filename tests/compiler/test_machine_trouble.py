@@ -95,25 +95,41 @@ def test_a_full_gpu_fails_the_compile_unless_it_passes(stage, op, machine, bundl
 def test_a_node_that_does_not_fit_on_an_idle_gpu_goes_to_the_cpu(machine, bundle):
     gpu = machine(full="build", full_for="Sigmoid", free_share=0.95)
     proto = model("(float[4] x) => (float[4] y) { y = Sigmoid(x) }")
-    assert "insufficient memory" in cpu_reasons(compiled(bundle, proto))["y"]
+    assert "does not fit into the GPU's memory" in cpu_reasons(compiled(bundle, proto))["y"]
     gpu.inject(full=None)
     assert layout(compiled(bundle, proto)) == ["engine: y"]
 
 
 def test_the_drop_in_session_tries_again_when_the_gpu_has_room(machine, monkeypatch):
     gpu, feed = machine(full="run", full_for="Sin"), random_feed(CHAIN)
+    options = {"cpu_ops": "Sigmoid", "offload": "all", "wait": True}
     monkeypatch.setattr(supply, "_FIRST_PAUSE_SECONDS", 0.001)
-    with trtsub.InferenceSession(CHAIN.SerializeToString(), wait=True) as session:
+    with trtsub.InferenceSession(CHAIN.SerializeToString(), **options) as session:
         with pytest.warns(trtsub.FallbackWarning, match="A later request tries again"):
             session.run(None, feed)
         assert session.get_providers() == ["CPUExecutionProvider"]
-        # Now it compiles, but the service's own process has no room to load the plan.
+        # Now it compiles, but the service's own process has no room for one of the two plans.
         gpu.inject(full=None)
         gpu.failures["deserialize"] = 1
         for _ in range(2):
             time.sleep(0.01)
             session.run(None, feed)
         assert session.stats()["engine_0"]["engine_runs"] == 1
+
+
+def test_a_bundle_that_a_fault_has_shaped_is_not_cached(machine):
+    gpu, proto = (
+        machine(illegal_run="Sigmoid"),
+        model("(float[4] x) => (float[4] y) { y = Sigmoid(x) }"),
+    )
+    with (
+        trtsub.InferenceSession(proto.SerializeToString()) as session,
+        pytest.warns(trtsub.FallbackWarning, match="none of its nodes"),
+    ):
+        assert not session.wait_for_engines()
+    gpu.inject(illegal_run=None)
+    with trtsub.InferenceSession(proto.SerializeToString()) as session:
+        assert session.wait_for_engines()
 
 
 @pytest.mark.parametrize("kernels", ["NONE", "EAGER"])

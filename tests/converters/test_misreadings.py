@@ -5,6 +5,7 @@ import pytest
 
 import trtsub
 from tests.support import (
+    IS_RECENT_ONNX_RUNTIME,
     cpu_reasons,
     layout,
     model,
@@ -215,6 +216,8 @@ def test_only_the_misread_form_of_an_op_is_refused(inputs, misread, fine, opset,
     ],
 )
 def test_a_misread_op_that_has_another_spelling_stays_in_its_engine(inputs, node, opset, answered):
+    if opset > 24 and not IS_RECENT_ONNX_RUNTIME:
+        pytest.skip("this ONNX Runtime cannot give the reference")
     assert converters(answered(one_node(inputs, node, opset))) & {"ExpandFunction", "OnnxAttention"}
 
 

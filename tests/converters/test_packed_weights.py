@@ -6,7 +6,15 @@ import onnx
 import pytest
 
 import trtsub
-from tests.support import assert_same, layout, model, normal, random_feed, reference
+from tests.support import (
+    IS_RECENT_ONNX_RUNTIME,
+    assert_same,
+    layout,
+    model,
+    normal,
+    random_feed,
+    reference,
+)
 
 
 def random_bytes(*shape):
@@ -49,7 +57,8 @@ def test_a_quantized_embedding_table(bits, table, zeros, wholly, bundle, tmp_pat
         scales=normal(5, 3),
         **({} if zeros is None else {"zeros": zeros}),
     )
-    feed = {"ids": np.array([[0, 4, -5], [5, -6, 2]])}
+    # ONNX Runtime 1.32 answers an index out of range with zeros, where 1.30 raises.
+    feed = {"ids": np.array([[0, 4, -5], [5, -6, 2] if IS_RECENT_ONNX_RUNTIME else [1, -1, 2]])}
     wholly(proto, "GatherBlockQuantized", [feed])
     assert onnx.TensorProto.INT8 in stored_types(bundle)
     assert_right_on_openvino(proto, tmp_path / "openvino", feed)

@@ -118,7 +118,8 @@ def test_a_state_of_one_shape_replays_two_graphs(bundle, monkeypatch):
     gpu = standin.install(monkeypatch, rtx=False)
     gpu.know(bundle)
     x, h = normal(2, 4), normal(1, 4)
-    with trtsub.load(bundle, fallback="error") as session, session.sequence({"next": "h"}) as steps:
+    loaded = trtsub.load(bundle, fallback="error", cuda_graphs=True)
+    with loaded as session, session.sequence({"next": "h"}) as steps:
         for number in range(30):
             assert_same(steps.run(["y"], {"x": x} if number else {"x": x, "h": h}), [x + h])
             h = np.tanh(h)

@@ -106,9 +106,11 @@ def test_a_cpu_segment_that_hands_on_an_engines_output_copies_it(bundle, gpu):
 
 def test_what_each_entry_point_imports(hybrid):
     program = f"""if True:
-        import sys, trtsub
+        import sys
+        at_start = set(sys.modules)  # cuda-bindings 12.9 loads `cuda` from a .pth file.
+        import trtsub
         heavy = {{"tensorrt", "tensorrt_rtx", "cuda", "openvino", "onnx", "onnx_graphsurgeon"}}
-        assert not heavy & set(sys.modules)
+        assert not heavy & (sys.modules.keys() - at_start)
         trtsub.load({str(hybrid)!r}, fallback="silent").run(None, {{"x": [[1, 2, 3, 4]]}})
         assert not {{"onnx", "trtsub.compiler", "trtsub.tellers"}} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

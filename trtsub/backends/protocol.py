@@ -92,8 +92,8 @@ class BuildSettings:
 
     @property
     def for_running(self) -> "RunSettings":
-        """How the worker runs plans. No other code uses its GPU context, so graphs are safe."""
-        return RunSettings(self.device, cuda_graphs=True, plugin_libraries=self.plugin_libraries)
+        """How a compile runs the plans that it has built: as `load` does by default."""
+        return RunSettings(self.device, plugin_libraries=self.plugin_libraries)
 
 
 @dataclass(frozen=True)

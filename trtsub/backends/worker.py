@@ -35,6 +35,8 @@ class Worker:
         self._supported: dict[str, bool] = {}
         self._process: Process | None = spare.take() or Process()
         self._is_open = False
+        # Whether it has returned a failure that might not happen another time.
+        self.has_unsure_failures = False
         # The library loads while the caller reads the model.
         self._process.send("open", backend, settings)
 
@@ -54,12 +56,12 @@ class Worker:
         return self._supported[op]
 
     def attempt(self, job: Job) -> Outcome:
-        outcome: Outcome = self._confirmed("attempt", job)
+        outcome: Outcome = self._call_and_rule_out_the_machine("attempt", job)
         return outcome if job.plan or not outcome.failure else replace(outcome, parsed=False)
 
     def run_plans(self, function: Callable[..., _Result], *arguments: Any) -> _Result | Outcome:
         """Calls a module's function that runs plans. If one fails, it returns that Outcome."""
-        reply: _Result | Outcome = self._confirmed("run", function, *arguments)
+        reply: _Result | Outcome = self._call_and_rule_out_the_machine("run", function, *arguments)
         if isinstance(reply, Outcome):
             # The worker has been replaced, so the user has nothing to restart.
             return replace(reply, failure=reply.failure.partition(f" {RESTART}")[0].rstrip("."))
@@ -75,17 +77,10 @@ class Worker:
         except Died:
             return call()  # type: ignore[no-any-return]
 
-    def check_machine(self) -> bool:
-        """Raises unless a trivial engine builds and, with a device, runs.
-
-        Returns whether that took a new process, as it does after a sticky CUDA error.
-        """
-        if not self._trivial_failure():
-            return False
-        self._stop()
-        if failure := self._trivial_failure():
-            raise CompileError(f"{failure.rstrip('.')}. {self.identity().remedy}".rstrip())
-        return True
+    def check_machine(self) -> None:
+        """Raises unless a trivial engine builds and, with a device, runs."""
+        if self._trivial_failure():
+            self._check_a_new_process()
 
     def __enter__(self) -> Self:
         return self
@@ -96,17 +91,25 @@ class Worker:
             self._process = None
         self._stop()
 
-    def _confirmed(self, method: str, *arguments: Any) -> Any:
+    def _call_and_rule_out_the_machine(self, method: str, *arguments: Any) -> Any:
         """A fault gets a second try, since the machine or an earlier job may have caused it."""
         for _ in range(2):
             reply = self._with_free_memory(method, *arguments)
             if not _is_failure(reply) or (not reply.parsed and not reply.may_pass):
                 break
-            if self.check_machine():
+            if self._trivial_failure():
+                self._check_a_new_process()
                 reply = replace(reply, kind=FailureKind.FAULT)
             if reply.kind != FailureKind.FAULT:
                 break
+        self.has_unsure_failures |= _is_failure(reply) and reply.may_pass
         return reply
+
+    def _check_a_new_process(self) -> None:
+        """A sticky CUDA error lasts as long as its process, and fails even the trivial engine."""
+        self._stop()
+        if failure := self._trivial_failure():
+            raise CompileError(f"{failure.rstrip('.')}. {self.identity().remedy}".rstrip())
 
     def _trivial_failure(self) -> str:
         identity = self.identity()
@@ -126,7 +129,8 @@ class Worker:
         while _is_out_of_memory(reply := self._reply(method, *arguments)):
             # That frees all that this compile holds on the device.
             self._stop()
-            is_idle = self._reply("is_device_idle") is True
+            # bad_alloc is about the host's memory, of which an idle GPU says nothing.
+            is_idle = "bad_alloc" not in reply.failure and self._reply("is_device_idle") is True
             if is_idle and was_idle:
                 break
             if not is_idle:

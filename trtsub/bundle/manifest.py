@@ -188,6 +188,8 @@ class Manifest(_Record):
     warnings: list[str] = []
     # The warnings that go at the head of the report.
     alerts: list[str] = []
+    # False if a crash, a timeout or a lack of memory shaped it. Another compile may do better.
+    is_cacheable: bool = True
     # The SHA-256 of every other file.
     files: dict[str, str] = {}
 

@@ -58,7 +58,14 @@ class SourceRuntime(HostLane):
         return self
 
     def runner(self, engine: bytes, wiring: Wiring) -> "_SourceRunner":
-        return _SourceRunner(cache(lambda: self._cpu.open(engine, self._bundle.weights)), wiring)
+        return _SourceRunner(cache(lambda: self._open(engine)), wiring)
+
+    def _open(self, engine: bytes) -> Any:
+        try:
+            return self._cpu.open(engine, self._bundle.weights)
+        except Exception:
+            # ONNX Runtime 1.30 opens some fp16 models only with its optimizer.
+            return replace(self._cpu, optimize=True).open(engine, self._bundle.weights)
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
         raise EngineError("a simulation says nothing of an engine's speed")

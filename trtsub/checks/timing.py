@@ -22,7 +22,7 @@ def time_engine(
 ) -> tuple[float, float] | None:
     """The engine's seconds and the CPU's. None if the CPU cannot run the nodes on this feed."""
     # As a service runs by default, once the kernels for this shape have been compiled.
-    settings = replace(settings, specialization="eager", cuda_graphs=False)
+    settings = replace(settings, specialization="eager")
     try:
         with Session(draft, cpu, lambda: None, "silent", 1) as original:
             original.run(None, feed)

@@ -20,6 +20,7 @@ from trtsub.report.layout import lines_of
 
 # Each is a distribution of the one module, which others provide too.
 _ONNX_RUNTIMES = "onnxruntime", "onnxruntime-gpu"
+_REPAIR = "pip install --force-reinstall --no-deps onnxruntime-gpu"
 
 
 @click.command()
@@ -41,7 +42,13 @@ def doctor(as_json: bool) -> None:
 
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "trtsub": _installed("trtsub") or "not installed"}
-    return found | {name: import_module(name).__version__ for name in ("onnx", "onnxruntime")}
+    modules = {name: import_module(name) for name in ("onnx", "onnxruntime")}
+    if not hasattr(modules["onnxruntime"], "__version__"):
+        raise click.ClickException(
+            "ONNX Runtime's files are gone, as happens when one of its two wheels is uninstalled. "
+            f"Run `{_REPAIR}`."
+        )
+    return found | {name: module.__version__ for name, module in modules.items()}
 
 
 def _installed(distribution: str) -> str | None:
@@ -56,7 +63,7 @@ def _conflicts() -> Iterator[str]:
         yield (
             "onnxruntime and onnxruntime-gpu are both installed. They share their files, so the "
             "later one has overwritten the other. trtsub works with either. If ONNX Runtime has "
-            "lost its GPU providers, run `pip install --force-reinstall --no-deps onnxruntime-gpu`."
+            f"lost its GPU providers, run `{_REPAIR}`."
         )
     if all(map(_installed, ("tensorrt-cu12", "tensorrt-cu13"))):
         yield (

@@ -168,6 +168,7 @@ class Stages:
             if self._weighs(program)
             else "all",
             "accuracy": self._meter.accuracy(program, engines.passed, decisions),
+            "is_cacheable": not self._worker.has_unsure_failures,
             "warnings": [
                 *self._conversions.warnings.values(),
                 *self.lowering.warnings(program, decisions),

@@ -44,7 +44,7 @@ class Fallbacks:
     def allow(self, segment: str, cause: str, detail: str) -> None:
         """Raises if the policy forbids the CPU. Otherwise logs each segment and cause once."""
         detail = detail.rstrip(".")
-        if cause == RUN_FAILED:
+        if cause in (LOAD_FAILED, RUN_FAILED):
             self.latest_failure = detail
         if self.policy == "error":
             raise Refused(segment, cause, detail)

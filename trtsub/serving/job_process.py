@@ -38,7 +38,8 @@ def fulfil(order: Order) -> None:
                 return
             had = found
         _compile(order, had)
-        cache.keep(key, order.bundle)
+        if read_manifest(order.bundle).is_cacheable:
+            cache.keep(key, order.bundle)
 
 
 def _compile(order: Order, had: Manifest | None) -> None:

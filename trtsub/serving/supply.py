@@ -29,7 +29,7 @@ from trtsub.serving.settings import Settings
 
 _MISSES_TO_WIDEN = 3
 _MOST_COMPILES = 4
-# After a full device, the wait before the next try. It doubles each time, up to the second.
+# After a full device, the wait before the next try. It doubles each time, up to a limit.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 900
 _log = logging.getLogger("trtsub")
 
@@ -231,18 +231,24 @@ class Supply:
         return Order(model, self._digest, bundle, options, requests, learns, self._had, self._cache)
 
     def _load(self, bundle: Path, whence: str) -> bool:
-        """False if the device is too full for it, which is no reason to compile it again."""
+        """False if the device is too full for all its engines."""
         had, self._had = self._had, read_manifest(bundle)
         if not any(each.engine for each in self._had.program.walk()):
             self.give_up("none of its nodes goes into an engine; `trtsub explain` says why")
             return True
         try:
-            self._serve(load(bundle, **self._settings.of_load))
+            session = load(bundle, **self._settings.of_load)
+            if is_short_of_memory(failure := fallbacks_of(session).latest_failure):
+                # That engine would stay on the CPU for as long as this session served.
+                session.close()
+                raise EngineError(failure)
         except EngineError as error:
             if not is_short_of_memory(str(error)):
                 raise
             self._had = had
             return False
+        self._serve(session)
+        self._pause = 0
         _log.info("Engines now serve %s, %s.", self.name, whence)
         return True
 

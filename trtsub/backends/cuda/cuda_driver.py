@@ -37,6 +37,12 @@ def _explain(status: Any) -> str:
     return str(words.decode() if words else status.name)
 
 
+def free_share() -> float:
+    """The share of the current device's memory that no process has taken."""
+    status, free, total = cudart.cudaMemGetInfo()
+    return 0.0 if status else float(free / total)
+
+
 class ForeignStreams:
     """Waits for other libraries' work. pycuda's device needs it too, as pycuda has no such call."""
 
@@ -83,10 +89,6 @@ class CudaDevice(ForeignStreams):
 
     def __exit__(self, *error: object) -> None:
         _call(driver.cuCtxPopCurrent)
-
-    def free_share(self) -> float:
-        status, free, total = cudart.cudaMemGetInfo()
-        return 0.0 if status else float(free / total)
 
     def allocate(self, size: int) -> int:
         return int(_call(cudart.cudaMalloc, size))

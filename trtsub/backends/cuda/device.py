@@ -50,9 +50,6 @@ class Device(Protocol):
 
     def __exit__(self, *error: object) -> None: ...
 
-    def free_share(self) -> float:
-        """The share of its memory that no process has taken."""
-
     def allocate(self, size: int) -> int: ...
 
     def free(self, address: int) -> None: ...

@@ -59,11 +59,12 @@ def read(capsule: Any) -> View:
 def write(view: View, device: tuple[int, int], owner: object) -> Any:
     """A capsule of C-ordered memory, which keeps `owner` alive until its consumer is done."""
     # The deleter is NumPy's: a ctypes callback cannot run while an exception is pending.
-    described = {"shape": view.shape, "typestr": view.dtype.str, "data": (view.address, False)}
+    # Before 2.4, NumPy takes no null address, not even for an empty tensor.
+    data = view.address or view.dtype.itemsize, False
+    described = {"shape": view.shape, "typestr": view.dtype.str, "data": data}
     holder = SimpleNamespace(__array_interface__=described | {"version": 3}, owner=owner)
     # The array has no name, so that no debugger or traceback prints it, which would read it.
     capsule = np.asarray(holder).__dlpack__()
     tensor = _Managed.from_address(_pointer_in(capsule, _NAME))
-    # NumPy puts host memory of its own in the place of an empty tensor's null address.
     tensor.data, (tensor.device_type, tensor.device_id) = view.address, device
     return capsule

@@ -41,10 +41,6 @@ class PyCudaDevice(ForeignStreams):
     def __exit__(self, *error: object) -> None:
         self._call(self._cuda.Context.pop)
 
-    def free_share(self) -> float:
-        free, total = self._call(self._cuda.mem_get_info)
-        return float(free / total)
-
     def allocate(self, size: int) -> int:
         allocation = self._call(self._cuda.mem_alloc, size)
         self._allocations[int(allocation)] = allocation

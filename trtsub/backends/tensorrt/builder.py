@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trtsub.backends.cuda.device import Device, open_device
-from trtsub.backends.failures import FailureKind, is_short_of_memory, kind_of
+from trtsub.backends.cuda.device import open_device
+from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import (
     BuildSettings,
     Identity,
@@ -17,7 +17,12 @@ from trtsub.backends.protocol import (
     Outcome,
 )
 from trtsub.backends.tensorrt.kernels import from_inspector, from_log
-from trtsub.backends.tensorrt.library import INCONSISTENT_PROFILE, Library
+from trtsub.backends.tensorrt.library import (
+    DEVICE_TOO_FULL,
+    INCONSISTENT_PROFILE,
+    TACTIC_TOO_LARGE,
+    Library,
+)
 from trtsub.backends.tensorrt.targets import (
     STANDARD_ONLY,
     advice_without_a_target,
@@ -30,7 +35,7 @@ from trtsub.store import Store
 # TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
 _RTX_GENERATION = 10
 # A desktop, and this process's own context, take some memory of a GPU that is otherwise idle.
-_FREE_WHEN_IDLE = 0.75
+_FREE_WHEN_IDLE = 0.85
 
 
 class TensorRTBuilder:
@@ -39,9 +44,8 @@ class TensorRTBuilder:
         self._trt = library.trt
         # TensorRT builds for, and times its kernels on, the thread's current device.
         self._on_device: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        self._device: Device | None = None
         try:
-            self._on_device = self._device = device = open_device("cuda-bindings", settings.device)
+            self._on_device = device = open_device("cuda-bindings", settings.device)
             self._gpu: str | None = device.capability
         except NoDevice as absent:
             self._gpu = None
@@ -71,8 +75,12 @@ class TensorRTBuilder:
         return bool(self._asked[1].supports_operator(op))
 
     def is_device_idle(self) -> bool:
+        if self._gpu is None:
+            return False
+        from trtsub.backends.cuda.cuda_driver import free_share
+
         with self._on_device:
-            return self._device is not None and self._device.free_share() >= _FREE_WHEN_IDLE
+            return free_share() >= _FREE_WHEN_IDLE
 
     def attempt(self, job: Job) -> Outcome:
         with self._on_device:
@@ -109,10 +117,9 @@ class TensorRTBuilder:
         plan = self._build(network, config) if accepted else None
         if plan is None:
             return self._failed_build()
-        for warning in self._library.warnings:
-            if INCONSISTENT_PROFILE in warning:
-                # It builds all the same, but that engine fails on a part of its range.
-                return Outcome(_tidy(warning))
+        if warning := self._library.warnings.get(INCONSISTENT_PROFILE):
+            # It builds all the same, but that engine fails on a part of its range.
+            return Outcome(_tidy(warning))
         job.plan.write_bytes(plan)
         return replace(parsed, kernels=self._kernels(plan))
 
@@ -120,7 +127,10 @@ class TensorRTBuilder:
         complaint = self._library.complaint()
         # Standard TensorRT skips each kernel that does not fit with a warning, and then only says
         # that none is left.
-        skipped = next(filter(is_short_of_memory, self._library.warnings), None)
+        skipped = self._library.warnings.get(DEVICE_TOO_FULL)
+        # With a workspace, this one may be about that limit, which no waiting lifts.
+        if self._settings.workspace is None:
+            skipped = skipped or self._library.warnings.get(TACTIC_TOO_LARGE)
         if skipped and "not find any implementation" in complaint:
             return Outcome(f"{_tidy(complaint)}. {_tidy(skipped)}", FailureKind.OUT_OF_MEMORY)
         is_fault = self._gpu and re.search(r"(?i)cuda ?(runtime|driver|error)", _tidy(complaint))

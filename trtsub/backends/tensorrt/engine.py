@@ -96,8 +96,8 @@ class Engine:
             if self.shares_profiles:
                 self.shares_profiles = False
                 _log.warning(
-                    "TensorRT refuses a second context on one profile, so each concurrent request "
-                    "holds its own copy of the engine's weights. concurrency=1 holds only one."
+                    "TensorRT refuses a second context on one profile, so each context holds its "
+                    "own copy of the engine's weights. A lower concurrency needs fewer."
                 )
             return context
 

@@ -9,11 +9,13 @@ from functools import cache
 from typing import Any
 
 from trtsub.backends.cuda.device import FOR_CUDA_12, cuda_failure
-from trtsub.backends.failures import is_short_of_memory
 from trtsub.backends.tensorrt.kernels import LOGGED
 from trtsub.errors import EngineError
 
+# The warnings that tell why a build failed, or that its engine is unusable.
 INCONSISTENT_PROFILE = "not self-consistent"
+DEVICE_TOO_FULL = "Device memory is insufficient"
+TACTIC_TOO_LARGE = "due to insufficient memory"
 _OLD_DRIVER = "driver version is insufficient"
 # Logged beside every real error on a machine without a GPU.
 _NOISE = (_OLD_DRIVER, "Unable to determine GPU memory")
@@ -24,8 +26,8 @@ class Library:
     trt: Any
     logger: Any
     errors: deque[str]
-    # Those that tell why a build failed, or that its engine is unusable.
-    warnings: deque[str]
+    # The first warning that holds each of the phrases above, by that phrase.
+    warnings: dict[str, str]
     # What it has logged of the engines that it built.
     engine_facts: deque[str]
 
@@ -80,7 +82,7 @@ def load_library(module: str) -> Library:
 
 def wrap_library(trt: Any) -> Library:
     errors: deque[str] = deque(maxlen=32)
-    warnings: deque[str] = deque(maxlen=32)
+    warnings: dict[str, str] = {}
     engine_facts: deque[str] = deque()
 
     class Logger(trt.ILogger):  # type: ignore[misc]
@@ -92,10 +94,10 @@ def wrap_library(trt: Any) -> Library:
                 errors.append(message)
             elif message.startswith(LOGGED):
                 engine_facts.append(message)
-            elif int(severity) == int(trt.ILogger.Severity.WARNING) and (
-                INCONSISTENT_PROFILE in message or is_short_of_memory(message)
-            ):
-                warnings.append(message)
+            elif int(severity) == int(trt.ILogger.Severity.WARNING):
+                phrases = INCONSISTENT_PROFILE, DEVICE_TOO_FULL, TACTIC_TOO_LARGE
+                for phrase in filter(message.__contains__, phrases):
+                    warnings.setdefault(phrase, message)
 
     logger = Logger()
     if hasattr(trt, "init_libnvinfer_plugins"):

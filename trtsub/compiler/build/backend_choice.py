@@ -29,7 +29,7 @@ class BackendChoice(contextlib.ExitStack):
                     worker.check_machine()
                 return worker
             except DeviceFullError:
-                # That passes, and would stop the other backend too.
+                # A full GPU is temporary, and the other backend would fail on it too.
                 raise
             except (CompileError, EngineError, OptionError) as error:
                 if len([each for each in self._candidates if each.installed()]) == 1 and isinstance(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from trtsub.backends.failures import FailureKind
+from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
@@ -83,7 +83,7 @@ class Inspection:
 
             assert built.plan is not None
             failure, _ = self.building.trials.checked(built.plan, self._requests, check)
-        return Outcome(failure, FailureKind.WRONG)
+        return Outcome(failure, kind_of(failure, FailureKind.WRONG))
 
     def _check(
         self,

@@ -89,6 +89,9 @@ class Recovery:
     def _refusal(self, outcome: Outcome, why: str) -> Refusal:
         if outcome.kind == FailureKind.WRONG:
             return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
+        if outcome.kind == FailureKind.OUT_OF_MEMORY:
+            text = f"it does not fit into the GPU's memory, even when that is idle: {why}"
+            return Refusal("limit", text, "smaller ranges or a lower precision need less")
         if "shape_values" in why:
             # It lacks a range, which is trtsub's complaint and has its own remedy.
             return Refusal("limit", why)
