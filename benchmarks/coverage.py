@@ -13,7 +13,8 @@ from benchmarks.measure import show
 from benchmarks.zoo import MODELS
 from tests.network import Untranslated, parsed_session
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.error import error_between
+from trtsub.checks.comparison import plain_error
+from trtsub.checks.error import Measure
 from trtsub.checks.simulation import simulated_session
 from trtsub.cpu import Cpu
 from trtsub.report.layout import amount, share
@@ -63,7 +64,7 @@ def error_as_parsed(model, bundle):
     try:
         with parsed_session(bundle) as session:
             pairs = ((session.run(None, feed), original.run(None, feed)) for feed in model.feeds())
-            return f"{max(error_between(*pair)[0] for pair in pairs):.0e}"
+            return f"{max(plain_error(*pair, Measure()) for pair in pairs):.0e}"
     except Untranslated:
         return "-"
 

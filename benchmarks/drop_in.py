@@ -13,7 +13,7 @@ import trtsub
 from benchmarks import applications
 from benchmarks.measure import by_turns, seconds, show
 from benchmarks.zoo import MODELS
-from trtsub.checks.error import error_between
+from trtsub.checks.error import Measure
 
 
 def results(name, folder, *launcher):
@@ -31,7 +31,7 @@ def row(name, folder):
     found, first = results(name, folder, *launcher, "--wait")
     _, restarted = results(name, folder, *launcher)
     pairs = list(zip(found, expected, strict=True))
-    errors = [error_between(a, b)[0] for a, b in pairs if b.dtype.kind == "f"]
+    errors = [Measure().error(a, b) for a, b in pairs if b.dtype.kind == "f"]
     is_same = all(np.array_equal(a, b) for a, b in pairs if b.dtype.kind != "f")
     error = f"{max(errors):.0e}" if errors else "-"
     return name, is_same, error, ", ".join(first), ", ".join(restarted)

@@ -22,7 +22,6 @@ _QUANTIZED = ("minilm", "int8+fp16"), ("minilm", "fp8+fp16"), ("minilm-int8", "f
 def compiled(name, folder, precision="fp16", **options):
     """The report, and the kernels of all its engines."""
     model = EVERY_MODEL[name]
-    print(f"{name} in {precision}", file=sys.stderr, flush=True)
     report = trtsub.compile(
         model.path(),
         folder / "bundle",
@@ -56,6 +55,8 @@ def against_the_peer(name, folder):
         misses += ["kernels"] * (ratio > _MOST.get(name, 1)) + ["attention"] * (fused < their_fused)
         theirs = len(peer.launches), their_fused, f"{ratio:.2f}"
     row = name, report["engines"], len(ours), fused, *theirs, share(lowered), *verdict(name, folder)
+    misses += ["verify"] * (row[-1] != "passed")
+    print(*row, file=sys.stderr, flush=True)
     return row, ratio, [f"{name}: {each}" for each in misses]
 
 
@@ -65,7 +66,9 @@ def quantized(name, precision, folder):
     fused = sum(each["kind"] == "attention" for each in products)
     wide = sum(each["precision"] == "fp32" for each in products)
     misses = [f"{name} in {precision}"] * ((fused, wide) != (6, 0))
-    return (name, precision, len(ours), fused, wide, *verdict(name, folder)), misses
+    row = name, precision, len(ours), fused, wide, *verdict(name, folder)
+    print(*row, file=sys.stderr, flush=True)
+    return row, misses
 
 
 def main(names):
@@ -78,8 +81,8 @@ def main(names):
     misses = [miss for *_, some in (*found, *more) for miss in some]
     if ratios := [ratio for _, ratio, _ in found if ratio]:
         mean = statistics.geometric_mean(ratios)
-        print(f"The geometric mean of {len(ratios)} ratios is {mean:.3f}, for a target of 0.90.")
-        misses += ["the geometric mean"] * (mean > 0.9 and not names)
+        print(f"The geometric mean of {len(ratios)} ratios is {mean:.3f}, for a target of 0.86.")
+        misses += ["the geometric mean"] * (mean > 0.86 and not names)
     if more:
         header = "Model", "Precision", "Kernels", "Fused", "fp32 products", "Error", "verify"
         show("Quantized", header, [row for row, _ in more])

@@ -1,5 +1,6 @@
 """Prints the tables of docs/precision.md."""
 
+import math
 import statistics
 import sys
 import tempfile
@@ -14,7 +15,8 @@ from benchmarks import real_inputs as real
 from benchmarks.measure import hardware, show
 from benchmarks.speed import medians, on_openvino, typical_feed
 from benchmarks.zoo import MODELS
-from trtsub.checks.error import error_between
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.tolerances import Tolerances
 from trtsub.precision.calibration import OBSERVERS
 
 NAMES = "resnet", "minilm", "ocr-det"
@@ -38,11 +40,15 @@ def unseen(name):
     return [{"x": real.picture(*view)} for view in views]
 
 
-def errors(name, session):
-    """The relative error on each unseen request."""
+def measure(precision):
+    return Tolerances(TOLERANCES[precision], usual=TOLERANCES[precision]).measure_of("")
+
+
+def errors(name, session, precision="int8"):
+    """The error on each unseen request."""
     exact = onnxruntime.InferenceSession(MODELS[name].path())
     pairs = ((session.run(None, feed)[0], exact.run(None, feed)[0]) for feed in unseen(name))
-    return [error_between(*pair)[0] for pair in pairs]
+    return [measure(precision).error(*pair) for pair in pairs]
 
 
 def low_share(summary, precision):
@@ -68,7 +74,6 @@ def tensorrt(bundle):
                 shapes=MODELS[name].shapes,
                 samples=samples(name),
                 precision=precision,
-                tolerance=0.01 if precision == "fp16" else None,
                 # RTX has fp8 from this compute capability on.
                 target="8.9",
                 cache_dir=False,
@@ -81,7 +86,7 @@ def tensorrt(bundle):
             rows.append(
                 (name, precision, summary["engines"], low, size, f"{found.error:.4f}", held)
             )
-    header = "Model", "Precision", "Engines", "Work in it", "Plan", "Unseen error", "Guard at 0.01"
+    header = "Model", "Precision", "Engines", "Work in it", "Plan", "Unseen error", "Guard"
     show("TensorRT-RTX, with errors from the simulation", header, rows)
 
 
@@ -89,12 +94,11 @@ def openvino(bundle):
     rows, ratios = [], []
     for name, precision in *((each, "bf16") for each in NAMES), ("resnet", "int8"):
         options = {"shapes": MODELS[name].shapes, "samples": samples(name), "precision": precision}
-        tolerance = 0.02 if precision == "bf16" else None
-        with on_openvino(MODELS[name].path(), bundle, tolerance=tolerance, **options) as session:
-            found, ratio = errors(name, session), speedup(name, session)
+        with on_openvino(MODELS[name].path(), bundle, **options) as session:
+            found, ratio = errors(name, session, precision), speedup(name, session)
         summary = trtsub.explain(bundle).to_dict()
         ratios += [ratio] * (precision == "bf16")
-        raised = len(summary["accuracy"]["raised"]) if tolerance else ""
+        raised = len(summary["accuracy"]["raised"])
         figures = f"{np.mean(found):.4f}", f"{max(found):.4f}", f"{ratio:.2f}"
         rows.append((name, precision, raised, low_share(summary, precision), *figures))
         if name == "ocr-det":
@@ -116,12 +120,14 @@ def on_photographs(bundle):
     )
     with trtsub.load(bundle) as session:
         pairs = [(session.run(None, {"x": x})[0], exact.run(None, {"x": x})[0]) for x in feeds]
-    return ", ".join(f"{error_between(*pair)[1]:.3f}" for pair in pairs)
+    return ", ".join(f"{measure('bf16').error(*pair):.3f}" for pair in pairs)
 
 
 def observers(bundle):
     def mean_error(name, observer):
         options = {"shapes": MODELS[name].shapes, "samples": samples(name), "observer": observer}
+        # The guard would hide the differences between the observers.
+        options["tolerance"] = math.inf
         with on_openvino(MODELS[name].path(), bundle, precision="int8", **options) as session:
             return f"{np.mean(errors(name, session)):.3f}"
 

@@ -20,6 +20,10 @@ class Converter(ABC):
     # If the results are not the same up to rounding: how they differ, for the report.
     inexact: str | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("trtsub.")
+
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         """The earlier nodes that `convert` needs to see, or None to leave this node alone."""
         return ()

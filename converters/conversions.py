@@ -49,7 +49,7 @@ class Conversions:
                 self._done[key] = Conversion(excuse=f"{label} declines it: {reason}")
             except Exception as error:
                 what = f"{type(error).__name__}: {error}"
-                if not type(converter).__module__.startswith(__package__):
+                if not converter.is_built_in:
                     warning = f"{label} failed on node '{node.name}': {what}"
                     self.warnings.setdefault(label, warning)
                 self._done[key] = Conversion(excuse=f"{label} failed on it: {what}")

@@ -40,10 +40,14 @@ class SampledRoiAlign(Converter):
                 graph.reshape(each, count, 1, 1, across, taps)
                 for each in _taps(graph, node, _COLUMNS)
             )
-            tops = graph.op("Mul", graph.cast(pictures, np.float32), float_size(graph, x, _ROWS))
+            stacked = graph.op("Transpose", graph.cast(x, np.float32), perm=[1, 0, 2, 3])
+            if x.shape is None or x.shape[0] != 1:
+                # A sample on the edge reads the next row too. A NaN there must not be another's.
+                stacked = graph.op("Pad", stacked, [0, 0, 0, 0, 0, 0, 1, 0])
+                height = graph.op("Add", height, 1)
+            tops = graph.op("Mul", *(graph.cast(each, np.float32) for each in (pictures, height)))
             rows = graph.op("Add", rows, graph.reshape(tops, count, 1, 1, 1, 1))
             places = paired(graph, columns, rows)
-            stacked = graph.op("Transpose", graph.cast(x, np.float32), perm=[1, 0, 2, 3])
             values = sample(
                 graph,
                 graph.reshape(stacked, 1, channels, (batch, height), width),
@@ -94,9 +98,20 @@ class MatrixRoiAlign(Converter):
             is_chosen = graph.cast(graph.op("Equal", chosen, each), np.float32)
             rows = graph.op("Unsqueeze", _pixel_weights(graph, node, _ROWS), [2])
             rows = graph.op("Mul", rows, is_chosen)
-            y = graph.op("Einsum", rows, graph.cast(x, np.float32), equation="bynh,nchw->bcyw")
+            values, is_bad = graph.cast(x, np.float32), None
+            if x.shape[0] != 1:
+                # The product multiplies the other pictures by zero, which leaves a NaN a NaN.
+                is_bad = graph.op(
+                    "Not", graph.op("Less", graph.op("Abs", values), np.float32(np.inf))
+                )
+                values = graph.op("Where", is_bad, _ZERO, values)
+            y = graph.op("Einsum", rows, values, equation="bynh,nchw->bcyw")
             columns = _pixel_weights(graph, node, _COLUMNS)
             y = graph.op("Einsum", y, columns, equation="bcyw,bxw->bcyx")
+            if is_bad is not None:
+                counts = graph.op("ReduceSum", graph.cast(is_bad, np.float32), [2, 3])
+                has_bad = graph.op("Greater", graph.op("Gather", counts, pictures), _ZERO)
+                y = graph.op("Where", has_bad, np.float32(np.nan), y)
         return graph.cast(y, x.dtype)
 
 

@@ -147,24 +147,24 @@ def test_a_branch_that_gives_an_empty_constant(bundle):
         (
             "(float[2] x) => (int64[2] y) { e = Mul(x, x)  y = Cast<to = 7>(e) }",
             np.float32([-3, 2**20]),
-            "y",
+            [],
         ),
         (
             "(int64[2] x) => (int64[2] y) { n = Shape(x)  f = ConstantOfShape<value = int64[1] {5000000000}>(n)  y = Max(x, f) }",
             np.array([1, 2]),
-            "y",
+            ["y"],
         ),
         (
             "(int64[2] x) => (int64[2] y) { h = Mul(x, factor)  y = Mod(h, buckets) }",
             np.array([3, 70000]),
-            "h",
+            [],
         ),
     ],
     ids=["cast", "fill", "hash"],
 )
 def test_int64_is_not_cut_to_32_bits(text, x, refused, bundle):
     proto = model(text, factor=92821, buckets=13)
-    assert refused in cpu_reasons(compiled(proto, bundle))
+    assert list(cpu_reasons(compiled(proto, bundle)))[-1:] == refused
     assert_answers(proto, bundle, [{"x": x}], fallback="silent")
 
 

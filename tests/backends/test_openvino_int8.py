@@ -80,7 +80,7 @@ def test_an_int8_layer_with_no_bias_feeds_a_pool_and_another_node(bundle):
     feed = {"x": normal(1, 16, 8, 8) + 0.3}
     report = trtsub.compile(proto, bundle, backend="openvino", precision="int8", samples=[feed])
     assert report.to_dict()["work_by_precision"] == {"int8": 1}
-    result = trtsub.verify(bundle, [feed], tolerance=0.05)
+    result = trtsub.verify(bundle, [feed])
     assert (result.ok, result.ran) == (True, "plan")
 
 

@@ -59,9 +59,10 @@ def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
     )
     report = trtsub.compile(proto, tmp_path / "b", backend="openvino", cpu_nodes=cpu_nodes)
     assert bool(cpu_reasons(report)) == bool(cpu_nodes)
-    with trtsub.load(tmp_path / "b", fallback="error") as session:
-        feed = {"x": normal(2, 9)}
-        assert_same(session.run(None, feed), reference(proto, feed))
+    feed = {"x": normal(2, 9)}
+    for streams in {}, {"threads": 1, "concurrency": 2}:
+        with trtsub.load(tmp_path / "b", fallback="error", **streams) as session:
+            assert_same(session.run(None, feed), reference(proto, feed))
 
 
 def test_a_dequantized_constant_is_the_same_on_every_stream(tmp_path):

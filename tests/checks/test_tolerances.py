@@ -29,10 +29,10 @@ def compiled(proto, bundle, **options):
     return report.to_dict()
 
 
-def test_swapped_rows_pass_by_a_metric_or_by_their_own_tolerance(tmp_path):
+def test_swapped_rows_pass_as_they_are_by_a_metric_or_by_their_own_tolerance(tmp_path):
     compiled(detector(), tmp_path / "b")
     plain = trtsub.verify(tmp_path / "b", FEEDS)
-    assert not plain.ok and all(word in str(plain) for word in ("labels", "boxes", "a metric"))
+    assert plain.ok and "rows matched" in plain.outputs["boxes"].note
     by_metric = trtsub.verify(tmp_path / "b", FEEDS, metric=in_label_order)
     assert by_metric.ok and 0 < by_metric.outputs["boxes"].error < 0.01
     assert not trtsub.verify(tmp_path / "b", FEEDS, metric=in_label_order, tolerance=1e-6).ok
@@ -44,10 +44,9 @@ def test_swapped_rows_pass_by_a_metric_or_by_their_own_tolerance(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"metric": in_label_order}, {"tolerance": ["0.01", "labels=0.3", " boxes = 0.8"]}],
+    [{}, {"metric": in_label_order}, {"tolerance": ["0.01", "labels=0.3", " boxes = 0.8"]}],
 )
 def test_the_guard_raises_nothing_for_swapped_rows(tmp_path, options):
-    assert compiled(detector(), tmp_path / "a", samples=FEEDS, tolerance=0.01)["accuracy"]["raised"]
     accuracy = compiled(detector(), tmp_path / "b", samples=FEEDS, **options)["accuracy"]
     assert not accuracy["raised"] and 0 < accuracy["error"] <= accuracy["tolerance"]
     assert accuracy["by_metric"] == ("metric" in options)
@@ -69,7 +68,7 @@ def test_an_inner_swap_does_not_fail_matching_outputs(tmp_path):
     proto = detector("y = ReduceSumSquare<keepdims = 0>(boxes)", "float y")
     trtsub.compile(proto, tmp_path / "b", precision="fp16", offload="all", cpu_nodes="y")
     result = trtsub.verify(tmp_path / "b", FEEDS)
-    assert result.ok and "order of its rows" in result.segments["engine_0"]["boxes"].note
+    assert result.ok and "rows matched" in result.segments["engine_0"]["boxes"].note
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,7 @@
 import json
 
-import numpy as np
-import pytest
-
 import trtsub
 from tests.support import model, normal
-from trtsub.checks.error import error_between
 
 PROTO = model("(float[N] x) => (float[N] y) { a = Exp(x)  c = Cos(a)  y = Neg(c) }")
 OPTIONS = {"shapes": {"x": ((1,), (4,), (8,))}, "cpu_ops": "Cos", "offload": "all"}
@@ -48,7 +44,7 @@ def test_a_wrong_engine_fails_alone(bundle, no_gpu):
         def convert(self, node, graph):
             return graph.op("Abs", node.inputs[0])
 
-    trtsub.compile(PROTO, bundle, converters=[Wrong()], **OPTIONS)
+    trtsub.compile(PROTO, bundle, converters=[Wrong()], check=False, **OPTIONS)
     result = trtsub.verify(bundle, FEEDS)
     assert not result.ok
     assert [name for name, each in summary(result).items() if ("onnx", "failed") in each] == [
@@ -79,29 +75,14 @@ def test_weights_inside_a_body(bundle, no_gpu):
     assert summary(trtsub.verify(bundle)) == {"engine_0": {("onnx", "passed")}}
 
 
-def test_what_depends_on_a_random_op_is_not_comparable(bundle, no_gpu):
+def test_what_depends_on_a_random_op_is_not_comparable(bundle):
     proto = model(
         "(float[9] x) => (float[9] y, float[9] e) { n = RandomNormalLike(x)  y = Add(x, n)  e = Exp(x) }"
     )
-    trtsub.compile(proto, bundle)
+    trtsub.compile(proto, bundle, backend="openvino", offload="all")
     result = trtsub.verify(bundle)
     assert result.ok
     assert {name: f.status for name, f in result.outputs.items()} == {
         "y": "not comparable",
         "e": "passed",
     }
-
-
-@pytest.mark.parametrize(
-    ("out", "ref", "expected"),
-    [
-        ([3.0, 4.5], [3.0, 4.0], (0.1, (0.5 - 1e-5 * 2**0.5) / 5)),
-        ([1e-6, 0.0], [0.0, 0.0], (0, 0)),
-        ([1.0, np.nan], [1.0, np.nan], (0, 0)),
-        ([1.0, np.nan], [1.0, 2.0], (np.inf, np.inf)),
-        ([1.0], [1.0, 1.0], (np.inf, np.inf)),
-        ([1, 2, 3, 0], [1, 2, 3, 4], (0.25, 0.25)),
-    ],
-)
-def test_the_measure_of_error(out, ref, expected):
-    assert error_between(np.array(out), np.array(ref)) == pytest.approx(expected)

@@ -131,8 +131,6 @@ WEIGHTS = {
     "cropping": [0, 0, 0, -1, 0, 0, 0, 2],
     "widening": [0, 0, 0, 1, 0, 0, 0, 2],
     "axes": [1],
-    "shrinking": np.float32([1, 1, 0.6, 0.6]),
-    "growing": np.float32([1, 1, 2, 2]),
     "kernel": normal(2, 2, 1, 1),
     "w": normal(1, 8, 3),
     "r": normal(1, 8, 2),
@@ -178,7 +176,6 @@ def one_node(inputs, node, opset, output="float[]"):
             19,
             "wraps before it crops",
         ),
-        (IMAGE, "y = Resize(x, shrinking)", "y = Resize(x, growing)", 10, "other pixels"),
         (
             IMAGE,
             'y = ConvTranspose<strides = [2, 2], auto_pad = "SAME_UPPER">(x, kernel)',
@@ -194,7 +191,7 @@ def one_node(inputs, node, opset, output="float[]"):
             "stacks a turn for each count",
         ),
     ],
-    ids=["LpPool", "GlobalLpPool", "LSTM", "Mod", "Pad", "Resize", "ConvTranspose", "Loop"],
+    ids=["LpPool", "GlobalLpPool", "LSTM", "Mod", "Pad", "ConvTranspose", "Loop"],
 )
 def test_only_the_misread_form_of_an_op_is_refused(inputs, misread, fine, opset, reason, answered):
     assert reason in cpu_reasons(answered(one_node(inputs, misread, opset)))["it"]

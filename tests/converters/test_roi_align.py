@@ -84,3 +84,14 @@ def test_places_stay_in_fp32_after_a_layer_in_fp16(converted):
     )
     feeds = [{"x": normal(1, 1, 2, 1500), "raw": np.float32([[1100, 0, 1403, 2], [7, 0, 1300, 1]])}]
     converted(proto, "RoiAlign", "SampledRoiAlign", feeds, within=2e-3, precision="fp16")
+
+
+def test_a_nan_in_one_picture_reaches_no_box_of_another(answered):
+    proto = model(
+        """(float[2,3,8,8] x, float[2,4] boxes, int64[2] pictures) => (y) {
+            y = RoiAlign<output_height = 2, output_width = 2>(x, boxes, pictures) }"""
+    )
+    x = normal(2, 3, 8, 8)
+    x[0] = np.nan
+    feed = {"x": x, "boxes": np.float32([[0, 0, 7, 7], [1, 2, 5, 6]]), "pictures": np.array([1, 1])}
+    assert not cpu_reasons(answered(proto, [feed]))

@@ -55,7 +55,7 @@ def summary(lane, results, seconds):
             f"{lane}: {len(results)} seeds, {seconds / total:.2f} s each",
             *(f"  {name:13}{counts[name]:6}{counts[name] / total:8.1%}" for name in OUTCOMES),
             f"  {offloaded} of {nodes} nodes offloaded ({offloaded / max(nodes, 1):.1%})",
-            f"  {sum(r.excused > 0 for r in results)} ok seeds had a mismatch that rounding explains",
+            f"  {sum(r.inconclusive > 0 for r in results)} ok seeds had an inconclusive output",
         ]
     )
 

@@ -41,6 +41,12 @@ def integer(g):
     g.add(op, x, *([] if unary_op else [g.constant(g.choose(2, 3, -2), x.dtype)]))
 
 
+def large(g):
+    """Past what float32 counts exactly, or past 32 bits."""
+    x = g.pick("i", ANY_RANK, lambda value: value.dtype == np.int64)
+    g.add(g.choose("Add", "Mul"), x, g.choose(2**24 + 1, 2**30 + 1, 2**33 + 1))
+
+
 def cast(g):
     x = g.pick("fib", ANY_RANK)
     kinds = [TensorProto.INT32, TensorProto.INT64]
@@ -90,10 +96,8 @@ def cumulative(g):
 
 def ranking(g):
     x = g.pick(where=lambda value: (value.dims[-1] or 0) > 1)
-    # Distinct offsets break the ties that Relu, Pad and Expand leave. Each ranking has a
-    # spacing of its own, or a second one's offsets could cancel the first's.
-    spacing = 0.01 * np.exp(len(g.nodes) / 50)
-    x = g.add("Add", x, g.constant(g.random.permutation(x.dims[-1]) * spacing, np.float32))
+    # Relu, Pad and Expand leave ties as well.
+    x = g.add("Floor", x) if g.between(0, 1) else x
     if g.between(0, 1):
         return g.add("TopK", x, [g.between(1, 2)], outputs=2, largest=g.between(0, 1))
     return g.add(g.choose("ArgMax", "ArgMin"), x, axis=-1, keepdims=g.between(0, 1))
@@ -113,5 +117,5 @@ def quantized(g):
 
 MOVES = [
     *(unary, binary, with_constant, cast, reduce) * 2,
-    *(guarded, integer, rounding, compare, logic, where, cumulative, ranking, quantized),
+    *(guarded, integer, large, rounding, compare, logic, where, cumulative, ranking, quantized),
 ]

@@ -22,9 +22,10 @@ class Case:
         )
 
 
-def assembled(nodes, inputs, outputs, weights=()):
+def assembled(opset, nodes, inputs, outputs, weights=()):
     graph = helper.make_graph(nodes, "g", inputs, outputs, weights)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    imports = [helper.make_opsetid("", opset)]
+    return helper.make_model(graph, ir_version=10, opset_imports=imports)
 
 
 def declared(name, array, dims=None):
@@ -58,6 +59,7 @@ def traced(model, feeds):
     graph = model.graph
     names = [name for node in graph.node for name in node.output]
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
-    results = answers(assembled(graph.node, graph.input, outputs, graph.initializer), feeds)
+    opset = model.opset_import[0].version
+    results = answers(assembled(opset, graph.node, graph.input, outputs, graph.initializer), feeds)
     given = {name: [feed[name] for feed in feeds] for name in feeds[0]}
     return given | {name: [each[index] for each in results] for index, name in enumerate(names)}

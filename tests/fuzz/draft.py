@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 
 from tests.fuzz.case import answers, assembled, declared, reads
 
 MOST_ELEMENTS = 4096
-LARGEST = 200
+LARGEST, LARGEST_INTEGER = 200, 2**40
 
 
 class Unfit(Exception):
@@ -44,8 +44,9 @@ class Value:
 
 
 class Draft:
-    def __init__(self, random, inputs):
+    def __init__(self, random, inputs, opset, may_be_empty):
         self.random, self.values = random, list(inputs)
+        self.opset, self.may_be_empty = opset, may_be_empty
         self.nodes, self.weights = [], []
         self._known = {value.name: value for value in inputs}
         self._requests = len(inputs[0].arrays)
@@ -89,11 +90,11 @@ class Draft:
         """An input that is a list or an int becomes an int64 constant, and a float a float32."""
         name = f"{op.lower()}{len(self.nodes)}"
         names = [name, *(f"{name}_{index}" for index in range(1, outputs))]
-        node = helper.make_node(
-            op, [self._name(each) for each in inputs], names, name, **attributes
-        )
+        given = [self._name(each) for each in inputs]
+        given, moved = self._in_opset(op, given)
+        node = helper.make_node(op, given, names, name, **attributes, **moved)
         made = [Value(*each) for each in zip(names, self._run(node), strict=True)]
-        if not all(_tame(array) for value in made for array in value.arrays):
+        if not all(self._is_tame(array) for value in made for array in value.arrays):
             raise Unfit
         self.nodes.append(node)
         self._known |= {value.name: value for value in made}
@@ -117,16 +118,41 @@ class Draft:
             given = self.constant(given, np.float32 if isinstance(given, float) else np.int64)
         return given.name
 
+    def _in_opset(self, op, inputs):
+        """The inputs that stay, and those that are attributes in an old opset."""
+        if not defs.has(op, self.opset):
+            raise Unfit
+        schema, moved = defs.get_schema(op, self.opset), {}
+        for formal, name in list(zip(defs.get_schema(op).inputs, inputs, strict=False))[
+            schema.max_input :
+        ]:
+            key = {"K": "k", "constant_value": "value"}.get(formal.name, formal.name)
+            value = self._known[name].arrays[0] if name else None
+            if value is None or (key == "steps" and (value == 1).all()):
+                continue
+            if key not in schema.attributes or all(each.name != name for each in self.weights):
+                raise Unfit
+            kind = schema.attributes[key].type.name
+            moved[key] = (
+                {"FLOAT": float, "INT": int}[kind](value.item())
+                if kind != "INTS"
+                else value.tolist()
+            )
+        return inputs[: schema.max_input], moved
+
+    def _is_tame(self, array):
+        largest = LARGEST_INTEGER if array.dtype == np.int64 else LARGEST
+        fits = (array.size or self.may_be_empty) and array.size <= MOST_ELEMENTS and array.ndim <= 5
+        return fits and np.abs(array).max(initial=0) <= largest
+
     def _run(self, node):
         needed = [self._known[name] for name in sorted(reads(node))]
         inputs = [declared(value.name, value.arrays[0]) for value in needed]
-        model = assembled([node], inputs, [onnx.ValueInfoProto(name=n) for n in node.output])
+        model = assembled(
+            self.opset, [node], inputs, [onnx.ValueInfoProto(name=n) for n in node.output]
+        )
         feeds = [{v.name: v.arrays[index] for v in needed} for index in range(self._requests)]
         try:
             return list(zip(*answers(model, feeds), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base.
             raise Unfit from error
-
-
-def _tame(array):
-    return 0 < array.size <= MOST_ELEMENTS and array.ndim <= 5 and np.abs(array).max() <= LARGEST

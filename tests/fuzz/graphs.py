@@ -1,9 +1,11 @@
 """The case of a seed."""
 
+import contextlib
+
 import numpy as np
 
 from tests.fuzz import arithmetic, control, layers, movement
-from tests.fuzz.case import Case, assembled, declared, reads
+from tests.fuzz.case import Case, answers, assembled, declared, reads
 from tests.fuzz.draft import Draft, Value
 
 MOVES = [*arithmetic.MOVES, *movement.MOVES, *layers.MOVES, *control.MOVES]
@@ -12,6 +14,15 @@ FEWEST_NODES, MOST_NODES = 8, 40
 
 def generate(seed):
     random = np.random.default_rng(seed)
+    while True:
+        case = _drawn_case(random)
+        # ONNX Runtime refuses a few graphs whose every node it runs, as it infers a wrong shape.
+        with contextlib.suppress(Exception):
+            answers(case.model, case.requests)
+            return case
+
+
+def _drawn_case(random):
     ranges = {"n": _range(random, 1, 4), "t": _range(random, int(random.integers(1, 5)), 9)}
     sizes = _request_sizes(random, ranges)
     layouts = _layouts(random)
@@ -20,7 +31,8 @@ def generate(seed):
         for name, (dtype, dims) in layouts.items()
     ]
 
-    draft, wanted = Draft(random, inputs), random.integers(FEWEST_NODES, MOST_NODES + 1)
+    draft = Draft(random, inputs, int(random.integers(9, 25)), may_be_empty=random.random() < 0.25)
+    wanted = random.integers(FEWEST_NODES, MOST_NODES + 1)
     while len(draft.nodes) < wanted:
         draft.attempt(draft.choose(*MOVES), MOST_NODES)
 
@@ -28,6 +40,7 @@ def generate(seed):
     inputs, made = [v for v in inputs if v.name in read], draft.values[len(inputs) :]
     outputs = [value for value in made if value.name not in read or random.random() < 0.05]
     model = assembled(
+        draft.opset,
         draft.nodes,
         [declared(value.name, value.arrays[0], layouts[value.name][1]) for value in inputs],
         [declared(value.name, value.arrays[0]) for value in outputs],

@@ -21,7 +21,7 @@ def sliced(g):
 def pad(g):
     x, mode = g.pick("fi"), g.choose("constant", "constant", "edge", "reflect")
     axis = g.axis(x) % x.rank
-    most = min(2, min(x.sizes[axis]) - 1) if mode == "reflect" else 2
+    most = min(2, max(min(x.sizes[axis]) - 1, 0)) if mode == "reflect" else 2
     pads = [0] * 2 * x.rank
     pads[axis], pads[axis + x.rank] = g.between(0, most), g.between(0, most)
     fill = [g.constant(g.choose(0, 2), x.dtype)] if mode == "constant" else []
@@ -45,7 +45,7 @@ def concat(g):
 def gather(g):
     x = g.pick("fib")
     axis = g.axis(x)
-    least = min(x.sizes[axis])
+    least = min(x.sizes[axis]) or g.choose()
     indices = g.random.integers(-least, least, g.choose((), (1,), (3,), (2, 2)))
     g.add("Gather", x, g.constant(indices, g.choose(np.int32, np.int64)), axis=axis)
 
@@ -115,7 +115,47 @@ def halved(g):
     g.add("Slice", x, [0], middle, [axis])
 
 
+def emptied(g):
+    """Empty on every request, or on the short ones."""
+    x = g.pick("fib")
+    g.add("Slice", x, [g.choose(2, 3, 100)], [END], [g.axis(x)])
+
+
+def resize(g):
+    x = g.pick(ranks=[3, 4])
+    scales = [1, 1, *(g.choose(1, 2, 3, 0.5, 1.5, 0.7) for _ in x.dims[2:])]
+    scales, options = g.constant(scales, np.float32), {"mode": g.choose("nearest", "linear")}
+    if g.opset < 11:
+        return g.add("Resize" if g.opset == 10 else "Upsample", x, scales, **options)
+    options["coordinate_transformation_mode"] = g.choose(
+        "half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel"
+    )
+    options["nearest_mode"] = g.choose("floor", "round_prefer_floor", "round_prefer_ceil", "ceil")
+    return g.add("Resize", x, g.constant([], np.float32), scales, **options)
+
+
+def scatter(g):
+    x = g.pick("fi")
+    least = min(x.sizes[0]) or g.choose()
+    rows = g.random.permutation(least)[: g.between(1, 2)]
+    updates = g.add("Neg", g.add("Gather", x, g.constant(rows[::-1])))
+    options = {"reduction": g.choose("add", "mul")} if g.opset >= 16 and g.between(0, 1) else {}
+    if g.between(0, 1):
+        return g.add("ScatterND", x, g.constant(rows[:, None]), updates, **options)
+    places = g.constant(rows.reshape(-1, *[1] * (x.rank - 1)))
+    places = g.add("Expand", places, g.add("Shape", updates))
+    return g.add("ScatterElements" if g.opset > 10 else "Scatter", x, places, updates, **options)
+
+
+def nonzero(g):
+    x = g.pick("fi", range(1, 4))
+    places = g.add("NonZero", g.add("Greater", x, g.constant(g.choose(-1, 0, 1), x.dtype)))
+    if g.between(0, 1):
+        g.add("GatherND", x, g.add("Transpose", places, perm=[1, 0]))
+
+
 MOVES = [
+    *(emptied, resize, scatter, nonzero),
     *(transpose, sliced, regroup, reshape) * 2,
     *(pad, split, concat, gather, lookup, tile, triangle, expand, positions, filled, halved),
 ]

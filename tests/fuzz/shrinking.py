@@ -63,7 +63,13 @@ def _rebuilt(case, tensors, outputs, without=None):
         if any(isinstance(dim, str) for dim in dims):
             shapes[name] = [tuple(map(min, axes)), tensors[name][0].shape, tuple(map(max, axes))]
     return Case(
-        assembled(nodes, inputs, [declared(name, tensors[name][0]) for name in outputs], weights),
+        assembled(
+            case.model.opset_import[0].version,
+            nodes,
+            inputs,
+            [declared(name, tensors[name][0]) for name in outputs],
+            weights,
+        ),
         shapes,
         tuple(node.name for node in nodes if node.name in case.cpu_nodes),
         tuple({n: tensors[n][i] for n in sorted(needed)} for i in range(len(case.requests))),

@@ -3,11 +3,9 @@ import onnx
 import pytest
 
 from tests.fuzz.case import answers
-from tests.fuzz.comparing import difference, unsteady
 from tests.fuzz.graphs import generate
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trial import trial
-from tests.support import model
 
 
 @pytest.mark.parametrize(("lane", "seeds"), [("openvino", range(4)), ("parsed", range(3))])
@@ -33,17 +31,3 @@ def test_shrinking_leaves_only_the_node_at_fault():
 
     small = shrink(next(filter(fails, map(generate, range(20)))), fails)
     assert [node.op_type for node in small.model.graph.node] == ["MatMul"]
-
-
-def test_only_an_output_on_a_step_is_excused():
-    proto = model(
-        "(float[1] x) => (float[1] y, float[1] z) { s = Softmax(x) y = Floor(s) z = Floor(x) }"
-    )
-    assert unsteady(proto, {"x": np.float32([0.5])}) == {"y"}
-
-
-@pytest.mark.parametrize(
-    "got", [np.float32([1.01]), np.float32([np.nan]), np.float32(1), np.int32([1])]
-)
-def test_a_wrong_value_shape_or_type_is_a_difference(got):
-    assert difference(got, np.float32([1]))

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import trtsub
-from tests.fuzz.case import answers
-from tests.fuzz.comparing import difference, unsteady
 from tests.network import Undefined, Untranslated, parsed_session
+from trtsub.checks.comparison import Inconclusive, Mismatch, compare
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.original import Case, Original
+from trtsub.checks.tolerances import Tolerances
+from trtsub.cpu import Cpu
 
 OUTCOMES = ("ok", "wrong", "crash", "refused", "fell back", "untranslated")
 LANES = {
@@ -22,7 +25,7 @@ class Result:
     detail: str = ""
     nodes: int = 0
     offloaded: int = 0
-    excused: int = 0  # Mismatches that rounding explains.
+    inconclusive: int = 0  # Outputs that rounding decides.
 
     @property
     def kind(self):
@@ -32,7 +35,6 @@ class Result:
 
 
 def trial(case, lane):
-    expected = answers(case.model, case.requests)
     options = {"shapes": case.shapes, "cpu_nodes": list(case.cpu_nodes), **LANES[lane]}
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "model.trtsub")
@@ -40,7 +42,10 @@ def trial(case, lane):
             report = trtsub.compile(case.model, bundle, offload="all", cache_dir=False, **options)
         except Exception as error:
             return Result("crash", _told(error))
-        result = _served(case, expected, _sessions(bundle, lane))
+        original = Original(case.model.SerializeToString(), Path(folder), Cpu(threads=1))
+        # ONNX Runtime's optimizer has faults of its own.
+        cases = [Case(f, original.run(f, optimize=False), original=original) for f in case.requests]
+        result = _served(cases, _sessions(bundle, lane))
     totals = report.to_dict()
     offloaded = round(totals["nodes"] * totals["offloaded_nodes"])
     return replace(result, nodes=totals["nodes"], offloaded=offloaded)
@@ -54,30 +59,27 @@ def _sessions(bundle, lane):
         yield trtsub.load(bundle, cache_dir=False)
 
 
-def _served(case, expected, sessions):
-    excused = 0
+def _served(cases, sessions):
+    inconclusive = 0
     try:
         for session in sessions:
             with session:
-                results = [session.run(None, feed) for feed in case.requests]
+                results = [session.run(None, case.inputs) for case in cases]
                 stats = session.stats()
-            for index, feed in enumerate(case.requests):
-                faults = _faults(case.model, results[index], expected[index])
-                real = sorted(faults.keys() - unsteady(case.model, feed)) if faults else []
-                if real:
-                    return Result("wrong", f"request {index}: {real[0]} {faults[real[0]]}")
-                excused += len(faults)
+            for index, case in enumerate(cases):
+                got = dict(zip(case.expected, results[index], strict=True))
+                for name, found in compare(got, case, Tolerances(TOLERANCES["fp32"])).items():
+                    if isinstance(found, Mismatch):
+                        return Result("wrong", f"request {index}: {name} {found.note}")
+                    inconclusive += isinstance(found, Inconclusive)
             for name, counts in stats.items():
-                if counts["kind"] == "engine" and counts["cpu_runs"]:
+                # Integers that an engine cannot hold are meant to fall back.
+                meant = counts.get("fallbacks", {}).get("unsafe_values", 0)
+                if counts["kind"] == "engine" and counts["cpu_runs"] > meant:
                     return Result("fell back", f"{name}: {counts['fallbacks']} {counts['missed']}")
     except Exception as error:
         return Result("untranslated" if _untranslated(error) else "refused", _told(error))
-    return Result("ok", excused=excused)
-
-
-def _faults(model, results, expected):
-    triples = zip(model.graph.output, results, expected, strict=True)
-    return {info.name: fault for info, got, right in triples if (fault := difference(got, right))}
+    return Result("ok", inconclusive=inconclusive)
 
 
 def _untranslated(error):

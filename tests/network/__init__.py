@@ -15,10 +15,10 @@ from trtsub.runtime.session import Session
 __all__ = ["Network", "Undefined", "Untranslated", "parsed_session"]
 
 
-def parsed_session(bundle_path):
-    """A session whose engines are their parsed networks. It never falls back."""
+def parsed_session(bundle_path, fallback="error"):
+    """A session whose engines are their parsed networks."""
     bundle = Bundle(bundle_path)
-    return Session(bundle, Cpu(threads=1), lambda: _Runtime(bundle), "error", 1)
+    return Session(bundle, Cpu(threads=1), lambda: _Runtime(bundle), fallback, 1)
 
 
 class _Runtime(HostLane):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trtsub
-from tests.support import model, normal
+from tests.support import cpu_reasons, model, normal, source_ops
 
 # The third layer takes a small difference of large values, which a low precision loses. Rounding
 # its weights is enough for that, which is all that a CPU without bf16 does.
@@ -57,17 +57,27 @@ def test_it_works_across_cuts(bundle):
     assert (report.to_dict()["engines"], report.to_dict()["accuracy"]["raised"]) == (2, ["c"])
 
 
+class Rough(trtsub.Converter):
+    ops = ("Sin",)
+    inexact = "sin x is taken for x"
+
+    def convert(self, node, graph):
+        return node.inputs[0]
+
+
+def test_a_rewrite_that_breaks_the_tolerance_is_not_used(bundle):
+    report = trtsub.compile(PROTO, bundle, precision="fp16", samples=SAMPLES, converters=[Rough()])
+    assert "Sin" in source_ops(bundle) and not cpu_reasons(report)
+    assert trtsub.verify(bundle, SAMPLES).ok
+
+
 def test_a_tolerance_that_cannot_be_met_fails_the_compile(bundle):
-    class Rough(trtsub.Converter):
-        ops = ("Sin",)
-        inexact = "sin x is taken for x"
+    class Wrong(Rough):
+        inexact = ""
 
-        def convert(self, node, graph):
-            return node.inputs[0]
-
-    with pytest.raises(trtsub.CompileError, match=r"0\.05 cannot be met.*not exact"):
+    with pytest.raises(trtsub.CompileError, match=r"0\.01 cannot be met"):
         trtsub.compile(
-            PROTO, bundle, precision="fp16", samples=SAMPLES, tolerance=0.05, converters=[Rough()]
+            PROTO, bundle, precision="fp16", samples=SAMPLES, converters=[Wrong()], check=False
         )
     assert not bundle.exists()
 

@@ -56,7 +56,7 @@ def test_white_gray_black_and_unlisted(precision, lowered, bundle):
 @pytest.mark.parametrize(
     ("options", "low"),
     [
-        ({"white_ops": "softmax"}, "abcdefy"),
+        ({"white_ops": "softmax"}, "abcdey"),
         ({"black_ops": ["Relu"]}, "acy"),
         ({"fp32_nodes": ["c"]}, "aby"),
         ({"fp32_tensors": ["g"]}, "abcd"),
@@ -82,7 +82,6 @@ def test_the_lists_as_a_class():
         ({"precision": "fp16", "white_ops": "Sofmax"}, "Did you mean 'Softmax'"),
         ({"precision": "fp12"}, "fp32, tf32, fp16, bf16, int8, fp8"),
         ({"white_ops": "Exp"}, "needs the precision fp16 or bf16"),
-        ({"precision": "fp16", "tolerance": 0.1}, "Give samples"),
         ({"precision": "int8", "observer": "kl"}, "mse, percentile, abs_max"),
         ({"precision": "int8"}, "Give samples to calibrate on"),
     ],
@@ -128,8 +127,8 @@ def test_the_simulation_overflows_and_samples_prevent_that(lowered, bundle, no_g
         small=W / 100,
     )
     feeds = [{"x": normal(4, 32) * 10}]
-    assert lowered(proto) == "aby"
-    result = trtsub.verify(bundle, feeds)
+    assert lowered(proto, tolerance=np.inf) == "aby"
+    result = trtsub.verify(bundle, feeds, tolerance=0.01)
     assert (result.ok, result.outputs["y"].error) == (False, np.inf)
     assert "simulation of fp16" in str(result)
     assert lowered(proto, samples=feeds) == ""

@@ -202,7 +202,7 @@ _LAYER = model("(float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }", w=normal
     [
         ({"observer": trtsub.precision.AbsMax().freeze()}, "frozen"),
         ({"observer": trtsub.precision.AbsMax(4)}, "8 bits"),
-        ({"weight_only": True, "tolerance": 0.1}, "NaN in 'x'"),
+        ({}, "NaN in 'x'"),
     ],
 )
 def test_calibration_that_would_go_wrong_unseen(options, cause, bundle):

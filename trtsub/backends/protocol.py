@@ -66,6 +66,8 @@ class Rules:
     has_unsigned: bool = False
     # If an engine cannot use a size that it computes from data: why not, for the report.
     fixed_sizes: str = ""
+    # For each op whose integers are exact only below some magnitude: that magnitude.
+    integer_bounds: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,8 @@ class Job:
     plan: Path | None = None
     # If the user named some: those of the plan, in order. `shapes` and `values` span them.
     profiles: Sequence[OptimizationProfile] = ()
+    # False if the accuracy guard has found the precision tf32 too coarse.
+    allows_tf32: bool = True
 
 
 @dataclass(frozen=True)
@@ -351,6 +355,10 @@ class Backend(Protocol):
     @property
     def specializations(self) -> tuple[Specialization, ...]:
         """One for each set of kernels that may serve a request. A check must run them all."""
+
+    @property
+    def other_ways_to_load(self) -> Sequence[Mapping[str, Any]]:
+        """Changes to RunSettings under which its plans run by another path."""
 
     @property
     def how_to_install(self) -> str: ...

@@ -73,7 +73,11 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         yield f"gives {segment.name} the wrong kind"
     if engine:
         ranges = (*engine.shapes.values(), *engine.values.values())
-        if not engine.values.keys() <= engine.shapes.keys() <= set(segment.inputs):
+        if (
+            not {*engine.values, *engine.index_ranges}
+            <= engine.shapes.keys()
+            <= set(segment.inputs)
+        ):
             yield f"gives {segment.name} a range for a tensor that it does not read"
         for name, axis in (place for group in engine.equal for place in group):
             if name not in engine.shapes or not 0 <= axis < len(engine.shapes[name][0]):

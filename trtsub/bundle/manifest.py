@@ -68,6 +68,12 @@ class EngineEntry(_Record):
     split_cause: str | None = None
     # One node for each attention in it, fused or not.
     attention: list[str] = []
+    # False if the accuracy guard has found the precision tf32 too coarse.
+    allows_tf32: bool = True
+    # For each input that is an index: the least and the greatest that it may be.
+    index_ranges: dict[str, tuple[int, int]] = {}
+    # The plan's last output, if it counts the values of a request that it computes wrongly.
+    unsafe_count: str | None = None
 
 
 class Checked(_Record):
@@ -146,6 +152,8 @@ class Accuracy(_Record):
     # What came nearest to its tolerance: an output with one of its own, or the user's metric.
     output: str | None = None
     by_metric: bool = False
+    # Whether `samples` counts made-up requests, since the user gave none.
+    made_up: bool = False
 
 
 class Metadata(_Record):
@@ -172,8 +180,6 @@ class Manifest(_Record):
     ranges: list[GivenRange] = []
     # If the user named some: the ranges given for each optimization profile. The above span them.
     profiles: dict[str, list[GivenRange]] = {}
-    # The outputs and inner tensors, among `tensors`, that depend on a random op.
-    random: list[str] = []
     # How offload="profitable" judged the engines.
     placement: Literal["all", "estimated", "measured"] = "all"
     # For each converter whose rewrite is not exact, how it differs.
@@ -183,6 +189,8 @@ class Manifest(_Record):
     accuracy: Accuracy | None = None
     # The error that `verify` allows, unless it is told another.
     tolerance: float
+    # The default of its precision, whatever tolerance the user gave.
+    usual_tolerance: float | None = None
     output_tolerances: dict[str, float] = {}
     metric_tolerance: float | None = None
     warnings: list[str] = []

@@ -1,10 +1,7 @@
 """Opens a draft's plans during a compile. Only the worker does, since a plan can spoil CUDA."""
 
-import pickle
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import RunSettings
@@ -15,11 +12,10 @@ from trtsub.errors import EngineError
 from trtsub.runtime.session import Session
 
 
-def open_draft(draft: Draft, cpu: Cpu, settings: RunSettings) -> Session:
-    """An engine that cannot serve raises, and never falls back."""
+def open_draft(draft: Draft, cpu: Cpu, settings: RunSettings, fallback: str = "error") -> Session:
     runtime = partial(BACKENDS[draft.manifest.build.backend].runtime, settings)
     try:
-        return Session(draft, cpu, runtime, "error", 1)
+        return Session(draft, cpu, runtime, fallback, 1)
     except EngineError as fault:
         raise EngineError(f"its plan does not load: {fault.__cause__ or fault}") from None
 
@@ -32,12 +28,3 @@ def for_all_kernels(manifest: Manifest, settings: RunSettings) -> list[RunSettin
     if backend is None or all(low == high for low, _, high in ranges):
         return [settings]
     return [replace(settings, specialization=each) for each in backend.specializations]
-
-
-def save_answers(draft: Draft, cpu: Cpu, settings: RunSettings, files: Mapping[Path, Path]) -> None:
-    """Answers the pickled request in each key of `files`, into the file that it maps to."""
-    names = draft.manifest.program.outputs
-    with open_draft(draft, cpu, settings) as session:
-        for request, answer in files.items():
-            results = session.run(None, pickle.loads(request.read_bytes()))
-            answer.write_bytes(pickle.dumps(dict(zip(names, results, strict=True))))

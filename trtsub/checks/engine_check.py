@@ -1,124 +1,135 @@
 """Runs one plan as a session does, and compares it with what was recorded, all in the worker."""
 
-import math
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from trtsub.backends import BACKENDS
 from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Checked
+from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
-from trtsub.checks.error import TOLERANCES, error_between, error_in_any_order
-from trtsub.checks.recording import Case, read_cases
-from trtsub.checks.watching import Values
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.original import Case, Original
+from trtsub.checks.recording import read_cases
+from trtsub.checks.tolerances import Tolerances
 from trtsub.cpu import Cpu
-from trtsub.errors import listing
-from trtsub.runtime.fallbacks import OUT_OF_RANGE, Refused
+from trtsub.errors import RequestError, listing
+from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 
-# An engine may be this many times as far off as rounding alone takes the model.
-_MARGIN = 3
-# Swapped rows make a large error, but leave the values themselves far nearer than this.
-_UNLIKE = 0.5
-# 8 bits are checked against their own simulation, since their usual error would hide a fault.
-_WIDEST = TOLERANCES["bf16"]
+# A lowered engine is held to its own simulation, however coarse, while that is more than noise.
+_MOST_NOISE_WHEN_LOWERED = 0.5
+_Found = tuple[Case, dict[str, Comparison]]
+
+
+@dataclass(frozen=True)
+class Form:
+    """How an engine's ONNX relates to the original nodes."""
+
+    # Whether it computes the same, up to float32 rounding.
+    is_exact: bool
+    # Its ONNX before it was lowered, if the converters in that are to be checked by themselves.
+    converted: bytes | None = None
 
 
 def check_engine(
-    draft: Draft,
-    cpu: Cpu,
-    settings: RunSettings,
-    file: Path,
-    is_exact: bool,
-    unrounded: bytes | None,
-) -> int | Outcome:
-    """How many requests it got right, or else how it failed.
+    draft: Draft, cpu: Cpu, settings: RunSettings | None, file: Path, form: Form
+) -> Checked | Outcome:
+    """Without `settings`, no plan can run, and only the converters are checked."""
+    (segment,), cases = draft.manifest.program.segments, read_cases(file)
+    model = draft.read(str(segment.original))
+    if form.converted:
+        # Otherwise a wrong converter would be in the simulation too, and pass for rounding.
+        original, converted = (Original(e, draft.path, cpu) for e in (model, form.converted))
+        if failure := _first_failure(_on_the_cpu(converted, original, cases)):
+            return failure
+    if settings is None:
+        return Checked(by=None)
+    lowered = None if form.is_exact else draft.read(str(segment.source))
+    original = Original(model, draft.path, cpu, lowered)
+    cases = [replace(case, original=original, answers={}) for case in cases]
+    found: list[_Found] = []
+    for each, chosen in _passes(draft, settings, cases):
+        served = _on_the_plan(draft, cpu, each, chosen, _tolerances(draft, form))
+        if isinstance(served, Outcome):
+            return served
+        found += served
+    return _summary(found)
 
-    Unless it `is_exact`, the engine's ONNX is known to differ from the original nodes.
-    """
-    for each in for_all_kernels(draft.manifest, settings):
-        found = _check(draft, cpu, each, read_cases(file), is_exact, unrounded)
-        if isinstance(found, Outcome):
-            break
-    return found
+
+def _tolerances(draft: Draft, form: Form) -> Tolerances:
+    precision = draft.manifest.build.precision
+    usual = TOLERANCES["fp32" if form.is_exact and precision != "tf32" else precision]
+    # The usual error of 8 bits would hide a fault.
+    tolerance = usual if usual <= TOLERANCES["bf16"] else TOLERANCES["fp16"]
+    most_noise = None if form.is_exact else _MOST_NOISE_WHEN_LOWERED
+    return Tolerances(tolerance, usual=usual, most_noise=most_noise)
 
 
-def _check(
-    draft: Draft,
-    cpu: Cpu,
-    settings: RunSettings,
-    cases: list[Case],
-    is_exact: bool,
-    unrounded: bytes | None,
-) -> int | Outcome:
-    manifest, count = draft.manifest, 0
-    precision = (
-        "fp32" if is_exact and manifest.build.precision != "tf32" else manifest.build.precision
-    )
-    tolerance = TOLERANCES[precision] if TOLERANCES[precision] <= _WIDEST else TOLERANCES["fp16"]
-    variants = cache(lambda: _variants(draft, cpu, is_exact, unrounded))
+def _passes(
+    draft: Draft, settings: RunSettings, cases: list[Case]
+) -> Iterator[tuple[RunSettings, list[Case]]]:
+    """Each way in which a service may load the plan, with the cases to run in that way."""
     smallest = min(cases, key=lambda case: sum(np.size(each) for each in case.inputs.values()))
+    for each in for_all_kernels(draft.manifest, settings):
+        # A request that repeats the last takes another path.
+        yield each, [*cases, smallest, smallest]
+    for changes in BACKENDS[draft.manifest.build.backend].other_ways_to_load:
+        yield replace(settings, **changes), [smallest] * 3
+
+
+def _on_the_plan(
+    draft: Draft, cpu: Cpu, settings: RunSettings, cases: Sequence[Case], tolerances: Tolerances
+) -> list[_Found] | Outcome:
+    found = []
     with open_draft(draft, cpu, settings) as session:
-        # A request that repeats the last takes another path, which may be a CUDA graph.
-        for number, case in enumerate((*cases, smallest, smallest)):
+        for case in cases:
             try:
                 results = session.run(None, case.inputs)
             except Refused as refusal:
-                if refusal.cause == OUT_OF_RANGE:
+                if refusal.cause in BY_DESIGN:
                     continue
                 kind = kind_of(refusal.detail, FailureKind.FAULT)
                 return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
-            for (name, wanted), got in zip(case.expected.items(), results, strict=True):
-                error = _error(got, wanted, case.is_made_up)
-                if error <= tolerance or name in manifest.random:
-                    continue
-                pairs = variants()(case.inputs, case.expected)
-                beyond = error - tolerance
-                if not any(_explains(e[name], o[name], beyond, got, wanted) for e, o in pairs):
-                    difference = _difference(got, wanted, case.is_made_up)
-                    return Outcome(
-                        f"'{name}' {difference}, on {_described(case)}", FailureKind.WRONG
-                    )
-            count += number < len(cases)
-    return count
+            got = dict(zip(case.expected, results, strict=True))
+            found.append((case, compare(got, case, tolerances)))
+            if failure := _first_failure(iter(found[-1:])):
+                return failure
+    return found
 
 
-def _variants(*arguments: Any) -> Callable[[Values, Values], Iterator[tuple[Values, Values]]]:
-    # It loads onnx, which most checks never need.
-    from trtsub.checks.noise import Variants
-
-    return Variants(*arguments)
-
-
-def _explains(variant: Any, origin: Any, error: float, got: Any, wanted: Any) -> bool:
-    """Whether rounding, which takes `origin` to `variant`, could take `wanted` to `got`."""
-    if error > _MARGIN * _error(variant, origin, True):
-        return False
-    noise = _MARGIN * error_in_any_order(variant, origin)
-    return not max(_UNLIKE, noise) < error_in_any_order(got, wanted) < math.inf
+def _on_the_cpu(converted: Original, original: Original, cases: list[Case]) -> Iterator[_Found]:
+    for case in (replace(each, original=original) for each in cases):
+        try:
+            got = converted.run(case.inputs, optimize=False)
+        except RequestError:
+            # A converter may write an op that only the backend has.
+            continue
+        yield case, compare(got, case, Tolerances(TOLERANCES["fp32"]))
 
 
-def _error(got: Any, wanted: Any, finite_only: bool) -> float:
-    """A made-up request may lie outside the model's domain, where NaN and infinity mean nothing."""
-    if finite_only and "float" in wanted.dtype.name and np.shape(got) == wanted.shape:
-        finite = np.isfinite(wanted)
-        got, wanted = (got, wanted) if finite.all() else (got[finite], wanted[finite])
-    return error_between(got, wanted)[1]
+def _first_failure(found: Iterator[_Found]) -> Outcome | None:
+    for case, outputs in found:
+        for name, each in outputs.items():
+            if isinstance(each, Mismatch):
+                return Outcome(f"'{name}' {each.note}, on {_described(case)}", FailureKind.WRONG)
+    return None
 
 
-def _difference(got: Any, wanted: Any, finite_only: bool) -> str:
-    kinds = [f"{each.dtype}{list(each.shape)}" for each in (got, wanted)]
-    if kinds[0] != kinds[1]:
-        return f"is {kinds[0]} where ONNX Runtime gives {kinds[1]}"
-    error = _error(got, wanted, finite_only)
-    if error == math.inf:
-        return "differs from ONNX Runtime's in where it is finite or zero"
-    if "float" in wanted.dtype.name:
-        return f"is {error:.1%} off ONNX Runtime's"
-    return f"differs from ONNX Runtime's in {error:.1%} of its values"
+def _summary(found: list[_Found]) -> Checked:
+    if not found:
+        return Checked(by=None, note="Each request that reached it was outside its range.")
+    pairs = [(case, name, each) for case, outputs in found for name, each in outputs.items()]
+    matches = [(id(case), name) for case, name, each in pairs if isinstance(each, Match)]
+    matched = {name for _, name in matches}
+    notes = {n: e.note for _, n, e in pairs if isinstance(e, Inconclusive) and n not in matched}
+    note = "".join(f"'{name}' is not compared: it {why}." for name, why in list(notes.items())[:1])
+    requests = len({number for number, _ in matches})
+    return Checked(by="engine" if requests else None, requests=requests, note=note)
 
 
 def _described(case: Case) -> str:

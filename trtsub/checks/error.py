@@ -1,48 +1,123 @@
-"""The one measure of error."""
+"""The one measure of error. It is that of the worst row or channel, so that none hides another.
 
-from typing import Any
+Each value's difference is taken relative to its own size, or to the typical size of its row or
+channel if that is larger. A part's error is the root mean square of those. For integers and the
+like, it is the share of values that differ.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+
+from trtsub.graph.tensors import Array
 
 TOLERANCES = {"fp32": 1e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1e-1}
 TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")}
 ATOL = 1e-5
+# A part with fewer values has no typical size, and its error is spread over this many.
+FEWEST = 8
+Axes = tuple[int, ...]
 
 
-def error_between(out: Any, ref: Any, atol: float = ATOL) -> tuple[float, float]:
-    """The error, and the least tolerance that passes it. Both are infinite for unlike shapes.
+def floor_for(usual_tolerance: float) -> float:
+    """Rounding spreads its error over all values, so a coarser type cannot resolve small ones."""
+    return min(1.0, 50 * usual_tolerance)
 
-    Floats pass when ‖out - ref‖ ≤ tolerance · ‖ref‖ + atol · √n, and their error is
-    ‖out - ref‖ / ‖ref‖. For other types, both figures are the share of mismatches.
+
+@dataclass(frozen=True)
+class Measure:
+    tolerance: float = TOLERANCES["fp32"]
+    atol: float = ATOL
+    # No part counts as smaller than this share of its tensor's typical size.
+    floor: float = floor_for(TOLERANCES["fp32"])
+
+    def error(self, got: Array, expected: Array) -> float:
+        """The worst part's. It is infinite for another shape or type."""
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return math.inf
+        return worst_part(differences(got, expected, self.scale(expected)), is_amount(expected))
+
+    def scale(self, expected: Array) -> Array | None:
+        """What each value's difference is divided by. None for values that must be equal."""
+        if not is_amount(expected):
+            return None
+        sizes = np.abs(expected.astype(np.float64))
+        sizes = np.where(np.isfinite(sizes), sizes, np.nan)
+        is_ordinary = sizes < _least_mask(sizes)
+        if (count := np.count_nonzero(is_ordinary)) == 0:
+            return np.asarray(np.nan_to_num(sizes) + self.atol / self.tolerance)
+        ordinary = np.where(is_ordinary, sizes, 0)
+        squares = ordinary**2
+        overall = math.sqrt(squares.sum() / count)
+        typical = np.asarray(overall)
+        for axes in parts(expected.shape):
+            if math.prod(expected.shape[axis] for axis in axes) >= FEWEST:
+                counts = is_ordinary.sum(axes, keepdims=True)
+                of_part = np.sqrt(squares.sum(axes, keepdims=True) / np.maximum(counts, 1))
+                typical = np.minimum(typical, np.where(counts >= FEWEST, of_part, overall))
+        least = self.floor * (overall if overall <= 1 else min(overall, _small_size(ordinary)))
+        return np.asarray(np.fmax(sizes, np.maximum(typical, least)) + self.atol / self.tolerance)
+
+
+def is_amount(array: Array) -> bool:
+    """Bytes are pixels or quantized values. Wider integers are indices, labels and counts."""
+    return "float" in array.dtype.name or array.dtype.name in ("int8", "uint8")
+
+
+def differences(got: Array, expected: Array, scale: Array | None) -> Array:
+    """For each value. It is infinite where only one of the two is NaN or an infinity."""
+    if scale is None:
+        return np.asarray(got != expected, np.float64)
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(all="ignore"):
+        found = np.asarray(np.abs(got - expected) / scale)
+    if (is_nan := np.isnan(found)).any():
+        is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        found = np.where(is_nan, np.where(is_same, 0, math.inf), found)
+    return found
+
+
+def parts(shape: tuple[int, ...]) -> Iterator[Axes]:
+    """For each way to part a tensor, the axes that one part spans: channels, and then rows."""
+    long = tuple(axis for axis, size in enumerate(shape) if size > 1)
+    yield from (tuple(each for each in long if each != axis) for axis in long)
+    if len(long) != 2:
+        yield long[-1:]
+
+
+def part_errors(errors: Array, axes: Axes, are_amounts: bool) -> Array:
+    count = max(math.prod(errors.shape[axis] for axis in axes), min(FEWEST, errors.size), 1)
+    with np.errstate(over="ignore"):
+        mean = (errors**2).sum(axes) / count
+    return np.asarray(np.sqrt(mean) if are_amounts else mean)
+
+
+def worst_part(errors: Array, are_amounts: bool) -> float:
+    each_way = (part_errors(errors, axes, are_amounts) for axes in parts(errors.shape))
+    return max(float(each.max(initial=0)) for each in each_way)
+
+
+def _small_size(sizes: Array) -> float:
+    """The typical size that the smallest tenth suggests, as for scores beside pixel positions.
+
+    For normally distributed values, that is about their deviation. Scores reach 1.
     """
-    if isinstance(ref, list | dict):
-        if type(out) is not type(ref) or len(out) != len(ref):
-            return np.inf, np.inf
-        keys = ref if isinstance(ref, dict) else range(len(ref))
-        found = [error_between(out[key], ref[key], atol) for key in keys] or [(0.0, 0.0)]
-        return max(each[0] for each in found), max(each[1] for each in found)
-    out, ref = np.asarray(out), np.asarray(ref)
-    if out.shape != ref.shape or out.dtype != ref.dtype:
-        return np.inf, np.inf
-    if "float" not in ref.dtype.name:
-        mismatches = float(np.mean(out != ref)) if ref.size else 0.0
-        return mismatches, mismatches
-    out, ref = out.astype(np.float64).ravel(), ref.astype(np.float64).ravel()
-    finite = np.isfinite(ref)
-    if not np.array_equal(out[~finite], ref[~finite], equal_nan=True):
-        return np.inf, np.inf
-    distance, size = np.linalg.norm(out[finite] - ref[finite]), np.linalg.norm(ref[finite])
-    if not np.isfinite(distance):
-        return np.inf, np.inf
-    beyond = max(0.0, distance - atol * np.sqrt(ref.size))
-    if size == 0:
-        return (np.inf, np.inf) if beyond else (0.0, 0.0)
-    return float(distance / size), float(beyond / size)
+    return max(1.0, 8 * float(np.quantile(sizes[sizes > 0], 0.1)))
 
 
-def error_in_any_order(out: Any, ref: Any, atol: float = ATOL) -> float:
-    """The least tolerance that passes if rows may swap places, also with one that was cut off."""
-    out, ref = np.asarray(out), np.asarray(ref)
-    if "float" in ref.dtype.name or out.shape != ref.shape or not ref.size:
-        return error_between(np.sort(out, axis=None), np.sort(ref, axis=None), atol)[1]
-    return float(max(np.mean(~np.isin(out, ref)), np.mean(~np.isin(ref, out))))
+def _least_mask(sizes: Array) -> float:
+    """Large values that lie far above all the others, as a masked logit does, start here."""
+    if not (sizes >= 32).any():
+        return math.inf
+    least = np.frexp(np.finfo(np.float64).smallest_subnormal)[1]
+    histogram = np.bincount(np.frexp(sizes[sizes > 0])[1] - least)
+    exponents, counts = np.flatnonzero(histogram) + least, histogram[histogram > 0]
+    if exponents[0] > 13 and (sizes == 0).any():
+        # An additive mask has nothing but zeros beside its large values.
+        return 2.0 ** (int(exponents[0]) - 1)
+    gaps = np.diff(exponents) - 1
+    # A few small values may lie far below the rest by chance, but not many.
+    is_gap = (exponents[1:] > 5) & (gaps >= 3) & (gaps * np.cumsum(counts)[:-1] >= 7)
+    return 2.0 ** (int(exponents[1:][is_gap][0]) - 1) if is_gap.any() else math.inf

@@ -75,8 +75,10 @@ class Verification:
                     rows.append((part, worst.ran, str(len(alike)), error, status, about))
         skipped = sum(each.status == NOT_COMPARABLE for _, _, each in self._rows())
         own = listing(f"{each:g} for '{name}'" for name, each in self.output_tolerances.items())
+        has_match = any(each.status == PASSED for _, _, each in self._rows())
+        word = "FAILED" if not self.ok else "Passed" if has_match else "Inconclusive"
         verdict = (
-            f"{'Passed' if self.ok else 'FAILED'}, at a tolerance of {self.tolerance:g}"
+            f"{word}, at a tolerance of {self.tolerance:g}"
             f"{f' ({own})' if self.output_tolerances else ''}, "
             f"on {plural(self.requests, 'request')}."
         )

@@ -1,103 +1,148 @@
-"""Other right answers to a request: what a segment gives when it rounds in another way."""
+"""Rewrites a graph to give other right answers, as a backend that rounds otherwise would."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from trtsub.bundle.draft import Draft
-from trtsub.checks.simulation import typed_graph
-from trtsub.checks.watching import Values
-from trtsub.cpu import Cpu
-from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph, Node
+import numpy as np
+
+from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
+from trtsub.graph.tensors import Tensor
 from trtsub.precision.lists import MOVEMENT
-from trtsub.precision.rounding import with_explicit_rounding
 
 # How far a right kernel may be off, relatively, in each type.
-_JITTER = {"float32": 4e-6, "float16": 1e-3}
-_RUNS = 4
-# Among equal values, these may pick any.
-_ORDERING = "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"
+JITTER = {"float32": 4e-6, "float16": 1e-3, "bfloat16": 8e-3}
+# For each op that orders values: the inputs that decide the order.
+_ORDERING = {"ArgMax": 1, "ArgMin": 1, "Hardmax": 1, "NonMaxSuppression": 2, "TopK": 1}
+_COMPARING = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+CHOOSING = frozenset({*_ORDERING, *_COMPARING})
+# Their results jump at some values of their input.
+_STEPS = frozenset(
+    {"Ceil", "DynamicQuantizeLinear", "Equal", "Floor", "Mod", "QuantizeLinear", "Round", "Sign"}
+)
+_EXACT = (MOVEMENT - {"Resize", "Upsample"}) | CHOOSING | (_STEPS - {"Mod"})
+_EXACT |= {"Abs", "Cast", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu"}
 
 
-class Variants:
-    """`unrounded` is the engine's ONNX before it was lowered, where that should equal the original.
+def perturbed(graph: Graph, with_jitter: bool) -> Graph:
+    """It has two more inputs: by what share the inputs of choices are nudged, and a seed.
 
-    Rounding is then measured from it, so that a wrong converter does not pass for noise.
+    `with_jitter`, each rounded number gets noise, and the inputs of steps are nudged too. What no
+    rounding has touched stays exact, so that a tie is still a tie.
     """
-
-    def __init__(self, draft: Draft, cpu: Cpu, is_exact: bool, unrounded: bytes | None) -> None:
-        self._draft, self._cpu = draft, replace(cpu, optimize=False)
-        self._is_exact, self._unrounded = is_exact, unrounded
-        self._sessions: dict[Graph, Any] = {}
-
-    def __call__(self, inputs: Values, expected: Values) -> Iterator[tuple[Values, Values]]:
-        """Each variant's outputs, with those that they stray from."""
-        for graph, runs, base in self._graphs:
-            # ONNX Runtime may lack a kernel for a variant, which then excuses nothing.
-            with contextlib.suppress(Exception):
-                origin = self._run(base, inputs) if base else expected
-                for _ in range(runs):
-                    yield self._run(graph, inputs), origin
-
-    def _run(self, graph: Graph, inputs: Values) -> Values:
-        if graph not in self._sessions:
-            self._sessions[graph] = self._cpu.open(cut(graph).SerializeToString(), self._draft.path)
-        session = self._sessions[graph]
-        feed = {each.name: inputs[each.name] for each in session.get_inputs()}
-        return dict(zip(graph.outputs, session.run(None, feed), strict=True))
-
-    @cached_property
-    def _graphs(self) -> list[tuple[Graph, int, Graph | None]]:
-        draft, (segment,) = self._draft, self._draft.manifest.program.segments
-
-        def read(model: bytes) -> Graph:
-            return with_explicit_rounding(typed_graph(model, draft.path, self._cpu))
-
-        forms: list[tuple[Graph, Graph | None]] = [(read(draft.read(str(segment.original))), None)]
-        if not self._is_exact:
-            base = read(self._unrounded) if self._unrounded else None
-            forms.insert(0, (read(draft.read(str(segment.source))), base))
-        plain = [(graph, 1, base) for graph, base in forms]
-        return plain + [(_jittered(graph), _RUNS, base) for graph, base in forms]
+    return _Perturbing(graph.overlay(), with_jitter).graph()
 
 
-def _jittered(graph: Graph) -> Graph:
-    """With noise on each number that is computed from data. What sizes give stays exact."""
-    graph = graph.overlay()
-    from_data, opset = set(graph.inputs), max(graph.opsets[""], 11)
+def downstream_of(graph: Graph, ops: Iterable[str]) -> set[str]:
+    sources, found = set(ops), set[str]()
+    for node in graph.nodes:
+        if any(each.op in sources for each in walk([node])) or not found.isdisjoint(node.reads):
+            found.update(node.writes)
+    return found
 
-    def noisy(nodes: list[Node], source: str, result: str, op: str) -> None:
-        size, centre = _JITTER[graph.tensor(source).dtype], float(op == "Mul")
-        noise, seed = graph.names.fresh("noise"), float(len(from_data))
-        ends = {"low": centre - size, "high": centre + size, "seed": seed}
-        nodes.append(graph.new_node("RandomUniformLike", [source], noise, opset, **ends))
-        nodes.append(graph.new_node(op, [source, noise], result, opset))
 
-    def twin(name: str) -> str:
-        return graph.add_like(graph.names.fresh(name), name, graph.tensor(name).dtype)
+class _Perturbing:
+    def __init__(self, graph: Graph, with_jitter: bool) -> None:
+        self._graph, self._with_jitter = graph, with_jitter
+        self._opset = max(graph.opsets[""], 11)
+        self._from_data, self._rounded = set(graph.inputs), set[str]()
+        self._share, self._seed = (
+            graph.add_tensor(graph.names.fresh(name), Tensor("float32", ()))
+            for name in ("nudge", "seed")
+        )
+        self._zero, self._one = (
+            graph.add_constant(graph.names.fresh("number"), np.array(n, np.float32)) for n in (0, 1)
+        )
 
-    def rewrite(nodes: Iterable[Node]) -> list[Node]:
-        rewritten: list[Node] = []
+    def graph(self) -> Graph:
+        inputs = *self._graph.inputs, self._share, self._seed
+        return replace(self._graph, nodes=tuple(self._rewrite(self._graph.nodes)), inputs=inputs)
+
+    def _rewrite(self, nodes: Iterable[Node]) -> list[Node]:
+        out: list[Node] = []
         for node in nodes:
-            if node.op in READS_SHAPE_ONLY or from_data.isdisjoint(node.reads):
-                rewritten.append(node)
+            if node.op in READS_SHAPE_ONLY or self._from_data.isdisjoint(node.reads):
+                out.append(node)
                 continue
-            from_data.update(node.writes, *(body.inputs for body in node.bodies.values()))
-            inputs = list(node.inputs)
-            scores = int(node.op == "NonMaxSuppression")
-            if node.op in _ORDERING and graph.tensor(inputs[scores]).dtype in _JITTER:
-                inputs[scores] = twin(node.inputs[scores])
-                noisy(rewritten, node.inputs[scores], inputs[scores], "Add")
-            rounds = not node.bodies and node.op not in MOVEMENT - {"Resize"}
-            exact = {n: twin(n) for n in node.writes if rounds and graph.tensor(n).dtype in _JITTER}
-            inner = node.with_bodies(lambda body: rewrite(body.nodes))
-            rewritten.append(inner.rewired(inputs, [exact.get(n, n) for n in node.outputs]))
-            for name, source in exact.items():
-                noisy(rewritten, source, name, "Mul")
-        return rewritten
+            in_bodies = [name for body in node.bodies.values() for name in body.inputs]
+            self._from_data.update(node.writes, in_bodies)
+            is_rounding = node.op not in _EXACT or self._narrow_type(node)
+            if is_rounding or not self._rounded.isdisjoint(node.reads):
+                self._rounded.update(node.writes, in_bodies)
+            out += self._perturb(node.with_bodies(lambda body: self._rewrite(body.nodes)))
+        return out
 
-    return replace(graph, nodes=tuple(rewrite(graph.nodes)))
+    def _perturb(self, node: Node) -> list[Node]:
+        before, after, inputs = list[Node](), list[Node](), list(node.inputs)
+        for position in self._deciding(node):
+            inputs[position] = self._nudged(before, inputs[position], node.op in _ORDERING)
+        outputs = list(node.outputs)
+        if node.op == "TopK" and before:
+            # Only its choice is to change, and not the values that it returns.
+            outputs[0], axis = self._twin(outputs[0]), node.attrs.get("axis", -1)
+            sources = node.inputs[0], outputs[1]
+            self._add(after, "GatherElements", *sources, to=node.outputs[0], axis=axis)
+        elif self._with_jitter and (narrow := self._narrow_type(node)):
+            self._jitter(before, inputs[0], noisy := self._twin(inputs[0]), JITTER[narrow])
+            inputs[0] = noisy
+        elif self._with_jitter and not node.bodies and node.op not in _EXACT:
+            for position, name in enumerate(node.outputs):
+                if self._graph.tensor(name).dtype == "float32":
+                    outputs[position] = self._twin(name)
+                    self._jitter(after, outputs[position], name, JITTER["float32"])
+        return [*before, node.rewired(inputs, outputs), *after]
+
+    def _deciding(self, node: Node) -> list[int]:
+        """The positions of the inputs to nudge."""
+        tensor = self._graph.tensor
+        rounded = [
+            position
+            for position, name in enumerate(node.inputs)
+            if name in self._rounded and tensor(name).dtype == "float32"
+        ]
+        if node.op in _ORDERING:
+            return [position for position in rounded if position < _ORDERING[node.op]]
+        is_truncating = node.op == "Cast" and "float" not in tensor(node.outputs[0]).dtype
+        is_step = self._with_jitter and (node.op in _STEPS or is_truncating)
+        return rounded[:1] if is_step or node.op in _COMPARING else []
+
+    def _narrow_type(self, node: Node) -> str:
+        """For a Cast from float32 to 16 bits. Explicit rounding leaves only Casts with those."""
+        if node.op != "Cast" or self._graph.tensor(node.inputs[0]).dtype != "float32":
+            return ""
+        dtype = self._graph.tensor(node.outputs[0]).dtype
+        return dtype if dtype in ("float16", "bfloat16") else ""
+
+    def _nudged(self, nodes: list[Node], x: str, each_its_own_way: bool) -> str:
+        def op(name: str, *inputs: str, **attrs: Any) -> str:
+            return self._add(nodes, name, *inputs, **attrs)
+
+        size = op("Abs", x)
+        typical = op("ReduceMean", op("Min", size, self._one), keepdims=0)
+        step = op("Mul", op("Add", size, typical), self._share)
+        if each_its_own_way:
+            # The direction follows from the value, so equal values stay equal.
+            step = op("Mul", step, op("Sin", op("Mul", x, self._seed)))
+        moved = op("Add", x, step)
+        stays = op("Or", op("IsNaN", moved), op("Equal", x, self._zero))
+        return op("Where", stays, x, moved)
+
+    def _jitter(self, nodes: list[Node], source: str, result: str, size: float) -> None:
+        ends: dict[str, Any] = {
+            "low": 1 - size,
+            "high": 1 + size,
+            "seed": float(len(self._from_data)),
+        }
+        noise = self._add(nodes, "RandomUniformLike", source, **ends)
+        self._add(nodes, "Mul", source, noise, to=result)
+
+    def _twin(self, name: str) -> str:
+        return self._graph.add_like(self._graph.names.fresh(name), name, "float32")
+
+    def _add(self, nodes: list[Node], op: str, *inputs: str, to: str = "", **attrs: Any) -> str:
+        graph = self._graph
+        dtype = "bool" if op in ("Equal", "IsNaN", "Or") else "float32"
+        output = to or graph.add_tensor(graph.names.fresh("noise"), Tensor(dtype))
+        nodes.append(graph.new_node(op, inputs, output, self._opset, **attrs))
+        return output

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.bundle.reading import PathLike
+from trtsub.checks.original import Case
 from trtsub.checks.profile import Profile, Span
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
@@ -45,7 +46,7 @@ def profile(
                     watched_run(session, feed, timer)
         described = None
         if values:
-            watcher = _Watcher(Reference(opened, cpu), requests[0])
+            watcher = _Watcher(Reference(opened, cpu).cases(requests[0]))
             watched_run(session, requests[0], watcher)
             described = watcher.described
     return Profile(opened.manifest.build.backend, timer.spans, described)
@@ -89,21 +90,19 @@ class _Timer:
 
 
 class _Watcher:
-    def __init__(self, reference: Reference, feed: dict[str, Any]) -> None:
+    def __init__(self, cases: dict[str, list[Case]]) -> None:
         self.described: dict[str, dict[str, Any]] = {}
-        self._reference, self._crossings = reference, reference.crossings(feed)
+        self._cases = cases
 
     def run(self, step: Step, values: list[Any], executor: Executor) -> None:
         segment, slots = step.segment, step.slots
-        expected = self._crossings
-        if not expected.keys() >= set(segment.outputs):
-            feed = {name: executor.to_host(values[slots[name]]) for name in segment.inputs}
-            expected = self._reference.segment(segment, feed, optimize=True)
+        # In a loop, each shows its last turn. The reference may have taken another branch.
+        expected = self._cases[segment.name][-1].expected if segment.name in self._cases else {}
         step.run(values, executor)
         self.described[segment.name] = {
             name: {
                 "bundle": _statistics(executor.to_host(values[slots[name]])),
-                "reference": _statistics(expected[name]),
+                "reference": _statistics(expected.get(name)),
             }
             for name in segment.outputs
         }

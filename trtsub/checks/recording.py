@@ -1,47 +1,40 @@
-"""Records what each engine of a bundle should give, from its original nodes on ONNX Runtime.
+"""Chooses the requests of a check or of the accuracy guard, and records their right answers.
 
 It runs in the worker, because a made-up request may bring ONNX Runtime down.
 """
 
-import math
 import pickle
-import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtsub.bundle.draft import Draft
-from trtsub.bundle.manifest import Manifest
+from trtsub.checks.budget import Budget, Shapes
+from trtsub.checks.original import Case
+from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Feed, Hints, Requests
-from trtsub.checks.watching import Recorder, Values
 from trtsub.cpu import Cpu
 from trtsub.errors import BundleError, RequestError
-from trtsub.runtime.session import Session, watched_run
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
-_MOST_BYTES = 1 << 30
-# A made-up request that takes less than this share of the time is never left out.
-_CHEAP = 0.05
-
-
-@dataclass(frozen=True)
-class Case:
-    inputs: Values
-    expected: Values
-    is_made_up: bool
+_MOST_SAMPLES = 8
+# So many made-up requests of each profile are run even when the budget is spent.
+_FEWEST_MADE_UP = 2
 
 
 @dataclass(frozen=True)
 class Recording:
     # For each engine, a file of its cases.
-    files: dict[str, Path]
-    # How many requests were left out, because they would have taken too long.
+    files: dict[str, Path] = field(default_factory=dict)
+    # How many requests did not fit the budget.
     skipped: int = 0
+    # Why the model answered no request at all.
+    problem: str = ""
 
 
 def read_cases(file: Path) -> list[Case]:
@@ -49,126 +42,108 @@ def read_cases(file: Path) -> list[Case]:
 
 
 def record(
-    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints | None, seconds: float, to: Path
+    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, make_up: bool, to: Path
 ) -> Recording:
-    """The samples, and with `hints` made-up requests too, as far as they fit in `seconds`."""
-    try:
-        with _Tape(draft, cpu, seconds) as tape:
-            first: Feed = pickle.loads(samples[0].read_bytes()) if samples else {}
-            for file in samples:
-                tape.add([pickle.loads(file.read_bytes())], False, 0.5 if hints else 1)
-            if hints:
-                _add_made_up(tape, draft.manifest, hints, first)
-    except BundleError:
-        return Recording({})
-    return Recording(_saved(tape.cases, to), tape.skipped)
+    """The samples get half of the budget, and made-up requests the rest."""
+    tape, skipped = _Tape(draft, cpu, Budget(hints.cost)), max(0, len(samples) - _MOST_SAMPLES)
+    first: Feed = pickle.loads(samples[0].read_bytes()) if samples else {}
+    for file in samples[:_MOST_SAMPLES]:
+        feed = pickle.loads(file.read_bytes())
+        if tape.cases and not tape.budget.fits(_shapes(feed), 0.5):
+            skipped += 1
+        else:
+            tape.add([feed], is_made_up=False)
+    profiles = draft.manifest.ranges_by_profile.values() if make_up else ()
+    made = [Requests(draft.manifest.inputs, e, hints, first, tape.budget) for e in profiles]
+    for turn, requests in enumerate(
+        zip(*(each.varied(tape.accepts) for each in made), strict=True)
+    ):
+        for shapes, forms in requests:
+            is_needed = turn < _FEWEST_MADE_UP or not tape.cases
+            if tape.budget.fits_at_need(shapes) if is_needed else tape.budget.fits(shapes):
+                tape.add(forms, is_made_up=True)
+            else:
+                skipped += 1
+    return tape.saved(to, skipped)
 
 
-def _add_made_up(tape: "_Tape", manifest: Manifest, hints: Hints, sample: Feed) -> None:
-    """The profiles take turns, and each named one gets a request, however long that takes."""
-    profiles, waiting = manifest.ranges_by_profile, set(manifest.profiles)
-    made = [Requests(manifest.inputs, e, hints, sample, tape.accepts) for e in profiles.values()]
-    for turn in zip(*made, strict=True):
-        for label, forms in zip(profiles, turn, strict=True):
-            if tape.add(forms, True, math.inf if label in waiting else 1):
-                waiting.discard(label)
-
-
-def record_part(draft: Draft, cpu: Cpu, whole: Path, to: Path) -> Recording:
+def record_part(draft: Draft, cpu: Cpu, hints: Hints, whole: Path, to: Path) -> Recording:
     """For a draft that takes the inputs of the engine whose cases are in `whole`."""
-    try:
-        with _Tape(draft, cpu, math.inf) as tape:
-            for case in read_cases(whole):
-                tape.add([case.inputs], case.is_made_up, 1)
-    except BundleError:
-        return Recording({})
-    return Recording(_saved(tape.cases, to))
+    tape = _Tape(draft, cpu, Budget(hints.cost))
+    for case in read_cases(whole):
+        tape.add([case.inputs], case.is_made_up)
+    return tape.saved(to, 0)
 
 
-def _saved(cases: dict[str, list[Case]], folder: Path) -> dict[str, Path]:
-    folder.mkdir(exist_ok=True)
-    for name, each in cases.items():
-        (folder / name).write_bytes(pickle.dumps(each))
-    return {name: folder / name for name in cases}
+def record_traces(
+    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, to: Path
+) -> list[Path]:
+    """A file for each sample. With none, for each ordinary made-up request that the model takes."""
+    reference, files = Reference(draft, cpu), list[Path]()
+    feeds: Iterator[Feed] = (pickle.loads(file.read_bytes()) for file in samples)
+    if not samples:
+        ports, profiles = draft.manifest.inputs, draft.manifest.ranges_by_profile.values()
+        made = (Requests(ports, each, hints, {}, Budget(hints.cost)) for each in profiles)
+        feeds = (feed for each in made for feed in each.ordinary())
+    to.mkdir(exist_ok=True)
+    for feed in feeds:
+        try:
+            trace = reference.trace(feed, is_made_up=not samples)
+        except RequestError:
+            if samples:
+                raise
+            continue
+        files.append(to / str(len(files)))
+        files[-1].write_bytes(pickle.dumps(trace))
+    return files
 
 
-class _Tape(Session):
-    def __init__(self, draft: Draft, cpu: Cpu, seconds: float) -> None:
-        self._started, self._seconds = _clocks(), seconds
-        super().__init__(draft, cpu, lambda: None, "silent", 1)
+class _Tape:
+    def __init__(self, draft: Draft, cpu: Cpu, budget: Budget) -> None:
+        self._reference, self.budget = Reference(draft, cpu), budget
         self._engines = {each.name for each in draft.manifest.program.walk() if each.engine}
+        self._outputs = set(draft.manifest.program.outputs)
         self.cases: dict[str, list[Case]] = defaultdict(list)
-        self.skipped = self._bytes = 0
-        # The largest request so far, and the time that it took.
-        self._largest: tuple[Feed, float] | None = None
+        self._problem, self._has_answered = "", False
 
     def accepts(self, feed: Feed) -> bool:
-        if not self._fits(feed, 0.7):
-            return False
-        try:
-            return all(map(_is_finite, self._timed(feed, Recorder())))
-        except RequestError:
-            return False
+        """Whether the model answers it, with finite numbers."""
+        found = self._run(feed, True)
+        answers = (case.expected for cases in (found or {}).values() for case in cases)
+        outputs = (
+            value for each in answers for name, value in each.items() if name in self._outputs
+        )
+        return found is not None and all(map(_is_finite, outputs))
 
-    def add(self, forms: Iterable[Feed], is_made_up: bool, share: float) -> bool:
-        """Whether it has recorded one of them."""
+    def add(self, forms: Iterable[Feed], is_made_up: bool) -> None:
+        """The first of them that the model takes."""
         for feed in forms:
-            if self.cases and not (
-                self._fits(feed, share) or (is_made_up and self._is_cheap(feed))
-            ):
-                self.skipped += 1
-                return False
-            try:
-                self._timed(feed, recorder := Recorder())
-            except RequestError:
-                continue
-            turns: Counter[str] = Counter()
-            for name, inputs, outputs in recorder.runs:
-                turns[name] += 1
-                if name in self._engines and turns[name] <= _TURNS:
-                    self.cases[name].append(Case(inputs, outputs, is_made_up))
-                    self._bytes += sum(map(_size, (*inputs.values(), *outputs.values())))
-            return True
-        return False
+            if (found := self._run(feed, is_made_up)) is not None:
+                self.budget.spend(_shapes(feed))
+                for name in self._engines.intersection(found):
+                    self.cases[name] += found[name][:_TURNS]
+                return
 
-    def _timed(self, feed: Feed, recorder: Recorder) -> list[Any]:
-        started = _clocks()
-        results = watched_run(self, feed, recorder)
-        if self._largest is None:
-            # That run has opened the model too.
-            self._largest = feed, 0
-        elif self._growth(feed) >= 1 or not self._largest[1]:
-            self._largest = feed, _since(started)
-        return results
+    def saved(self, folder: Path, skipped: int) -> Recording:
+        folder.mkdir(exist_ok=True)
+        for name, each in self.cases.items():
+            (folder / name).write_bytes(pickle.dumps(each))
+        files = {name: folder / name for name in self.cases}
+        problem = self._problem or "Its inputs are too large, or of a kind that cannot be made up."
+        return Recording(files, skipped, "" if self._has_answered else problem)
 
-    def _fits(self, feed: Feed, share: float) -> bool:
-        return _since(self._started) + self._expected(feed) < self._seconds * share
-
-    def _is_cheap(self, feed: Feed) -> bool:
-        """Opening a large model may use up the time, though its requests take next to none."""
-        return self._expected(feed) < self._seconds * _CHEAP
-
-    def _expected(self, feed: Feed) -> float:
-        if self._bytes + sum(map(_size, feed.values())) >= _MOST_BYTES:
-            return math.inf
-        return self._largest[1] * self._growth(feed) if self._largest else 0
-
-    def _growth(self, feed: Feed) -> float:
-        known = self._largest[0] if self._largest else feed
-        return max((_size(feed[n]) / _size(known[n]) for n in feed.keys() & known), default=1)
+    def _run(self, feed: Feed, is_made_up: bool) -> dict[str, list[Case]] | None:
+        try:
+            found = self._reference.cases(feed, is_made_up)
+        except (BundleError, RequestError) as error:
+            self._problem = f"ONNX Runtime answered no request. {error}"
+            return None
+        self._has_answered = True
+        return found
 
 
-def _clocks() -> tuple[float, float]:
-    return time.perf_counter(), time.process_time()
-
-
-def _since(started: tuple[float, float]) -> float:
-    """Neither many cores nor a busy machine make a request count as slow."""
-    return min(now - then for now, then in zip(_clocks(), started, strict=True))
-
-
-def _size(value: Any) -> int:
-    return max(1, getattr(value, "nbytes", 0))
+def _shapes(feed: Feed) -> Shapes:
+    return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
 
 
 def _is_finite(value: Any) -> bool:

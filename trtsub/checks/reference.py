@@ -1,58 +1,88 @@
-"""The original model on ONNX Runtime, with the tensors that cross the cuts."""
+"""What a bundle should give, as a whole and in each segment: the answers of the original nodes."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import onnx
-
 from trtsub.bundle.draft import Draft
-from trtsub.bundle.manifest import REFERENCE_FILE, SegmentEntry
+from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import Bundle
-from trtsub.cpu import Cpu, complaint
-from trtsub.errors import RequestError
+from trtsub.checks.original import Case, Original, Values
+from trtsub.cpu import Cpu
+from trtsub.runtime.executor import Executor
+from trtsub.runtime.schedule import Step
+from trtsub.runtime.session import Session, watched_run
 
-Values = dict[str, Any]
+
+@dataclass
+class Trace:
+    """One request. A segment has a case for each time that it ran: none, or one for each turn."""
+
+    whole: Case
+    segments: dict[str, list[Case]] = field(default_factory=dict)
+
+    def cases(self) -> Iterator[tuple[str | None, Case]]:
+        """Each with its segment's name. That of the whole model has None."""
+        yield None, self.whole
+        yield from ((name, case) for name, cases in self.segments.items() for case in cases)
 
 
 class Reference:
     def __init__(self, bundle: Bundle | Draft, cpu: Cpu) -> None:
         self._bundle, self._cpu = bundle, replace(cpu, spin=False)
-        self._sessions: dict[tuple[bytes, bool], Any] = {}
-        self._model = bundle.read(REFERENCE_FILE)
+        self._segments = {each.name: each for each in bundle.manifest.program.walk()}
+        self._originals: dict[str | None, Original] = {}
 
-    def outputs(self, feed: Mapping[str, Any], optimize: bool = True) -> Values:
-        return self._run(self._model, feed, optimize)
+    def cases(self, feed: Mapping[str, Any], is_made_up: bool = False) -> dict[str, list[Case]]:
+        """Each segment's, from one run of the original segments, one after the other."""
+        recorder = _Recorder(is_made_up)
+        watched_run(self._session, feed, recorder)
+        for name, cases in recorder.cases.items():
+            for case in cases:
+                case.original = self.original(name)
+        return dict(recorder.cases)
 
-    def crossings(self, feed: Mapping[str, Any]) -> Values:
-        """The value at each cut, except those that only arise inside a function or a body."""
-        return self._run(self._with_crossings, feed, True)
+    def trace(self, feed: Mapping[str, Any], is_made_up: bool = False) -> Trace:
+        """With the answer of the uncut model. A lone segment that is all of it needs no other."""
+        original = self.original(None)
+        whole = Case(dict(feed), original.run(feed), is_made_up, original)
+        return Trace(whole, self.cases(feed, is_made_up) if len(self._segments) > 1 else {})
 
-    def segment(self, segment: SegmentEntry, feed: Mapping[str, Any], optimize: bool) -> Values:
-        return self._run(self._bundle.read(str(segment.original or segment.source)), feed, optimize)
+    def revived(self, trace: Trace) -> Trace:
+        """A trace that was pickled, with its originals again."""
+        for name, case in trace.cases():
+            case.original = self.original(name)
+        return trace
+
+    def original(self, segment: str | None) -> Original:
+        if segment not in self._originals:
+            entry = self._segments[segment] if segment else None
+            model = self._bundle.read(
+                str(entry.original or entry.source) if entry else REFERENCE_FILE
+            )
+            self._originals[segment] = Original(model, self._bundle.path, self._cpu)
+        return self._originals[segment]
 
     @cached_property
-    def _with_crossings(self) -> bytes:
-        model = onnx.ModelProto.FromString(self._model)
-        manifest = self._bundle.manifest
-        written = {name for node in model.graph.node for name in node.output}
-        crossing = (name for segment in manifest.program.segments for name in segment.outputs)
-        added = (written & set(crossing)) - set(manifest.program.outputs)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(added))
-        return model.SerializeToString() if added else self._model
+    def _session(self) -> Session:
+        return Session(self._bundle, self._cpu, lambda: None, "silent", 1)
 
-    def _run(self, model: bytes, feed: Mapping[str, Any], optimize: bool) -> Values:
-        try:
-            if (model, optimize) not in self._sessions:
-                cpu = replace(self._cpu, optimize=optimize)
-                # From the folder: ONNX Runtime takes no weights from memory for a subgraph.
-                self._sessions[model, optimize] = cpu.open(model, self._bundle.path)
-            session = self._sessions[model, optimize]
-            known = (*session.get_inputs(), *session.get_overridable_initializers())
-            results = session.run(None, {e.name: feed[e.name] for e in known if e.name in feed})
-        except Exception as error:
-            raise RequestError(f"The original model fails: {complaint(error)}") from error
-        return {
-            each.name: value for each, value in zip(session.get_outputs(), results, strict=True)
-        }
+
+class _Recorder:
+    """A Watcher, which keeps the inputs and outputs of each step."""
+
+    def __init__(self, is_made_up: bool) -> None:
+        self._is_made_up = is_made_up
+        self.cases: dict[str, list[Case]] = defaultdict(list)
+
+    def run(self, step: Step, values: list[Any], executor: Executor) -> None:
+        def read(names: Iterable[str]) -> Values:
+            return {name: values[step.slots[name]] for name in names}
+
+        segment = step.segment
+        overrides = {n: v for n, v in executor.overrides.items() if n in segment.defaults}
+        inputs = read(segment.inputs) | overrides
+        step.run(values, executor)
+        self.cases[segment.name].append(Case(inputs, read(segment.outputs), self._is_made_up))

@@ -2,12 +2,14 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from trtsub.checks.error import ATOL, TOLERANCES, Measure, floor_for
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
 from trtsub.settings import many, positive_number
@@ -15,6 +17,8 @@ from trtsub.settings import many, positive_number
 # From the outputs and the original's, both by name, to one error.
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]
 _REST = "*"
+# Stands for infinity, which a manifest's JSON cannot hold.
+UNBOUNDED = sys.float_info.max
 
 
 def read_tolerance(option: str, value: Any) -> dict[str, float]:
@@ -28,7 +32,8 @@ def read_tolerance(option: str, value: Any) -> dict[str, float]:
         name = str(glob).strip()
         if not name or (name == _REST and ":" in str(number)):
             raise OptionError(f"{option} is a number, or OUTPUT=NUMBER for one output.")
-        read[name] = positive_number(option if name == _REST else f"{option} of '{name}'", number)
+        about = option if name == _REST else f"{option} of '{name}'"
+        read[name] = min(positive_number(about, number, most=math.inf), UNBOUNDED)
     return read
 
 
@@ -43,13 +48,16 @@ class Tolerances:
     """A metric judges the outputs that are not `named`, and is held to the `rest`."""
 
     rest: float
-    named: dict[str, float]
+    named: dict[str, float] = field(default_factory=dict)
     metric: Metric | None = None
+    # The tolerance that goes with the bundle's precision.
+    usual: float = TOLERANCES["fp32"]
+    atol: float = ATOL
+    # If rounding moves most of an output by more than this, the comparison is inconclusive.
+    # By default, that is a third of the output's tolerance.
+    most_noise: float | None = None
 
-    @staticmethod
-    def resolve(
-        globs: Mapping[str, float], outputs: Collection[str], default: float, metric: Metric | None
-    ) -> "Tolerances":
+    def with_globs(self, globs: Mapping[str, float], outputs: Collection[str]) -> "Tolerances":
         """An output's own name comes first, then the first glob that matches."""
         patterns = [glob for glob in globs if glob != _REST]
         for glob in patterns:
@@ -60,7 +68,20 @@ class Tolerances:
                 )
         found = {n: n if n in patterns else matching_glob(n, patterns) for n in outputs}
         named = {name: globs[glob] for name, glob in found.items() if glob}
-        return Tolerances(globs.get(_REST, default), named, metric)
+        if _REST in globs:
+            return replace(self, rest=globs[_REST], named=named)
+        return replace(self, named=self.named | named)
+
+    @property
+    def are_off(self) -> bool:
+        return min([self.rest, *self.named.values()]) == UNBOUNDED
+
+    def without_metric(self) -> "Tolerances":
+        """A metric's tolerance is in its own units, which say nothing about a tensor."""
+        return replace(self, rest=self.usual, metric=None) if self.metric else self
+
+    def measure_of(self, output: str) -> Measure:
+        return Measure(self.of(output), self.atol, floor_for(self.usual))
 
     def of(self, output: str) -> float:
         return self.named.get(output, self.rest)
@@ -68,7 +89,7 @@ class Tolerances:
     def is_by_metric(self, output: str) -> bool:
         return self.metric is not None and output not in self.named
 
-    def measure(self, outputs: dict[str, Any], reference: dict[str, Any]) -> float:
+    def by_metric(self, outputs: dict[str, Any], reference: dict[str, Any]) -> float:
         assert self.metric is not None
         try:
             # It may sort its arrays in place.

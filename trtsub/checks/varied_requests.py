@@ -8,19 +8,27 @@ from typing import Any
 import numpy as np
 
 from trtsub.bundle.manifest import GivenRange
-from trtsub.feeds import CONTAINERS, Port
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.checks.budget import Budget, Cost, Shapes
+from trtsub.feeds import CONTAINERS, Port, made_up
 from trtsub.shapes.formulas import Formula
 
 Feed = dict[str, Any]
 _Span = tuple[int, int]
-# The spans that an integer input is tried with, widest first. A product of two such numbers
-# overflows 32 bits, and a sum does not.
-_SPANS = (-(2**20), 2**20), (0, 2**20), (-999, 999), (0, 999), (-2, 2), (0, 9), (0, 3), (0, 1)
+_Sizes = dict[tuple[str, str], list[Any]]
+# The spans that an integer input is tried with, widest first. In the first, float32 cannot tell
+# neighbours apart. A product of two numbers from the third overflows 32 bits.
+_SPANS = (
+    *((-(2**29), 2**29), (0, 2**29), (0, 2**20)),
+    *((-999, 999), (0, 999), (-2, 2), (0, 9), (0, 3), (0, 1)),
+)
 _SMALL = 9
-# Where in the ranges each request lies. Shapes grow and shrink in turn.
-_PLACES = "low", "opt", "min", "low", "any", "low", "max", "min", "any", "low", "any", "opt"
+# Where in the ranges each request lies, and what is special about its values. Shapes grow and
+# shrink in turn. A large model gets only the first few.
+_PLAN = (
+    *(("low", ""), ("opt", "small"), ("max", ""), ("min", "compared")),
+    *(("low", "ties"), ("any", "masked"), ("low", "positive"), ("max", "ties")),
+    *(("min", ""), ("any", "negative"), ("low", "masked"), ("opt", "")),
+)
 
 
 @dataclass(frozen=True)
@@ -31,26 +39,13 @@ class Hints:
     deciding: frozenset[str]
     # The integers that it compares with, which may choose a branch.
     compared: tuple[int, ...]
-
-    @staticmethod
-    def of(graph: Graph) -> "Hints":
-        deciding, compared = set[str](), set[int]()
-        for node in reversed(list(walk(graph.nodes))):
-            deciding.update(size_inputs(node))
-            if node.op == "Loop":
-                deciding.update(node.reads[:2] if node.input(0) else node.reads)
-            if node.op not in READS_SHAPE_ONLY and not deciding.isdisjoint(node.writes):
-                deciding.update(node.reads)
-            for name in node.inputs if node.op.startswith(("Equal", "Greater", "Less")) else ():
-                value = graph.tensor(name).value
-                if value is not None and value.size == 1 and value.dtype.kind == "i":
-                    compared.add(value.item())
-        small = sorted(each for each in compared if abs(each) <= 2**20)
-        return Hints(frozenset(deciding).intersection(graph.inputs), tuple(small))
+    # For each input that indexes a table: the table's length.
+    tables: Mapping[str, int]
+    cost: Cost
 
 
 class Requests:
-    """Those of one profile. `accepts` tells whether the model answers one, with finite numbers."""
+    """Those of one profile."""
 
     def __init__(
         self,
@@ -58,9 +53,9 @@ class Requests:
         ranges: Sequence[GivenRange],
         hints: Hints,
         sample: Feed,
-        accepts: Callable[[Feed], bool],
+        budget: Budget,
     ) -> None:
-        self._ports, self._hints, self._sample = ports, hints, sample
+        self._ports, self._hints, self._sample, self._budget = ports, hints, sample, budget
         self._ranges = {(each.name, each.kind): each.points for each in ranges}
         self._formulas = {
             (each.name, axis): formula
@@ -69,66 +64,113 @@ class Requests:
             if (formula := Formula.parse(text))
         }
         self._random = np.random.default_rng(0)
-        self._accepts = accepts
+        opaque = (port.name for port in ports if port.dtype in (*CONTAINERS, "object"))
+        self._is_possible = all(name in sample for name in opaque)
 
-    def __iter__(self) -> Iterator[Iterator[Feed]]:
-        """For each request, the forms to try until the model takes one: each is more cautious."""
-        opaque = (port.name for port in self._ports if port.dtype in (*CONTAINERS, "object"))
-        if all(name in self._sample for name in opaque):
-            spans = self._spans()
-            for number, place in enumerate(_PLACES):
-                yield self._forms(place, spans, number)
+    def varied(self, accepts: Callable[[Feed], bool]) -> Iterator[tuple[Shapes, Iterator[Feed]]]:
+        """For each request, its shapes, and the forms to try until the model takes one.
 
-    def _forms(self, place: str, spans: Mapping[str, _Span], number: int) -> Iterator[Feed]:
-        for in_step in (False, True) if place in ("low", "any") else (True,):
-            sizes = self._sizes(place, in_step)
-            yield self._feed(sizes, spans, number)
+        Each form is more cautious than the last, and none is allocated before it is asked for.
+        """
+        if self._is_possible:
+            spans = self._spans(accepts)
+            for place, style in _PLAN:
+                sizes = [self._affordable(place, in_step) for in_step in (False, True)]
+                forms = self._forms(sizes[place not in ("low", "any") :], spans, style)
+                yield self._shapes(sizes[0]), forms
+
+    def ordinary(self) -> Iterator[Feed]:
+        """For the accuracy guard: the request that `verify` makes up, and two more."""
+        tables = {name: (0, length - 1) for name, length in self._hints.tables.items()}
+        if not self._is_possible:
+            return
+        if self._budget.fits_at_need(shapes := self._shapes(sizes := self._sizes("opt", True))):
+            self._budget.spend(shapes)
+            yield made_up(self._ports, sizes)
+        for place in "opt", "max":
+            if self._budget.fits(shapes := self._shapes(sizes := self._affordable(place, True))):
+                self._budget.spend(shapes)
+                yield self._feed(sizes, tables, "")
+
+    def _forms(
+        self, tries: Sequence[_Sizes], spans: Mapping[str, _Span], style: str
+    ) -> Iterator[Feed]:
+        for sizes in tries:
+            yield self._feed(sizes, spans, style)
             for value in (1, 0) if spans else ():
-                yield self._feed(sizes, dict.fromkeys(spans, (value, value)), number)
+                yield self._feed(sizes, dict.fromkeys(spans, (value, value)), "")
 
-    def _spans(self) -> dict[str, _Span]:
+    def _spans(self, accepts: Callable[[Feed], bool]) -> dict[str, _Span]:
         """For each integer input, the widest that the model accepts."""
         integers = [
             port
             for port in self._ports
             if "int" in port.dtype and (port.name, "values") not in self._ranges
         ]
-        sizes, spans = self._sizes("min", True), {}
-        bases = ({port.name: (n, n) for port in integers} for n in (1, 0) if integers)
-        base = next((each for each in bases if self._accepts(self._feed(sizes, each, 0))), None)
-        for port in integers:
-            most = _SMALL if port.name in self._hints.deciding else np.iinfo(port.dtype).max
-            least = 0 if port.name in self._hints.deciding else np.iinfo(port.dtype).min
+        tables, sizes = self._hints.tables, self._sizes("min", True)
+        spans = {port.name: (0, tables[port.name] - 1) for port in integers if port.name in tables}
+        others = [port for port in integers if port.name not in tables]
+        if not others or not self._budget.fits_at_need(self._shapes(sizes)):
+            return spans
+        bases = ({port.name: (n, n) for port in integers} for n in (1, 0))
+        base = next((each for each in bases if accepts(self._feed(sizes, each, ""))), None)
+        for port in others:
+            is_deciding, limits = port.name in self._hints.deciding, np.iinfo(port.dtype)
+            least, most = (0, _SMALL) if is_deciding else (limits.min, limits.max)
             tried = dict.fromkeys((max(low, least), min(high, most)) for low, high in _SPANS)
-            spans[port.name] = next(
-                (
-                    span
-                    for span in tried
-                    if base
-                    and all(
-                        self._accepts(self._feed(sizes, base | {port.name: (end, end)}, 0))
-                        for end in span[::-1]
-                    )
-                ),
-                (base or {}).get(port.name, (1, 1)),
-            )
+            taken: dict[int, bool] = {}
+
+            def takes(end: int, name: str = port.name, taken: dict[int, bool] = taken) -> bool:
+                if base and end not in taken:
+                    taken[end] = accepts(self._feed(sizes, base | {name: (end, end)}, ""))
+                return taken.get(end, False)
+
+            widest = (span for span in tried if takes(span[1]) and takes(span[0]))
+            spans[port.name] = next(widest, (base or {}).get(port.name, (1, 1)))
         return spans
 
-    def _sizes(self, place: str, in_step: bool) -> dict[tuple[str, str], list[Any]]:
-        """Dimensions of one name move together. `in_step`, all do, by the steps of their ranges."""
+    def _affordable(self, place: str, in_step: bool) -> _Sizes:
+        """A request that is too large keeps only its longest dimension, and then less of that."""
+        sizes = self._sizes(place, in_step)
+        if place not in ("max", "any") or self._budget.fits(self._shapes(sizes)):
+            return sizes
+        shapes = [points for (_, kind), points in self._ranges.items() if kind == "shape"]
+        ends = {(low, high) for each in shapes for low, _, high in zip(*each, strict=True)}
+        longest = max(ends, key=lambda each: (each[1] - each[0], each), default=None)
+        for halvings in range(32):
+            sizes = self._sizes(place, True, longest if place == "max" else None, 0.5**halvings)
+            if self._budget.fits(self._shapes(sizes)):
+                break
+        return sizes
+
+    def _shapes(self, sizes: _Sizes) -> Shapes:
+        return {name: shape for (name, kind), shape in sizes.items() if kind == "shape"}
+
+    def _sizes(
+        self, place: str, in_step: bool, only: tuple[Any, Any] | None = None, reach: float = 1
+    ) -> _Sizes:
+        """Dimensions of one name move together. `in_step`, all do, by the steps of their ranges.
+
+        With `only`, those with other ends stay at their min. `reach` shortens each range.
+        """
         share = self._random.random()
         drawn: dict[Any, Any] = {}
 
         def size(label: Any, low: Any, opt: Any, high: Any) -> Any:
-            if place not in ("low", "any") or isinstance(low, float) or low == high:
+            if isinstance(low, float) or low == high or place in ("min", "opt"):
                 return {"min": low, "max": high}.get(place, opt)
-            step = math.gcd(opt - low, high - low) if in_step else 1
-            steps = min((high - low) // step, (3 if in_step else 7) if place == "low" else high)
+            if only not in (None, (low, high)):
+                return low
+            step = math.gcd(opt - low, high - low) if in_step or place == "max" else 1
+            steps = int(reach * ((high - low) // step))
+            if place == "max":
+                return low + step * steps
+            steps = min(steps, (3 if in_step else 7) if place == "low" else high)
             part = share if in_step else self._random.random()
             return drawn.setdefault((label, low, high), low + step * int(part * (steps + 1)))
 
         labels = {port.name: port.shape or () for port in self._ports}
-        sizes: dict[tuple[str, str], list[Any]] = {
+        sizes: _Sizes = {
             (name, kind): [
                 size(
                     (*labels[name], *[None] * (axis + 1))[axis] if kind == "shape" else name, *each
@@ -152,7 +194,7 @@ class Requests:
         self,
         sizes: Mapping[tuple[str, str], Sequence[Any]],
         spans: Mapping[str, _Span],
-        number: int,
+        style: str,
     ) -> Feed:
         feed = {}
         for port in self._ports:
@@ -166,23 +208,42 @@ class Requests:
             elif port.name in self._hints.deciding and real is not None and real.shape == shape:
                 feed[port.name] = real
             else:
-                values = self._values(port, shape, spans.get(port.name, (1, 1)), number)
+                values = self._values(port, shape, spans.get(port.name, (1, 1)), style)
                 feed[port.name] = np.asarray(values).astype(port.dtype)
         return feed
 
-    def _values(self, port: Port, shape: tuple[int, ...], span: _Span, number: int) -> Any:
-        random, (low, high) = self._random, span
+    def _values(self, port: Port, shape: tuple[int, ...], span: _Span, style: str) -> Any:
+        random, is_deciding = self._random, port.name in self._hints.deciding
         if port.dtype == "bool":
-            return random.random(shape) < 0.5
-        if "int" not in port.dtype:
-            if port.name in self._hints.deciding:
-                return 0.5 + random.random(shape)
-            # Either sign in turn, for the conditions that go by a sum.
-            values = random.standard_normal(shape, np.float32)
-            return values if number % 3 else np.abs(values) * (-1 if number % 2 else 1)
+            values = np.asarray(random.random(shape) < 0.5)
+        elif "int" in port.dtype:
+            values = np.asarray(self._integers(shape, span, style))
+        elif is_deciding:
+            return 0.5 + random.random(shape)
+        else:
+            values = np.asarray(random.standard_normal(shape, np.float32))
+            # One sign is for the conditions that go by a sum.
+            changes: dict[str, Any] = {
+                "positive": np.abs,
+                "negative": lambda x: -np.abs(x),
+                "ties": np.round,
+            }
+            values = np.asarray(changes.get(style, np.asarray)(values))
+        if style == "masked" and values.size > 1 and ("int" not in port.dtype or span[0] <= 0):
+            # In a mask, these are rows that hide everything, whichever value hides.
+            rows = values.reshape(-1, shape[-1])
+            rows[0], rows[1:2] = 0, min(1, span[1])
+        return values
+
+    def _integers(self, shape: tuple[int, ...], span: _Span, style: str) -> Any:
+        random, (low, high) = self._random, span
         compared = [each for each in self._hints.compared if low <= each <= high]
-        if number % 2 and low < high:
+        if style == "compared" and compared:
+            return random.choice(compared, shape)
+        if style and low < high:
             # Small numbers meet each other, and the model's own.
-            near = [*compared, *range(max(low, -2), min(high, 4) + 1)]
-            return random.choice(compared if compared and number % 4 == 1 else near, shape)
-        return random.integers(low, high + 1, shape)
+            return random.choice([*compared, *range(max(low, -2), min(high, 4) + 1)], shape)
+        values = np.asarray(random.integers(low, high + 1, shape))
+        # The last entry of a table, or the greatest position.
+        values.reshape(-1)[1:][-1:] = high
+        return values

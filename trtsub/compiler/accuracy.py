@@ -1,29 +1,35 @@
-"""Measures the error on the samples, for the accuracy guard."""
+"""The accuracy guard's judge: compares a draft with the original model, as `verify` would."""
 
+import math
 import pickle
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtsub.backends.worker import Worker
+from trtsub.backends.worker_handle import Died
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Accuracy
-from trtsub.checks.draft_sessions import for_all_kernels, save_answers
-from trtsub.checks.error import error_between
+from trtsub.checks.answers import Answers, compare_answers, save_answers
+from trtsub.checks.comparison import Inconclusive, plain_error
+from trtsub.checks.draft_sessions import for_all_kernels
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.recording import record_traces
+from trtsub.checks.reference import Reference, Trace
 from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.varied_requests import Hints
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.engine_source import Built
-from trtsub.compiler.emitting import Forms
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.emitting import Forms, usual_tolerance
 from trtsub.compiler.options import Options
-from trtsub.errors import CompileError
-from trtsub.graph.evaluating import evaluate
+from trtsub.errors import BundleError, CompileError, OptionError, RequestError
 from trtsub.graph.index import walk
-from trtsub.graph.op_facts import is_random
+from trtsub.graph.work import MATRIX_OPS
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision import guard
-from trtsub.precision.calibration import refuse_nan
 from trtsub.precision.concessions import Concessions
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.shapes.prepared import Prepared
@@ -32,19 +38,32 @@ _Engines = Mapping[Segment, Built]
 
 
 class _Error(NamedTuple):
+    """An output's error, as a multiple of its tolerance."""
+
     multiple: float
     tolerance: float
     output: str | None = None
     by_metric: bool = False
-
-
-def tolerances_for(prepared: Prepared, options: Options, default: float) -> Tolerances:
-    outputs = prepared.graph.outputs
-    return Tolerances.resolve(options.tolerance or {}, outputs, default, options.metric)
+    is_conclusive: bool = True
 
 
 @dataclass(frozen=True)
-class Meter:
+class _Requests:
+    """The samples, or made-up requests, as one program's segments should answer them."""
+
+    reference: Reference
+    traces: list[Path]
+    # Why there are none.
+    problem: str = ""
+
+
+def tolerances_for(prepared: Prepared, options: Options, usual: float) -> Tolerances:
+    defaults = Tolerances(usual, metric=options.metric, usual=usual)
+    return defaults.with_globs(options.tolerance or {}, prepared.graph.outputs)
+
+
+@dataclass(frozen=True)
+class AccuracyGuard:
     """Where the engines cannot run, it simulates them."""
 
     prepared: Prepared
@@ -52,115 +71,202 @@ class Meter:
     building: Building
     draft: Callable[[Program, Forms], Draft]
     worker: Worker
-    runs_engines: bool
+    hints: Hints
+    builds: bool
     scratch: Path
-    _measured: dict[tuple[Built, ...], list[_Error]] = field(default_factory=dict)
+    _measured: dict[tuple[Built, ...], list[list[_Error]]] = field(default_factory=dict)
+    _requests: dict[Any, _Requests] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A misspelt output is refused before anything is built.
-        tolerances_for(self.prepared, self.options, default=1)
+        tolerances_for(self.prepared, self.options, usual=1)
 
-    def to_raise(
-        self, program: Program, engines: _Engines, concessions: Concessions
-    ) -> Concessions:
-        if self.options.tolerance is None:
-            return Concessions()
-        measured = self._shipping(program, engines)
-        if max(errors := [each.multiple for each in measured]) <= 1:
-            return Concessions()
-        simulate = partial(self._with_form, program, False)
-        measure = partial(self._with_form, program, self.runs_engines)
+    def objections(self, program: Program, engines: _Engines, decisions: Decisions) -> Decisions:
+        if not self._is_on(program):
+            return Decisions()
+        inexact = [each for s in program.engines for each in s.converters if each.inexact]
+        # An exact form stays in the engine, so even an inconclusive comparison is reason to use it.
+        optional = [each for each in inexact if not each.last_resort]
+        multiples = partial(_multiples, is_strict=bool(optional))
+        if max(errors := multiples(self._shipping(program, engines)), default=0) <= 1:
+            return Decisions()
+
+        def measure(form: guard.Form, samples: Collection[int]) -> list[float]:
+            return multiples(self._with_form(program, form, samples))
+
+        simulate = partial(self._plain_errors, program)
         try:
             lowering = self.building.lowering
-            return guard.to_raise(program, concessions, lowering, errors, measure, simulate)
+            found = guard.to_raise(program, decisions, lowering, errors, measure, simulate)
+            return Decisions() | found
         except guard.Unreachable as left:
-            raise CompileError(
-                f"The tolerance {_worst(measured).tolerance:g} cannot be met: with no node in a "
-                f"lower precision, the error is still {left.args[0]:.3g} times what it allows. "
-                "That comes from float32 rounding, a converter that is not exact, or a fault of "
-                "the backend. Compile without it, and `verify` shows the segment."
-            ) from None
+            times = f"{left.args[0]:.3g} times the tolerance"
+        if self.options.precision == "tf32" and self._runs_engines and not decisions.raised:
+            nodes = (node for each in program.engines for node in walk(each.converted.nodes))
+            if products := frozenset(node.name for node in nodes if node.op in MATRIX_OPS):
+                return Decisions(raised=products)
+        if inexact:
+            why = f"with it, the error is {times}"
+            return Decisions(dropped_converters={type((optional or inexact)[0]).__name__: why})
+        every = (error for each in self._shipping(program, engines) for error in each)
+        tolerance = max(every, key=lambda each: each.multiple).tolerance
+        raise CompileError(
+            f"The tolerance {tolerance:g} cannot be met: with no node in a lower precision, the "
+            f"error is still {times}. That comes from float32 rounding, or a fault of the backend. "
+            "Compile with tolerance=inf, and `verify` shows the segment."
+        )
 
     def accuracy(self, program: Program, engines: _Engines, made: Concessions) -> Accuracy | None:
-        if self.options.tolerance is None:
+        measured = self._shipping(program, engines) if self._is_on(program) else []
+        compared = [error for each in measured for error in each if error.is_conclusive]
+        if not compared:
             return None
-        worst = _worst(self._shipping(program, engines))
+        worst = max(compared, key=lambda each: each.multiple)
         nodes = (node.name for each in program.engines for node in walk(each.converted.nodes))
         return Accuracy(
             tolerance=worst.tolerance,
             error=worst.multiple * worst.tolerance,
             output=worst.output,
             by_metric=worst.by_metric,
-            samples=len(self.prepared.samples),
-            checked_by="engines" if self.runs_engines else "simulation",
+            samples=len(measured),
+            made_up=not self.prepared.samples,
+            checked_by="engines" if self._runs_engines else "simulation",
             raised=[name for name in nodes if name in made.raised or name in made.unquantized],
         )
 
-    def _shipping(self, program: Program, engines: _Engines) -> list[_Error]:
+    def alerts(self, program: Program, engines: _Engines) -> Iterator[str]:
+        if self._is_on(program) and not self.accuracy(program, engines, Concessions()):
+            why = self._requests_for(program).problem or "No output can be compared."
+            yield f"The accuracy is not checked. {why}"
+
+    @property
+    def _runs_engines(self) -> bool:
+        return self.builds and self.worker.identity().runs_here
+
+    def _is_on(self, program: Program) -> bool:
+        """Whenever the numbers can change. Without samples, `explain` has no weights to run."""
+        usual = usual_tolerance(program, self.options)
+        is_inexact = any(each.inexact for s in program.engines for each in s.converters)
+        can_change = program.engines and (usual > TOLERANCES["fp32"] or is_inexact)
+        return bool(
+            (can_change or self.options.tolerance is not None)
+            and (self.builds or self.prepared.samples)
+            and not self._tolerances(program).are_off
+        )
+
+    def _tolerances(self, program: Program) -> Tolerances:
+        return tolerances_for(self.prepared, self.options, usual_tolerance(program, self.options))
+
+    def _shipping(self, program: Program, engines: _Engines) -> list[list[_Error]]:
         if (key := tuple(engines.values())) not in self._measured:
             simulated = {s: with_explicit_rounding(each.graph) for s, each in engines.items()}
-            forms = engines if self.runs_engines else simulated
-            self._measured[key] = self._errors(program, forms, range(len(self.prepared.samples)))
+            forms = engines if self._runs_engines else simulated
+            every = range(len(self._requests_for(program).traces))
+            self._measured[key] = self._errors(program, forms, every)
         return self._measured[key]
 
     def _with_form(
-        self, program: Program, build: bool, form: guard.Form, samples: Collection[int]
-    ) -> list[float]:
+        self, program: Program, form: guard.Form, samples: Collection[int]
+    ) -> list[list[_Error]]:
         forms: dict[Segment, Any] = {}
         with self.building.trials.passing_plans():
             for segment in program.engines:
-                built = build and self.building.attempt(partial(form, segment), True, keep=False)
+                lower = partial(form, segment)
+                built = self._runs_engines and self.building.attempt(lower, True, keep=False)
                 is_built = isinstance(built, Built)
                 forms[segment] = built if is_built else with_explicit_rounding(form(segment))
-            return [each.multiple for each in self._errors(program, forms, samples)]
+            return self._errors(program, forms, samples)
 
-    def _errors(self, program: Program, forms: Forms, samples: Collection[int]) -> list[_Error]:
-        """For each sample, the error that is the largest multiple of its tolerance."""
-        draft, worst = self.draft(program, forms), dict[int, _Error]()
-        allowed = tolerances_for(self.prepared, self.options, draft.manifest.tolerance)
+    def _errors(
+        self, program: Program, forms: Forms, samples: Collection[int]
+    ) -> list[list[_Error]]:
+        """For each sample, those of the model's outputs and of each segment's."""
+        allowed, found = self._tolerances(program), {number: list[_Error]() for number in samples}
+        for number, answers, trace in self._answers(program, forms, samples):
+            known = sum(len(case.answers) for _, case in trace.cases())
+            compared = compare_answers(answers, trace, allowed)
+            for name, each in compared.outputs.items():
+                is_metrics, limit = allowed.is_by_metric(name), allowed.of(name)
+                shown = name if allowed.named and not is_metrics else None
+                is_sure = not isinstance(each, Inconclusive)
+                found[number].append(_Error(each.error / limit, limit, shown, is_metrics, is_sure))
+            inner = (
+                pair for runs in compared.segments.values() for _, e in runs for pair in e.items()
+            )
+            for name, each in inner:
+                limit, is_sure = (
+                    allowed.without_metric().of(name),
+                    not isinstance(each, Inconclusive),
+                )
+                if name not in compared.outputs or (is_sure and each.error > limit):
+                    found[number].append(_Error(each.error / limit, limit, name, False, is_sure))
+            if sum(len(case.answers) for _, case in trace.cases()) > known:
+                # The next try will need the same variants of the original.
+                self._requests_for(program).traces[number].write_bytes(pickle.dumps(trace))
+        return list(found.values())
+
+    def _plain_errors(
+        self, program: Program, form: guard.Form, samples: Collection[int]
+    ) -> list[float]:
+        """On a simulation, and with nothing excused. That is enough to rank layers by."""
+        allowed, found = self._tolerances(program), []
+        forms = {each: with_explicit_rounding(form(each)) for each in program.engines}
+        for _, answers, trace in self._answers(program, forms, samples):
+            pairs = [
+                (got, case.expected)
+                for name, cases in trace.segments.items()
+                for (_, got), case in zip(answers.segments[name], cases, strict=True)
+            ]
+            errors = [
+                plain_error(value, expected[name], allowed.measure_of(name)) / allowed.of(name)
+                for got, expected in pairs or [(answers.whole, trace.whole.expected)]
+                for name, value in got.items()
+                if not allowed.metric
+            ]
+            if allowed.metric:
+                errors = [allowed.by_metric(answers.whole, trace.whole.expected) / allowed.rest]
+            found.append(math.hypot(*errors))
+        return found
+
+    def _answers(
+        self, program: Program, forms: Forms, samples: Collection[int]
+    ) -> Iterator[tuple[int, Answers, Trace]]:
+        requests, draft = self._requests_for(program), self.draft(program, forms)
         # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
         cpu = replace(self.prepared.cpu, spin=False, optimize=False)
-        references, answers = self._expected, {n: self.scratch / f"answer{n}" for n in samples}
-        files = {self.prepared.samples.files[number]: file for number, file in answers.items()}
+        files = {requests.traces[n]: self.scratch / f"answer{n}" for n in samples}
         for settings in for_all_kernels(draft.manifest, self.worker.settings.for_running):
-            if failed := self.worker.run_plans(save_answers, draft, cpu, settings, files):
+            if files and (
+                failed := self.worker.run_plans(save_answers, draft, cpu, settings, files)
+            ):
                 raise CompileError(f"The tolerance cannot be checked: {failed.failure}.")
-            for number, file in answers.items():
-                results, expected = (
-                    pickle.loads(e.read_bytes()) for e in (file, references[number])
-                )
-                error = _judged({name: results[name] for name in expected}, expected, allowed)
-                worst[number] = _worst([error, worst.get(number, error)])
-        return list(worst.values())
+            for number, (trace, answers) in zip(samples, files.items(), strict=True):
+                revived = requests.reference.revived(pickle.loads(trace.read_bytes()))
+                yield number, pickle.loads(answers.read_bytes()), revived
 
-    @cached_property
-    def _expected(self) -> list[Path]:
-        graph, files = self.prepared.graph, []
-        times = 2 if any(map(is_random, walk(graph.nodes))) else 1
-        feeds = (feed for feed in self.prepared.samples for _ in range(times))
-        results = evaluate(self.prepared.cpu, graph, feeds)
-        for number, feed in enumerate(self.prepared.samples):
-            refuse_nan(number, feed)
-            outputs, *others = (next(results) for _ in range(times))
-            for again in () if self.options.metric else others:
-                outputs = {n: v for n, v in outputs.items() if not error_between(again[n], v)[0]}
-            if not outputs:
-                raise CompileError("The tolerance cannot be checked: every output is random.")
-            files.append(self.scratch / f"expected{number}")
-            files[-1].write_bytes(pickle.dumps(outputs))
-        return files
+    def _requests_for(self, program: Program) -> _Requests:
+        key = tuple((tuple(n.name for n in s.nodes), s.is_engine) for s in program.walk())
+        if key not in self._requests:
+            draft, cpu, samples = self.draft(program, {}), self.prepared.cpu, self.prepared.samples
+            traces, problem = [], "The model takes no made-up request. Give samples."
+            try:
+                given = samples.files, self.hints, self.scratch / "traces"
+                traces = self.worker.run(record_traces, draft, cpu, *given)
+            except RequestError as error:
+                raise OptionError(f"The model fails on the samples: {error}") from error
+            except (BundleError, Died) as error:
+                problem = f"ONNX Runtime cannot run the original: {str(error).rstrip('.')}."
+            # The files of an earlier program have just been written over.
+            self._requests.clear()
+            self._requests[key] = _Requests(
+                Reference(draft, cpu), traces, "" if traces else problem
+            )
+        return self._requests[key]
 
 
-def _judged(results: dict[str, Any], expected: dict[str, Any], allowed: Tolerances) -> _Error:
-    errors = []
-    if allowed.metric:
-        multiple = allowed.measure(results, expected) / allowed.rest
-        errors.append(_Error(multiple, allowed.rest, by_metric=True))
-    for name in (each for each in expected if not allowed.is_by_metric(each)):
-        multiple = error_between(results[name], expected[name])[1] / allowed.of(name)
-        errors.append(_Error(multiple, allowed.of(name), name if allowed.named else None))
-    return _worst(errors)
-
-
-def _worst(errors: list[_Error]) -> _Error:
-    return max(errors, key=lambda each: each.multiple)
+def _multiples(errors: list[list[_Error]], is_strict: bool) -> list[float]:
+    """The worst of each sample. No precision mends what the original cannot agree on itself."""
+    return [
+        max((e.multiple for e in each if e.is_conclusive or is_strict), default=0)
+        for each in errors
+    ]

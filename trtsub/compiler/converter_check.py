@@ -1,18 +1,19 @@
 """`trtsub.check_converter`."""
 
 import copy
+import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.error import error_between
+from trtsub.checks.comparison import Inconclusive, Mismatch, compare
+from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import simulated_session
+from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.pipeline import compile
 from trtsub.compiler.plugins import instances
 from trtsub.converters import Converter, Decline
@@ -42,7 +43,9 @@ def check_converter(
     eager.last_resort, label = False, type(converter).__name__
     declines = _recording_declines(eager)
     feeds = list(each_feed(feeds))
-    settings = {"samples": feeds, "cache_dir": False, "offload": "all"} | options
+    # The compile's own checks would drop a wrong converter, and hide what it changes.
+    unchecked = {"check": False, "tolerance": math.inf}
+    settings = {"samples": feeds, "cache_dir": False, "offload": "all"} | unchecked | options
     settings["converters"] = [eager, *many(options.get("converters"))]
     with tempfile.TemporaryDirectory() as folder:
         report = compile(model, Path(folder, "check.trtsub"), **settings)
@@ -58,19 +61,24 @@ def check_converter(
             )
         cpu = Cpu(op_libraries=library_paths("op_libraries", options.get("op_libraries")))
         requests = list(requests_for(manifest, feeds))
-        if expected is None:
-            expected = _original_outputs(bundle, cpu, requests)
+        cases = _cases(bundle, cpu, requests, expected)
         with simulated_session(bundle, cpu) as session:
-            results = [session.run(None, feed) for feed in requests]
-    counts = [len(each) if isinstance(each, list | tuple) else None for each in many(expected)]
-    if counts != [len(each) for each in results]:
-        raise OptionError("`expected` needs a list of all the model's outputs for each feed.")
-    for number, pair in enumerate(zip(results, expected, strict=True)):
-        for port, got, wanted in zip(manifest.outputs, *pair, strict=True):
-            if fault := _difference(got, wanted, tolerance):
-                raise CompileError(
-                    f"{label} changes the output '{port.name}' of feed {number}: {fault}."
+            for number, case in enumerate(cases):
+                got = dict(
+                    zip(manifest.program.outputs, session.run(None, case.inputs), strict=True)
                 )
+                allowed = Tolerances(tolerance, atol=tolerance / 100)
+                for name, found in compare(got, case, allowed).items():
+                    about = f"the output '{name}' of feed {number}"
+                    if isinstance(found, Mismatch):
+                        raise CompileError(
+                            f"{label} changes {about}: it {found.note}, with an error of "
+                            f"{found.error:.2g} for a tolerance of {tolerance:g}."
+                        )
+                    if isinstance(found, Inconclusive):
+                        raise CompileError(
+                            f"{label} cannot be checked on {about}: it {found.note}."
+                        )
     return report
 
 
@@ -88,22 +96,20 @@ def _recording_declines(converter: Any) -> list[str]:
     return declines
 
 
-def _difference(got: Any, wanted: Any, tolerance: float) -> str | None:
-    error, needed = error_between(got, wanted, atol=tolerance / 100)
-    if needed <= tolerance:
-        return None
-    if isinstance(got, np.ndarray):
-        kinds = [f"{each.dtype}{list(each.shape)}" for each in (got, np.asarray(wanted))]
-        if kinds[0] != kinds[1]:
-            return f"it is {kinds[0]}, and {kinds[1]} is expected"
-    return f"the error is {error:.2g}, and the tolerance {tolerance:g}"
-
-
-def _original_outputs(bundle: Bundle, cpu: Cpu, requests: Sequence[Any]) -> list[list[Any]]:
+def _cases(
+    bundle: Bundle, cpu: Cpu, requests: Sequence[Any], expected: Sequence[Sequence[Any]] | None
+) -> list[Case]:
+    names = bundle.manifest.program.outputs
+    if expected is not None:
+        counts = [len(each) if isinstance(each, list | tuple) else None for each in many(expected)]
+        if counts != [len(names)] * len(requests):
+            raise OptionError("`expected` needs a list of all the model's outputs for each feed.")
+        answers = (dict(zip(names, each, strict=True)) for each in expected)
+        return list(map(Case, requests, answers))
     if bundle.manifest.substituted:
         raise OptionError(
             f"ONNX Runtime lacks {bundle.manifest.substituted[0]}, so there is nothing to compare "
             "with. Give `expected` outputs, or the op's `op_libraries`."
         )
     reference = Reference(bundle, cpu)
-    return [list(reference.outputs(feed, optimize=False).values()) for feed in requests]
+    return [reference.trace(feed).whole for feed in requests]

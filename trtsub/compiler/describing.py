@@ -1,6 +1,6 @@
 """Adds to a draft's manifest what the report shows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from trtsub.backends.protocol import Rules
@@ -27,18 +27,17 @@ def describe(
     engines: Mapping[Segment, Built],
     options: Options,
     rules: Rules,
+    sensitive: Collection[str],
 ) -> stored.Manifest:
     """`manifest` has the accuracy, and the warnings of the compile, already."""
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
-    describer = _Describer(prepared, program, engines, options, raised)
+    describer = _Describer(prepared, program, engines, options, [*raised, *sensitive])
     described = manifest.program.with_changes(describer.segment)
     found = {(node.op, node.precision) for segment in described.walk() for node in segment.nodes}
     advice = [
         each for each in rules.advice if any((op, each.precision) in found for op in each.ops)
     ]
-    used = (
-        each for segment in engines for unit in segment.members for each in unit.mark.converters
-    )
+    used = (each for segment in engines for each in segment.converters)
     substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
     allowed = tolerances_for(prepared, options, manifest.tolerance)
     changes = {
@@ -54,7 +53,10 @@ def describe(
         ),
         "inexact": {type(each).__name__: each.inexact for each in used if each.inexact},
         "substituted": substituted,
-        "metric_tolerance" if options.metric else "tolerance": allowed.rest,
+        # With the guard turned off, `verify` still holds the bundle to the usual tolerance.
+        "metric_tolerance" if options.metric else "tolerance": allowed.usual
+        if allowed.are_off
+        else allowed.rest,
         "output_tolerances": allowed.named,
         "warnings": [
             *prepared.ranges.warnings,
@@ -66,7 +68,11 @@ def describe(
             ),
             *_unmatched(prepared, options),
         ],
-        "alerts": [*rules.lacking.values(), *(each.text for each in advice if each.is_alert)],
+        "alerts": [
+            *manifest.alerts,
+            *rules.lacking.values(),
+            *(each.text for each in advice if each.is_alert),
+        ],
     }
     return manifest.model_copy(update=changes)
 

@@ -17,10 +17,11 @@ from trtsub.cpu import complaint
 from trtsub.errors import ModelError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.op_facts import random_tensors, rounds_activations
+from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import DRAFTS_FILE, is_draft
 from trtsub.partition.segments import Program, Segment
+from trtsub.precision.widening import is_in_fp16
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.ranges import ProfileRanges, spanning
 
@@ -43,12 +44,16 @@ def segment_names(program: Program) -> dict[Segment, str]:
 class Drafter:
     def __init__(self, prepared: Prepared, options: Options, identity: Identity) -> None:
         self._prepared, self._options, self._identity = prepared, options, identity
-        self._random = random_tensors(prepared.graph.nodes)
+        # The user's model, unless ONNX Runtime can run it only through converters.
+        needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
+        reference = cut(prepared.graph) if needs_converters else prepared.model
+        self._reference = reference.SerializeToString()
 
     def draft(self, program: Program, forms: Forms) -> Draft:
         """All that it takes to run the program. What the report needs is left out."""
         prepared, options, identity = self._prepared, self._options, self._identity
-        names, files = segment_names(program), dict[str, Any]()
+        names = segment_names(program)
+        files: dict[str, Any] = {stored.REFERENCE_FILE: self._reference}
 
         def entry_of(part: Program) -> stored.ProgramEntry:
             segments = [segment_entry(each) for each in part.segments]
@@ -81,8 +86,7 @@ class Drafter:
         crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
         crossing |= dict.fromkeys((*program.inputs, *program.outputs))
         given = {name: _given(each) for name, each in prepared.ranges.profiles.items()}
-        # A last bit that differs moves a quantized value by a whole step.
-        quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
+        tolerance = usual_tolerance(program, options)
         manifest = stored.Manifest(
             trtsub_format=stored.FORMAT,
             build=build_entry(identity, options),
@@ -93,8 +97,8 @@ class Drafter:
             tensors={name: self._tensor(name) for name in crossing},
             ranges=_spanned(given.values()),
             profiles={name: each for name, each in given.items() if name},
-            random=[name for name in crossing if name in self._random],
-            tolerance=max(TOLERANCES[options.precision], TOLERANCES["int8"] * quantized),
+            tolerance=tolerance,
+            usual_tolerance=tolerance,
         )
         return Draft(manifest, prepared.graph.weights.folder, files)
 
@@ -104,14 +108,12 @@ class Drafter:
         is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
 
         def declared(name: str) -> Tensor:
-            """A size at a cut is only inferred. Were it wrong, every request would be refused."""
+            """A shape at a cut is only inferred. Were it wrong, every request would be refused."""
             tensor = part.tensor(name)
-            if is_lenient or tensor.shape is None:
-                return replace(tensor, shape=None)
             # ONNX Runtime takes a list of sizes for empty, unless it knows the length.
-            is_list = tensor.rank == 1 and (tensor.shape[0] or 0) <= _LONGEST_SHAPE
-            is_kept = is_list or name in prepared.graph.inputs
-            return tensor if is_kept else replace(tensor, shape=(None,) * len(tensor.shape))
+            is_short = tensor.rank == 1 and (tensor.shape or (0,))[0] in range(_LONGEST_SHAPE + 1)
+            is_kept = (is_short and tensor.dtype == "int64") or name in prepared.graph.inputs
+            return tensor if is_kept and not is_lenient else replace(tensor, shape=None)
 
         return cut(part, {name: declared(name) for name in part.inputs})
 
@@ -122,6 +124,16 @@ class Drafter:
             bytes=typical.nbytes if typical.sized else None,
             shape=self._prepared.ranges.shape(name),
         )
+
+
+def usual_tolerance(program: Program, options: Options) -> float:
+    # A last bit that differs moves a quantized value by a whole step.
+    quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
+    # Its inputs and outputs stay in fp16, and ONNX Runtime rounds to that, whatever was asked.
+    is_half = any(is_in_fp16(each.converted) for each in program.engines)
+    return max(
+        TOLERANCES[options.precision], TOLERANCES["int8"] * quantized, TOLERANCES["fp16"] * is_half
+    )
 
 
 def build_entry(identity: Identity, options: Options) -> stored.BuildEntry:
@@ -169,7 +181,13 @@ def _engine(built: Built) -> stored.EngineEntry:
     }
     values = {name: source.values[name] for name in deciding}
     return stored.EngineEntry(
-        shapes=source.shapes, values=values, profiles=profiles, equal=source.equal
+        shapes=source.shapes,
+        values=values,
+        profiles=profiles,
+        equal=source.equal,
+        allows_tf32=source.allows_tf32,
+        index_ranges=source.index_ranges,
+        unsafe_count=source.unsafe_count,
     )
 
 
@@ -212,10 +230,7 @@ def _why_not_open(prepared: Prepared, model: bytes) -> str | None:
 
 def write_files(prepared: Prepared, draft: Draft) -> None:
     weights = prepared.graph.weights
-    # The user's model, unless ONNX Runtime can run it only through converters.
-    needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
-    reference = cut(prepared.graph) if needs_converters else prepared.model
-    for name, file in {stored.REFERENCE_FILE: reference.SerializeToString(), **draft.files}.items():
+    for name, file in draft.files.items():
         if not isinstance(file, bytes):
             file.rename(weights.folder / name)
             continue

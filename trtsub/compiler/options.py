@@ -74,15 +74,13 @@ class Options(PrecisionOptions, Gates):
     plugin_libraries: tuple[str, ...] = ()
     save_scales: Path | None = None
     cache_dir: Path | None = None
+    # Whether the user named one. If not, a model in fp16 stays so. It is no option.
+    has_precision: bool = False
 
     def __post_init__(self) -> None:
         for name, precisions in _ONLY_FOR.items():
             if getattr(self, name) and not {*precisions} & {*precision_parts(self.precision)}:
                 raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
-        if self.tolerance is not None and not self.has_samples:
-            raise OptionError(
-                "A tolerance is checked on samples, and there are none. Give samples."
-            )
         MixedPrecisionLists(self.white_ops, self.black_ops)
 
     @staticmethod
@@ -95,7 +93,7 @@ class Options(PrecisionOptions, Gates):
         read["tellers"] = (*read.get("tellers", ()), *tellers)
         read["converters"] = (*read.get("converters", ()), *converters)
         read["cache_dir"] = cache_folder(given.get("cache_dir"))
-        return Options(**read)
+        return Options(**read, has_precision="precision" in read)
 
     @property
     def has_samples(self) -> bool:
@@ -116,7 +114,7 @@ class Options(PrecisionOptions, Gates):
 
 
 def read_option(name: str, value: Any) -> Any:
-    known = [each.name for each in fields(Options)]
+    known = [each.name for each in fields(Options) if each.name != "has_precision"]
     if name not in known:
         raise OptionError(
             f"Unknown option '{name}'.{suggestion(name, known)} "

@@ -3,8 +3,7 @@
 import logging
 import os
 import tempfile
-import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from trtsub.formats import other_format
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.weights import Weights
 from trtsub.precision.calibration import save_scales
+from trtsub.precision.widening import is_in_fp16
 from trtsub.report import Report
 from trtsub.settings import path_of
 
@@ -60,12 +60,14 @@ def _explain_bundle(path: Path, options: dict[str, Any]) -> Report:
 
 
 def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bool) -> Manifest:
-    scratch, started = folder.parent, time.perf_counter()
+    scratch = folder.parent
     weights = Weights(folder, hollow=not (build or options.has_samples))
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
-        stages = Stages(prepared, options, choice.worker(), scratch, build, started)
+        if not options.has_precision and is_in_fp16(prepared.graph):
+            options = replace(options, precision="fp16")
+        stages = Stages(prepared, options, choice.worker(), scratch, build)
         decisions = Decisions()
         while True:
             program = stages.partition(stages.mark(decisions), decisions)

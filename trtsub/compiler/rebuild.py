@@ -1,7 +1,6 @@
 """`trtsub.rebuild`: new plans for this machine, from a bundle alone."""
 
 import logging
-import time
 from typing import Any
 
 import onnx
@@ -13,16 +12,17 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE, Checked
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
-from trtsub.checks.varied_requests import Hints
+from trtsub.checks.engine_check import Form
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.simulation import typed_graph
 from trtsub.compiler.build.backend_choice import BackendChoice
 from trtsub.compiler.build.checking import Checker, unrun
 from trtsub.compiler.emitting import build_entry
+from trtsub.compiler.hints import cost_by_manifest, hints_for
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
-from trtsub.graph.normalize import index_model
-from trtsub.graph.weights import Weights
 from trtsub.report import Report
 
 _OPTIONS = (
@@ -46,7 +46,7 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         raise OptionError(
             f"rebuild has no option '{min(unknown)}'. It takes: {', '.join(_OPTIONS)}."
         )
-    old, started = Bundle(bundle), time.perf_counter()
+    old = Bundle(bundle)
     manifest, was = old.manifest, old.manifest.build
     kept = was.model_dump(include={"precision", "workspace", "optimization_level"})
     is_automatic = BACKENDS.get(was.backend) in AUTOMATIC
@@ -64,7 +64,7 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         now = manifest.model_copy(update={"build": build_entry(worker.identity(), chosen)})
         draft = Draft(now, folder, {name: folder / name for name in manifest.files})
         kernels = _build(draft, worker)
-        checked = _check(draft, worker, chosen, started)
+        checked = _check(draft, worker, chosen)
         program = manifest.program.with_changes(
             lambda each: {"kernels": kernels.get(each.name), "checked": checked.get(each.name)}
         )
@@ -80,7 +80,9 @@ def _build(draft: Draft, worker: Worker) -> dict[str, Kernels | None]:
         _log.info("Building engine %d of %d", number, len(engines))
         source, plan = draft.read(str(segment.source)), draft.path / str(segment.plan)
         profiles = [OptimizationProfile(e.shapes, e.values) for e in engine.profiles.values()]
-        job = Job(source, draft.path, engine.shapes, engine.values, plan, profiles)
+        job = Job(
+            source, draft.path, engine.shapes, engine.values, plan, profiles, engine.allows_tf32
+        )
         outcome = worker.attempt(job)
         if outcome.failure:
             raise _failure(f"{worker.backend.name} cannot build {segment.name}", outcome.failure)
@@ -89,22 +91,24 @@ def _build(draft: Draft, worker: Worker) -> dict[str, Kernels | None]:
     return kernels
 
 
-def _check(draft: Draft, worker: Worker, options: Options, started: float) -> dict[str, Checked]:
+def _check(draft: Draft, worker: Worker, options: Options) -> dict[str, Checked]:
     manifest = draft.manifest
     engines = [each for each in manifest.program.walk() if each.engine]
     if not (options.check and worker.identity().runs_here):
         # The parser was checked on these same nodes when they were compiled.
         parsed = {each.name for each in engines if each.checked and each.checked.by}
         return {e.name: unrun(options.check, e.name in parsed, has_plan=True) for e in engines}
-    reference = onnx.ModelProto.FromString(draft.read(REFERENCE_FILE))
-    hints = Hints.of(index_model(reference, Weights(draft.path)))
     cpu = Cpu(op_libraries=options.op_libraries)
-    checker = Checker(worker, cpu, (), hints, draft.path.parent, started)
+    graph = typed_graph(draft.read(REFERENCE_FILE), draft.path, cpu)
+    hints = hints_for(graph, cost_by_manifest(manifest, graph))
+    checker = Checker(worker, cpu, (), hints, draft.path.parent)
     recording, checked = checker.record(draft), {}
-    is_exact = not manifest.inexact and manifest.build.precision in ("fp32", "tf32")
+    # A quantized model has the tolerance of 8 bits, whatever its precision.
+    usual = manifest.usual_tolerance or TOLERANCES[manifest.build.precision]
+    is_exact = not manifest.inexact and usual <= TOLERANCES["tf32"]
     for segment in engines:
         _log.info("Checking %s", segment.name)
-        failure, checked[segment.name] = checker.check(draft, segment, recording, is_exact)
+        failure, checked[segment.name] = checker.check(draft, segment, recording, Form(is_exact))
         if failure:
             raise _failure(f"{worker.backend.name} gets {segment.name} wrong", failure)
     return checked

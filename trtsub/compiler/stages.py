@@ -9,31 +9,34 @@ from typing import Any
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
-from trtsub.checks.varied_requests import Hints
-from trtsub.checks.watching import values_of
-from trtsub.compiler.accuracy import Meter
+from trtsub.checks.reference import Reference
+from trtsub.compiler.accuracy import AccuracyGuard
 from trtsub.compiler.build.building import Building, Engines
 from trtsub.compiler.build.checking import Checker, unrun
 from trtsub.compiler.build.inspection import Inspection
 from trtsub.compiler.build.recovery import Attempt, Recovery
 from trtsub.compiler.build.trials import Trials
+from trtsub.compiler.build.value_checks import ValueChecks
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.describing import describe
 from trtsub.compiler.emitting import Drafter, check_original_nodes, segment_names
+from trtsub.compiler.hints import cost_by_ranges, hints_for
 from trtsub.compiler.options import Options
 from trtsub.compiler.stopwatch import losses
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.library import built_in
 from trtsub.converters.masks import PaddedSelection
+from trtsub.errors import BundleError, OptionError, RequestError, listing
 from trtsub.graph.index import Graph
 from trtsub.partition.cost import Estimator
 from trtsub.partition.marking import Marker
 from trtsub.partition.partitioner import Partitioner
-from trtsub.partition.refusals import Refusal, size_splits
+from trtsub.partition.refusals import Refusal, amplifier_splits, size_splits
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.calibration import shown
 from trtsub.precision.lowering import Lowering
+from trtsub.report.shortfalls import unchecked_engines
 from trtsub.shapes.prepared import Prepared
 from trtsub.tellers.exclusions import ExclusionTeller
 from trtsub.tellers.rules import default_rules, paddle_rules
@@ -52,7 +55,6 @@ class Stages:
         worker: Worker,
         scratch: Path,
         build: bool,
-        started: float,
     ) -> None:
         backend, identity = worker.backend, worker.identity()
         self._prepared, self._options, self._backend = prepared, options, backend
@@ -83,16 +85,18 @@ class Stages:
         self.mark = Marker(prepared.ranked, wishes, limits, self._conversions).mark
         self.lowering = Lowering(prepared, options, backend.limits, rules, self._watch)
         self.trials = Trials(worker, prepared.graph.weights, scratch)
-        self._building = Building(prepared, self.trials, self.lowering, options.check)
+        value_checks = ValueChecks(prepared.ranked, rules.integer_bounds)
+        self._building = Building(prepared, self.trials, self.lowering, value_checks, options.check)
         self._draft = Drafter(prepared, options, identity).draft
-        self._meter = Meter(
-            prepared, options, self._building, self._draft, worker, self._runs, scratch
+        hints = hints_for(prepared.graph, cost_by_ranges(prepared))
+        self._guard = AccuracyGuard(
+            prepared, options, self._building, self._draft, worker, hints, build, scratch
         )
-        hints = Hints.of(prepared.graph)
-        checker = Checker(worker, prepared.cpu, prepared.samples.files, hints, scratch, started)
-        self._inspection = Inspection(self._building, checker, self._draft)
+        checker = Checker(worker, prepared.cpu, prepared.samples.files, hints, scratch)
+        self._inspection = Inspection(self._building, checker, self._draft, self._runs)
         cause = rules.fixed_sizes
         self._size_splits = size_splits(prepared.graph, cause) if cause else frozenset()
+        self._splits = self._size_splits | amplifier_splits(prepared.graph)
         self._timed: set[tuple[str, ...]] = set()
 
     def partition(self, marks: Mapping[str, Mark], decisions: Decisions) -> Program:
@@ -102,9 +106,7 @@ class Stages:
             prepared.ranges, self._backend.limits, in_file_order, estimator.worth_overlapping
         )
         while True:
-            program = partitioner.partition(
-                prepared.ranked, marks, decisions.splits | self._size_splits
-            )
+            program = partitioner.partition(prepared.ranked, marks, decisions.splits | self._splits)
             if not self._weighs(program):
                 return program
             sizing = {name for split in self._size_splits for name in split.after}
@@ -132,14 +134,14 @@ class Stages:
 
     def wrong(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
         found = Decisions()
-        if self._runs and self._options.check:
+        if self._build and self._options.check:
             for segment, verdict in self._inspection.verdicts(program, engines.passed):
                 if verdict.attempt:
                     found |= self._recover(segment, decisions, verdict.attempt)
         return found
 
     def inaccurate(self, program: Program, engines: Engines, decisions: Decisions) -> Decisions:
-        return Decisions() | self._meter.to_raise(program, engines.passed, decisions)
+        return self._guard.objections(program, engines.passed, decisions)
 
     def slow(self, program: Program, engines: Engines) -> Decisions:
         keys = {s: tuple(node.name for node in s.nodes) for s in engines.passed}
@@ -167,9 +169,18 @@ class Stages:
             "placement": ("measured" if self._runs else "estimated")
             if self._weighs(program)
             else "all",
-            "accuracy": self._meter.accuracy(program, engines.passed, decisions),
+            "accuracy": self._guard.accuracy(program, engines.passed, decisions),
             "is_cacheable": not self._worker.has_unsure_failures,
+            "alerts": [
+                *_wrong_converters(decisions),
+                *(unchecked_engines(checked) if self._runs and self._options.check else ()),
+                *self._guard.alerts(program, engines.passed),
+            ],
             "warnings": [
+                *(
+                    f"{name} is not exact, and is not used: {why}."
+                    for name, why in decisions.dropped_converters.items()
+                ),
                 *self._conversions.warnings.values(),
                 *self.lowering.warnings(program, decisions),
                 *check_original_nodes(prepared, draft),
@@ -177,7 +188,13 @@ class Stages:
         }
         manifest = draft.manifest.model_copy(update=facts)
         described = describe(
-            manifest, prepared, program, engines.passed, self._options, self._rules
+            manifest,
+            prepared,
+            program,
+            engines.passed,
+            self._options,
+            self._rules,
+            self.lowering.sensitive,
         )
         return replace(draft, manifest=described)
 
@@ -201,7 +218,20 @@ class Stages:
 
     def _watch(self, program: Program, forms: Mapping[Segment, Graph]) -> Iterator[dict[str, Any]]:
         cpu = replace(self._prepared.cpu, optimize=False)
-        return values_of(self._draft(program, forms), cpu, shown(self._prepared.samples))
+        reference = Reference(self._draft(program, forms), cpu)
+        for sample in shown(self._prepared.samples):
+            try:
+                cases = (case for each in reference.cases(sample).values() for case in each)
+            except (BundleError, RequestError) as error:
+                raise OptionError(f"The model fails on the samples: {error}") from error
+            yield sample | {name: v for case in cases for name, v in case.expected.items()}
+
+
+def _wrong_converters(decisions: Decisions) -> Iterator[str]:
+    for name in dict.fromkeys(name for name, _ in decisions.wrong_conversions):
+        nodes = {node: why for (n, node), why in decisions.wrong_conversions.items() if n == name}
+        where, why = listing((f"'{node}'" for node in nodes), 3), next(iter(nodes.values()))
+        yield f"The converter {name} gives wrong results, and is not used for {where}: {why}."
 
 
 def _by_node(refusals: Mapping[Segment, Refusal]) -> dict[str, Refusal]:

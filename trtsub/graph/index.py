@@ -27,6 +27,8 @@ _UNKNOWN = Tensor()
 ORIGIN, WIDTH = "trtsub.origin", "trtsub.width"
 # A rewrite's wish for a node: 16 bits if an input has them, or fp32, whatever the lists say.
 NARROW, WIDE = "narrow", "wide"
+# The accuracy guard's wish for a product: all of fp32's bits.
+NO_TF32 = "no tf32"
 
 
 class Node:

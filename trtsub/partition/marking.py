@@ -64,9 +64,11 @@ class _Marking:
         if refusal := self.unwanted.get(node.name):
             return Mark(refusal)
         offers = self.conversions.converters_for(node) if len(above) < _DEEPEST else ()
+        dropped = self.placement.dropped_converters
+        offers = [each for each in offers if type(each).__name__ not in dropped]
         # A converter renames the nodes in a body, which would hide those that are to stay out.
         if offers and node.bodies and any(each.name in self.unwanted for each in walk([node])):
-            offers = ()
+            offers = []
         eager = [each for each in offers if not each.last_resort and each not in above]
         refusals = {}
         for converter in *eager, None, *(each for each in offers if each.last_resort):

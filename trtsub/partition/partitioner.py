@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from trtsub.backends.protocol import Limits
+from trtsub.graph.amplifiers import amplified_angles
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import CONTROL_FLOW
 from trtsub.partition.phases import Splits, earliest_phases, use_slack
@@ -136,7 +137,8 @@ def _is_drivable(node: Node, graph: Graph) -> bool:
 def _segments(
     graph: Graph, groups: Sequence[Sequence[Unit]], driven: Mapping[Node, dict[str, Program]]
 ) -> Iterable[Segment]:
-    wanted = set(graph.outputs)
+    # Nothing reads an angle after its engine, but the check compares it.
+    wanted = {*graph.outputs, *amplified_angles(graph)}
     for group in groups:
         written = {name for unit in group for name in unit.node.writes}
         wanted.update(name for unit in group for name in unit.reads if name not in written)

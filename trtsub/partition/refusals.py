@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from trtsub.graph.amplifiers import layers_after_amplifiers
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import size_inputs
 from trtsub.shapes.data_sizes import size_sources
@@ -25,7 +26,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Split:
-    """A node that fails together with earlier ones, and so starts a later engine."""
+    """A node that starts a later engine, as when it fails together with earlier ones."""
 
     node: str
     after: frozenset[str]
@@ -43,6 +44,10 @@ class Placement:
     # By name: nodes that do better on the CPU, in any form.
     demoted: Mapping[str, Refusal] = field(default_factory=dict)
     splits: frozenset[Split] = frozenset()
+    # By the name of its class: why a converter is not used, for any node.
+    dropped_converters: Mapping[str, str] = field(default_factory=dict)
+    # By a converter's name and a node's: how a user's converter got that node wrong.
+    wrong_conversions: Mapping[tuple[str, str], str] = field(default_factory=dict)
 
 
 def signature(node: Node, graph: Graph) -> tuple[Any, ...]:
@@ -69,4 +74,14 @@ def size_splits(graph: Graph, cause: str) -> frozenset[Split]:
             if writer := graph.producer(root):
                 earlier = frozenset({writer.name})
                 splits.add(Split(node.name, earlier, earlier, f"{cause}, such as '{root}'"))
+    return frozenset(splits)
+
+
+def amplifier_splits(graph: Graph) -> frozenset[Split]:
+    """Lets the check go on from the reference's values, where its own would be noise."""
+    cause = "the model amplifies rounding before this, so it is checked from here on by itself"
+    splits = set()
+    for node in layers_after_amplifiers(graph):
+        earlier = frozenset(writer.name for name in node.reads if (writer := graph.producer(name)))
+        splits.add(Split(node.name, earlier, frozenset(), cause))
     return frozenset(splits)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from trtsub.converters import Converter
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, without_repeats
 from trtsub.partition.refusals import Split
 from trtsub.partition.units import Unit
@@ -46,6 +47,10 @@ class Segment:
         """The model's own nodes that compute it."""
         nodes = {node for unit in self.members for node in (*unit.mark.claimed, unit.node)}
         return tuple(sorted(nodes, key=self.graph.position))
+
+    @property
+    def converters(self) -> list[Converter]:
+        return [each for unit in self.members for each in unit.mark.converters]
 
     @cached_property
     def converted(self) -> Graph:

@@ -47,6 +47,10 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
             name = node.inputs[position]
             if graph.is_constant(name):
                 return converted(name, node.op in QUANTIZERS and position == 1)
+            if (cast := graph.producer(name, "Cast")) and graph.tensor(
+                cast.inputs[0]
+            ).dtype == dtype:
+                return cast.inputs[0]
             if name not in twins:
                 twins[name] = graph.add_like(graph.names.derived(name, dtype, *scope), name, dtype)
                 rewritten.append(cast_node(graph, name, twins[name]))

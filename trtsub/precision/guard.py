@@ -8,13 +8,15 @@ from trtsub.graph.index import Graph
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.concessions import Concessions
 from trtsub.precision.lowering import Lowering
-from trtsub.precision.search import fewest_to_raise
+from trtsub.precision.search import fewest_to_raise, shares_of_the_error
 
 Form = Callable[[Segment], Graph]
 # The error on each of some samples, as a multiple of the tolerance, with the engines in a form.
 Measure = Callable[[Form, Collection[int]], list[float]]
 # Layers are ranked on the samples with the largest errors, because each takes a run of its own.
 _RANKING_SAMPLES = 2
+# An overflow makes the error infinite, which could not be ranked.
+_HOPELESS = 1e6
 _Layers = frozenset[str]
 _log = logging.getLogger("trtsub")
 
@@ -37,13 +39,15 @@ def to_raise(
         more = concessions | Concessions(unquantized, raised)
         return max(measure(lambda segment: lowering.graph(segment, more), range(len(errors))))
 
-    def ranked(layers: Sequence[str], alone: Callable[[str, Segment], Graph]) -> dict[str, float]:
+    def ranked(layers: Sequence[str], alone: Callable[..., Graph]) -> dict[str, float]:
         samples = sorted(range(len(errors)), key=lambda n: -errors[n])[:_RANKING_SAMPLES]
-        caused = {}
-        for number, name in enumerate(layers, 1):
-            _log.info("Ranking layer %d of %d by the error it causes", number, len(layers))
-            caused[name] = sum(error**2 for error in simulate(partial(alone, name), samples))
-        return caused
+        _log.info("Ranking %d layers by the error that they cause", len(layers))
+
+        def caused_by(group: Sequence[str]) -> float:
+            found = simulate(partial(alone, frozenset(group)), samples)
+            return sum(min(error, _HOPELESS) ** 2 for error in found)
+
+        return shares_of_the_error(layers, caused_by)
 
     narrow, quantized = (
         [name for engine in program.engines for name in layers(engine, concessions)]
@@ -54,10 +58,10 @@ def to_raise(
     if worst(raised, frozenset(quantized)) > 1:
         if (left := worst(frozenset(narrow), frozenset(quantized))) > 1:
             raise Unreachable(left)
-        caused = ranked(narrow, lowering.with_one_narrow)
+        caused = ranked(narrow, lowering.with_only_narrow)
         raised = fewest_to_raise(caused, lambda some: worst(some, frozenset(quantized)) <= 1)
     if worst(raised, unquantized) > 1:
-        caused = ranked([n for n in quantized if n not in raised], lowering.with_one_quantized)
+        caused = ranked([n for n in quantized if n not in raised], lowering.with_only_quantized)
         unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= 1)
     return Concessions(unquantized, raised)
 

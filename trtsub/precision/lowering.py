@@ -6,10 +6,11 @@ from functools import cache, cached_property
 
 from trtsub.backends.protocol import Limits, Rules
 from trtsub.errors import OptionError
-from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.index import NO_TF32, Graph, Node, walk
 from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
 from trtsub.graph.opsets import OpsetError, in_opset
 from trtsub.graph.patterns import matching_glob, names_op
+from trtsub.graph.work import MATRIX_OPS
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.casting import in_low_precision
 from trtsub.precision.concessions import Concessions
@@ -18,6 +19,8 @@ from trtsub.precision.mixed import Choice, overflows, starts_low
 from trtsub.precision.observing import Observations, Watch
 from trtsub.precision.options import PrecisionOptions
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
+from trtsub.precision.sensitive import sensitive_nodes
+from trtsub.precision.widening import is_in_fp16, widened
 from trtsub.settings import precision_parts
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import input_sizes
@@ -58,8 +61,11 @@ class Lowering:
             )
             if self._scheme.dtype not in self._limits.dtypes:
                 raise OptionError(f"This backend has no {self._eight_bits}.")
+        self._is_half = is_in_fp16(prepared.graph)
+        is_lowered = self._dtype or self._scheme
+        self.sensitive = sensitive_nodes(prepared.ranked) if is_lowered else set()
         self.observed = Observations(prepared, options, watch)
-        self._base = cache(self._in_its_opset)
+        self._base = cache(self._in_fp32)
         self._latest: dict[Segment, tuple[Concessions, Graph]] = {}
         self._weight_magnitudes: dict[str, float] = {}
 
@@ -74,7 +80,7 @@ class Lowering:
                 if each.is_engine
                 for name in watched(self._base(each), self.quantized_layers(each, Concessions()))
             )
-            self.observed.calibrate(program, names, self._eight_bits)
+            self.observed.calibrate(program, self._base, names, self._eight_bits)
 
     def graph(self, segment: Segment, concessions: Concessions) -> Graph:
         if segment not in self._latest or self._latest[segment][0] != concessions:
@@ -124,30 +130,28 @@ class Lowering:
             return []
         return self._choose(self._base(segment), segment, concessions).roots
 
-    def with_one_quantized(self, layer: str, segment: Segment) -> Graph:
-        chosen = {layer}.intersection(self.quantized_layers(segment, Concessions()))
+    def with_only_quantized(self, names: Collection[str], segment: Segment) -> Graph:
+        chosen = set(names).intersection(self.quantized_layers(segment, Concessions()))
         return self._quantized(segment, chosen)
 
-    def with_one_narrow(self, layer: str, segment: Segment) -> Graph:
+    def with_only_narrow(self, names: Collection[str], segment: Segment) -> Graph:
         graph = self._base(segment)
         others = (n.name for n in walk(graph.nodes) if starts_low(n, graph, self._lists))
-        spared = {(self._floats, name): "" for name in others if name != layer}
+        spared = {(self._floats, name): "" for name in others if name not in names}
         return self._narrowed(graph, segment, Concessions(too_narrow=spared))
 
     def warnings(self, program: Program, concessions: Concessions) -> list[str]:
         options, warnings = self._options, concessions.warnings(self._floats or "fp32")
         if self._dtype:
-            choices = (self._choose(self._base(s), s, concessions) for s in program.engines)
+            choices = (
+                self._choose(self._base(s), s, concessions)
+                for s in program.engines
+                if not self._stays_as_exported(s, concessions)
+            )
             warnings += [
                 f"{op} is on the white list, but cannot run in {self._floats} here."
                 for op in sorted({op for each in choices for op in each.refused_white_ops})
             ]
-        has_bodies = any(node.bodies for node in self._prepared.graph.nodes)
-        is_unguarded = self._floats == "fp16" and options.tolerance is None
-        if has_bodies and is_unguarded and self._prepared.samples:
-            warnings.append(
-                "The samples do not show what overflows inside If, Loop and Scan. Set a tolerance."
-            )
         if self._eight_bits and self._is_quantized:
             warnings.append(
                 f"The model is quantized already: precision={options.precision} quantizes no "
@@ -158,7 +162,9 @@ class Lowering:
     def _graph(self, segment: Segment, concessions: Concessions) -> Graph:
         if any(unit.node.name in concessions.as_they_are for unit in segment.units):
             return segment.converted
-        graph = self._quantized(segment, self.quantized_layers(segment, concessions))
+        graph = segment.converted
+        if not (as_exported := self._stays_as_exported(segment, concessions)):
+            graph = self._quantized(segment, self.quantized_layers(segment, concessions))
         is_kept = self._is_kept(segment, concessions)
 
         def is_pinned(node: Node) -> bool:
@@ -169,10 +175,18 @@ class Lowering:
         sizes = Sizes(input_sizes(graph, prepared.ranges, prepared.inputs))
         context = Context(sizes, prepared.operators, is_pinned)
         graph = tuned(graph, self.rewrites(segment, concessions), context)
-        return self._narrowed(graph, segment, concessions)
+        return graph if as_exported else self._narrowed(graph, segment, concessions)
 
-    def _in_its_opset(self, segment: Segment) -> Graph:
-        graph = segment.converted
+    def _stays_as_exported(self, segment: Segment, concessions: Concessions) -> bool:
+        """A model in fp16 is widened only if something is to change: that copies its weights."""
+        options = self._options
+        if not self._is_half or self._dtype != "float16" or self._scheme:
+            return False
+        asked = options.black_ops, options.white_ops, kept_by_options(segment, options)
+        return not any((*asked, concessions.raised, concessions.too_narrow))
+
+    def _in_fp32(self, segment: Segment) -> Graph:
+        graph = widened(segment.converted) if self._is_half else segment.converted
         return in_opset(graph, _BF16_OPSET) if self._floats == "bf16" else graph
 
     def _quantized(self, segment: Segment, chosen: Collection[str]) -> Graph:
@@ -182,6 +196,9 @@ class Lowering:
         return quantized(graph, set(chosen), self.observed.thresholds, self._scheme)
 
     def _narrowed(self, graph: Graph, segment: Segment, concessions: Concessions) -> Graph:
+        if self._options.precision == "tf32" and concessions.raised:
+            nodes = (n.standing_for((), NO_TF32 * (n.op in MATRIX_OPS)) for n in graph.nodes)
+            return replace(graph, nodes=tuple(nodes))
         if self._dtype is None:
             return graph
         return in_low_precision(graph, self._choose(graph, segment, concessions).low, self._dtype)
@@ -217,7 +234,7 @@ class Lowering:
 
     def _is_kept(self, segment: Segment, concessions: Concessions) -> Callable[[Node], bool]:
         """What is made of a node that stays in fp32 does so too."""
-        kept = {*concessions.raised, *kept_by_options(segment, self._options)}
+        kept = {*self.sensitive, *concessions.raised, *kept_by_options(segment, self._options)}
         black_ops = self._options.black_ops
         return lambda node: not kept.isdisjoint(node.origins) or names_op(black_ops, node)
 

@@ -173,6 +173,9 @@ def _is_mask(node: Node, graph: Graph) -> bool:
     """
     if node.op != "Where" or node.outputs[0] in graph.outputs:
         return False
+    # After another mask, a score may itself be as low as the clamped constant.
+    if any(graph.producer(name, "Add", "Sub", "Where") for name in node.inputs[1:]):
+        return False
     fills = [graph.tensor(name).value for name in node.inputs[1:] if graph.is_constant(name)]
     readers = {reader.op for reader in graph.readers(node.outputs[0])}
     return (

@@ -34,7 +34,8 @@ class Observations:
             return
         named = self._prepared.graph.names.derived
 
-        def extend(graph: Graph) -> Graph:
+        def extend(segment: Segment) -> Graph:
+            graph = segment.converted
             names = [name for name in _floats(graph) if name in wanted]
             probes, opset = [], graph.opsets[""]
             for name in names:
@@ -49,12 +50,20 @@ class Observations:
                 largest = float(values[named(name, "largest")].max(initial=0))
                 self.magnitudes[name] = max(largest, self.magnitudes.get(name, 0))
 
-    def calibrate(self, program: Program, names: Iterable[str], precision: str) -> None:
+    def calibrate(
+        self,
+        program: Program,
+        base: Callable[[Segment], Graph],
+        names: Iterable[str],
+        precision: str,
+    ) -> None:
+        """`base` gives the graph that the names are in."""
         wanted = unknown_tensors(names, self.thresholds, bool(self._prepared.samples))
         if not wanted:
             return
 
-        def extend(graph: Graph) -> Graph:
+        def extend(segment: Segment) -> Graph:
+            graph = base(segment)
             written = (name for node in graph.nodes for name in node.writes if name in wanted)
             return replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *written))))
 
@@ -62,10 +71,10 @@ class Observations:
         self.thresholds |= calibrate(observer, wanted, self._watch(program, extend))
 
     def _watch(
-        self, program: Program, extend: Callable[[Graph], Graph]
+        self, program: Program, extend: Callable[[Segment], Graph]
     ) -> Iterator[dict[str, Any]]:
         engines = (each for each in program.segments if each.is_engine)
-        return self._run(program, {each: extend(each.converted) for each in engines})
+        return self._run(program, {each: extend(each) for each in engines})
 
 
 def _floats(graph: Graph) -> list[str]:

@@ -9,6 +9,7 @@ from trtsub.report.shortfalls import (
     kernel_warnings,
     kernels_by_profile,
     too_little_lowered,
+    unchecked_engines,
     work_by_precision,
 )
 from trtsub.report.text import render
@@ -45,6 +46,9 @@ class Report:
             if node.reason is not None:
                 reasons[node.reason, node.reason_kind].append({"name": node.name, "op": node.op})
         alerts = [*manifest.alerts, *too_little_lowered(manifest)]
+        # Where no check could be tried, as with no GPU, that heads the report but is no warning.
+        checks = {each.name: each.checked for each in segments if each.checked and each.plan}
+        unchecked = unchecked_engines(checks)
         return {
             "backend": manifest.build.backend,
             "backend_version": manifest.build.version,
@@ -74,7 +78,7 @@ class Report:
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
             "warnings": [*manifest.warnings, *kernel_warnings(manifest), *alerts],
-            "alerts": alerts,
+            "alerts": list(dict.fromkeys([*alerts, *unchecked])),
         }
 
     def _segments(self, program: ProgramEntry) -> list[dict[str, Any]]:

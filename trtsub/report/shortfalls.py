@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from trtsub.backends.protocol import Kernels
-from trtsub.bundle.manifest import Manifest, SegmentEntry
+from trtsub.bundle.manifest import Checked, Manifest, SegmentEntry
 from trtsub.errors import listing
 from trtsub.report.layout import plural, share
 from trtsub.settings import precision_parts
@@ -50,6 +50,15 @@ def too_little_lowered(manifest: Manifest) -> Iterator[str]:
     )
     if work and widest < 32 and lowered < _ENOUGH:
         yield f"Only {share(lowered)} of the Conv and MatMul work is in {asked}."
+
+
+def unchecked_engines(checks: Mapping[str, Checked]) -> Iterator[str]:
+    alike = defaultdict(list)
+    for name, each in checks.items():
+        if not each.requests:
+            alike[each.note].append(name)
+    for note, names in alike.items():
+        yield f"No request has checked {listing(names, 4)}. {note}"
 
 
 def kernels_by_profile(segment: SegmentEntry) -> dict[str, Kernels]:

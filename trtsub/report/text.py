@@ -148,7 +148,7 @@ def _splits(report: Json) -> Iterator[str]:
         (e["name"], e["engine"]["split_cause"]) for e in engines if e["engine"]["split_cause"]
     ]
     if causes:
-        yield "Split off, because the backend failed on the nodes together"
+        yield "Split off from the engine before"
     yield from (f"  {name}: {cause}" for name, cause in causes)
 
 
@@ -165,10 +165,11 @@ def _converted(report: Json) -> Iterator[str]:
 def _accuracy(report: Json) -> Iterator[str]:
     if found := report["accuracy"]:
         by = {"simulation": "a simulation on the CPU, and no engine"}.get(found["checked_by"])
-        what = f"beyond atol in '{found['output']}'" if found["output"] else "beyond atol"
-        what = "by the metric" if found["by_metric"] else what
+        where = f" in '{found['output']}'" if found["output"] else ""
+        where = " by the metric" if found["by_metric"] else where
+        requests = plural(found["samples"], "made-up request" if found["made_up"] else "sample")
         yield (
-            f"Error {found['error']:.2g} {what} on {plural(found['samples'], 'sample')}, for "
+            f"Error {found['error']:.2g}{where} on {requests}, for "
             f"a tolerance of {found['tolerance']:g}. "
             f"Checked by {by or 'the ' + found['checked_by']}."
         )

@@ -63,10 +63,11 @@ class Assembly:
             return cpu
         self.standby.append(cpu)
         tensors = self.bundle.manifest.tensors
+        extra = dict.fromkeys(filter(None, [segment.engine.unsafe_count]), "float32")
         wiring = Wiring(
             inputs=tuple(name for name in segment.inputs if name in segment.engine.shapes),
-            outputs={name: tensors[name].dtype for name in segment.outputs},
-            for_host=frozenset(host.intersection(segment.outputs)),
+            outputs={name: tensors[name].dtype for name in segment.outputs} | extra,
+            for_host=frozenset(host.intersection(segment.outputs)).union(extra),
             for_caller=frozenset(kept.intersection(segment.outputs)),
         )
         self.engine_steps.append(EngineStep(segment, self.slots, wiring, cpu, self._fallbacks))

@@ -14,7 +14,10 @@ OUT_OF_RANGE = "out_of_range"
 OVERRIDDEN = "overridden_default"
 LOAD_FAILED = "load_failed"
 RUN_FAILED = "run_failed"
-CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED
+UNSAFE_VALUES = "unsafe_values"
+CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED, UNSAFE_VALUES
+# The request is one that the engine was not built for, so nothing has failed.
+BY_DESIGN = OUT_OF_RANGE, OVERRIDDEN, UNSAFE_VALUES
 
 _MOST_MISSES = 64
 _log = logging.getLogger("trtsub")

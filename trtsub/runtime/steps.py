@@ -79,7 +79,10 @@ class EngineStep:
         self.absence, self.load_error = causes.NO_DEVICE, "there is no device to run it on"
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
-        self._outputs = [slots[name] for name in wiring.outputs]
+        self._outputs = [slots[name] for name in segment.outputs]
+        self._counts_unsafe = segment.engine.unsafe_count is not None
+        ranges = segment.engine.index_ranges.items()
+        self._index_ranges = [(slots[name], low, high) for name, (low, high) in ranges]
         self._profiles = Profiles(segment.engine, wiring.inputs)
         self._served = [(segment.name, "engine", name) for name in segment.engine.profiles or [""]]
 
@@ -92,6 +95,10 @@ class EngineStep:
     def run(self, values: list[Any], executor: Executor) -> None:
         inputs = [values[slot] for slot in self._inputs]
         profile, cause = self._route(inputs, executor)
+        for slot, low, high in () if cause else self._index_ranges:
+            indices = executor.to_host(values[slot])
+            if indices.size and not low <= indices.min() <= indices.max() <= high:
+                cause = causes.UNSAFE_VALUES
         if not cause:
             try:
                 results = self._launch(inputs, profile, executor)
@@ -101,11 +108,16 @@ class EngineStep:
                 executor.has_failed = True
                 cause = self._allowed(causes.RUN_FAILED, str(error))
             else:
-                for slot, result in zip(self._outputs, results, strict=True):
-                    values[slot] = result
-                executor.trail.append(self._served[profile])
-                return
+                if not (self._counts_unsafe and executor.to_host(results.pop())):
+                    for slot, result in zip(self._outputs, results, strict=True):
+                        values[slot] = result
+                    executor.trail.append(self._served[profile])
+                    return
+                cause = causes.UNSAFE_VALUES
         self.cpu.compute(values, executor)
+        if cause == causes.UNSAFE_VALUES:
+            # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
+            self._allowed(cause, "it would not compute this request's integers exactly")
         executor.trail.append((self.segment.name, cause, ""))
 
     def _launch(self, inputs: Sequence[Any], profile: int, executor: Executor) -> list[Any]:

@@ -6,7 +6,7 @@ either width. PyTorch follows the Softmax with a guard, Where(IsNaN(p), 0, p), f
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,8 +65,11 @@ def _steps(graph: Graph, name: str, budget: int) -> tuple[tuple[Node, str], ...]
 
 def fusible_masks(editor: Editor) -> None:
     shifted: dict[str, tuple[str, str]] = {}
+    # Two Softmax nodes may share their steps.
+    shared: dict[Node, str] = {}
     for attention in attentions(editor.graph):
         if not _is_self_contained(editor, attention):
+            shared.update(attention.steps)
             continue
         steps = [(n, scores) for n, scores in attention.steps if not _only_scales(editor, n)]
         last = attention.steps[-1] if attention.steps and steps == [attention.steps[-1]] else None
@@ -81,14 +84,20 @@ def fusible_masks(editor: Editor) -> None:
         elif guard and last and _adds_float32(editor, *last):
             _add_in_16_bits(editor, *last, shifted)
         else:
-            for node in (node for node, _ in steps if node.op in ("Add", "Sub")):
-                # In 16 bits, a large term would overflow, or round away a masked row's scores.
-                editor.ask(node, WIDE)
+            _widen_sums(editor, steps)
             if guard:
                 _guard_the_result(editor, guard)
             continue
         for node in (attention.softmax, guard) if guard else ():
             editor.ask(node, NARROW)
+    _widen_sums(editor, shared.items())
+
+
+def _widen_sums(editor: Editor, steps: Iterable[tuple[Node, str]]) -> None:
+    """In 16 bits, a large term would overflow, or round away a masked row's scores."""
+    for node, _ in steps:
+        if node.op in ("Add", "Sub"):
+            editor.ask(node, WIDE)
 
 
 def _is_self_contained(editor: Editor, attention: Attention) -> bool:

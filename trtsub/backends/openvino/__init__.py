@@ -27,6 +27,8 @@ class OpenVino:
     provider = "OpenVINOExecutionProvider"
     how_to_install = "Install trtsub's `openvino` extra."
     specializations: tuple[Specialization, ...] = ("lazy",)
+    # That gives it several streams.
+    other_ways_to_load = ({"threads": 1, "concurrency": 2},)
     limits = Limits(
         dtypes=_BOUNDARY | {"bfloat16", "int4", "uint4"},
         boundary_dtypes=_BOUNDARY,

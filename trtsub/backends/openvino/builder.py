@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.backends.failures import FailureKind, kind_of
-from trtsub.backends.openvino.int8 import FOR_INT8, fence_layers, saturates
+from trtsub.backends.openvino.int8 import (
+    FOR_INT8,
+    NEEDS_EXACT_SUMS,
+    fence_layers,
+    fold_first_quantizations,
+    saturates,
+)
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.openvino.outputs import detach_echoes, detach_sequences
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
@@ -66,11 +72,16 @@ class OpenVinoBuilder:
         finally:
             Path(file.name).unlink()
         if job.plan is not None:
-            config, ops = AS_WRITTEN, self._openvino.opset13
+            config, ops, has_wide_weights = AS_WRITTEN, self._openvino.opset13, False
             self._untie_square_weights(model)
+            for op in model.get_ops():
+                if op.get_type_name() == "TopK":
+                    # ONNX puts the lower index first among equal values.
+                    op.set_attribute("stable", True)
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 config = FOR_INT8
-                fence_layers(model, ops, self._saturates)
+                fold_first_quantizations(model, self._core, self._openvino)
+                has_wide_weights = fence_layers(model, ops, self._saturates)
             try:
                 detach_sequences(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)
@@ -79,7 +90,8 @@ class OpenVinoBuilder:
                 plan = compiled.export_model()
             except RuntimeError as error:
                 return _failed(error)
-            job.plan.write_bytes(plan.getbuffer())
+            mark = NEEDS_EXACT_SUMS if has_wide_weights and not self._saturates else b""
+            job.plan.write_bytes(mark + plan.getbuffer())
         return Outcome()
 
     def _untie_square_weights(self, model: Any) -> None:

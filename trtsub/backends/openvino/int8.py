@@ -17,6 +17,8 @@ from trtsub.backends.openvino.library import AS_WRITTEN
 
 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
 FOR_INT8 = AS_WRITTEN | {"SNIPPETS_MODE": "DISABLE"}
+# A plan starts with this if it would go wrong on a CPU that saturates.
+NEEDS_EXACT_SUMS = b"trtsub: needs exact sums of 8-bit products\n"
 _CONVOLUTIONS = "Convolution", "ConvolutionBackpropData", "GroupConvolution"
 _READ_8_BITS = *_CONVOLUTIONS, "Gather", "MatMul"
 # The bias, the shortcut and the activation. A fence between these would cost a third of the speed.
@@ -40,7 +42,20 @@ def saturates(core: Any, openvino: Any) -> bool:
     return not np.allclose(sums, 255 * 127 * 2 * size)
 
 
-def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
+def fold_first_quantizations(model: Any, core: Any, openvino: Any) -> None:
+    """Of two quantizations of a constant, it would drop the second, or a scale on some streams."""
+    varying = {op.get_name() for op in _varying(model)}
+    for op in model.get_ordered_ops():
+        is_second = op.get_type_name() == "FakeQuantize" == _stored(op, 0).get_type_name()
+        if is_second and op.get_name() not in varying:
+            first = openvino.Model([op.input_value(0)], [])
+            value = core.compile_model(first, "CPU", FOR_INT8)({})[0]
+            op.input(0).replace_source_output(openvino.op.Constant(value).output(0))
+
+
+def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
+    """Returns whether a layer may have weights of more than 7 bits."""
+
     def fence(source: Any) -> Any:
         return ops.maximum(source, ops.constant(-math.inf, source.get_element_type())).output(0)
 
@@ -59,13 +74,10 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> None:
                 # The graph's outputs keep their names.
                 if reader.get_node().get_type_name() != "Result":
                     reader.replace_source_output(fenced)
-    # Of two quantizations of a constant, it would drop the second.
-    for op in model.get_ops():
-        if op.get_type_name() == "FakeQuantize" == _stored(op, 0).get_type_name():
-            op.input(0).replace_source_output(fence(op.input_value(0)))
-    for layer in layers:
-        if needs_7_bits and layer.get_element_type().is_real() and _has_wide_weights(layer):
-            layer.input(0).replace_source_output(fence(layer.input_value(0)))
+    wide = [e for e in layers if e.get_element_type().is_real() and _has_wide_weights(e)]
+    for layer in wide if needs_7_bits else ():
+        layer.input(0).replace_source_output(fence(layer.input_value(0)))
+    return bool(wide)
 
 
 def _constant_shifts(model: Any) -> list[Any]:

@@ -10,8 +10,13 @@ from trtsub.backends.openvino.converters import (
 from trtsub.backends.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import Advice, Identity, Rules
 from trtsub.converters.division import ExactDivision
+from trtsub.converters.non_finite import InfiniteExtremes, KeptNan
+from trtsub.converters.uneven_resize import UnevenResize, may_keep_its_size
 from trtsub.graph.work import MATRIX_OPS
 
+_IN_32_BITS = "Add Cast CumSum Mul Sub"
+_IN_FLOAT32 = """Einsum Gemm MatMul Pow ReduceL1 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    ReduceSumSquare Relu"""
 _SATURATES = (
     "This CPU saturates the sums of 8-bit weights. So trtsub quantizes weights to 7 bits here, and "
     "a layer that has 8 already runs in fp32."
@@ -29,8 +34,11 @@ def rules(identity: Identity) -> Rules:
             DftAxis(),
             ExactDivision(),
             HalfSpectrum(),
+            InfiniteExtremes(),
+            KeptNan(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu")),
             NarrowLimits(),
             SqueezeAxes(),
+            UnevenResize(may_keep_its_size),
             UnevenSplit(),
         ],
         advice=[
@@ -39,4 +47,7 @@ def rules(identity: Identity) -> Rules:
         ],
         weight_bits=7 if "int8" in identity.emulated else 8,
         has_unsigned=True,
+        # It holds int64 in 32 bits, and computes these ops on integers in float32.
+        integer_bounds=dict.fromkeys(_IN_32_BITS.split(), 2**31 - 128)
+        | dict.fromkeys(_IN_FLOAT32.split(), 2**24 - 1),
     )

@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import helper
 
+from trtsub.converters.uneven_resize import may_keep_its_size, misread_axes
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.opsets import schema_of
 from trtsub.tellers.base import Teller, Verdict
 
@@ -29,6 +29,17 @@ _MISREAD = {
     "SpaceToDepth": ("mode",),
     "Unique": ("sorted",),
 }
+_MOVES = (
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 # Arithmetic on sizes is short. The limit keeps marking linear.
 _LONGEST_SEARCH = 200
 
@@ -43,6 +54,12 @@ class MisreadingTeller(Teller):
             )
         if node.op == "DFT" and node.input(2) and not graph.is_constant(node.inputs[2]):
             return Verdict.refuse("openvino ignores a DFT's axis if it is computed")
+        if misread_axes(node, graph, may_keep_its_size):
+            return Verdict.refuse("openvino ignores a scale that leaves a size as it is")
+        if node.op in ("Cast", "IsInf") and _reads_a_rounded_value(node, graph):
+            return Verdict.refuse(
+                "inside an engine, openvino skips the rounding of a Cast to 16 bits"
+            )
         features = _MISREAD.get(node.qualified_op)
         if features == ():
             return Verdict.refuse(f"openvino gives wrong results for {node.op}")
@@ -71,6 +88,16 @@ def _features_in_use(node: Node) -> set[str]:
     }
 
 
+def _reads_a_rounded_value(node: Node, graph: Graph) -> bool:
+    name, narrow = node.inputs[0], ("bfloat16", "float16")
+    if graph.tensor(name).dtype not in narrow or graph.tensor(node.outputs[0]).dtype in narrow:
+        return False
+    while earlier := graph.producer(name, *_MOVES):
+        name = earlier.inputs[0]
+    cast = graph.producer(name, "Cast")
+    return cast is not None and graph.tensor(cast.inputs[0]).dtype not in (*narrow, "bool")
+
+
 def _may_stack_nothing(loop: Node, graph: Graph) -> bool:
     stacks = len(loop.outputs) > len(loop.inputs[2:])
     trips_and_condition = (graph.tensor(name).value for name in loop.inputs[:2] if name)
@@ -95,31 +122,13 @@ class NarrowIntegerTeller(Teller):
             return Verdict.refuse(f"openvino saturates {dtype}, where ONNX Runtime wraps")
         if op in ("Div", "Mod") and dtype in ("int32", "int64") and not _is_a_size(node, graph):
             return Verdict.refuse("openvino divides integers as floats, inexactly past 2^24")
-        if op == "Cast" and "float" in dtype and _returns_int64(node, graph):
-            return Verdict.refuse(
-                "openvino would cut the result, which the model returns, to 32 bits"
-            )
         # To Slice, Clip and Min or Max, a huge bound means no bound, and saturating it is right.
         for name in () if op in ("Clip", "Max", "Min", "Slice") else node.inputs:
             if graph.is_constant(name) and graph.tensor(name).dtype == "int64":
-                value = graph.tensor(name).value
+                value = graph.constant(name)
                 if value is not None and (value.astype(np.int32) != value).any():
                     return Verdict.refuse(f"openvino would cut '{name}' to 32 bits")
         return Verdict.accept()
-
-
-def _returns_int64(node: Node, graph: Graph) -> bool:
-    """Whether its result stays int64 up to an output. No made-up request shows its size."""
-    pending, seen = list(node.writes), set[str]()
-    while pending and len(seen) < _LONGEST_SEARCH:
-        name = pending.pop()
-        if name not in seen and graph.tensor(name).dtype == "int64":
-            seen.add(name)
-            readers = (each for each in graph.readers(name) if name not in size_inputs(each))
-            pending += (
-                n for each in readers if each.op not in READS_SHAPE_ONLY for n in each.writes
-            )
-    return not seen.isdisjoint(graph.outputs)
 
 
 def _is_a_size(node: Node, graph: Graph) -> bool:

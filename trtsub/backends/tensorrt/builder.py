@@ -111,7 +111,7 @@ class TensorRTBuilder:
         parsed = Outcome(shape_inputs=shape_inputs, outputs=outputs)
         if job.plan is None:
             return parsed
-        config = self._config()
+        config = self._config(job.allows_tf32)
         profiles = job.profiles or [OptimizationProfile(job.shapes, job.values)]
         accepted = all(self._add_profile(config, inputs, each) for each in profiles)
         plan = self._build(network, config) if accepted else None
@@ -177,12 +177,12 @@ class TensorRTBuilder:
             raise OptionError(f"Unknown target '{unknown[0]}'. Choose from: {', '.join(known)}.")
         return asked
 
-    def _config(self) -> Any:
+    def _config(self, allows_tf32: bool) -> Any:
         trt, settings = self._trt, self._settings
         config = self._builder.create_builder_config()
         # Without it, TensorRT tells only the names of its kernels.
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        if settings.precision != "tf32":
+        if settings.precision != "tf32" or not allows_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if settings.workspace is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)

@@ -7,9 +7,11 @@ from trtsub.backends.tensorrt import converters, tellers
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
 from trtsub.converters.dynamic_quantization import DynamicQuantization
+from trtsub.converters.non_finite import KeptNan
 from trtsub.converters.onnx_attention import OnnxAttention
 from trtsub.converters.quantizers import ShiftedRounding, SymmetricQuantizers
 from trtsub.converters.shifted_layers import ShiftedLayers
+from trtsub.converters.uneven_resize import UnevenResize, is_uneven
 from trtsub.converters.zeros import AddZeros
 from trtsub.tuning import attention, convolutions, movement, norms, projections, widths
 
@@ -37,6 +39,8 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             Uint8Cast(),
             ByteMovement(),
             AddZeros(),
+            KeptNan(("Clip", "HardSigmoid", "Max", "Min", "Relu")),
+            UnevenResize(is_uneven),
             converters.LoopCondition(),
             converters.LowerCaseEinsum(),
             *([converters.ResizeAsPicture()] if is_rtx else []),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.converters.uneven_resize import is_uneven, misread_axes
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import DATA_SIZED, QUANTIZERS
 from trtsub.graph.tensors import Array
@@ -157,6 +158,11 @@ _MISREAD: list[tuple[str, _Test, str]] = [
             and _may_be(n.inputs[1], g, lambda scales: scales < 1)
         ),
         "picks other pixels than ONNX Runtime to shrink, in opset 10",
+    ),
+    (
+        "Resize Upsample",
+        lambda n, g: misread_axes(n, g, is_uneven),
+        "places pixels by the ratio of the sizes, and the size times the scale is not whole",
     ),
     ("SpaceToDepth", lambda n, g: n.attrs.get("mode") == "CRD", "ignores its mode"),
     (

@@ -9,6 +9,7 @@ from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Outcome
 from trtsub.compiler.build.engine_source import Built, EngineSource, engine_source
 from trtsub.compiler.build.trials import Trials
+from trtsub.compiler.build.value_checks import ValueChecks
 from trtsub.graph.index import Graph
 from trtsub.graph.opsets import OpsetError
 from trtsub.partition.segments import Program, Segment
@@ -32,6 +33,7 @@ class Building:
     prepared: Prepared
     trials: Trials
     lowering: Lowering
+    value_checks: ValueChecks
     check: bool
 
     def engines(self, program: Program, concessions: Concessions, build: bool) -> Engines:
@@ -92,6 +94,7 @@ class Building:
     def _cut(self, lower: Callable[[], Graph]) -> tuple[Graph, EngineSource] | Outcome:
         try:
             graph = lower()
-            return graph, engine_source(graph, self.prepared.ranges, self.prepared.inputs)
+            checks = self.value_checks.of(graph)
+            return graph, engine_source(checks, self.prepared.ranges, self.prepared.inputs)
         except (NoRange, OpsetError, RewriteError) as error:
             return Outcome(str(error), parsed=False)

@@ -1,6 +1,5 @@
 """Has the worker run each plan that will ship, and compare it with ONNX Runtime."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,65 +9,53 @@ from trtsub.backends.worker import Worker
 from trtsub.backends.worker_handle import Died
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
-from trtsub.checks.engine_check import check_engine
+from trtsub.checks.engine_check import Form, check_engine
 from trtsub.checks.recording import Recording, record, record_part
 from trtsub.checks.varied_requests import Hints
 from trtsub.cpu import Cpu
 
-# Recording is about half of a check, which must not take longer than the compile before it.
-_SHARE_OF_THE_COMPILE, _LEAST_SECONDS = 0.25, 0.4
-
 
 class Checker:
     def __init__(
-        self,
-        worker: Worker,
-        cpu: Cpu,
-        samples: Sequence[Path],
-        hints: Hints,
-        scratch: Path,
-        started: float,
+        self, worker: Worker, cpu: Cpu, samples: Sequence[Path], hints: Hints, scratch: Path
     ) -> None:
         self._worker, self._cpu = worker, replace(cpu, spin=False)
         self._samples, self._hints, self._scratch = samples, hints, scratch
-        self._started, self._seconds = started, 0.0
 
     def record(self, draft: Draft) -> Recording:
-        taken = time.perf_counter() - self._started
-        self._seconds = self._seconds or max(_LEAST_SECONDS, _SHARE_OF_THE_COMPILE * taken)
-        for hints in self._hints, None:
+        problem = ""
+        for make_up in (True, False) if self._samples else (True,):
             try:
-                given = self._samples, hints, self._seconds, self._scratch / "cases"
+                given = self._samples, self._hints, make_up, self._scratch / "cases"
                 return self._worker.run(record, draft, self._cpu, *given)
-            except Died:
+            except Died as death:
                 # A made-up request has brought ONNX Runtime down, which is no fault of an engine.
-                continue
-        return Recording({})
+                problem = f"ONNX Runtime's process ended on a request: {death}."
+        return Recording(problem=problem)
 
     def record_part(self, draft: Draft, whole: Path) -> Recording:
-        return self._worker.run(record_part, draft, self._cpu, whole, self._scratch / "part")
+        given = self._hints, whole, self._scratch / "part"
+        return self._worker.run(record_part, draft, self._cpu, *given)
 
     def check(
-        self,
-        draft: Draft,
-        segment: SegmentEntry,
-        recording: Recording,
-        is_exact: bool,
-        unrounded: bytes | None = None,
+        self, draft: Draft, segment: SegmentEntry, recording: Recording, form: Form
     ) -> tuple[str, Checked]:
         """What is wrong with the engine, or else "", and what was done to find out."""
-        found: int | Outcome = 0
-        if file := recording.files.get(segment.name):
-            settings = self._worker.settings.for_running
-            arguments = draft.only(segment), self._cpu, settings, file, is_exact, unrounded
-            found = self._worker.run_plans(check_engine, *arguments)
+        if (file := recording.files.get(segment.name)) is None:
+            cause = recording.problem or "No request took the branch that it is in."
+            return "", Checked(by=None, note=f"{cause} Give samples that reach it.")
+        runs = self._worker.identity().runs_here
+        settings = self._worker.settings.for_running if runs else None
+        arguments = draft.only(segment), self._cpu, settings, file, form
+        found = self._worker.run_plans(check_engine, *arguments)
         if isinstance(found, Outcome):
             return found.failure, Checked(by=None)
-        if not found:
-            note = "No request that the model takes has reached it within its range. Give samples."
-            return "", Checked(by=None, note=note)
-        note = f"{recording.skipped} more were left out, to save time." if recording.skipped else ""
-        return "", Checked(by="engine", requests=found, note=note)
+        if recording.skipped and found.requests:
+            note = (
+                f"{recording.skipped} more were left out, to stay within its budget. {found.note}"
+            )
+            found = found.model_copy(update={"note": note.strip()})
+        return "", found
 
 
 def unrun(check: bool, by_parser: bool, has_plan: bool) -> Checked:

@@ -8,9 +8,10 @@ import onnx
 from onnx import helper
 
 from trtsub.backends.protocol import OptimizationProfile, Outcome, Points
+from trtsub.compiler.build.value_checks import Checks
 from trtsub.feeds import Port
 from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph
+from trtsub.graph.index import NO_TF32, WIDTH, Graph, walk
 from trtsub.graph.tensors import Tensor
 from trtsub.shapes.profiles import engine_shapes, equal_inputs
 from trtsub.shapes.ranges import Ranges
@@ -26,6 +27,10 @@ class EngineSource:
     equal: list[list[tuple[str, int]]]
     # Those that the user named. The ranges above span them.
     profiles: dict[str, OptimizationProfile]
+    allows_tf32: bool
+    # See value_checks.
+    index_ranges: dict[str, tuple[int, int]]
+    unsafe_count: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +43,8 @@ class Built:
     plan: Path | None
 
 
-def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineSource:
+def engine_source(checks: Checks, ranges: Ranges, ports: Sequence[Port]) -> EngineSource:
+    part = checks.graph
     shapes = engine_shapes(part, ranges)
     declared = {
         name: Tensor(
@@ -57,7 +63,19 @@ def engine_source(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> EngineS
         for name, axis in places:
             dims[name][axis].dim_param = label
     values = {name: points for name in shapes if (points := ranges.values(name))}
-    return EngineSource(model, shapes, values, [*equal.values()], _profiles(part, ranges, values))
+    profiles = _profiles(part, ranges, values)
+    # TensorRT has one switch for a whole engine.
+    allows_tf32 = not any(node.annotations.get(WIDTH) == NO_TF32 for node in walk(part.nodes))
+    return EngineSource(
+        model,
+        shapes,
+        values,
+        [*equal.values()],
+        profiles,
+        allows_tf32,
+        checks.index_ranges,
+        checks.unsafe_count,
+    )
 
 
 def _profiles(

@@ -11,6 +11,7 @@ from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
+from trtsub.checks.engine_check import Form
 from trtsub.checks.recording import Recording
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.checking import Checker
@@ -38,6 +39,7 @@ class Inspection:
     building: Building
     checker: Checker
     draft: Callable[[Program, Forms], Draft]
+    runs_plans: bool
 
     def verdicts(
         self, program: Program, engines: Mapping[Segment, Built]
@@ -46,6 +48,9 @@ class Inspection:
         entries = cache(lambda: {each.name: each for each in draft().manifest.program.walk()})
         recording = cache(lambda: self.checker.record(draft()))
         for number, (segment, built) in enumerate(engines.items(), 1):
+            # With no GPU, a user's converter can still be checked, on ONNX Runtime.
+            if not self.runs_plans and all(each.is_built_in for each in segment.converters):
+                continue
 
             def check(segment: Segment, built: Built) -> tuple[str, Checked]:
                 _log.info("Checking engine %d of %d", number, len(engines))  # noqa: B023
@@ -98,12 +103,13 @@ class Inspection:
             node.op in QUANTIZERS or "16" in graph.tensor(node.writes[0]).dtype
             for node in walk(graph.nodes)
         )
-        used = [each for unit in segment.members for each in unit.mark.converters]
-        is_inexact, unrounded = any(each.inexact for each in used), None
-        if is_lowered and used and not is_inexact:
-            unrounded = cut(segment.converted, overridable=False).SerializeToString()
+        used = segment.converters
+        is_inexact, converted = any(each.inexact for each in used), None
+        # Where the plan runs in float32, its own check covers the converters.
+        if used and not is_inexact and (is_lowered or not self.runs_plans):
+            converted = cut(segment.converted, overridable=False).SerializeToString()
         return self.checker.check(
-            draft, entry, recording, not (is_lowered or is_inexact), unrounded
+            draft, entry, recording, Form(not (is_lowered or is_inexact), converted)
         )
 
     @cached_property

@@ -69,22 +69,26 @@ class Recovery:
         after, among = (
             frozenset(e.node.name for e in some) for some in (producers or earlier, earlier)
         )
+        cause = f"{self.backend} fails on the nodes together: {cause}"
         return Decisions(splits=frozenset({Split(unit.node.name, after, among, cause)}))
 
     def _alone(self, segment: Segment, units: Sequence[Unit]) -> Decisions:
         """A refusal for each of the units that fails by itself."""
-        alike, groups = {}, {}
+        alike, groups, wrong = {}, {}, {}
         for unit in units:
             alone = segment.part([unit])
             if not (outcome := self._in_either_form(alone)).failure:
                 continue
+            for each in unit.mark.converters if outcome.kind == FailureKind.WRONG else ():
+                if not each.is_built_in:
+                    wrong[type(each).__name__, unit.node.name] = outcome.failure
             nodes = [node for member in alone.members for node in member.mark.nodes]
             if node := _named(nodes, outcome):
                 refusal = self._refusal(outcome, outcome.refused[node.name])
                 alike[signature(node, segment.graph)] = refusal
             else:
                 groups[group_key(unit.mark.nodes)] = self._refusal(outcome, outcome.failure)
-        return Decisions(refused_alike=alike, refused_groups=groups)
+        return Decisions(refused_alike=alike, refused_groups=groups, wrong_conversions=wrong)
 
     def _refusal(self, outcome: Outcome, why: str) -> Refusal:
         if outcome.kind == FailureKind.WRONG:

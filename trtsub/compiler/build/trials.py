@@ -93,7 +93,15 @@ class Trials:
     def _attempt(self, key: str, source: EngineSource, plan: Path | None, keep: bool) -> Outcome:
         model = source.model.SerializeToString()
         profiles = list(source.profiles.values())
-        job = Job(model, self._weights.folder, source.shapes, source.values, plan, profiles)
+        job = Job(
+            model,
+            self._weights.folder,
+            source.shapes,
+            source.values,
+            plan,
+            profiles,
+            source.allows_tf32,
+        )
         outcome = self._worker.attempt(job)
         if self._store and not outcome.may_pass:
             if plan and keep and not outcome.failure:

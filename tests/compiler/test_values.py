@@ -1,0 +1,133 @@
+"""A request's values get ONNX Runtime's answer or its error, with no sample to show them."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.network import parsed_session
+from tests.support import assert_same, cpu_reasons, layout, model, normal, reference, runs
+from trtsub.backends.openvino import runtime
+from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS
+from trtsub.backends.protocol import RunSettings
+from trtsub.errors import EngineError
+
+BACKENDS = "openvino", "tensorrt-rtx"
+
+
+@pytest.fixture
+def opened(bundle):
+    """A session on one engine that holds every node."""
+
+    def compile_and_open(proto, backend="openvino", **options):
+        report = trtsub.compile(proto, bundle, backend=backend, offload="all", **options)
+        assert not cpu_reasons(report) and len(layout(report)) == 1
+        if backend == "openvino":
+            return trtsub.load(bundle, fallback="silent")
+        return parsed_session(bundle, fallback="silent")
+
+    return compile_and_open
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather(table, ids)",
+        "moved = Add(ids, one)  y = Gather(table, moved)",
+        "rows = Unsqueeze(ids, last)  y = GatherND(table, rows)",
+    ],
+)
+def test_an_index_out_of_range_raises(nodes, backend, opened):
+    weights = {"table": normal(10, 4), "one": 1, "last": [-1]}
+    proto = model(f"(int64[3] ids) => (float[3,4] y) {{ {nodes} }}", **weights)
+    good = {"ids": np.array([0, 8, -3])}
+    with opened(proto, backend) as session:
+        for bad in 10, -12:
+            with pytest.raises(trtsub.RequestError):
+                session.run(None, {"ids": np.array([0, bad, 1])})
+        assert_same(session.run(None, good), reference(proto, good))
+        assert runs(session)["engine_0"][0] == 1
+
+
+@pytest.mark.parametrize(
+    ("node", "large"),
+    [
+        ("ReduceSum<keepdims = 0>(x)", 2**24 + 1),
+        ("ReduceMax<keepdims = 0>(x)", 2**24 + 1),
+        ("Add(x, x)", 2**30 + 1),
+        ("Mul(x, x)", 2**16 + 1),
+        ("CumSum(x, axis)", 2**30 + 1),
+    ],
+)
+def test_large_integers_stay_exact_on_openvino(node, large, opened):
+    proto = model(f"(int64[3] x) => (y) {{ y = {node} }}", axis=0)
+    with opened(proto) as session:
+        for x in [1, 2, 3], [large, large, 1]:
+            feed = {"x": np.array(x)}
+            assert_same(session.run(None, feed), reference(proto, feed))
+        assert session.stats()["engine_0"]["fallbacks"] == {"unsafe_values": 1}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        ("v, y = TopK(x, k)", np.floor(normal(4, 300))),
+        ("y = ReduceMax(x, last)", np.where(np.arange(4)[:, None], normal(4, 300), -np.inf)),
+        ("r = Relu(x)  y = IsNaN(r)", np.where(np.eye(4, 300), np.nan, normal(4, 300))),
+        ("r = Max(x, zero)  y = IsNaN(r)", np.where(np.eye(4, 300), np.nan, normal(4, 300))),
+    ],
+    ids=["ties", "all masked", "Relu of NaN", "Max of NaN"],
+)
+def test_ties_and_non_finite_values_on_openvino(nodes, x, opened):
+    proto = model(f"(float[4,300] x) => (y) {{ {nodes} }}", k=[40], last=[-1], zero=np.float32(0))
+    with opened(proto, check=False) as session:
+        feed = {"x": x.astype(np.float32)}
+        assert_same(session.run(None, feed), reference(proto, feed))
+        assert runs(session) == {"engine_0": (1, 0)}
+
+
+def test_a_cast_through_float16_rounds_on_openvino(bundle):
+    proto = model("(float[64] x) => (float[64] y) { h = Cast<to = 10>(x)  y = Cast<to = 1>(h) }")
+    trtsub.compile(proto, bundle, backend="openvino", offload="all", check=False)
+    with trtsub.load(bundle) as session:
+        assert_same(session.run(None, {"x": normal(64)}), reference(proto, {"x": normal(64)}), 0)
+
+
+def test_a_bad_request_does_not_spoil_an_engine(opened):
+    proto = model("(float[N] x) => (y) { r = Relu(x)  y = Reshape(r, pairs) }", pairs=[-1, 2])
+    with opened(proto, shapes={"x": ((2,), (4,), (8,))}) as session:
+        for _ in range(3):
+            assert session.run(None, {"x": normal(4)})[0].shape == (2, 2)
+            with pytest.raises(trtsub.RequestError):
+                session.run(None, {"x": normal(5)})
+        assert runs(session)["engine_0"][0] == 3
+
+
+def test_a_plan_with_wide_weights_is_refused_where_they_saturate(monkeypatch):
+    monkeypatch.setattr(runtime, "saturates", lambda *_: True)
+    with pytest.raises(EngineError, match="lacks VNNI"):
+        runtime.OpenVinoRuntime(RunSettings()).load(NEEDS_EXACT_SUMS + b"plan")
+
+
+def test_a_wrongly_inferred_rank_at_a_cut_refuses_nothing(bundle):
+    # Squeeze drops the first axis only when it is 1.
+    proto = model("(float[N,4] x) => (y) { s = Squeeze(x)  c = Cos(s)  y = Relu(c) }")
+    trtsub.compile(
+        proto,
+        bundle,
+        backend="openvino",
+        offload="all",
+        cpu_ops="Cos",
+        samples=[{"x": normal(3, 4)}],
+    )
+    with trtsub.load(bundle, fallback="silent") as session:
+        for feed in {"x": normal(3, 4)}, {"x": normal(1, 4)}:
+            assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_a_wide_range_is_checked_on_small_requests(bundle):
+    proto = model("(float[B,T,64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
+    shapes = {"x": ((1, 1, 64), (1, 16, 64), (4096, 4096, 64))}
+    report = trtsub.compile(proto, bundle, backend="openvino", offload="all", shapes=shapes)
+    (engine,) = report.to_dict()["segments"]
+    assert engine["checked"]["by"] == "engine" and engine["checked"]["requests"] >= 4

@@ -1,0 +1,196 @@
+"""The one comparison, for the engine check, the accuracy guard, `verify` and `check_converter`.
+
+An output that is beyond its tolerance is compared with the other right answers that the original
+has when it rounds in another way. Those excuse the values that they change, and no others.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trtsub.checks.error import (
+    FEWEST,
+    Measure,
+    differences,
+    is_amount,
+    part_errors,
+    parts,
+    worst_part,
+)
+from trtsub.checks.original import Case, Values
+from trtsub.checks.rows import error_of_matched_rows
+from trtsub.checks.tolerances import Tolerances
+from trtsub.graph.tensors import Array
+
+# A value may be this many times as far off as rounding alone takes it.
+_MARGIN = 3
+# A few runs cannot show every value that rounding moves. Where they show this share of a part,
+# the part is judged as a whole.
+_MANY = 0.25
+_Pick = Callable[[Sequence[Values]], list[Array]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    # What follows the output's name in a sentence.
+    note: str = ""
+
+
+class Match(Comparison):
+    """Its error leaves out what rounding decides."""
+
+
+class Inconclusive(Comparison):
+    """The original does not agree with itself here. It never counts as a match."""
+
+
+class Mismatch(Comparison):
+    pass
+
+
+def compare(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+    return {name: _compare_output(name, value, case, tolerances) for name, value in got.items()}
+
+
+def plain_error(got: Any, expected: Any, measure: Measure) -> float:
+    """With nothing excused. A sequence's is that of its worst tensor."""
+    ours, theirs = _tensors(got), _tensors(expected)
+    if len(ours) != len(theirs):
+        return math.inf
+    return max(map(measure.error, ours, theirs), default=0.0)
+
+
+def _compare_output(name: str, got: Any, case: Case, tolerances: Tolerances) -> Comparison:
+    measure = tolerances.measure_of(name)
+    if (error := _error_in_domain(got, case.expected[name], case, measure)) <= measure.tolerance:
+        is_void = _is_all_nan(case.expected[name])
+        return Inconclusive(error, "is all NaN in the original too") if is_void else Match(error)
+    if error < math.inf and case.is_amplified(name):
+        return Inconclusive(error, "follows a point where the model amplifies rounding")
+    # Without VNNI, the int8 kernels that ONNX Runtime's optimizer picks saturate.
+    expected = case.as_written[name]
+    if (error := _error_in_domain(got, expected, case, measure)) <= measure.tolerance:
+        return Match(error, "against the original with no optimization")
+    if case.is_random(name):
+        return Inconclusive(error, "depends on a random op")
+    ours, theirs = _tensors(got), _tensors(expected)
+    if len(ours) != len(theirs):
+        return Mismatch(error, f"has {len(ours)} tensors where ONNX Runtime gives {len(theirs)}")
+
+    def compare_tensor(position: int) -> Comparison:
+        def pick(answers: Sequence[Values]) -> list[Array]:
+            each_answer = (_tensors(each[name]) for each in answers)
+            return [each[position] for each in each_answer if len(each) == len(theirs)]
+
+        wanted = theirs[position]
+        tensor = _in_domain(ours[position], wanted, case)
+        return _with_rounding(name, tensor, wanted, pick, case, tolerances)
+
+    found = map(compare_tensor, range(len(theirs)))
+    return max(found, key=lambda e: ((Match, Inconclusive, Mismatch).index(type(e)), e.error))
+
+
+def _with_rounding(
+    name: str, got: Array, wanted: Array, pick: _Pick, case: Case, tolerances: Tolerances
+) -> Comparison:
+    measure = tolerances.measure_of(name)
+    if (error := measure.error(got, wanted)) <= measure.tolerance:
+        return Match(error)
+    mismatch = Mismatch(error, _difference(got, wanted, error))
+    if (got.dtype, got.ndim) != (wanted.dtype, wanted.ndim):
+        return mismatch
+    variants, choices = pick(case.variants), pick(case.near_choices(name, measure.tolerance))
+    if case.has_ranked_rows(name):
+        matched = error_of_matched_rows(got, wanted, [*variants, *choices], measure)
+        if matched <= measure.tolerance:
+            return Match(matched, "with its rows matched, since scores are nearly equal")
+    if got.shape != wanted.shape:
+        shapes = [each.shape for each in variants if each.ndim == wanted.ndim]
+        steady = (n for n, size in enumerate(wanted.shape) if all(e[n] == size for e in shapes))
+        if any(got.shape[axis] != wanted.shape[axis] for axis in steady):
+            return mismatch
+        alike = [each for each in variants if each.shape == got.shape]
+        if not alike:
+            return Inconclusive(error, "has a size that changes with rounding")
+        wanted, mismatch = alike[0], Mismatch(measure.error(got, alike[0]), mismatch.note)
+    scale = measure.scale(wanted)
+    noise, by_choices = (_noise(each, wanted, scale) for each in (variants, choices))
+    most_noise = tolerances.most_noise or measure.tolerance / _MARGIN
+    is_drowned = wanted.size and np.mean(noise > most_noise) >= 0.5
+    # A nearly even choice may go either way, unless the whole output hangs on it.
+    if np.count_nonzero(_MARGIN * by_choices > measure.tolerance) < wanted.size / 2:
+        noise = np.maximum(noise, by_choices)
+    left = _unexplained(differences(got, wanted, scale), noise, measure.tolerance, is_amount(got))
+    if left > measure.tolerance:
+        return mismatch
+    if is_drowned:
+        return Inconclusive(error, "changes as much when the original rounds in another way")
+    return Match(left, "apart from the values that rounding decides")
+
+
+def _noise(variants: Sequence[Array], wanted: Array, scale: Array | None) -> Array:
+    noise = np.zeros(wanted.shape)
+    for each in variants:
+        if each.shape == wanted.shape:
+            noise = np.maximum(noise, differences(each, wanted, scale))
+    return np.asarray(noise)
+
+
+def _unexplained(errors: Array, noise: Array, tolerance: float, are_amounts: bool) -> float:
+    """The worst part's error, less what the noise explains."""
+    is_touched = _MARGIN * noise > tolerance
+    with np.errstate(invalid="ignore"):
+        excess = np.where(is_touched, np.fmax(errors - _MARGIN * noise, 0), errors)
+    noise, worst = np.where(np.isinf(noise), 0, noise), 0.0
+    for axes in parts(errors.shape):
+        left = part_errors(excess, axes, are_amounts)
+        if math.prod(errors.shape[axis] for axis in axes) >= FEWEST:
+            share, usual = is_touched.mean(axes), part_errors(noise, axes, are_amounts)
+        else:
+            share, usual = is_touched.mean(), np.asarray(worst_part(noise, are_amounts))
+        is_noise = (share >= _MANY) & (left <= _MARGIN * usual)
+        worst = max(worst, float(np.where(is_noise, 0, left).max(initial=0)))
+    return worst
+
+
+def _tensors(value: Any) -> list[Array]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    if isinstance(value, dict):
+        return [np.array(list(value)), np.array(list(value.values()))]
+    return [np.asarray(value)]
+
+
+def _is_all_nan(value: Any) -> bool:
+    is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return is_real and value.size > 0 and bool(np.isnan(value).all())
+
+
+def _in_domain(got: Array, wanted: Array, case: Case) -> Array:
+    """A made-up request may lie outside the model's domain, where NaN and infinity mean nothing."""
+    if case.is_made_up and got.dtype == wanted.dtype and wanted.dtype.kind == "f":
+        is_finite = np.isfinite(wanted)
+        if got.shape == wanted.shape and not is_finite.all():
+            return np.where(is_finite, got, wanted)
+    return got
+
+
+def _error_in_domain(got: Any, expected: Any, case: Case, measure: Measure) -> float:
+    if isinstance(got, np.ndarray) and isinstance(expected, np.ndarray):
+        got = _in_domain(got, expected, case)
+    return plain_error(got, expected, measure)
+
+
+def _difference(got: Array, wanted: Array, error: float) -> str:
+    kinds = [f"{each.dtype}{list(each.shape)}" for each in (got, wanted)]
+    if kinds[0] != kinds[1]:
+        return f"is {kinds[0]} where ONNX Runtime gives {kinds[1]}"
+    if error == math.inf:
+        return "differs from ONNX Runtime's in where it is finite or zero"
+    if is_amount(wanted):
+        return f"is {error:.1%} off ONNX Runtime's"
+    return f"differs from ONNX Runtime's in {np.count_nonzero(got != wanted)} of its values"

@@ -1,0 +1,193 @@
+"""Finds the requests that an engine would answer wrongly, and in silence, for their values.
+
+A backend gives zeros for an index out of range, where ONNX Runtime raises. OpenVINO wraps or rounds
+large integers. The runtime sends such a request to the CPU. It checks an index that is an input as
+it stands, which costs the engine nothing. For the rest, the engine counts them in one more output.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.lookups import Lookup, lookups, source_among
+from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.tensors import Tensor
+from trtsub.precision.lists import ARITHMETIC, MOVEMENT
+
+# What these make of a request's value still counts as that request's index.
+_PASS_VALUES_ON = MOVEMENT | ARITHMETIC | {"Cast", "Ceil", "CumSum", "Floor", "Mod", "Round"}
+_PASS_VALUES_ON |= {"Clip", "Range", "ReduceMax", "ReduceMin", "ReduceSum"}
+# Their integers are small, whatever they read.
+_COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
+_INTEGERS = "int32", "int64"
+
+
+@dataclass(frozen=True)
+class Checks:
+    # The engine's graph, with the output `unsafe_count` last if it needs that.
+    graph: Graph
+    unsafe_count: str | None
+    # For each input that is an index: the least and the greatest that it may be.
+    index_ranges: dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class ValueChecks:
+    model: Graph
+    # For each op whose integers the backend computes exactly only below some magnitude: that.
+    integer_bounds: Mapping[str, int]
+
+    def of(self, part: Graph) -> Checks:
+        counter, ranges, rest = _Counter(part.overlay()), dict[str, tuple[int, int]](), {}
+        for name in dict.fromkeys(name for node in part.nodes for name in node.origins):
+            for each, graph in self._request_lookups.get(name, ()):
+                source, length = source_among(part.inputs, each.indices, graph), each.length(graph)
+                if source and length:
+                    least = -length if not each.node.domain else 0
+                    low, high = ranges.get(source, (least, length - 1))
+                    ranges[source] = max(low, least), min(high, length - 1)
+                else:
+                    rest[name] = each.node.op
+        built = {each.node: each for each in lookups(part)}
+        large = self._possibly_large(part) if self.integer_bounds else set()
+        for node in part.nodes:
+            if node in built and any(rest.get(name) == node.op for name in node.origins):
+                node = counter.checking_indices(built[node], may_be_negative=node.name in rest)
+            elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
+                counter.check_magnitude(node, self.integer_bounds[node.op])
+            counter.nodes.append(node)
+        return Checks(*counter.finished(), ranges)
+
+    def _has_a_bound(self, node: Node) -> bool:
+        # The nodes that replace a division stay within the magnitude of its operands.
+        is_division = not self._divisions.isdisjoint(node.origins)
+        return node.qualified_op in self.integer_bounds and not is_division
+
+    @cached_property
+    def _divisions(self) -> set[str]:
+        return {node.name for node in walk(self.model.nodes) if node.op in ("Div", "Mod")}
+
+    @cached_property
+    def _request_lookups(self) -> dict[str, list[tuple[Lookup, Graph]]]:
+        """By node: the lookups whose indices come from the values of a request."""
+        model, given = self.model, set(self.model.inputs)
+        for node in walk(model.nodes):
+            data = (n for n in node.inputs if n not in size_inputs(node) or node.op == "Range")
+            sources = node.inputs[:1] if node.op.startswith("Gather") else data
+            if node.bodies and not given.isdisjoint(node.reads):
+                given.update(node.writes, *(body.inputs[2:] for body in node.bodies.values()))
+            elif node.op in _PASS_VALUES_ON and not given.isdisjoint(sources):
+                given.update(name for name in node.writes if model.tensor(name).dtype != "bool")
+        found: dict[str, list[tuple[Lookup, Graph]]] = {}
+        for graph in _with_bodies(model):
+            for each in lookups(graph):
+                if each.indices in given:
+                    found.setdefault(each.node.name, []).append((each, graph))
+        return found
+
+    def _possibly_large(self, part: Graph) -> set[str]:
+        """The integers whose magnitude depends on the values of the inputs."""
+        by_value = set(part.inputs)
+        for node in part.nodes:
+            sources = [n for n in node.reads if part.tensor(n).dtype != "bool"]
+            if node.op not in (*READS_SHAPE_ONLY, *_COUNT) and not by_value.isdisjoint(sources):
+                by_value.update(node.writes[:1] if node.op == "TopK" else node.writes)
+        return {name for name in by_value if part.tensor(name).dtype in _INTEGERS}
+
+
+def _with_bodies(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for body in node.bodies.values():
+            yield from _with_bodies(graph.body(body))
+
+
+class _Counter:
+    """Writes the nodes that count unsafe values, among an engine's own."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = []
+        self._graph, self._opset, self._counts = graph, max(graph.opsets[""], 11), list[str]()
+        self._made = 0
+
+    def checking_indices(self, lookup: Lookup, may_be_negative: bool) -> Node:
+        """A converter has wrapped the negative indices of the nodes that it wrote."""
+        node, op = lookup.node, self._op
+        indices = op("Cast", lookup.indices, dtype="int64", to=TensorProto.INT64)
+        axes = np.array(lookup.axes if node.op.endswith("ND") else lookup.axes[0])
+        lengths = op("Gather", op("Shape", lookup.table), self._constant(axes))
+        zero = self._constant(np.array(0))
+        least = op("Sub", zero, lengths) if may_be_negative else zero
+        below, within = (op("Less", indices, each, dtype="bool") for each in (least, lengths))
+        is_bad = op("Or", below, op("Not", within, dtype="bool"), dtype="bool")
+        self._count(is_bad)
+        if node.op == "Gather":
+            return node
+        # The other ops would read or write memory that is not theirs.
+        inputs = list(node.inputs)
+        inputs[lookup.position] = op("Where", is_bad, zero, indices)
+        return node.rewired(inputs)
+
+    def check_magnitude(self, node: Node, bound: int) -> None:
+        """The node is repeated in float32, which is near enough to tell a magnitude."""
+        op, tensor = self._op, self._graph.tensor
+        limit = self._constant(np.array(bound, np.float32))
+        if node.op == "Cast":
+            if "float" in tensor(node.inputs[0]).dtype:
+                size = op("Abs", self._real(node.inputs[0]), dtype="float32")
+                # An infinity has no integer on any backend, and models mask what comes of it.
+                infinity = self._constant(np.array(np.inf, np.float32))
+                tests = (
+                    op("Less", *pair, dtype="bool") for pair in ((limit, size), (size, infinity))
+                )
+                self._count(op("And", *tests, dtype="bool"))
+            return
+        count = 1 if node.op.startswith(("CumSum", "Reduce")) else len(node.inputs)
+        operands = checked = [self._real(name) for name in node.inputs[:count]]
+        if node.op not in ("Add", "CumSum", "Mul", "Sub"):
+            # A partial sum may be larger than the whole.
+            operands = [op("Abs", name, dtype="float32") for name in operands]
+        result = self._new("float32")
+        twin = node.rewired([*operands, *node.inputs[count:]], [result])
+        self.nodes.append(twin.renamed(self._graph.names.derived(result, node.op)))
+        for name in (result, *checked):
+            self._count(op("Less", limit, op("Abs", name, dtype="float32"), dtype="bool"))
+
+    def finished(self) -> tuple[Graph, str | None]:
+        graph = self._graph
+        if not self._counts:
+            return graph, None
+        total = reduce(lambda a, b: self._op("Add", a, b, dtype="float32", shape=()), self._counts)
+        return replace(graph, nodes=tuple(self.nodes), outputs=(*graph.outputs, total)), total
+
+    def _count(self, is_bad: str) -> None:
+        flat = self._op(
+            "Reshape", self._real(is_bad), self._constant(np.array([-1])), dtype="float32"
+        )
+        self._counts.append(self._op("ReduceSum", flat, dtype="float32", shape=(), keepdims=0))
+
+    def _real(self, name: str) -> str:
+        return self._op("Cast", name, dtype="float32", to=TensorProto.FLOAT)
+
+    def _op(
+        self, op: str, *inputs: str, dtype: str = "int64", shape: Any = None, **attrs: Any
+    ) -> str:
+        output = self._new(dtype, shape)
+        self.nodes.append(self._graph.new_node(op, inputs, output, self._opset, **attrs))
+        return output
+
+    def _constant(self, value: Any) -> str:
+        return self._graph.add_constant(self._name(), value)
+
+    def _new(self, dtype: str, shape: Any = None) -> str:
+        return self._graph.add_tensor(self._name(), Tensor(dtype, shape))
+
+    def _name(self) -> str:
+        """The same graph gets the same names each time, so that its plan is found in the cache."""
+        self._made += 1
+        return self._graph.names.derived("trtsub", "unsafe", str(self._made))

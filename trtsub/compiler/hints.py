@@ -1,0 +1,68 @@
+"""Reads from a model's graph what it takes to make up requests for it."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from trtsub.bundle.manifest import Manifest
+from trtsub.checks.budget import Cost
+from trtsub.checks.varied_requests import Hints
+from trtsub.graph.index import Graph, walk
+from trtsub.graph.lookups import table_lengths
+from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.tensors import Tensor
+from trtsub.graph.work import flops
+from trtsub.shapes.prepared import Prepared
+
+# A CPU does about this many operations in the time that it reads one byte of weights.
+_FLOPS_FOR_A_BYTE = 8
+
+
+def hints_for(graph: Graph, cost: Cost) -> Hints:
+    deciding, compared = set[str](), set[int]()
+    for node in reversed(list(walk(graph.nodes))):
+        deciding.update(size_inputs(node))
+        if node.op == "Loop":
+            deciding.update(node.reads[:2] if node.input(0) else node.reads)
+        if node.op not in READS_SHAPE_ONLY and not deciding.isdisjoint(node.writes):
+            deciding.update(node.reads)
+        for name in node.inputs if node.op.startswith(("Equal", "Greater", "Less")) else ():
+            value = graph.tensor(name).value
+            if value is not None and value.size == 1 and value.dtype.kind == "i":
+                compared.add(value.item())
+    small = tuple(sorted(each for each in compared if abs(each) <= 2**20))
+    return Hints(frozenset(deciding).intersection(graph.inputs), small, table_lengths(graph), cost)
+
+
+def cost_by_ranges(prepared: Prepared) -> Cost:
+    graph, (_, typical, largest) = prepared.graph, prepared.ranges.first.probes
+    names = [*graph.inputs, *(name for node in walk(graph.nodes) for name in node.writes)]
+    names = [name for name in names if not graph.is_constant(name)]
+
+    def at(probe: Mapping[str, Tensor]) -> Callable[[str], Tensor]:
+        return lambda name: probe.get(name) or Tensor()
+
+    sizes = {name: at(typical)(name).size for name in graph.inputs}
+    growth = max((at(largest)(name).size / max(1, sizes[name]) for name in sizes), default=1)
+    # A tensor that does not grow, such as a dequantized weight, bounds no request.
+    growing = [name for name in names if at(largest)(name).size > at(typical)(name).size]
+    usual, most = (max((at(e)(n).nbytes for n in growing), default=1) for e in (typical, largest))
+    power = math.log(most / max(1, usual), growth) if growth > 1 else 1
+    work = sum(flops(node, at(typical)) for node in graph.nodes)
+    return Cost(sizes, work, usual, _reading_weights(graph), min(max(power, 1), 2))
+
+
+def cost_by_manifest(manifest: Manifest, graph: Graph) -> Cost:
+    """A bundle knows only the tensors at its cuts."""
+    sizes = {
+        n: math.prod(shape) for (n, kind), shape in manifest.opt_points.items() if kind == "shape"
+    }
+    work = sum(node.flops for segment in manifest.program.walk() for node in segment.nodes)
+    largest = max((each.bytes or 0 for each in manifest.tensors.values()), default=0)
+    return Cost(
+        {name: int(size) for name, size in sizes.items()}, work, largest, _reading_weights(graph)
+    )
+
+
+def _reading_weights(graph: Graph) -> float:
+    read = {n for node in walk(graph.nodes) if node.op != "Gather" for n in node.inputs}
+    return _FLOPS_FOR_A_BYTE * sum(graph.tensor(n).nbytes for n in read if graph.is_constant(n))

@@ -1,0 +1,81 @@
+"""Finds from the graph the nodes that need fp32, whatever the samples show.
+
+Sixteen bits count whole numbers only up to 2,048, or 256. So an angle, a position or a size can be
+right on every sample, and wrong on a longer request or a larger picture.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
+from trtsub.precision.lists import ARITHMETIC, MOVEMENT
+from trtsub.tuning.attention import attentions
+
+_ARITHMETIC = MOVEMENT | ARITHMETIC | {"Cast", "Ceil", "Clip", "CumSum", "Floor", "Mod", "Pow"}
+_ARITHMETIC |= {"Range", "Reciprocal"}
+# For each op, its input that is an angle or a coordinate.
+_NEEDS_EVERY_BIT = dict.fromkeys(
+    ("Ceil", "Cos", "Floor", "Mod", "NonMaxSuppression", "Sin", "Tan"), 0
+)
+_NEEDS_EVERY_BIT |= {"DeformConv": 2, "GridSample": 1, "RoiAlign": 1}
+_INTEGERS = "int32", "int64"
+
+
+def sensitive_nodes(graph: Graph) -> set[str]:
+    nodes = list(walk(graph.nodes))
+    needs = (node.input(_NEEDS_EVERY_BIT[node.op]) for node in nodes if node.op in _NEEDS_EVERY_BIT)
+    indices = (
+        n.inputs[0] for n in nodes if n.op == "Cast" and _holds(graph, n.outputs[0], _INTEGERS)
+    )
+
+    def decides_a_size(node: Node) -> bool:
+        """A threshold or a choice changes a size only for scores that are nearly equal."""
+        is_choice = node.op in (*DATA_SIZED, "ArgMax", "ArgMin", "TopK")
+        return not (
+            is_choice or node.op in READS_SHAPE_ONLY or _holds(graph, node.writes[0], ["bool"])
+        )
+
+    found = [
+        *_leading_to([*needs, *indices], nodes, lambda node: node.op in _ARITHMETIC),
+        *_leading_to((name for node in nodes for name in size_inputs(node)), nodes, decides_a_size),
+        *_on_positions(graph, nodes),
+    ]
+    return {node.name for node in found if "float" in graph.tensor(node.writes[0]).dtype}
+
+
+def _leading_to(
+    names: Iterable[str], nodes: Sequence[Node], is_passed: Callable[[Node], bool]
+) -> Iterable[Node]:
+    needed = set(names)
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.writes) and is_passed(node):
+            needed.update(node.reads)
+            yield node
+
+
+def _on_positions(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
+    """The products of numbers that come from integers, and the sums that take one as an offset."""
+    # The tuning of attention decides on the masks and biases of its scores.
+    on_scores = {node for each in attentions(graph) for node, _ in each.steps}
+    positions, constants = set[str](), set(graph.initializers)
+    for node in nodes:
+        varying = [n for n in node.reads if n not in constants and "float" in graph.tensor(n).dtype]
+        from_integers = node.op == "Cast" and _holds(graph, node.inputs[0], _INTEGERS)
+        if constants.issuperset(node.reads):
+            constants.update(node.writes)
+        elif from_integers or node.op == "Range":
+            positions.update(node.writes)
+        elif not varying:
+            # A constant that is only given a new shape, as a table of frequencies is for a batch.
+            constants.update(node.writes if node.op in ("Expand", "Reshape", "Tile") else ())
+        elif positions.issuperset(varying) and node.op in _ARITHMETIC:
+            positions.update(node.writes)
+        elif positions.issuperset(varying) and node.op in ("Einsum", "Gemm", "MatMul"):
+            positions.update(node.writes)
+            yield node
+        elif node.op in ("Add", "Sub") and node not in on_scores and positions & {*varying}:
+            yield node
+
+
+def _holds(graph: Graph, name: str, dtypes: Sequence[str]) -> bool:
+    return graph.tensor(name).dtype in dtypes
