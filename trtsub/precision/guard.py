@@ -9,6 +9,7 @@ from trtsub.partition.segments import Program, Segment
 from trtsub.precision.concessions import Concessions
 from trtsub.precision.lowering import Lowering
 from trtsub.precision.search import fewest_to_raise, shares_of_the_error
+from trtsub.tuning.attention import attention_products
 
 Form = Callable[[Segment], Graph]
 # The error on each of some samples, as a multiple of the tolerance, with the engines in a form.
@@ -41,6 +42,7 @@ def to_raise(
 
     def ranked(layers: Sequence[str], alone: Callable[..., Graph]) -> dict[str, float]:
         samples = sorted(range(len(errors)), key=lambda n: -errors[n])[:_RANKING_SAMPLES]
+        samples = [n for n in samples if errors[n] > 1]
         _log.info("Ranking %d layers by the error that they cause", len(layers))
 
         def caused_by(group: Sequence[str]) -> float:
@@ -56,7 +58,11 @@ def to_raise(
     raised = unquantized = frozenset[str]()
     # 16 bits must meet the tolerance first. What is left of it goes to the 8-bit layers.
     if worst(raised, frozenset(quantized)) > 1:
-        if (left := worst(frozenset(narrow), frozenset(quantized))) > 1:
+        # Attention fuses only in 16 bits, so it is raised only if nothing else will do.
+        fused = {name for each in program.engines for name in attention_products(each.converted)}
+        if worst(frozenset(narrow) - fused, frozenset(quantized)) <= 1:
+            narrow = [name for name in narrow if name not in fused]
+        elif (left := worst(frozenset(narrow), frozenset(quantized))) > 1:
             raise Unreachable(left)
         caused = ranked(narrow, lowering.with_only_narrow)
         raised = fewest_to_raise(caused, lambda some: worst(some, frozenset(quantized)) <= 1)

@@ -39,6 +39,12 @@ def attentions(graph: Graph) -> Iterator[Attention]:
                 yield Attention(steps, node)
 
 
+def attention_products(graph: Graph) -> set[str]:
+    """The names of the products between activations, in a graph that has attention."""
+    nodes = graph.nodes if any(attentions(graph)) else ()
+    return {node.name for node in nodes if _is_between_activations(graph, node)}
+
+
 def _weighs_values(graph: Graph, name: str, budget: int) -> bool:
     return budget > 0 and any(
         _is_between_activations(graph, reader)
