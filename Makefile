@@ -80,6 +80,7 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.compile_time
 	$(BIN)/python -m benchmarks.checking
+	$(BIN)/python -m benchmarks.planted_faults
 	$(BIN)/python examples/generate.py --backend openvino
 
 kernels: .venv/bench

@@ -18,10 +18,10 @@ import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
 from trtsub.checks.comparison import Mismatch, compare, plain_error
+from trtsub.checks.engine_check import FOR_EXACT_ENGINES
 from trtsub.checks.error import TOLERANCES, Measure
 from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
-from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.build.checking import Checker
 from trtsub.cpu import Cpu
 from trtsub.errors import RequestError
@@ -101,7 +101,7 @@ def tried(name, model, folder, cases):
     """How many faults change an answer to a real request, and the kinds of those not caught."""
     original, feeds = Original(model, folder, Cpu()), MODELS[name].feeds()[:2]
     cases = [replace(case, original=original) for case in cases]
-    expected, tolerances = [original.run(feed) for feed in feeds], Tolerances(TOLERANCES["fp32"])
+    expected = [original.run(feed) for feed in feeds]
     planted, harmful, missed = 0, 0, []
     for kind, faulty in faulty_models(model, np.random.default_rng(0)):
         engine = Original(faulty, folder, Cpu())
@@ -112,17 +112,17 @@ def tried(name, model, folder, cases):
             continue
         pairs = zip(answers, expected, strict=True)
         errors = (plain_error(got[n], right[n], Measure()) for got, right in pairs for n in right)
-        if max(errors) > tolerances.rest:
+        if max(errors) > TOLERANCES["fp32"]:
             harmful += 1
-            missed += [kind] * (not any(is_caught(engine, case, tolerances) for case in cases))
+            missed += [kind] * (not any(is_caught(engine, case) for case in cases))
         if (planted := planted + 1) == FAULTS:
             break
     return name, len(cases), planted, harmful, harmful - len(missed), ", ".join(missed)
 
 
-def is_caught(engine, case, tolerances):
+def is_caught(engine, case):
     try:
-        found = compare(engine.run(case.inputs), case, tolerances)
+        found = compare(engine.run(case.inputs), case, FOR_EXACT_ENGINES)
     except RequestError:
         return True
     return any(isinstance(each, Mismatch) for each in found.values())

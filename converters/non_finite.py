@@ -24,11 +24,26 @@ class KeptNan(Converter):
         return () if is_real and node.outputs[0] in self._where_nan_counts(graph) else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
-        graph.opset = max(graph.source_opset, 9)
+        graph.opset = max(graph.source_opset, 11)
+        if node.op == "Softmax":
+            return self._softmax(node, graph)
         operands = node.inputs if node.op in ("Max", "Min") else node.inputs[:1]
-        has_nan = reduce(partial(graph.op, "Or"), (graph.op("IsNaN", each) for each in operands))
+        is_number = reduce(partial(graph.op, "And"), (graph.op("Equal", e, e) for e in operands))
         plain = graph.op(node.op, *node.inputs, **node.attrs)
-        return graph.op("Where", has_nan, node.inputs[0].dtype.type(np.nan), plain)
+        return graph.op("Where", is_number, plain, node.inputs[0].dtype.type(np.nan))
+
+    def _softmax(self, node: Any, graph: Rewrite) -> Any:
+        """One NaN, or one positive infinity, makes its whole row NaN."""
+        x, is_old = node.inputs[0], graph.opset < 13
+        axis = node.attrs.get("axis", 1 if is_old else -1) % graph.rank(x)
+        axes = list(range(axis, graph.rank(x) if is_old else axis + 1))
+        is_bad = graph.op("Not", graph.op("Less", x, x.dtype.type(np.inf)))
+        # The sum of a row's zeros is NaN if one of them is.
+        zeros = graph.op("Where", is_bad, x.dtype.type(np.nan), x.dtype.type(0))
+        spoiler = graph.op(
+            "ReduceSum", zeros, None if is_old else axes, axes=axes if is_old else None
+        )
+        return graph.op("Add", graph.op("Softmax", x, **node.attrs), spoiler)
 
 
 def _where_nan_counts(graph: Graph) -> set[str]:
@@ -36,8 +51,7 @@ def _where_nan_counts(graph: Graph) -> set[str]:
     nodes, tested, made = list(walk(graph.nodes)), set[str](), set[str]()
     for node in reversed(nodes):
         is_test = node.op in ("IsInf", "IsNaN") or (node.op == "Equal" and len(node.reads) == 1)
-        # After a Softmax, PyTorch tests only for the rows that are all mask.
-        if is_test and not graph.producer(node.inputs[0], "Softmax"):
+        if is_test and not _finds_masked_rows(node, graph):
             tested.update(node.reads)
         elif node.op not in READS_SHAPE_ONLY and not tested.isdisjoint(node.writes):
             tested.update(node.reads, *(body.outputs for body in node.bodies.values()))
@@ -47,6 +61,13 @@ def _where_nan_counts(graph: Graph) -> set[str]:
         if has_nan or (node.op not in READS_SHAPE_ONLY and not made.isdisjoint(node.reads)):
             made.update(node.writes)
     return tested | made
+
+
+def _finds_masked_rows(test: Node, graph: Graph) -> bool:
+    """PyTorch's attention gives zeros for a row that is all mask, where its Softmax gives NaN."""
+    weights, readers = test.inputs[0], graph.readers(test.outputs[0])
+    replaces = [each.op == "Where" and each.inputs[2] == weights for each in readers]
+    return bool(graph.producer(weights, "Softmax") and replaces and all(replaces))
 
 
 class InfiniteExtremes(Converter):

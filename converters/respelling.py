@@ -7,7 +7,8 @@ from onnx import helper
 
 from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Decline, Rewrite
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import ORIGIN, Graph, Node
+from trtsub.graph.loading import subgraphs
 
 
 class Respelling(Converter):
@@ -27,7 +28,16 @@ class Respelling(Converter):
         self, node: Node, claimed: Sequence[Node], graph: Graph
     ) -> tuple[onnx.GraphProto, int]:
         self.respell(node, graph, fragment := _alone(node))
+        _note_origins_in_bodies(fragment.node[0])
         return fragment, node.opset
+
+
+def _note_origins_in_bodies(node: onnx.NodeProto) -> None:
+    """The nodes of a body get new names, and later passes must still know which they were."""
+    for _, body in subgraphs(node):
+        for each in body.node:
+            each.metadata_props.add(key=ORIGIN, value=each.name)
+            _note_origins_in_bodies(each)
 
 
 def _alone(node: Node) -> onnx.GraphProto:

@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,14 @@ class Cpu:
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [len(data) for data in weights.values()]
             )
-        return InferenceSession(model, options, providers=list(providers), enable_fallback=False)
+        try:
+            return InferenceSession(model, options, list(providers), enable_fallback=False)
+        except Exception:
+            if not self.optimize:
+                raise
+        # Its optimizer fails on some valid parts of a model: in 1.30, on one that ends with a
+        # Squeeze of an int8 DequantizeLinear.
+        return replace(self, optimize=False).open(model, weights, providers)
 
 
 def complaint(error: Exception) -> str:

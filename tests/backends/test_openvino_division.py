@@ -40,7 +40,7 @@ def test_a_constant_divisor(k, bundle):
     proto = model(
         f"(int64[999] x) => (int64[999] q, int64[999] m, int64[999] f) {{ {ALL_THREE} }}", k=k
     )
-    feed = {"x": np.r_[-(2**31), 0, EDGES, spread(0, 986)]}
+    feed = {"x": np.r_[1 - 2**31, 0, EDGES, spread(0, 986)]}
     assert_exact(proto, bundle, feed, "engine: q m f")
 
 

@@ -86,3 +86,10 @@ def test_what_depends_on_a_random_op_is_not_comparable(bundle):
         "y": "not comparable",
         "e": "passed",
     }
+
+
+def test_a_bundle_of_which_nothing_can_be_compared_does_not_pass(bundle):
+    proto = model("(float[64] x) => (y) { r = RandomNormalLike(x)  y = Add(x, r) }")
+    trtsub.compile(proto, bundle, backend="openvino")
+    found = trtsub.verify(bundle)
+    assert not found.ok and "Inconclusive, at" in str(found)

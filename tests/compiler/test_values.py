@@ -35,10 +35,16 @@ def opened(bundle):
         "y = Gather(table, ids)",
         "moved = Add(ids, one)  y = Gather(table, moved)",
         "rows = Unsqueeze(ids, last)  y = GatherND(table, rows)",
+        "real = Cast<to = 1>(ids)  a = Abs(real)  back = Cast<to = 7>(a)  y = Gather(table, back)",
+        """total = ReduceSum<keepdims = 0>(ids)  c = Less(total, one)  y = If(c) <
+            then_branch = a () => (float[3,4] p) { p = Gather(table, ids) },
+            else_branch = b () => (float[3,4] q) { moved = Add(ids, one)  q = Gather(table, moved) }>""",
+        """y = Loop(one, , start) <body = b (int64 n, bool c, float[3,4] a) => (bool d, float[3,4] z) {
+            d = Identity(c)  moved = Add(ids, n)  e = Gather(table, moved)  z = Add(a, e) }>""",
     ],
 )
 def test_an_index_out_of_range_raises(nodes, backend, opened):
-    weights = {"table": normal(10, 4), "one": 1, "last": [-1]}
+    weights = {"table": normal(10, 4), "one": 1, "last": [-1], "start": normal(3, 4)}
     proto = model(f"(int64[3] ids) => (float[3,4] y) {{ {nodes} }}", **weights)
     good = {"ids": np.array([0, 8, -3])}
     with opened(proto, backend) as session:
@@ -57,10 +63,15 @@ def test_an_index_out_of_range_raises(nodes, backend, opened):
         ("Add(x, x)", 2**30 + 1),
         ("Mul(x, x)", 2**16 + 1),
         ("CumSum(x, axis)", 2**30 + 1),
+        (
+            "Loop(two, , x) <body = b (int64 n, bool c, int64[3] a) => (bool d, int64[3] z) "
+            "{ d = Identity(c)  z = Add(a, a) }>",
+            2**29 + 1,
+        ),
     ],
 )
 def test_large_integers_stay_exact_on_openvino(node, large, opened):
-    proto = model(f"(int64[3] x) => (y) {{ y = {node} }}", axis=0)
+    proto = model(f"(int64[3] x) => (y) {{ y = {node} }}", axis=0, two=2)
     with opened(proto) as session:
         for x in [1, 2, 3], [large, large, 1]:
             feed = {"x": np.array(x)}
@@ -75,8 +86,13 @@ def test_large_integers_stay_exact_on_openvino(node, large, opened):
         ("y = ReduceMax(x, last)", np.where(np.arange(4)[:, None], normal(4, 300), -np.inf)),
         ("r = Relu(x)  y = IsNaN(r)", np.where(np.eye(4, 300), np.nan, normal(4, 300))),
         ("r = Max(x, zero)  y = IsNaN(r)", np.where(np.eye(4, 300), np.nan, normal(4, 300))),
+        ("r = Softmax(x)  y = IsNaN(r)", np.where(np.eye(4, 300, -1), np.inf, normal(4, 300))),
+        (
+            "r = Add(x, x)  a = IsNaN(r)  b = IsInf(r)  y = Or(a, b)",
+            np.resize([np.nan, -np.inf, 1, np.inf], (4, 300)),
+        ),
     ],
-    ids=["ties", "all masked", "Relu of NaN", "Max of NaN"],
+    ids=["ties", "all masked", "Relu of NaN", "Max of NaN", "Softmax of infinity", "two tests"],
 )
 def test_ties_and_non_finite_values_on_openvino(nodes, x, opened):
     proto = model(f"(float[4,300] x) => (y) {{ {nodes} }}", k=[40], last=[-1], zero=np.float32(0))
@@ -131,3 +147,27 @@ def test_a_wide_range_is_checked_on_small_requests(bundle):
     report = trtsub.compile(proto, bundle, backend="openvino", offload="all", shapes=shapes)
     (engine,) = report.to_dict()["segments"]
     assert engine["checked"]["by"] == "engine" and engine["checked"]["requests"] >= 4
+
+
+def test_positions_counted_from_a_mask_are_checked(opened):
+    nodes = "n = Greater(ids, zero)  c = Cast<to = 7>(n)  p = CumSum(c, zero)  y = Gather(table, p)"
+    proto = model(f"(int64[6] ids) => (y) {{ {nodes} }}", table=normal(4, 2), zero=0)
+    with opened(proto) as session, pytest.raises(trtsub.RequestError):
+        session.run(None, {"ids": np.ones(6, np.int64)})
+
+
+def test_a_negative_index_wraps_in_an_old_opset(opened):
+    proto = model("(float[N,2] x) => (y) { y = Gather(x, ends) }", opset=10, ends=[0, -1])
+    with opened(proto, "tensorrt-rtx", shapes={"x": ((1, 2), (3, 2), (5, 2))}) as session:
+        assert_same(session.run(None, {"x": normal(3, 2)}), reference(proto, {"x": normal(3, 2)}))
+        assert runs(session) == {"engine_0": (1, 0)}
+
+
+def test_a_part_that_the_optimizer_of_onnx_runtime_fails_on_opens(bundle):
+    nodes = """q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        y = Squeeze(d, first)"""
+    weights = {"scale": np.float32([0.1]), "zero": np.int8([0]), "first": [0]}
+    proto = model(f"(float[1,4] x) => (y) {{ {nodes} }}", opset=22, **weights)
+    trtsub.compile(proto, bundle, backend="openvino", cpu_ops="*")
+    with trtsub.load(bundle) as session:
+        assert np.allclose(session.run(None, {"x": np.float32([[0.11, 0, 1, 2]])}), [0.1, 0, 1, 2])

@@ -22,6 +22,9 @@ def branch(g):
 def loop(g):
     x, tag, scans = g.pick(ranks=range(1, 5)), f"l{len(g.nodes)}", g.between(0, 1)
     trips = g.between(1, 3) if g.between(0, 1) else g.add("Gather", g.add("Shape", x), g.axis(x))
+    if scans and not isinstance(trips, int):
+        # After no turn, ONNX leaves the other sizes of a stacked output open.
+        trips = g.add("Add", trips, 1)
     scanned = f", {_floats(x)} {tag}_row" * scans
     body = f"""body (int64 {tag}_i, bool {tag}_go, {_floats(x)} {tag}_in)
         => (bool {tag}_on, {_floats(x)} {tag}_out {scanned}) {{

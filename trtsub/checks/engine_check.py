@@ -13,7 +13,7 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
-from trtsub.checks.error import TOLERANCES
+from trtsub.checks.error import ATOL, TOLERANCES
 from trtsub.checks.original import Case, Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
@@ -23,6 +23,11 @@ from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
+# A fault may show several times as much on a real request as on a made-up one, and float32 leaves
+# room to look that much closer. Dividing `atol` too keeps the error's measure the same.
+FOR_EXACT_ENGINES = Tolerances(
+    TOLERANCES["fp32"] / 10, atol=ATOL / 10, most_noise=TOLERANCES["fp32"] / 3
+)
 _Found = tuple[Case, dict[str, Comparison]]
 
 
@@ -63,7 +68,9 @@ def check_engine(
 
 def _tolerances(draft: Draft, form: Form) -> Tolerances:
     precision = draft.manifest.build.precision
-    usual = TOLERANCES["fp32" if form.is_exact and precision != "tf32" else precision]
+    if form.is_exact and precision != "tf32":
+        return FOR_EXACT_ENGINES
+    usual = TOLERANCES[precision]
     # The usual error of 8 bits would hide a fault.
     tolerance = usual if usual <= TOLERANCES["bf16"] else TOLERANCES["fp16"]
     most_noise = None if form.is_exact else _MOST_NOISE_WHEN_LOWERED

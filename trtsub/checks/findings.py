@@ -47,8 +47,12 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        return not self._has_failed and any(each.status == PASSED for _, _, each in self._rows())
+
+    @property
+    def _has_failed(self) -> bool:
         statuses = {finding.status for _, _, finding in self._rows()}
-        return not (self.lacks_plans or statuses & {FAILED, NOT_CHECKED})
+        return self.lacks_plans or bool(statuses & {FAILED, NOT_CHECKED})
 
     def to_dict(self) -> dict[str, Any]:
         def plain(findings: dict[str, Finding]) -> dict[str, Any]:
@@ -75,8 +79,7 @@ class Verification:
                     rows.append((part, worst.ran, str(len(alike)), error, status, about))
         skipped = sum(each.status == NOT_COMPARABLE for _, _, each in self._rows())
         own = listing(f"{each:g} for '{name}'" for name, each in self.output_tolerances.items())
-        has_match = any(each.status == PASSED for _, _, each in self._rows())
-        word = "FAILED" if not self.ok else "Passed" if has_match else "Inconclusive"
+        word = "Passed" if self.ok else "FAILED" if self._has_failed else "Inconclusive"
         verdict = (
             f"{word}, at a tolerance of {self.tolerance:g}"
             f"{f' ({own})' if self.output_tolerances else ''}, "

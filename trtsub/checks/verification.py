@@ -86,6 +86,11 @@ def verify(
     has_failed = any(each.status == FAILED for each in findings.outputs.values())
     if has_failed and metric is None and manifest.metric_tolerance:
         description += " It was compiled with a metric: give that to trtsub.verify too."
+    if has_failed and feeds is None and manifest.accuracy and not manifest.accuracy.made_up:
+        description += (
+            " It met its tolerance on samples, which a made-up request may not resemble: "
+            "verify it on real requests (--inputs)."
+        )
     fallbacks = {name: times // len(passes) for name, times in findings.fallbacks.items()}
     tables = findings.outputs, dict(findings.segments), fallbacks
     lacks_plans = require_plans and not has_run

@@ -65,7 +65,11 @@ model_flags = flags(
         metavar="NAME",
         help="fp32 (default), tf32, fp16, bf16, int8, fp8, int8+fp16, fp8+fp16.",
     ),
-    several("--tolerance", metavar="[OUTPUT=]ERROR", help="The error to hold. Default: by precision. inf: none."),
+    several(
+        "--tolerance",
+        metavar="[OUTPUT=]ERROR",
+        help="The error to hold. Default: by precision. inf: none.",
+    ),
     several("--fp32-tensors", metavar="GLOB,...", help="Tensor names that stay in fp32."),
     several("--white-ops", metavar="OP,...", help="More op types to run in 16 bits."),
     several("--black-ops", metavar="OP,...", help="More op types to keep in fp32."),

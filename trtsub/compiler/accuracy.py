@@ -110,9 +110,11 @@ class AccuracyGuard:
             return Decisions(dropped_converters={type((optional or inexact)[0]).__name__: why})
         every = (error for each in self._shipping(program, engines) for error in each)
         tolerance = max(every, key=lambda each: each.multiple).tolerance
+        cause = "the metric, which may give NaN or more than 0 for equal outputs, "
         raise CompileError(
             f"The tolerance {tolerance:g} cannot be met: with no node in a lower precision, the "
-            f"error is still {times}. That comes from float32 rounding, or a fault of the backend. "
+            f"error is still {times}. That comes from {cause if self.options.metric else ''}"
+            "float32 rounding or a fault of the backend. "
             "Compile with tolerance=inf, and `verify` shows the segment."
         )
 

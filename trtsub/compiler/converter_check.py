@@ -42,6 +42,8 @@ def check_converter(
     (eager,) = map(copy.copy, instances("converter", converter, Converter))
     eager.last_resort, label = False, type(converter).__name__
     declines = _recording_declines(eager)
+    if feeds is None or feeds == []:
+        raise OptionError("check_converter needs at least one feed to compare the outputs on.")
     feeds = list(each_feed(feeds))
     # The compile's own checks would drop a wrong converter, and hide what it changes.
     unchecked = {"check": False, "tolerance": math.inf}

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from trtsub.backends.openvino.tellers import reads_a_rounded_value
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.graph.index import Graph, Node
@@ -70,6 +71,28 @@ class HalfSpectrum(Converter):
         length = graph.op("Gather", graph.op("Shape", whole), [axis])
         end = graph.op("Add", graph.op("Div", length, [2]), [1])
         return graph.op("Slice", whole, [0], end, [axis])
+
+
+class NonFiniteTest(Converter):
+    """In a fused kernel, its tests for NaN and infinity spoil their input for its other readers."""
+
+    ops = "IsInf", "IsNaN"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        is_real = graph.tensor(node.inputs[0]).dtype in ("float16", "float32")
+        is_refused = node.op == "IsInf" and reads_a_rounded_value(node, graph)
+        return () if is_real and not is_refused else None
+
+    def convert(self, node: Any, graph: Rewrite) -> Any:
+        graph.opset, x = max(graph.source_opset, 11), node.inputs[0]
+        if node.op == "IsNaN":
+            return graph.op("Not", graph.op("Equal", x, x))
+        # Nothing equals NaN, so it stands for an end that is not asked for.
+        ends = (
+            x.dtype.type(end if node.attrs.get(f"detect_{side}", 1) else np.nan)
+            for side, end in (("negative", -np.inf), ("positive", np.inf))
+        )
+        return graph.op("Or", *(graph.op("Equal", x, end) for end in ends))
 
 
 class SqueezeAxes(Converter):

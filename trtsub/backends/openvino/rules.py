@@ -4,6 +4,7 @@ from trtsub.backends.openvino.converters import (
     DftAxis,
     HalfSpectrum,
     NarrowLimits,
+    NonFiniteTest,
     SqueezeAxes,
     UnevenSplit,
 )
@@ -35,8 +36,9 @@ def rules(identity: Identity) -> Rules:
             ExactDivision(),
             HalfSpectrum(),
             InfiniteExtremes(),
-            KeptNan(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu")),
+            KeptNan(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu", "Softmax")),
             NarrowLimits(),
+            NonFiniteTest(),
             SqueezeAxes(),
             UnevenResize(may_keep_its_size),
             UnevenSplit(),

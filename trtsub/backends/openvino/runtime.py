@@ -144,7 +144,8 @@ class _Runner:
 
 def _shareable(array: Any) -> Any:
     if array.dtype == np.int64:
-        if (array.astype(np.int32) != array).any():
+        # The least int32 is left out too, since its negation wraps.
+        if array.size and not -(2**31) < array.min() <= array.max() < 2**31:
             raise EngineError("an input has a value beyond 32 bits, which OpenVINO would wrap")
         # ONNX Runtime's int64 is C's long long, which OpenVINO takes for another type.
         array = array.view(np.int64)

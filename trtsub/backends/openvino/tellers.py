@@ -56,7 +56,7 @@ class MisreadingTeller(Teller):
             return Verdict.refuse("openvino ignores a DFT's axis if it is computed")
         if misread_axes(node, graph, may_keep_its_size):
             return Verdict.refuse("openvino ignores a scale that leaves a size as it is")
-        if node.op in ("Cast", "IsInf") and _reads_a_rounded_value(node, graph):
+        if node.op in ("Cast", "IsInf") and reads_a_rounded_value(node, graph):
             return Verdict.refuse(
                 "inside an engine, openvino skips the rounding of a Cast to 16 bits"
             )
@@ -88,7 +88,7 @@ def _features_in_use(node: Node) -> set[str]:
     }
 
 
-def _reads_a_rounded_value(node: Node, graph: Graph) -> bool:
+def reads_a_rounded_value(node: Node, graph: Graph) -> bool:
     name, narrow = node.inputs[0], ("bfloat16", "float16")
     if graph.tensor(name).dtype not in narrow or graph.tensor(node.outputs[0]).dtype in narrow:
         return False

@@ -158,10 +158,19 @@ _MOVE = (
 class WrappedIndices(Converter):
     """The parser counts a negative index from the end only along an axis of a fixed size."""
 
-    ops = "Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "OneHot"
+    ops = (
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Scatter",
+        "ScatterElements",
+        "ScatterND",
+        "OneHot",
+    )
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
-        if node.domain or node.opset < 11:
+        # ONNX Runtime takes them before opset 11 too, where ONNX does not.
+        if node.domain:
             return None
         data, indices = (graph.tensor(name).shape for name in node.inputs[:2])
         if node.op == "OneHot":
@@ -171,7 +180,7 @@ class WrappedIndices(Converter):
         return () if axes and not is_fixed and _may_be_negative(node.inputs[1], graph) else None
 
     def convert(self, node: Any, graph: Rewrite) -> Any:
-        graph.opset, inputs = graph.source_opset, list(node.inputs)
+        graph.opset, inputs = max(graph.source_opset, 9), list(node.inputs)
         position = int(node.op != "OneHot")
         indices = graph.cast(inputs[position], np.int64)
         if node.op == "OneHot":

@@ -5,24 +5,21 @@ large integers. The runtime sends such a request to the CPU. It checks an index 
 it stands, which costs the engine nothing. For the rest, the engine counts them in one more output.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto, helper
 
-from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.index import Body, Graph, Node, walk
+from trtsub.graph.loading import subgraphs
 from trtsub.graph.lookups import Lookup, lookups, source_among
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.tensors import Tensor
-from trtsub.precision.lists import ARITHMETIC, MOVEMENT
 
-# What these make of a request's value still counts as that request's index.
-_PASS_VALUES_ON = MOVEMENT | ARITHMETIC | {"Cast", "Ceil", "CumSum", "Floor", "Mod", "Round"}
-_PASS_VALUES_ON |= {"Clip", "Range", "ReduceMax", "ReduceMin", "ReduceSum"}
-# Their integers are small, whatever they read.
+# Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
 _INTEGERS = "int32", "int64"
 
@@ -44,7 +41,7 @@ class ValueChecks:
 
     def of(self, part: Graph) -> Checks:
         counter, ranges, rest = _Counter(part.overlay()), dict[str, tuple[int, int]](), {}
-        for name in dict.fromkeys(name for node in part.nodes for name in node.origins):
+        for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
             for each, graph in self._request_lookups.get(name, ()):
                 source, length = source_among(part.inputs, each.indices, graph), each.length(graph)
                 if source and length:
@@ -53,14 +50,22 @@ class ValueChecks:
                     ranges[source] = max(low, least), min(high, length - 1)
                 else:
                     rest[name] = each.node.op
-        built = {each.node: each for each in lookups(part)}
         large = self._possibly_large(part) if self.integer_bounds else set()
-        for node in part.nodes:
-            if node in built and any(rest.get(name) == node.op for name in node.origins):
-                node = counter.checking_indices(built[node], may_be_negative=node.name in rest)
-            elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
-                counter.check_magnitude(node, self.integer_bounds[node.op])
-            counter.nodes.append(node)
+
+        def check(graph: Graph) -> None:
+            built = {each.node: each for each in lookups(graph)}
+            for node in graph.nodes:
+                if node.bodies:
+                    node = counter.counting_in_bodies(node, lambda body: check(graph.body(body)))
+                elif node in built and any(rest.get(name) == node.op for name in node.origins):
+                    wrap = graph.producer(built[node].indices, "Where")
+                    is_wrapped = wrap and not rest.keys().isdisjoint(wrap.origins)
+                    node = counter.checking_indices(built[node], may_be_negative=not is_wrapped)
+                elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
+                    counter.check_magnitude(node, self.integer_bounds[node.op])
+                counter.nodes.append(node)
+
+        check(part)
         return Checks(*counter.finished(), ranges)
 
     def _has_a_bound(self, node: Node) -> bool:
@@ -77,12 +82,9 @@ class ValueChecks:
         """By node: the lookups whose indices come from the values of a request."""
         model, given = self.model, set(self.model.inputs)
         for node in walk(model.nodes):
-            data = (n for n in node.inputs if n not in size_inputs(node) or node.op == "Range")
-            sources = node.inputs[:1] if node.op.startswith("Gather") else data
-            if node.bodies and not given.isdisjoint(node.reads):
-                given.update(node.writes, *(body.inputs[2:] for body in node.bodies.values()))
-            elif node.op in _PASS_VALUES_ON and not given.isdisjoint(sources):
-                given.update(name for name in node.writes if model.tensor(name).dtype != "bool")
+            data = (n for n in node.reads if n not in size_inputs(node) or node.op == "Range")
+            if not given.isdisjoint(data):
+                given.update(_following_values(node))
         found: dict[str, list[tuple[Lookup, Graph]]] = {}
         for graph in _with_bodies(model):
             for each in lookups(graph):
@@ -93,11 +95,19 @@ class ValueChecks:
     def _possibly_large(self, part: Graph) -> set[str]:
         """The integers whose magnitude depends on the values of the inputs."""
         by_value = set(part.inputs)
-        for node in part.nodes:
-            sources = [n for n in node.reads if part.tensor(n).dtype != "bool"]
-            if node.op not in (*READS_SHAPE_ONLY, *_COUNT) and not by_value.isdisjoint(sources):
-                by_value.update(node.writes[:1] if node.op == "TopK" else node.writes)
+        for node in walk(part.nodes):
+            if not by_value.isdisjoint(n for n in node.reads if part.tensor(n).dtype != "bool"):
+                by_value.update(_following_values(node))
         return {name for name in by_value if part.tensor(name).dtype in _INTEGERS}
+
+
+def _following_values(node: Node) -> list[str]:
+    """The node's results, and its bodies' inputs, that grow with the values that it reads."""
+    if node.op in (*READS_SHAPE_ONLY, *_COUNT):
+        return []
+    first = 2 if node.op == "Loop" else 0
+    inner = [name for body in node.bodies.values() for name in body.inputs[first:]]
+    return [*node.writes[: 1 if node.op == "TopK" else None], *inner]
 
 
 def _with_bodies(graph: Graph) -> Iterator[Graph]:
@@ -105,6 +115,10 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
         for body in node.bodies.values():
             yield from _with_bodies(graph.body(body))
+
+
+def _scalar(name: str) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
 
 
 class _Counter:
@@ -158,12 +172,46 @@ class _Counter:
         for name in (result, *checked):
             self._count(op("Less", limit, op("Abs", name, dtype="float32"), dtype="bool"))
 
+    def counting_in_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
+        """The node with one more output, first, for its bodies' count. A loop carries that."""
+        outer = self.nodes, self._counts
+        checked: dict[Body, tuple[list[Node], list[str]]] = {}
+        for body in node.bodies.values():
+            self.nodes, self._counts = checked[body] = [], []
+            check(body)
+        if not any(counts for _, counts in checked.values()):
+            self.nodes, self._counts = outer
+            return node
+        zero, bodies = self._constant(np.array(0, np.float32)), {}
+        is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
+        for key, body in node.bodies.items():
+            self.nodes, counts = checked[body]
+            start = self._new("float32", ()) if is_carried else zero
+            total = self._sum([start, *(counts or [zero])])
+            inputs, outputs = list(body.input_infos), list(body.output_infos)
+            inputs[place:place] = [_scalar(start)] * is_carried
+            # A Loop's body gives its condition first.
+            outputs.insert(place // 2, _scalar(total))
+            bodies[key] = Body(tuple(self.nodes), tuple(inputs), tuple(outputs))
+        self.nodes, self._counts = outer
+        self._counts.append(self._new("float32", ()))
+        operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
+        proto = node.rewired(operands, [self._counts[-1], *node.outputs]).proto
+        for key, graph in subgraphs(proto):
+            del graph.input[:], graph.output[:]
+            graph.input.extend(bodies[key].input_infos)
+            graph.output.extend(bodies[key].output_infos)
+        return Node(proto, node.opset, bodies).with_bodies(lambda body: body.nodes)
+
     def finished(self) -> tuple[Graph, str | None]:
         graph = self._graph
         if not self._counts:
             return graph, None
-        total = reduce(lambda a, b: self._op("Add", a, b, dtype="float32", shape=()), self._counts)
+        total = self._sum(self._counts)
         return replace(graph, nodes=tuple(self.nodes), outputs=(*graph.outputs, total)), total
+
+    def _sum(self, counts: list[str]) -> str:
+        return reduce(lambda a, b: self._op("Add", a, b, dtype="float32", shape=()), counts)
 
     def _count(self, is_bad: str) -> None:
         flat = self._op(
