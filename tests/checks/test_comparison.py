@@ -98,3 +98,10 @@ def test_only_rows_with_nearly_equal_scores_may_swap(rows, verdict, judged):
 
     feed = {"x": np.float32([0.9, 0.5, 0.5001, 0.2, 0.1, 0]), "rows": normal(6, 8)}
     assert judged(proto, feed, swap) is verdict
+
+
+@pytest.mark.parametrize("opset", [9, 22])
+def test_the_original_rounds_in_other_ways_in_any_opset(opset, tmp_path):
+    proto = model("(float[64] x) => (float[64] y) { y = Exp(x) }", opset=opset)
+    variants = Original(proto.SerializeToString(), tmp_path, Cpu()).variants({"x": normal(64)})
+    assert len({each["y"].tobytes() for each in variants}) == 4

@@ -39,6 +39,8 @@ class Form:
     is_exact: bool
     # Its ONNX before it was lowered, if the converters in that are to be checked by themselves.
     converted: bytes | None = None
+    # The type that the model itself computes in, and so its converters too.
+    own_precision: str = "fp32"
 
 
 def check_engine(
@@ -50,7 +52,7 @@ def check_engine(
     if form.converted:
         # Otherwise a wrong converter would be in the simulation too, and pass for rounding.
         original, converted = (Original(e, draft.path, cpu) for e in (model, form.converted))
-        if failure := _first_failure(_on_the_cpu(converted, original, cases)):
+        if failure := _first_failure(_on_the_cpu(converted, original, cases, form)):
             return failure
     if settings is None:
         return Checked(by=None)
@@ -109,14 +111,17 @@ def _on_the_plan(
     return found
 
 
-def _on_the_cpu(converted: Original, original: Original, cases: list[Case]) -> Iterator[_Found]:
+def _on_the_cpu(
+    converted: Original, original: Original, cases: list[Case], form: Form
+) -> Iterator[_Found]:
+    usual = TOLERANCES[form.own_precision]
     for case in (replace(each, original=original) for each in cases):
         try:
             got = converted.run(case.inputs, optimize=False)
         except RequestError:
             # A converter may write an op that only the backend has.
             continue
-        yield case, compare(got, case, Tolerances(TOLERANCES["fp32"]))
+        yield case, compare(got, case, Tolerances(usual, usual=usual))
 
 
 def _first_failure(found: Iterator[_Found]) -> Outcome | None:

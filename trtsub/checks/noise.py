@@ -45,15 +45,23 @@ def downstream_of(graph: Graph, ops: Iterable[str]) -> set[str]:
 class _Perturbing:
     def __init__(self, graph: Graph, with_jitter: bool) -> None:
         self._graph, self._with_jitter = graph, with_jitter
-        self._opset = max(graph.opsets[""], 11)
+        self._opset = max(graph.opsets[""], 12)
         self._from_data, self._rounded = set(graph.inputs), set[str]()
         self._share, self._seed = (
             graph.add_tensor(graph.names.fresh(name), Tensor("float32", ()))
             for name in ("nudge", "seed")
         )
-        self._zero, self._one = (
-            graph.add_constant(graph.names.fresh("number"), np.array(n, np.float32)) for n in (0, 1)
-        )
+
+        def constant(value: float, dtype: str = "float32") -> str:
+            return graph.add_constant(graph.names.fresh("number"), np.array(value, dtype))
+
+        self._zero, self._half, self._one = map(constant, (0, 0.5, 1))
+        self._yes = constant(True, "bool")
+        # These have the spread of an error that is anywhere up to that size.
+        self._ends = {
+            size: [constant(1 + sign * size / 3**0.5) for sign in (1, -1)]
+            for size in JITTER.values()
+        }
 
     def graph(self) -> Graph:
         inputs = *self._graph.inputs, self._share, self._seed
@@ -129,13 +137,17 @@ class _Perturbing:
         return op("Where", stays, x, moved)
 
     def _jitter(self, nodes: list[Node], source: str, result: str, size: float) -> None:
-        ends: dict[str, Any] = {
-            "low": 1 - size,
-            "high": 1 + size,
-            "seed": float(len(self._from_data)),
-        }
-        noise = self._add(nodes, "RandomUniformLike", source, **ends)
-        self._add(nodes, "Mul", source, noise, to=result)
+        """Dropout's mask tosses the coins: ONNX Runtime has no RandomUniformLike in opset 22."""
+        graph = self._graph
+        mask = graph.add_tensor(graph.names.fresh("coins"), Tensor("bool"))
+        given, seed = (source, self._half, self._yes), len(self._from_data)
+        toss = graph.new_node(
+            "Dropout", given, unused := self._twin(source), self._opset, seed=seed
+        )
+        nodes.append(toss.rewired(outputs=(unused, mask)))
+        self._add(
+            nodes, "Mul", source, self._add(nodes, "Where", mask, *self._ends[size]), to=result
+        )
 
     def _twin(self, name: str) -> str:
         return self._graph.add_like(self._graph.names.fresh(name), name, "float32")

@@ -108,9 +108,10 @@ class Inspection:
         # Where the plan runs in float32, its own check covers the converters.
         if used and not is_inexact and (is_lowered or not self.runs_plans):
             converted = cut(segment.converted, overridable=False).SerializeToString()
-        return self.checker.check(
-            draft, entry, recording, Form(not (is_lowered or is_inexact), converted)
-        )
+        types = {segment.graph.tensor(n).dtype for node in walk(segment.nodes) for n in node.writes}
+        own = "fp16" if "float16" in types else "fp32"
+        form = Form(not (is_lowered or is_inexact), converted, own)
+        return self.checker.check(draft, entry, recording, form)
 
     @cached_property
     def _requests(self) -> str:
