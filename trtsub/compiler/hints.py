@@ -64,5 +64,18 @@ def cost_by_manifest(manifest: Manifest, graph: Graph) -> Cost:
 
 
 def _reading_weights(graph: Graph) -> float:
-    read = {n for node in walk(graph.nodes) if node.op != "Gather" for n in node.inputs}
-    return _FLOPS_FOR_A_BYTE * sum(graph.tensor(n).nbytes for n in read if graph.is_constant(n))
+    read = {
+        name: node.op
+        for node in walk(graph.nodes)
+        for name in node.inputs
+        if node.op != "Gather" and graph.is_constant(name)
+    }
+
+    def moved(name: str) -> int:
+        weight = graph.tensor(name)
+        if weight.nbytes >= 4 * weight.size:
+            return weight.nbytes
+        # In the reference, each run widens it to float32, writes that and reads it again.
+        return 3 * 4 * weight.size * (2 if read[name] == "MatMulNBits" else 1)
+
+    return _FLOPS_FOR_A_BYTE * sum(map(moved, read))
