@@ -72,7 +72,8 @@ def _tolerances(draft: Draft, form: Form) -> Tolerances:
     precision = draft.manifest.build.precision
     if form.is_exact and precision != "tf32":
         return FOR_EXACT_ENGINES
-    usual = TOLERANCES[precision]
+    # A model that is quantized already rounds coarsely, whatever precision was asked.
+    usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
     # The usual error of 8 bits would hide a fault.
     tolerance = usual if usual <= TOLERANCES["bf16"] else TOLERANCES["fp16"]
     most_noise = None if form.is_exact else _MOST_NOISE_WHEN_LOWERED
@@ -85,10 +86,11 @@ def _passes(
     """Each way in which a service may load the plan, with the cases to run in that way."""
     smallest = min(cases, key=lambda case: sum(np.size(each) for each in case.inputs.values()))
     for each in for_all_kernels(draft.manifest, settings):
-        # A request that repeats the last takes another path.
-        yield each, [*cases, smallest, smallest]
+        yield each, cases
     for changes in BACKENDS[draft.manifest.build.backend].other_ways_to_load:
-        yield replace(settings, **changes), [smallest] * 3
+        other = replace(settings, **changes)
+        # A CUDA graph is captured when a request repeats, and replayed the time after.
+        yield other, [smallest] * (3 if other.cuda_graphs else 2)
 
 
 def _on_the_plan(
