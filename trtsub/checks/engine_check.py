@@ -74,8 +74,9 @@ def _tolerances(draft: Draft, form: Form) -> Tolerances:
         return FOR_EXACT_ENGINES
     # A model that is quantized already rounds coarsely, whatever precision was asked.
     usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
-    # The usual error of 8 bits would hide a fault.
-    tolerance = usual if usual <= TOLERANCES["bf16"] else TOLERANCES["fp16"]
+    # The usual error of 8 bits would hide a fault. One step of a quantized output is 1% to 2%,
+    # and any value may move by a step or two.
+    tolerance = min(usual, TOLERANCES["bf16"])
     most_noise = None if form.is_exact else _MOST_NOISE_WHEN_LOWERED
     return Tolerances(tolerance, usual=usual, most_noise=most_noise)
 
