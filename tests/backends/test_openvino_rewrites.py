@@ -5,6 +5,9 @@ import pytest
 
 import trtsub
 from tests.support import assert_same, cpu_reasons, model, normal, reference, runs
+from trtsub.backends.openvino.outputs import layer_type
+from trtsub.backends.openvino.runtime import OpenVinoRuntime
+from trtsub.backends.protocol import RunSettings
 
 
 def assert_engine_answers(proto, feed, bundle, **options):
@@ -77,3 +80,19 @@ def test_a_dequantized_constant_is_the_same_on_every_stream(tmp_path):
     assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", backend="openvino"))
     with trtsub.load(tmp_path / "b", threads=1, concurrency=2, fallback="error") as session:
         assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))
+
+
+def test_no_weight_is_scaled_at_load_where_streams_would_share_it(tmp_path):
+    proto = model(
+        """(float[1,8,6,6] x) => (y) {
+            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+            w = DequantizeLinear(stored, scale)  c = Conv(d, w)  t = Tanh(c)  y = Conv(t, w) }""",
+        stored=(normal(8, 8, 3, 3) * 100).clip(-127, 127).astype(np.int8),
+        scale=np.float32(0.01),
+        zero=np.uint8(128),
+    )
+    assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", backend="openvino"))
+    plan = (tmp_path / "b/engine_0.plan").read_bytes()
+    built = OpenVinoRuntime(RunSettings()).load(plan).compiled.get_runtime_model()
+    converts = (op for op in built.get_ops() if layer_type(op) == "Convert")
+    assert all(layer_type(op.input_value(0).get_node()) != "Const" for op in converts)

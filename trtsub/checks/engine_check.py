@@ -74,11 +74,13 @@ def _tolerances(draft: Draft, form: Form) -> Tolerances:
         return FOR_EXACT_ENGINES
     # A model that is quantized already rounds coarsely, whatever precision was asked.
     usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
+    return _for_faults(usual, None if form.is_exact else _MOST_NOISE_WHEN_LOWERED)
+
+
+def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
     # The usual error of 8 bits would hide a fault. One step of a quantized output is 1% to 2%,
     # and any value may move by a step or two.
-    tolerance = min(usual, TOLERANCES["bf16"])
-    most_noise = None if form.is_exact else _MOST_NOISE_WHEN_LOWERED
-    return Tolerances(tolerance, usual=usual, most_noise=most_noise)
+    return Tolerances(min(usual, TOLERANCES["bf16"]), usual=usual, most_noise=most_noise)
 
 
 def _passes(
@@ -117,14 +119,14 @@ def _on_the_plan(
 def _on_the_cpu(
     converted: Original, original: Original, cases: list[Case], form: Form
 ) -> Iterator[_Found]:
-    usual = TOLERANCES[form.own_precision]
+    tolerances = _for_faults(TOLERANCES[form.own_precision], None)
     for case in (replace(each, original=original) for each in cases):
         try:
             got = converted.run(case.inputs, optimize=False)
         except RequestError:
             # A converter may write an op that only the backend has.
             continue
-        yield case, compare(got, case, Tolerances(usual, usual=usual))
+        yield case, compare(got, case, tolerances)
 
 
 def _first_failure(found: Iterator[_Found]) -> Outcome | None:

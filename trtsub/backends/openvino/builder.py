@@ -12,6 +12,7 @@ from trtsub.backends.openvino.int8 import (
     NEEDS_EXACT_SUMS,
     fence_layers,
     fold_first_quantizations,
+    fold_unfused_scales,
     saturates,
 )
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
@@ -85,7 +86,10 @@ class OpenVinoBuilder:
             try:
                 detach_sequences(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)
-                if detach_echoes(model, compiled, ops):
+                has_folded = config is FOR_INT8 and fold_unfused_scales(
+                    model, compiled, self._core, self._openvino
+                )
+                if detach_echoes(model, compiled, ops) or has_folded:
                     compiled = self._core.compile_model(model, "CPU", config)
                 plan = compiled.export_model()
             except RuntimeError as error:

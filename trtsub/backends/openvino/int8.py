@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.openvino.library import AS_WRITTEN
+from trtsub.backends.openvino.outputs import layer_type
 
 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
 FOR_INT8 = AS_WRITTEN | {"SNIPPETS_MODE": "DISABLE"}
@@ -48,9 +49,39 @@ def fold_first_quantizations(model: Any, core: Any, openvino: Any) -> None:
     for op in model.get_ordered_ops():
         is_second = op.get_type_name() == "FakeQuantize" == _stored(op, 0).get_type_name()
         if is_second and op.get_name() not in varying:
-            first = openvino.Model([op.input_value(0)], [])
-            value = core.compile_model(first, "CPU", FOR_INT8)({})[0]
-            op.input(0).replace_source_output(openvino.op.Constant(value).output(0))
+            (first,) = _as_constants([op.input_value(0)], core, openvino)
+            op.input(0).replace_source_output(first)
+
+
+def fold_unfused_scales(model: Any, compiled: Any, core: Any, openvino: Any) -> bool:
+    """A layer that runs in float32 has its weights scaled at load, in place. Streams share those,
+    and may each scale them again. Only the compiled model shows which. Returns whether any are.
+    """
+    scalings = set[str]()
+    for op in compiled.get_runtime_model().get_ops():
+        if layer_type(op) == "Eltwise" and layer_type(op.input_value(0).get_node()) == "Convert":
+            scalings.update(op.get_rt_info()["originalLayersNames"].astype(str).split(","))
+    varying = {op.get_name() for op in _varying(model)}
+    weights = [
+        op.output(0)
+        for op in model.get_ordered_ops()
+        if op.get_type_name() == "Multiply"
+        and op.get_friendly_name() in scalings
+        and op.get_name() not in varying
+    ]
+    for weight, folded in zip(weights, _as_constants(weights, core, openvino), strict=True):
+        for reader in weight.get_target_inputs():
+            # The graph's outputs keep their names.
+            if reader.get_node().get_type_name() != "Result":
+                reader.replace_source_output(folded)
+    return bool(weights)
+
+
+def _as_constants(outputs: list[Any], core: Any, openvino: Any) -> list[Any]:
+    if not outputs:
+        return []
+    values = core.compile_model(openvino.Model(outputs, []), "CPU", FOR_INT8)({})
+    return [openvino.op.Constant(each).output(0) for each in values.to_tuple()]
 
 
 def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:

@@ -23,14 +23,14 @@ def detach_echoes(model: Any, compiled: Any, ops: Any) -> bool:
         result
         for result, final in zip(model.get_results(), built, strict=True)
         if result.get_output_partial_shape(0).is_dynamic
-        and _layer_type(final.input_value(0).get_node()) == "Input"
+        and layer_type(final.input_value(0).get_node()) == "Input"
     ]
     for result in echoes:
         _detach(result.input(0), ops)
     return bool(echoes)
 
 
-def _layer_type(node: Any) -> str:
+def layer_type(node: Any) -> str:
     return str(node.get_rt_info()["layerType"].astype(str))
 
 

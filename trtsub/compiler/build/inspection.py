@@ -20,7 +20,7 @@ from trtsub.compiler.build.recovery import Attempt
 from trtsub.compiler.emitting import Forms, segment_names
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
 from trtsub.partition.segments import Program, Segment
 from trtsub.store import Store
 
@@ -109,7 +109,8 @@ class Inspection:
         if used and not is_inexact and (is_lowered or not self.runs_plans):
             converted = cut(segment.converted, overridable=False).SerializeToString()
         types = {segment.graph.tensor(n).dtype for node in walk(segment.nodes) for n in node.writes}
-        own = "fp16" if "float16" in types else "fp32"
+        is_quantized = any(map(rounds_activations, walk(segment.nodes)))
+        own = "int8" if is_quantized else "fp16" if "float16" in types else "fp32"
         form = Form(not (is_lowered or is_inexact), converted, own)
         return self.checker.check(draft, entry, recording, form)
 
