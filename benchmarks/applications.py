@@ -67,6 +67,50 @@ def optimum():
     return [model.generate(**prompt, min_new_tokens=32, max_new_tokens=32, do_sample=False).numpy()]
 
 
+def _exported(kind, name):
+    folder = Path(sys.argv[2]).with_name(name.partition("/")[2])
+    if not folder.exists():
+        kind.from_pretrained(name, export=True).save_pretrained(folder)
+    return kind.from_pretrained(folder)
+
+
+def whisper():
+    from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+    from scipy.signal import resample_poly
+    from transformers import AutoProcessor
+
+    name, wave = "openai/whisper-tiny", np.load(Path(sys.argv[2]).with_name("speech.npy"))
+    hear = AutoProcessor.from_pretrained(name)
+    heard = hear(resample_poly(wave, 320, 441), sampling_rate=16000, return_tensors="pt")
+    model = _exported(ORTModelForSpeechSeq2Seq, name)
+    return [model.generate(**heard, num_beams=3, language="en", max_new_tokens=32).numpy()]
+
+
+def t5():
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+    from transformers import AutoTokenizer
+
+    name = "google-t5/t5-small"
+    model, read = _exported(ORTModelForSeq2SeqLM, name), AutoTokenizer.from_pretrained(name)
+    prompts = (
+        read(f"translate English to German: {each}", return_tensors="pt") for each in SENTENCES
+    )
+    return [model.generate(**each, num_beams=3, max_new_tokens=32).numpy() for each in prompts]
+
+
+def ddddocr():
+    from ddddocr import DdddOcr
+    from PIL import Image, ImageDraw
+
+    reader, random, texts = DdddOcr(show_ad=False), np.random.default_rng(0), []
+    for _ in range(300):
+        picture = Image.fromarray(random.integers(150, 256, (40, 120, 3), np.uint8))
+        text = "".join(random.choice(list("abcdefhkmnprstuvwxyz2345678"), 5))
+        ImageDraw.Draw(picture).text((6, 4), text, "black", font_size=28)
+        texts.append(reader.classification(picture))
+    return [texts]
+
+
 def piper():
     from piper import PiperVoice, SynthesisConfig
 
@@ -84,8 +128,11 @@ def piper():
     return waves
 
 
-# Silero listens to what Piper has said.
-ALL = {each.__name__: each for each in (piper, silero, magika, rapidocr, fastembed, optimum)}
+# Silero and Whisper listen to what Piper has said.
+ALL = {
+    each.__name__: each
+    for each in (piper, silero, magika, rapidocr, fastembed, optimum, whisper, t5, ddddocr)
+}
 
 if __name__ == "__main__":
     np.savez(sys.argv[2], *ALL[sys.argv[1]]())

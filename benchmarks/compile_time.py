@@ -10,7 +10,7 @@ import tensorrt_rtx as trt
 import trtsub
 from benchmarks.measure import by_turns, hardware, seconds, show
 from benchmarks.zoo import MODELS
-from trtsub.backends import worker_handle
+from trtsub.backends.spare_child import spare
 
 LOGGER = trt.Logger(trt.Logger.INTERNAL_ERROR)
 
@@ -30,7 +30,7 @@ def bare_build(path, shapes):
 
 def cold(action):
     """Its seconds, with the start of a new worker process among them."""
-    worker_handle.spare.discard()
+    spare.discard()
     return seconds(action)
 
 

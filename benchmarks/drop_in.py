@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import trtsub
-from benchmarks import applications
+from benchmarks import applications, servers
 from benchmarks.measure import by_turns, seconds, show
 from benchmarks.zoo import MODELS
 from trtsub.checks.error import Measure
@@ -32,9 +32,17 @@ def row(name, folder):
     _, restarted = results(name, folder, *launcher)
     pairs = list(zip(found, expected, strict=True))
     errors = [Measure().error(a, b) for a, b in pairs if b.dtype.kind == "f"]
-    is_same = all(np.array_equal(a, b) for a, b in pairs if b.dtype.kind != "f")
+    exact = [
+        a.ravel() == b.ravel() if a.shape == b.shape else [False]
+        for a, b in pairs
+        if b.dtype.kind != "f"
+    ]
+    is_same = f"{sum(map(np.count_nonzero, exact))} of {sum(map(len, exact))}"
     error = f"{max(errors):.0e}" if errors else "-"
-    return name, is_same, error, ", ".join(first), ", ".join(restarted)
+    print(
+        *(line := (name, is_same, error, ", ".join(first), ", ".join(restarted))), file=sys.stderr
+    )
+    return line
 
 
 def overhead(name, folder):
@@ -42,8 +50,9 @@ def overhead(name, folder):
     trtsub.compile(model.path(), bundle, backend="openvino", **model.options())
     feed = model.feeds()[0]
     with trtsub.InferenceSession(bundle, fallback="error") as drop_in:
+        drop_in.run(None, feed)
         # Its own, since two loads of one plan differ by more than the wrapper costs.
-        sessions = {"drop-in": drop_in, "loaded": drop_in._supply.serving.session}
+        sessions = {"drop-in": drop_in, "loaded": drop_in._engines.serving.session}
         runs = {label: partial(each.run, None, feed) for label, each in sessions.items()}
         timers = {label: partial(seconds, run) for label, run in runs.items()}
         ours, theirs = by_turns(timers, rounds=3000).values()
@@ -55,6 +64,11 @@ def main(names):
         rows = [row(name, Path(folder)) for name in names or applications.ALL]
         header = "Application", "Same text or tokens", "Error", "Engines served", "After a restart"
         show("Under trtsub exec", header, rows)
+        if names:
+            return
+        show(
+            "FastAPI", servers.HEADER, [servers.row(each, Path(folder)) for each in servers.SERVERS]
+        )
         rows = [overhead(name, Path(folder)) for name in ("silero", "minilm")]
         show("A warm request", ("Model", "Loaded bundle", "Drop-in over that"), rows)
 

@@ -32,7 +32,7 @@ PROGRAM = """if True:
 
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     handle = serve.run(
-        trtsub.ray.deployment(bundle, num_replicas=2, batch_wait_seconds=0.5, load_options={"fallback": "error"})
+        trtsub.ray.deployment(bundle, num_replicas=2, max_batch_size=8, batch_wait_seconds=0.5, load_options={"fallback": "error"})
     )
     answers = [handle.remote({"x": np.full((1, 4), n, np.float32)}) for n in range(24)]
     bad = handle.remote({"x": np.zeros((1, 5), np.float32)})
@@ -45,6 +45,10 @@ PROGRAM = """if True:
     found["replicas"] = serve.status().applications["default"].deployments["trtsub"].replica_states["RUNNING"]
     body = json.dumps({"x": [[1, 2, 3, 4]]}).encode()
     found["http"] = json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/", body))
+    alone = serve.run(trtsub.ray.deployment(bundle), name="alone", route_prefix=None)
+    for answer in [alone.remote({"x": np.ones((1, 4), np.float32)}) for _ in range(8)]:
+        answer.result()
+    found["unjoined"] = alone.stats.remote().result()["engine_0"]["engine_runs"]
     serve.shutdown()
     ray.shutdown()
     open(folder + "/found.json", "w").write(json.dumps(found))"""
@@ -81,5 +85,6 @@ def test_serve_and_data_with_two_replicas(bundle, tmp_path):
     assert found["data"] == [[n, -n] for n in range(64)]
     assert found["serve"] == [np.full((1, 4), -n).tolist() for n in range(24)]
     assert 0 < found["runs"] < 12
+    assert found["unjoined"] == 8
     assert "must have [N, 4]" in found["bad"]
     assert found["http"] == {"y": [[-1, -2, -3, -4]]}

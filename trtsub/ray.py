@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.bundle.reading import PathLike, read_manifest
-from trtsub.errors import Error, OptionError
+from trtsub.bundle.reading import Bundle, PathLike, read_manifest
+from trtsub.errors import Error, OptionError, printable
 from trtsub.feeds import Signature
+from trtsub.runtime.engines import needs_gpu
 from trtsub.runtime.loading import load
-from trtsub.serving.batching import Arrays, groups, port_without_a_batch_axis, run_group
-from trtsub.settings import path_of
+from trtsub.serving.batching import Arrays, groups, run_group
+from trtsub.serving.row_mixing import why_not_to_join
+from trtsub.settings import path_of, whole_number
 
 try:
     from ray import serve
@@ -42,17 +44,28 @@ class Predictor:
 def deployment(
     bundle: PathLike,
     *,
-    max_batch_size: int = 8,
+    max_batch_size: int = 1,
     batch_wait_seconds: float = 0.005,
     load_options: Mapping[str, Any] | None = None,
     **serve_options: Any,
 ) -> Any:
-    """A Serve application, with one session for each replica. It batches along the first axis."""
+    """A Serve application, with one session for each replica. It joins requests only if asked."""
     path = path_of("bundle", bundle).absolute()
-    manifest = read_manifest(path)
-    if max_batch_size > 1 and (port := port_without_a_batch_axis(manifest)):
-        raise OptionError(f"'{port.name}' has no dynamic first axis. Set max_batch_size=1.")
-    options = {"name": "trtsub", "max_ongoing_requests": 2 * max_batch_size} | serve_options
+    manifest, libraries = read_manifest(path), (load_options or {}).get("op_libraries")
+    if whole_number("max_batch_size", max_batch_size, least=1) > 1 and (
+        why := why_not_to_join(Bundle(path), libraries)
+    ):
+        raise OptionError(f"Requests cannot be joined: {printable(why)}. Set max_batch_size=1.")
+    options: dict[str, Any] = {
+        "name": "trtsub",
+        "max_ongoing_requests": max(16, 2 * max_batch_size),
+    }
+    options |= serve_options
+    if needs_gpu(manifest):
+        # Ray hides the GPUs from an actor that asks for none.
+        options["ray_actor_options"] = {"num_gpus": 1} | dict(
+            serve_options.get("ray_actor_options") or {}
+        )
     replica: Any = serve.deployment(**options)(_Replica)
     return replica.bind(str(path), max_batch_size, batch_wait_seconds, dict(load_options or {}))
 
@@ -84,7 +97,10 @@ class _Replica:
         return self._predictor.session.stats()
 
     async def _answer(self, feed: Mapping[str, Any]) -> Arrays:
-        result = await self._batched(self._signature.check(feed))
+        feed = self._signature.check(feed)
+        if self._most_rows == 1:
+            return await asyncio.to_thread(self._predictor, feed)
+        result = await self._batched(feed)
         if isinstance(result, Error):
             raise result
         return result  # type: ignore[no-any-return]

@@ -6,6 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,14 @@ def positive_number(option: str, value: Any, most: float = sys.float_info.max) -
             return float(value)
     bound = f" and at most {most:g}" if most < sys.float_info.max else ""
     raise OptionError(f"{option} must be a number above 0{bound}. Got {value!r}.")
+
+
+def size_in_bytes(option: str, value: Any) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]?)(?:i?b)?", str(value).strip().lower())
+    if not found:
+        raise OptionError(f"{option} is a number of bytes, or a size such as 2G. Got {value!r}.")
+    size = int(float(found[1]) * 1024 ** " kmg".index(found[2] or " "))
+    return whole_number(option, size, least=0, most=2**62)
 
 
 def words(option: str, value: Any) -> tuple[str, ...]:
@@ -64,6 +74,11 @@ def library_paths(option: str, value: Any) -> tuple[str, ...]:
         if not path.is_file():
             raise OptionError(f"{option} names '{path}', which is no file.")
     return tuple(map(str, paths))
+
+
+@cache
+def installed_plugins() -> list[EntryPoint]:
+    return [*entry_points(group="trtsub.tellers"), *entry_points(group="trtsub.converters")]
 
 
 def cache_folder(cache_dir: Any) -> Path | None:

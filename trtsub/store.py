@@ -4,16 +4,23 @@ import contextlib
 import hashlib
 import io
 import os
+import shutil
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-MOST_BYTES = 8 * 10**9
+import filelock
+
+from trtsub.files import digest_of
+
+_DEFAULT_LIMIT = 8 * 10**9
+_LIMIT_FILE = "trtsub-limit"
 _DIGEST_BYTES = 32
-_ENTRY, _PARTIAL = ".entry", ".partial"
+_ENTRY, _PARTIAL, _LOCK, _NOTES = ".entry", ".partial", ".lock", ".notes"
 _ABANDONED_SECONDS = 3600
 
 
@@ -22,7 +29,19 @@ class Store:
     """An entry is its checksum, then its data. Whatever goes wrong with one counts as a miss."""
 
     folder: Path
-    most_bytes: int = MOST_BYTES
+    # By default, the limit that is saved in the folder.
+    most_bytes: int | None = None
+
+    @property
+    def limit(self) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            return self.most_bytes or int((self.folder / _LIMIT_FILE).read_bytes())
+        return _DEFAULT_LIMIT
+
+    def save_limit(self, size: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _LIMIT_FILE).write_text(str(size))
+        self.trim()
 
     @staticmethod
     def key(*parts: object) -> str:
@@ -61,27 +80,66 @@ class Store:
             finally:
                 Path(name).unlink(missing_ok=True)
 
+    def keep_file(self, path: Path) -> str:
+        """Stores it under its own digest, which it returns. So equal files are stored once."""
+        if not (self.folder / f"{(digest := digest_of(path))}{_ENTRY}").exists():
+            with path.open("rb") as file:
+                self.write_from(digest, file)
+        return digest
+
+    def fetch_file(self, digest: str, path: Path) -> bool:
+        with path.open("wb") as out:
+            is_found = self.read_into(digest, out)
+        if not is_found:
+            path.unlink()
+            # If it is damaged, `keep_file` must write it again.
+            _remove(self.folder / f"{digest}{_ENTRY}")
+        return is_found
+
+    def notes_of(self, key: str) -> Path:
+        """A folder for small plain files, which is dropped with the entry."""
+        return self.folder / f"{key}{_NOTES}"
+
+    @contextlib.contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Keeps processes from computing one entry together, unless the folder is read-only."""
+        path = self.folder / f"{key}{_LOCK}"
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                held.enter_context(filelock.FileLock(path))
+                held.callback(_remove, path)
+            yield
+
     def entries(self) -> dict[Path, os.stat_result]:
         return self._files(_ENTRY)
 
     def trim(self) -> None:
-        """Drops the entries that were used longest ago, until the rest fit."""
+        """Drops the entries that could never fit, and then those that were used longest ago."""
+        self._trim_to(self.limit)
+
+    def clear(self) -> None:
+        self._trim_to(0)
+
+    def _trim_to(self, limit: int) -> None:
         total = 0
         for path, status in sorted(self.entries().items(), key=lambda item: -item[1].st_mtime):
-            total += status.st_size
-            if total > self.most_bytes:
+            total += status.st_size if status.st_size <= limit else 0
+            if max(total, status.st_size) > limit:
                 _remove(path)
+                shutil.rmtree(self.notes_of(path.stem), ignore_errors=True)
         for path, status in self._files(_PARTIAL).items():
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 _remove(path)
-
-    def clear(self) -> None:
-        Store(self.folder, 0).trim()
+        # A process that is killed leaves its lock's file behind.
+        for path in self._files(_LOCK):
+            with contextlib.suppress(OSError), filelock.FileLock(path, timeout=0):
+                _remove(path)
 
     def _files(self, suffix: str) -> dict[Path, os.stat_result]:
         found = {}
         # Only names that this class gives: the folder may hold the user's own files too.
-        pattern = "[0-9a-f]" * 2 * _DIGEST_BYTES if suffix == _ENTRY else "tmp*"
+        pattern = "tmp*" if suffix == _PARTIAL else "[0-9a-f]" * 2 * _DIGEST_BYTES
         for path in self.folder.glob(pattern + suffix):
             with contextlib.suppress(OSError):
                 found[path] = path.stat()

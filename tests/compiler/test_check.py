@@ -19,10 +19,12 @@ from tests.support import (
     reference,
     segments,
 )
-from trtsub.backends import worker, worker_handle
+from trtsub.backends import worker
+from trtsub.backends.hosted_builder import attempt
 from trtsub.backends.openvino import rules
 from trtsub.backends.tensorrt.tellers import MisreadingTeller
 from trtsub.checks.engine_check import check_engine
+from trtsub.child import Child
 from trtsub.cli import main
 from trtsub.compiler.build import trials
 
@@ -107,16 +109,16 @@ def crash(monkeypatch):
     """Kills the worker at the first `times` doomed requests, and lists all that were doomed."""
 
     def on_requests(is_doomed, times):
-        doomed, send = [], worker_handle.Process.send
+        doomed, send = [], Child.send
 
-        def send_after_the_signal(process, method, *arguments):
-            if is_doomed(method, *arguments):
+        def send_after_the_signal(process, function, *arguments):
+            if is_doomed(function, *arguments):
                 doomed.append(arguments)
                 if len(doomed) <= times:
-                    os.kill(process._child.pid, signal.SIGKILL)
-            send(process, method, *arguments)
+                    os.kill(process.pid, signal.SIGKILL)
+            send(process, function, *arguments)
 
-        monkeypatch.setattr(worker_handle.Process, "send", send_after_the_signal)
+        monkeypatch.setattr(Child, "send", send_after_the_signal)
         return doomed
 
     return on_requests
@@ -389,7 +391,7 @@ def test_without_a_gpu_the_parser_shows_a_wrong_rank(no_gpu, monkeypatch):
 
 def test_a_crashed_build_is_tried_again_before_any_search(bundle, crash):
     builds = crash(
-        lambda method, job, *_: method == "attempt" and job.plan and b"Sin" in job.model, 1
+        lambda function, job=None, *_: function is attempt and job.plan and b"Sin" in job.model, 1
     )
     assert layout(compiled(CHAIN, bundle, shapes=SHAPES)) == ["engine: a b y"]
     assert builds == [builds[0]] * 2
@@ -397,7 +399,7 @@ def test_a_crashed_build_is_tried_again_before_any_search(bundle, crash):
 
 def test_a_node_that_crashes_its_check_goes_to_the_cpu(bundle, crash):
     proto = model("(float[4] x) => (float[4] y) { y = Sin(x) }")
-    crash(lambda method, function, *_: function is check_engine, times=99)
+    crash(lambda function, *_: function is check_engine, times=99)
     report = compiled(proto, bundle)
     assert layout(report) == ["cpu: y"]
     assert "gets it wrong: it crashed (Killed)" in cpu_reasons(report)["y"]

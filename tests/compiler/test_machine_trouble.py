@@ -6,7 +6,7 @@ import pytest
 
 import trtsub
 from tests.support import cpu_reasons, layout, model, random_feed, segments
-from trtsub.serving import supply
+from trtsub.serving import background_compiler
 
 CHAIN = model("(float[4,8] x) => (float[4,8] y) { a = Sin(x)  b = Sigmoid(a)  y = Tanh(b) }")
 WHOLE, WITHOUT_B = ["engine: a b y"], ["engine: a", "cpu: b", "engine: y"]
@@ -103,7 +103,7 @@ def test_a_node_that_does_not_fit_on_an_idle_gpu_goes_to_the_cpu(machine, bundle
 def test_the_drop_in_session_tries_again_when_the_gpu_has_room(machine, monkeypatch):
     gpu, feed = machine(full="run", full_for="Sin"), random_feed(CHAIN)
     options = {"cpu_ops": "Sigmoid", "offload": "all", "wait": True}
-    monkeypatch.setattr(supply, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(background_compiler, "_FIRST_PAUSE_SECONDS", 0.001)
     with trtsub.InferenceSession(CHAIN.SerializeToString(), **options) as session:
         with pytest.warns(trtsub.FallbackWarning, match="A later request tries again"):
             session.run(None, feed)

@@ -7,7 +7,9 @@ import pytest
 
 import trtsub
 from tests.support import cpu_reasons, layout, model
-from trtsub.backends import worker_handle
+from trtsub.backends.hosted_builder import attempt
+from trtsub.backends.spare_child import spare
+from trtsub.child import Child
 
 PROTO = model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Erf(a)  y = Neg(b) }")
 
@@ -15,14 +17,14 @@ PROTO = model("(float[4] x) => (float[4] y) { a = Exp(x)  b = Erf(a)  y = Neg(b)
 @pytest.fixture
 def sabotage(monkeypatch):
     def on_jobs(is_doomed, sign):
-        send = worker_handle.Process.send
+        send = Child.send
 
-        def send_after_the_signal(process, method, *arguments):
-            if method == "attempt" and is_doomed(arguments[0]):
-                os.kill(process._child.pid, sign)
-            send(process, method, *arguments)
+        def send_after_the_signal(process, function, *arguments):
+            if function is attempt and is_doomed(arguments[0]):
+                os.kill(process.pid, sign)
+            send(process, function, *arguments)
 
-        monkeypatch.setattr(worker_handle.Process, "send", send_after_the_signal)
+        monkeypatch.setattr(Child, "send", send_after_the_signal)
 
     return on_jobs
 
@@ -54,7 +56,7 @@ def test_a_builder_that_builds_nothing_fails_the_compile(sabotage, bundle):
 
 
 def test_the_builders_noise_stays_out_of_the_output(bundle, capfd):
-    worker_handle.spare.discard()
+    spare.discard()
     noisy = model("(float[4] x) => (int64[1,K] y) { a = Exp(x)  y = NonZero(a) }")
     assert layout(trtsub.compile(noisy, bundle, offload="all")) == ["engine: a", "cpu: y"]
     assert capfd.readouterr() == ("", "")

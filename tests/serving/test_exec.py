@@ -1,5 +1,6 @@
 """`trtsub exec` and `trtsub.install`, on programs that know only ONNX Runtime."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -40,15 +41,14 @@ def python(tmp_path):
     return run
 
 
-def test_an_unedited_program_runs_on_engines_and_the_command_compiles(python, tmp_path):
+def test_an_unedited_program_runs_on_engines_and_the_command_shows_its_report(python, tmp_path):
     done = python(
         "-m", "trtsub", "exec", "--wait", "--backend", "openvino", "app.py", "--wait", "-h"
     )
     assert (done.returncode, done.stdout) == (7, "__main__ ['--wait', '-h'] (5, 4)\n")
     share, command = done.stderr.splitlines()[-2:]
     assert share == "m.onnx: engines served 2 of 2 requests (100%)."
-    assert command == "  trtsub compile m.onnx -o m.trtsub --backend openvino --dim N=2:5:5"
-    assert python("-m", *shlex.split(command)).returncode == 0
+    assert "1 engine, with 100" in python("-m", *shlex.split(command)).stdout
     again = python("-m", "trtsub", "exec", "--backend=openvino", "-m", "app")
     assert (again.returncode, again.stderr.splitlines()[-2]) == (7, share)
 
@@ -57,7 +57,7 @@ def test_a_programs_own_error_is_its_own(python, tmp_path):
     (tmp_path / "bad.py").write_text("open('missing')")
     done = python("-m", "trtsub", "exec", "bad.py")
     assert (done.returncode, "FileNotFoundError" in done.stderr) == (1, True)
-    assert "no script 'python'" in python("-m", "trtsub", "exec", "python", "app.py").stderr
+    assert "no script or program 'absent'" in python("-m", "trtsub", "exec", "absent").stderr
 
 
 def test_install_leaves_trtsubs_own_sessions_alone(python):
@@ -69,8 +69,8 @@ made = []
 trtsub.InferenceSession.__init__ = lambda *given, **options: made.append(options)
 trtsub.load("b").run(None, {"x": numpy.ones((1, 4), "f")})
 onnxruntime.InferenceSession("m.onnx", threads=1)
-print(made)"""
-    assert python("-c", script).stdout == "[{'wait': False, 'backend': 'openvino', 'threads': 1}]\n"
+print([(each["backend"], each["threads"]) for each in made])"""
+    assert python("-c", script).stdout == "[('openvino', 1)]\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -106,7 +106,7 @@ def test_no_process_or_file_is_left_behind(end, python, tmp_path, monkeypatch):
 import glob, os, pathlib, signal, sys, time, trtsub, stuck
 sys.path.append(pathlib.Path())
 session = trtsub.InferenceSession("m.onnx", backend="openvino", shapes={{"x": (1, 4)}}, tellers=[stuck.Stuck()])
-while not (os.path.exists("started") or session._supply._done.is_set()):
+while not (os.path.exists("started") or not session._engines._compiler.task.is_running):
     time.sleep(0.01)
 {end}""",
     )
@@ -128,7 +128,7 @@ while not (os.path.exists("started") or session._supply._done.is_set()):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_fork_answers_on_the_cpu_and_says_so(python):
+def test_a_fork_gets_engines_of_its_own(python):
     script = """
 import numpy, onnxruntime, os, queue, time, trtsub
 trtsub.install(backend="openvino", check=False, wait=True)
@@ -145,7 +145,7 @@ if os.fork() == 0:
         os._exit(0)
 os.wait()"""
     done = python("-c", script)
-    assert done.stdout == "(2, 4) True\n(2, 4) False\n"
+    assert done.stdout == "(2, 4) True\n(2, 4) True\n"
     assert "ignores 'provider'" in done.stderr
 
 
@@ -177,16 +177,38 @@ def test_the_summary_joins_a_models_sessions_and_takes_any_kind_of_input(python,
     done = python("-m", "trtsub", "exec", "--backend=openvino", "app.py")
     share, command = done.stderr.splitlines()[-2:]
     assert (done.returncode, share) == (0, "m.onnx: engines served 0 of 2 requests (0%).")
-    assert command.endswith("--min-shapes x:1x4 --opt-shapes x:3x4 --max-shapes x:3x4")
-    assert python("-m", *shlex.split(command)).returncode == 0
+    assert command == "  trtsub explain inner/m.onnx --backend=openvino"
 
 
-def test_weights_that_the_options_replace_keep_a_model_on_the_cpu(python):
-    script = """
-import numpy, onnxruntime as ort, trtsub
-trtsub.install(backend="openvino", wait=True)
-options, zeros = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(numpy.zeros((4, 4), "f"))
-options.add_initializer("w", zeros)
-print(ort.InferenceSession("m.onnx", options).run(None, {"x": numpy.ones((1, 4), "f")})[0].any())"""
-    done = python("-c", script)
-    assert (done.stdout, "options replace weights" in done.stderr) == ("False\n", True)
+def test_a_plugin_in_a_file_reaches_the_compile(python, tmp_path):
+    (tmp_path / "no products.py").write_text(
+        "import trtsub\n"
+        "class NoProducts(trtsub.Teller):\n"
+        "    def tell(self, node, graph):\n"
+        "        return trtsub.Verdict.refuse('not today')\n"
+    )
+    flags = "--wait", "--backend", "openvino", "--plugin", "no products.py"
+    done = python("-m", "trtsub", "exec", *flags, "app.py")
+    assert "none of its nodes goes into an engine" in done.stderr
+    assert "not today" in python("-m", *shlex.split(done.stderr.splitlines()[-1])).stdout
+
+
+def test_the_programs_own_sitecustomize_runs_and_it_may_import_trtsub_first(
+    python, tmp_path, monkeypatch
+):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("MINE = 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    code = "from trtsub import InferenceSession as S; import onnxruntime, sitecustomize; "
+    code += "print(sitecustomize.MINE, issubclass(onnxruntime.InferenceSession, S))"
+    assert python("-m", "trtsub", "exec", sys.executable, "-c", code).stdout == "1 True\n"
+
+
+def test_a_recording_compiles_into_a_bundle_that_serves_the_first_request(python, tmp_path):
+    done = python("-m", "trtsub", "exec", "--record", "enregistré", "--tolerance", "inf", "app.py")
+    assert len(list((tmp_path / "enregistré/m/samples").iterdir())) == 2
+    command = shlex.split(done.stderr.splitlines()[-1])
+    assert "32x4" in python("-m", *command, "--backend", "openvino").stdout
+    served = python("-m", "trtsub", "exec", "--bundles", "bundles", "app.py").stderr
+    assert served.endswith("2 of 2 requests (100%).\n  trtsub explain bundles/m.trtsub\n")
+    assert "Compiling" not in served

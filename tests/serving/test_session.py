@@ -15,7 +15,8 @@ import trtsub
 from tests.runtime.test_binding import PROTO as TWO_OUTPUTS
 from tests.runtime.test_binding import X, on_gpu, on_the_host  # noqa: F401
 from tests.support import assert_same, model, normal, reference
-from trtsub.serving import supply
+from trtsub.serving import background, background_compiler
+from trtsub.serving.background_compiler import BackgroundCompiler
 
 PROTO = model("(float[N,4] x) => (float[N,4] y) { y = MatMul(x, w) }", w=normal(4, 4))
 OPTIONS = {"backend": "openvino", "check": False}
@@ -49,9 +50,7 @@ def test_it_switches_under_threads_and_a_restart_has_its_engines(path, tmp_path,
             count += 1
         return count
 
-    with trtsub.InferenceSession(
-        path, providers=["CUDAExecutionProvider"], backend="openvino"
-    ) as session:
+    with trtsub.InferenceSession(path, backend="openvino") as session:
         session.run(None, {"x": secret})
         assert (served(session), session.get_providers()) == ((0, 1), ["CPUExecutionProvider"])
         with ThreadPoolExecutor(3) as pool:
@@ -72,7 +71,7 @@ def test_it_switches_under_threads_and_a_restart_has_its_engines(path, tmp_path,
 
 
 def test_repeated_misses_widen_the_ranges_a_bounded_number_of_times(path, monkeypatch):
-    monkeypatch.setattr(supply, "_MOST_COMPILES", 2)
+    monkeypatch.setattr(background_compiler, "_MOST_COMPILES", 2)
     with trtsub.InferenceSession(path, wait=True, shapes={"x": (2, 4)}, **OPTIONS) as session:
         ask(session, 2)
         assert served(session) == (1, 0)
@@ -132,7 +131,7 @@ def test_other_external_weights_miss_the_cache(tmp_path):
 
 
 def test_a_failed_compile_warns_once_and_the_cpu_goes_on(path):
-    with pytest.warns(trtsub.FallbackWarning, match="runs on the CPU.*require_full") as seen:
+    with pytest.warns(trtsub.FallbackWarning, match="runs on ONNX Runtime.*require_full") as seen:
         session = trtsub.InferenceSession(path, cpu_ops="MatMul", require_full=True, **OPTIONS)
         for _ in range(2):
             ask(session, 2)
@@ -141,7 +140,7 @@ def test_a_failed_compile_warns_once_and_the_cpu_goes_on(path):
 
 
 def test_with_no_gpu_it_says_so_and_builds_nothing(path, no_gpu, monkeypatch):
-    monkeypatch.setattr(supply, "Job", None)
+    monkeypatch.setattr(background, "Child", None)
     with pytest.warns(trtsub.FallbackWarning, match="nothing is built.*openvino"):
         session = trtsub.InferenceSession(path, wait=True)
     ask(session, 2)
@@ -175,9 +174,9 @@ def test_it_has_onnx_runtimes_whole_interface_on_a_bundle(bundle):
 
 
 def test_bound_device_memory_is_answered_before_there_are_engines(gpu, on_gpu, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(supply.Supply, "_start", lambda self: None)
+    monkeypatch.setattr(BackgroundCompiler, "start", lambda self: None)
     (source, _), (target, y) = on_gpu(X), on_gpu(np.zeros_like(X))
-    with trtsub.InferenceSession(TWO_OUTPUTS.SerializeToString()) as session:
+    with trtsub.InferenceSession(TWO_OUTPUTS.SerializeToString(), **OPTIONS) as session:
         bound = session.io_binding()
         bound.bind_input("x", "cuda", 0, np.float32, X.shape, source)
         bound.bind_output("y", "cuda", 0, np.float32, X.shape, target)
@@ -204,7 +203,7 @@ def test_a_second_request_waits_for_a_compile_whose_thread_is_still_starting(pat
 def test_misses_of_profiles_start_no_compile(path, monkeypatch):
     profiles = {"one": {"dims": {"N": 1}}}
     with trtsub.InferenceSession(path, wait=True, profiles=profiles, **OPTIONS) as session:
-        monkeypatch.setattr(supply.Supply, "_start", None)
+        monkeypatch.setattr(BackgroundCompiler, "start", None)
         for _ in range(3):
             ask(session, 2)
         assert session.stats()["engine_0"]["fallbacks"] == {"out_of_range": 3}
@@ -235,11 +234,40 @@ def test_a_subclass_may_redefine_the_interface(path):
         )
 
 
-def test_a_request_that_cannot_be_kept_is_still_answered():
+def test_a_request_that_numpy_cannot_hold_is_still_answered():
     proto = model("(bfloat16[4] x) => (float[4] y) { y = Cast<to = 1>(x) }")
     bits = np.zeros(4, np.uint16)
     x = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
     with trtsub.InferenceSession(proto.SerializeToString(), **OPTIONS) as session:
-        with pytest.warns(trtsub.FallbackWarning, match="requests cannot be copied"):
-            assert_same(session.run(None, {"x": x}), [np.zeros(4, np.float32)])
-        assert served(session) == (0, 1)
+        assert_same(session.run(None, {"x": x}), [np.zeros(4, np.float32)])
+        assert session.stats()["onnxruntime"]["fallbacks"] == {"other_interface": 1}
+
+
+def test_compiles_wait_their_turn(monkeypatch):
+    alive, most, child = set(), [], background.Child
+
+    class Counted(child):
+        def __enter__(self):
+            alive.add(self)
+            most.append(len(alive))
+            return self
+
+        def __exit__(self, *error):
+            alive.remove(self)
+            super().__exit__(*error)
+
+    monkeypatch.setattr(background, "Child", Counted)
+    options = OPTIONS | {"shapes": {"x": (2, 4)}}
+    sessions = [trtsub.InferenceSession(PROTO.SerializeToString(), **options) for _ in range(3)]
+    sessions.pop().close()
+    assert all(each.wait_for_engines() for each in sessions)
+    assert most == [1, 1]
+
+
+def test_a_library_that_the_caller_has_registered_is_not_registered_again(path):
+    class Options(onnxruntime.SessionOptions):
+        def register_custom_ops_library(self, path):
+            raise AssertionError(path)
+
+    with trtsub.InferenceSession(path, Options(), op_libraries=path, **OPTIONS) as session:
+        assert [each.name for each in session.get_inputs()] == ["x"]

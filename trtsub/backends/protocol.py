@@ -347,6 +347,9 @@ class Backend(Protocol):
         """What ONNX Runtime calls it."""
 
     @property
+    def uses_gpu(self) -> bool: ...
+
+    @property
     def limits(self) -> Limits: ...
 
     @property

@@ -13,11 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from trtsub.backends import hosted_builder
 from trtsub.backends.cuda.device import RESTART
 from trtsub.backends.failures import FailureKind, is_short_of_memory, kind_of
 from trtsub.backends.protocol import Backend, BuildSettings, Identity, Job, Outcome
+from trtsub.backends.spare_child import spare
 from trtsub.backends.trivial_engine import run_trivial_engine, trivial_job
-from trtsub.backends.worker_handle import Died, Process, TimedOut, spare
+from trtsub.child import Child, Died, TimedOut
 from trtsub.errors import CompileError, DeviceFullError, EngineError
 
 _STARTUP_SECONDS = 120
@@ -33,12 +35,12 @@ class Worker:
         self._timeout = timeout
         self._identity: Identity | None = None
         self._supported: dict[str, bool] = {}
-        self._process: Process | None = spare.take() or Process()
+        self._process: Child | None = spare.take() or Child()
         self._is_open = False
         # Whether it has returned a failure that might not happen another time.
         self.has_unsure_failures = False
         # The library loads while the caller reads the model.
-        self._process.send("open", backend, settings)
+        self._process.send(hosted_builder.open_builder, backend, settings)
 
     def identity(self) -> Identity:
         if self._identity is None:
@@ -49,19 +51,19 @@ class Worker:
     def supports(self, op: str) -> bool:
         if op not in self._supported:
             try:
-                self._supported[op] = self._call(_STARTUP_SECONDS, "supports", op)
+                self._supported[op] = self._call(_STARTUP_SECONDS, hosted_builder.supports, op)
             except Died:
                 # The parser will be asked about the node itself.
                 return True
         return self._supported[op]
 
     def attempt(self, job: Job) -> Outcome:
-        outcome: Outcome = self._call_and_rule_out_the_machine("attempt", job)
+        outcome: Outcome = self._call_and_rule_out_the_machine(hosted_builder.attempt, job)
         return outcome if job.plan or not outcome.failure else replace(outcome, parsed=False)
 
     def run_plans(self, function: Callable[..., _Result], *arguments: Any) -> _Result | Outcome:
         """Calls a module's function that runs plans. If one fails, it returns that Outcome."""
-        reply: _Result | Outcome = self._call_and_rule_out_the_machine("run", function, *arguments)
+        reply: _Result | Outcome = self._call_and_rule_out_the_machine(function, *arguments)
         if isinstance(reply, Outcome):
             # The worker has been replaced, so the user has nothing to restart.
             return replace(reply, failure=reply.failure.partition(f" {RESTART}")[0].rstrip("."))
@@ -69,7 +71,7 @@ class Worker:
 
     def run(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Calls a module's function that runs no plan. Raises Died if that crashes twice."""
-        call = partial(self._call, self._timeout, "run", function, *arguments)
+        call = partial(self._call, self._timeout, function, *arguments)
         try:
             return call()  # type: ignore[no-any-return]
         except TimedOut:
@@ -91,10 +93,10 @@ class Worker:
             self._process = None
         self._stop()
 
-    def _call_and_rule_out_the_machine(self, method: str, *arguments: Any) -> Any:
+    def _call_and_rule_out_the_machine(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A fault gets a second try, since the machine or an earlier job may have caused it."""
         for _ in range(2):
-            reply = self._with_free_memory(method, *arguments)
+            reply = self._with_free_memory(function, *arguments)
             if not _is_failure(reply) or (not reply.parsed and not reply.may_pass):
                 break
             if self._trivial_failure():
@@ -116,21 +118,24 @@ class Worker:
         about = f"even one Relu for {', '.join(identity.target)}"
         with tempfile.TemporaryDirectory() as folder:
             plan = Path(folder, "plan")
-            if failure := self._with_free_memory("attempt", trivial_job(plan)).failure:
+            if failure := self._with_free_memory(hosted_builder.attempt, trivial_job(plan)).failure:
                 return f"{identity.backend} cannot build {about}: {failure}"
-            run = "run", run_trivial_engine, self.backend, self.settings.for_running, plan
+            run = run_trivial_engine, self.backend, self.settings.for_running, plan
             if identity.runs_here and (failure := self._with_free_memory(*run).failure):
                 return f"{identity.backend} builds, but cannot run {about}: {failure}"
         return ""
 
-    def _with_free_memory(self, method: str, *arguments: Any) -> Any:
+    def _with_free_memory(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Waits for memory. A job that twice does not fit on an idle device is itself too large."""
         was_idle, tries = False, 0
-        while _is_out_of_memory(reply := self._reply(method, *arguments)):
+        while _is_out_of_memory(reply := self._reply(function, *arguments)):
             # That frees all that this compile holds on the device.
             self._stop()
             # bad_alloc is about the host's memory, of which an idle GPU says nothing.
-            is_idle = "bad_alloc" not in reply.failure and self._reply("is_device_idle") is True
+            is_idle = (
+                "bad_alloc" not in reply.failure
+                and self._reply(hosted_builder.is_device_idle) is True
+            )
             if is_idle and was_idle:
                 break
             if not is_idle:
@@ -149,29 +154,30 @@ class Worker:
         _log.info("The device is out of memory. Trying again in %g s", _PAUSE_SECONDS[tries])
         time.sleep(_PAUSE_SECONDS[tries])
 
-    def _reply(self, method: str, *arguments: Any) -> Any:
+    def _reply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A crash, a hang or an EngineError comes back as a failed Outcome."""
         try:
-            return self._call(self._timeout, method, *arguments)
+            return self._call(self._timeout, function, *arguments)
         except TimedOut as hang:
             return Outcome(str(hang), FailureKind.TIMED_OUT)
         except (Died, EngineError) as error:
             return Outcome(str(error), kind_of(str(error), FailureKind.FAULT))
 
-    def _call(self, timeout: float, method: str, *arguments: Any) -> Any:
+    def _call(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
         process = self._opened()
         try:
-            return process.call(timeout, method, *arguments)
+            return process.call(function, *arguments, timeout=timeout)
         except Died:
             self._stop()
             raise
 
-    def _opened(self) -> Process:
+    def _opened(self) -> Child:
         tries = 0
         while not (self._process and self._is_open):
-            self._process = process = self._process or Process()
+            self._process = process = self._process or Child()
             try:
-                self._identity = process.call(_STARTUP_SECONDS, "open", self.backend, self.settings)
+                opening = hosted_builder.open_builder, self.backend, self.settings
+                self._identity = process.call(*opening, timeout=_STARTUP_SECONDS)
                 self._is_open = True
             except Died as death:
                 raise CompileError(f"{self.backend.name} does not start: {death}.") from None
@@ -186,7 +192,7 @@ class Worker:
     def _stop(self) -> None:
         process, self._process, self._is_open = self._process, None, False
         if process is not None:
-            process.stop()
+            process.close()
 
 
 def _is_failure(reply: object) -> bool:

@@ -198,6 +198,8 @@ class Manifest(_Record):
     alerts: list[str] = []
     # False if a crash, a timeout or a lack of memory shaped it. Another compile may do better.
     is_cacheable: bool = True
+    # The SHA-256 of the model that was compiled, under "", and of each file of its external data.
+    model_files: dict[str, str] = {}
     # The SHA-256 of every other file.
     files: dict[str, str] = {}
 

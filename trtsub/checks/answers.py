@@ -10,7 +10,14 @@ from typing import Any
 
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.draft import Draft
-from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare
+from trtsub.checks.comparison import (
+    Comparison,
+    Inconclusive,
+    Match,
+    Mismatch,
+    compare,
+    compare_outputs,
+)
 from trtsub.checks.draft_sessions import open_draft
 from trtsub.checks.original import Values
 from trtsub.checks.reference import Trace
@@ -57,14 +64,7 @@ def save_answers(draft: Draft, cpu: Cpu, settings: RunSettings, files: Mapping[P
 
 def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> Comparisons:
     by_tensor = tolerances.without_metric()
-    plain = {n: value for n, value in answers.whole.items() if not tolerances.is_by_metric(n)}
-    outputs = compare(plain, trace.whole, by_tensor)
-    if tolerances.metric:
-        error = tolerances.by_metric(answers.whole, trace.whole.expected)
-        verdict: Comparison = Match(error, "by the metric")
-        if error > tolerances.rest:
-            verdict = Mismatch(error, "is too far off, by the metric")
-        outputs |= {name: verdict for name in answers.whole if name not in plain}
+    outputs = compare_outputs(answers.whole, trace.whole, tolerances)
     all_match = not any(isinstance(each, Mismatch) for each in outputs.values())
 
     def of_run(segment: str, turn: int, got: Values) -> dict[str, Comparison]:
@@ -72,7 +72,7 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
             found = compare(got, trace.segments[segment][turn], by_tensor)
         else:
             # The only segment is the whole model.
-            rest = {name: value for name, value in got.items() if name not in plain}
+            rest = {name: value for name, value in got.items() if tolerances.is_by_metric(name)}
             found = {name: outputs[name] for name in got} | compare(rest, trace.whole, by_tensor)
         for name, each in found.items():
             is_metrics = name in outputs and tolerances.is_by_metric(name)

@@ -56,6 +56,19 @@ def compare(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Compar
     return {name: _compare_output(name, value, case, tolerances) for name, value in got.items()}
 
 
+def compare_outputs(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+    """For all of a model's own outputs, some of which the user's metric may judge."""
+    plain = {name: value for name, value in got.items() if not tolerances.is_by_metric(name)}
+    found = compare(plain, case, tolerances.without_metric())
+    if tolerances.metric:
+        error = tolerances.by_metric(got, case.expected)
+        verdict: Comparison = Match(error, "by the metric")
+        if error > tolerances.rest:
+            verdict = Mismatch(error, "is too far off, by the metric")
+        found |= {name: verdict for name in got if name not in plain}
+    return found
+
+
 def plain_error(got: Any, expected: Any, measure: Measure) -> float:
     """With nothing excused. A sequence's is that of its worst tensor."""
     ours, theirs = _tensors(got), _tensors(expected)

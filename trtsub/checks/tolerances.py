@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.bundle.manifest import Manifest
 from trtsub.checks.error import ATOL, TOLERANCES, Measure, floor_for
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
@@ -102,3 +103,13 @@ class Tolerances:
         if error < 0 or isinstance(result, bool | np.bool_):
             raise OptionError(f"The metric must return an error, where 0 is best. Got {result!r}.")
         return math.inf if math.isnan(error) else error
+
+
+def stored_tolerances(manifest: Manifest, metric: Metric | None) -> Tolerances:
+    """Those that a bundle was compiled with. It does not store its metric."""
+    return Tolerances(
+        rest=(manifest.metric_tolerance if metric else None) or manifest.tolerance,
+        named=manifest.output_tolerances,
+        metric=metric,
+        usual=manifest.usual_tolerance or TOLERANCES[manifest.build.precision],
+    )

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.checks.answers import Comparisons, answer, compare_answers
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch
 from trtsub.checks.draft_sessions import for_all_kernels
-from trtsub.checks.error import ATOL, TOLERANCES
+from trtsub.checks.error import ATOL
 from trtsub.checks.findings import (
     FAILED,
     NOT_CHECKED,
@@ -23,7 +24,13 @@ from trtsub.checks.findings import (
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
 from trtsub.checks.simulation import SourceRuntime
-from trtsub.checks.tolerances import Metric, Tolerances, read_metric, read_tolerance
+from trtsub.checks.tolerances import (
+    Metric,
+    Tolerances,
+    read_metric,
+    read_tolerance,
+    stored_tolerances,
+)
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import BY_DESIGN
 from trtsub.runtime.loading import read_run_options
@@ -101,12 +108,8 @@ def verify(
 
 def _tolerances(manifest: Manifest, tolerance: Any, metric: Any, atol: float) -> Tolerances:
     metric = None if metric is None else read_metric("metric", metric)
-    stored = Tolerances(
-        rest=(manifest.metric_tolerance if metric else None) or manifest.tolerance,
-        named=manifest.output_tolerances,
-        metric=metric,
-        usual=manifest.usual_tolerance or TOLERANCES[manifest.build.precision],
-        atol=atol and positive_number("atol", atol),
+    stored = replace(
+        stored_tolerances(manifest, metric), atol=atol and positive_number("atol", atol)
     )
     globs = {} if tolerance is None else read_tolerance("tolerance", tolerance)
     return stored.with_globs(globs, manifest.program.outputs)

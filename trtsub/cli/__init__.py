@@ -2,8 +2,6 @@
 
 import io
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import click
 
@@ -13,16 +11,6 @@ from trtsub.report.layout import lines_of
 
 
 class _Commands(click.Group):
-    def main(self, *arguments: Any, **settings: Any) -> Any:
-        """A command may leave something to run afterwards, outside click's handling of errors."""
-        afterwards: list[Callable[[], None]] = []
-        try:
-            return super().main(*arguments, obj=afterwards, **settings)
-        except SystemExit as exit_:
-            if exit_.code or not afterwards:
-                raise
-        return afterwards[0]()
-
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)

@@ -107,14 +107,11 @@ def with_the_rest(files: tuple[str, ...], rest: tuple[str, ...]) -> tuple[str, .
 
 
 def model_options(given: dict[str, Any]) -> dict[str, Any]:
-    from trtsub.compiler.plugins import named_plugins
-
     shapes = (given.pop(f"{each}shapes") for each in ("", "min_", "opt_", "max_"))
     given["shapes"] = read_shapes(*shapes) or None
     given["dims"] = read_dims(given["dims"]) or None
     given["shape_values"] = read_shape_values(given["shape_values"]) or None
     given["samples"] = with_the_rest(given["samples"], given.pop("more_samples"))
-    given["tellers"], given["converters"] = named_plugins(given.pop("plugin"))
     options = given_options(given)
     if path := options.pop("config", None):
         from trtsub.cli.config_file import with_config

@@ -9,9 +9,8 @@ from typing import Any
 
 from trtsub.checks.tolerances import read_tolerance
 from trtsub.compiler.options import read_option
-from trtsub.compiler.plugins import named_plugins
+from trtsub.compiler.plugins import plugin_names
 from trtsub.errors import OptionError
-from trtsub.settings import many
 
 _RANGES = "dims", "shapes", "shape_values"
 _PATHS = "samples", "scales", "save_scales", "cache_dir", "op_libraries", "plugin_libraries"
@@ -62,12 +61,10 @@ def _read(path: Path) -> dict[str, Any]:
         try:
             _add(options, typed, value, path.parent)
             key = _spelled(typed)
-            if key != "plugin":
-                read_option(key, options[key])
+            read_option(key, options[key])
         except OptionError as error:
             raise OptionError(f"In '{path}', at the key '{typed}': {error}") from error
-    tellers, converters = options.pop("plugin", ((), ()))
-    return options | {k: v for k, v in (("tellers", tellers), ("converters", converters)) if v}
+    return options
 
 
 def _add(options: dict[str, Any], typed: str, value: Any, folder: Path) -> None:
@@ -81,8 +78,7 @@ def _add(options: dict[str, Any], typed: str, value: Any, folder: Path) -> None:
     elif key in (*_RANGES, "tolerance") and isinstance(value, dict):
         value = dict(_dotted(value))
     elif key == "plugin":
-        files = ((str(each), folder / str(each)) for each in many(value))
-        value = named_plugins([_plugin(*each) for each in files])
+        value = plugin_names(value, folder)
     elif key == "profiles" and isinstance(value, dict):
         value = {name: _profile(each, folder) for name, each in value.items()}
     options[key] = value
@@ -95,11 +91,6 @@ def _profile(table: Any, folder: Path) -> Any:
     for typed, value in table.items():
         _add(options, typed, value, folder)
     return options
-
-
-def _plugin(name: str, beside: Path) -> str:
-    files = beside, beside.parent / f"{beside.name}.py"
-    return next((str(file) for file in files if file.is_file()), name)
 
 
 def _spelled(key: str) -> str:

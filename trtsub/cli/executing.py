@@ -1,97 +1,115 @@
-"""`trtsub exec`: runs a Python program with trtsub's sessions in the place of ONNX Runtime's."""
+"""`trtsub exec`: runs a program with trtsub's sessions in the place of ONNX Runtime's."""
 
-import atexit
-import logging
 import os
-import pkgutil
-import runpy
-import sys
+import shlex
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import click
 
+from trtsub.child import EXEC_VARIABLE
+from trtsub.cli import program
 from trtsub.cli.compiling import model_flags, model_options
+from trtsub.errors import Error
 from trtsub.report.layout import lines_of
 
-_RANGES = "dims", "profiles", "samples", "shapes"
+_OWN_FLAGS = "--bundles", "--record", "--wait"
 
 
 class _Exec(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """What follows the script or `-m MODULE` is the program's, even if it looks like ours."""
+        """What follows the command is the program's, even if it looks like ours."""
         takes_a_value = {
             flag
             for each in self.params
             if isinstance(each, click.Option) and not each.is_flag
             for flag in each.opts
         }
-        end = 0
+        end, flags = 0, []
         while end < len(args) and args[end].startswith("-") and args[end] not in ("-m", "--"):
-            end += 1 + (args[end] in takes_a_value)
-        ctx.meta["flags"] = [each for each in args[:end] if each != "--wait"]
+            flags.append(args[end : end + 1 + (args[end] in takes_a_value)])
+            end += len(flags[-1])
+        of_compile = (each for each in flags if each[0].partition("=")[0] not in _OWN_FLAGS)
+        ctx.meta["flags"] = [word for each in of_compile for word in each]
         ctx.meta["program"] = args[end + (args[end : end + 1] == ["--"]) :]
         return super().parse_args(ctx, args[:end])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return ["[OPTIONS]", "SCRIPT|-m MODULE", "[ARGS]..."]
+        return ["[OPTIONS]", "SCRIPT|-m MODULE|PROGRAM", "[ARGS]..."]
 
 
 @click.command("exec", cls=_Exec)
 @click.option("--wait", is_flag=True, help="Build each model's engines before its first answer.")
+@click.option("--record", metavar="FOLDER", help="Save each model, some requests, and ranges.")
+@click.option("--bundles", metavar="FOLDER", help="Serve each model by its bundle in this folder.")
 @model_flags
 @click.pass_context
-def execute(context: click.Context, /, wait: bool, as_json: bool, **given: Any) -> None:
+def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
     """Run a program that uses ONNX Runtime, unedited, on engines."""
-    from trtsub.serving.installing import put_in_place
-    from trtsub.serving.usage import Usage, watched_sessions
+    from trtsub.serving import exec_folder, startup
+    from trtsub.serving.settings import Settings
 
-    program, flags = context.meta["program"], context.meta["flags"]
-    is_module = program[:1] == ["-m"]
-    sys.argv = program[is_module:]
-    if not sys.argv:
-        raise click.UsageError("Name a script, or -m and a module.")
-    if not (is_module or Path(sys.argv[0]).exists()):
-        raise click.UsageError(f"There is no script '{sys.argv[0]}'. Leave out `python`, if any.")
-    options, usages = model_options(given), dict[Any, Usage]()
-    has_ranges = any(name in options for name in _RANGES)
-    put_in_place(watched_sessions(usages), options | {"wait": wait})
-    _log_to_standard_error()
-    pid = os.getpid()
-
-    def tell() -> None:
-        # A fork inherits this call.
-        if os.getpid() != pid:
-            return
-        lines = [line for each in list(usages.values()) for line in each.summary(flags, has_ranges)]
-        click.echo(lines_of(lines or ["The program opened no ONNX Runtime session."]), err=True)
-
-    # The program runs once the command has returned, so that its errors and status are its own.
-    context.find_root().obj.append(lambda: _run(is_module))
-    atexit.register(tell)
+    command = program.command_for(context.meta["program"])
+    options = Settings.read(model_options(given)).as_options()
+    with tempfile.TemporaryDirectory(prefix="trtsub-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        if options.get("cache_dir") is False:
+            # The workers still share their compiles, for as long as the program runs.
+            options["cache_dir"] = folder / "cache"
+        exec_folder.write_options(folder, options)
+        paths = filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")])
+        status = program.run(command, {EXEC_VARIABLE: name, "PYTHONPATH": os.pathsep.join(paths)})
+        lines = list(_summary(folder, context.meta["flags"])) or [
+            "No process of the program opened an ONNX Runtime session."
+        ]
+        click.echo(lines_of(lines), err=True)
+        for line in _finish_recordings(folder):
+            click.echo(lines_of([line]), err=True)
+    program.end_as(status)
 
 
-def _run(is_module: bool) -> None:
-    """As `python` does. runpy's public calls take `__main__` back while threads still need it."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    as_main, script = vars(runpy)["_run_module_as_main"], Path(sys.argv[0]).absolute()
-    if is_module:
-        sys.path.insert(0, str(Path.cwd()))
-        as_main(sys.argv[0])
-    elif pkgutil.get_importer(str(script)):
-        # A folder or a zip file.
-        sys.path.insert(0, str(script))
-        as_main("__main__", alter_argv=False)
-    else:
-        sys.path.insert(0, str(script.resolve().parent))
-        main.__file__ = str(script)
-        exec(compile(script.read_bytes(), script, "exec"), vars(main))
+def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
+    from trtsub.serving.exec_folder import uses_in
+
+    by_model = defaultdict(list)
+    for use, counts in uses_in(folder):
+        by_model[use.path or use.digest].append((use, counts))
+    for found in by_model.values():
+        uses, totals = [use for use, _ in found], [sum(counts) for _, counts in found]
+        served, total = sum(counts[0] for _, counts in found), sum(totals)
+        label = uses[0].name if uses[0].path else "A model given as bytes"
+        busy = sum(map(bool, totals))
+        where = f", in {busy} processes" if busy > 1 else ""
+        share = served / max(1, total)
+        yield f"{label}: engines served {served} of {total} requests ({share:.0%}){where}."
+        reports = [e.report for e in uses if e.report and not e.report.is_relative_to(folder)]
+        if reports and reports[-1].exists():
+            yield _command("explain", reports[-1])
+        elif uses[0].path:
+            # No bundle is left, so the model is analysed again. That asks for any ranges it lacks.
+            yield _command("explain", uses[0].path, *flags)
 
 
-def _log_to_standard_error() -> None:
-    logger, handler = logging.getLogger("trtsub"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("trtsub: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def _finish_recordings(folder: Path) -> Iterator[str]:
+    from trtsub.serving.exec_folder import uses_in
+    from trtsub.serving.recording import MODEL, OPTIONS, finish_recording
+
+    for recorded, options in dict(e.recording for e, _ in uses_in(folder) if e.recording).items():
+        try:
+            finish_recording(recorded, options)
+        except (Error, OSError) as error:
+            yield f"The ranges in '{recorded}' get no headroom: {error}"
+        yield f"Recorded {recorded.name}. This compiles it, for `--bundles bundles`:"
+        bundle = Path("bundles", f"{recorded.name}.trtsub")
+        yield _command("compile", recorded / MODEL, "--config", recorded / OPTIONS, "-o", bundle)
+
+
+def _command(*words: str | Path) -> str:
+    here = Path.cwd()
+    short = (
+        e.relative_to(here) if isinstance(e, Path) and e.is_relative_to(here) else e for e in words
+    )
+    return f"  trtsub {shlex.join(map(str, short))}"

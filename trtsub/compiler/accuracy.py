@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trtsub.backends.worker import Worker
-from trtsub.backends.worker_handle import Died
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Accuracy
 from trtsub.checks.answers import Answers, compare_answers, save_answers
@@ -20,6 +19,7 @@ from trtsub.checks.recording import record_traces
 from trtsub.checks.reference import Reference, Trace
 from trtsub.checks.tolerances import Tolerances
 from trtsub.checks.varied_requests import Hints
+from trtsub.child import Died
 from trtsub.compiler.build.building import Building
 from trtsub.compiler.build.engine_source import Built
 from trtsub.compiler.decisions import Decisions

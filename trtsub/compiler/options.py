@@ -10,7 +10,7 @@ from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
 from trtsub.checks.tolerances import Metric, read_metric, read_tolerance
 from trtsub.compiler.gates import Gates, read_share
-from trtsub.compiler.plugins import installed_plugins, instances
+from trtsub.compiler.plugins import all_plugins, instances, plugin_names
 from trtsub.compiler.profile_options import ProfileOptions, read_profiles
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
@@ -24,6 +24,7 @@ from trtsub.settings import (
     many,
     positive_number,
     precision_parts,
+    size_in_bytes,
     whole_number,
     words,
     yes_or_no,
@@ -89,7 +90,7 @@ class Options(PrecisionOptions, Gates):
         read = {name: value for name, value in checked.items() if given[name] is not None}
         if "metric" in read:
             read.setdefault("tolerance", {})
-        tellers, converters = installed_plugins()
+        tellers, converters = all_plugins(read.pop("plugin", ()))
         read["tellers"] = (*read.get("tellers", ()), *tellers)
         read["converters"] = (*read.get("converters", ()), *converters)
         read["cache_dir"] = cache_folder(given.get("cache_dir"))
@@ -113,12 +114,14 @@ class Options(PrecisionOptions, Gates):
         )
 
 
+NAMES = (*(each.name for each in fields(Options) if each.name != "has_precision"), "plugin")
+
+
 def read_option(name: str, value: Any) -> Any:
-    known = [each.name for each in fields(Options) if each.name != "has_precision"]
-    if name not in known:
+    if name not in NAMES:
         raise OptionError(
-            f"Unknown option '{name}'.{suggestion(name, known)} "
-            f"The options are: {', '.join(known)}."
+            f"Unknown option '{name}'.{suggestion(name, NAMES)} "
+            f"The options are: {', '.join(NAMES)}."
         )
     return _READERS[name](name, value) if name in _READERS and value is not None else value
 
@@ -139,20 +142,12 @@ def _targets(option: str, value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(plain))
 
 
-def _size(option: str, value: Any) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]?)(?:i?b)?", str(value).strip().lower())
-    if not found:
-        raise OptionError(f"{option} is a number of bytes, or a size such as 2G. Got {value!r}.")
-    size = int(float(found[1]) * 1024 ** " kmg".index(found[2] or " "))
-    return whole_number(option, size, least=0, most=2**62)
-
-
 _READERS: dict[str, Any] = {
     "backend": lambda name, value: choose(name, value, ("auto", *BACKENDS)),
     "device": lambda name, value: whole_number(name, value, least=0),
     "profiles": read_profiles,
     "target": _targets,
-    "workspace": _size,
+    "workspace": size_in_bytes,
     "optimization_level": lambda name, value: whole_number(name, value, least=0, most=5),
     "build_timeout": positive_number,
     "rules": lambda name, value: choose(name, value, RULES),
@@ -168,6 +163,7 @@ _READERS: dict[str, Any] = {
     "skip_quant": _globs,
     "tellers": lambda name, value: instances(name, value, Teller),
     "converters": lambda name, value: instances(name, value, Converter),
+    "plugin": lambda _, value: plugin_names(value),
     "op_libraries": library_paths,
     "plugin_libraries": library_paths,
     "precision": _precision,

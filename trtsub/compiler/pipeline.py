@@ -19,7 +19,7 @@ from trtsub.compiler.preparing import prepare
 from trtsub.compiler.stages import Stages
 from trtsub.errors import OptionError, listing
 from trtsub.formats import other_format
-from trtsub.graph.loading import ModelLike
+from trtsub.graph.loading import ModelLike, digests_of_files
 from trtsub.graph.weights import Weights
 from trtsub.precision.calibration import save_scales
 from trtsub.precision.widening import is_in_fp16
@@ -35,6 +35,7 @@ def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
     destination = path_of("bundle", bundle).resolve()
     with staging(destination) as folder:
         manifest = _run(model, chosen, folder, build=True, keep=True)
+        manifest = manifest.model_copy(update={"model_files": digests_of_files(model)})
         return Report(publish(folder, manifest, destination))
 
 

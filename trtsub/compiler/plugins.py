@@ -4,15 +4,14 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable, Iterable
-from functools import cache
-from importlib.metadata import entry_points
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from trtsub.converters import Converter
 from trtsub.errors import OptionError
-from trtsub.settings import many
+from trtsub.settings import installed_plugins, many
 from trtsub.tellers import Teller
 
 Plugins = tuple[tuple[Teller, ...], tuple[Converter, ...]]
@@ -28,24 +27,26 @@ def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
     return given
 
 
-def installed_plugins() -> Plugins:
-    return _sorted(each for point in _entry_points() for each in _contents(point.value, point.load))
+def all_plugins(names: Iterable[str]) -> Plugins:
+    """Those in the named modules or files, and then the installed ones."""
+    named = (_contents(name, partial(_import, name)) for name in names)
+    installed = (_contents(point.value, point.load) for point in installed_plugins())
+    return _sorted(each for found in (*named, *installed) for each in found)
 
 
-def named_plugins(names: Iterable[str]) -> Plugins:
-    """Each name is a module's, or the path of a Python file."""
-    return _sorted(each for name in names for each in _contents(name, lambda: _import(name)))  # noqa: B023
+def plugin_names(given: Any, folder: Path = Path()) -> tuple[str, ...]:
+    """Each is a module's name, or else a file's whole path, which any process can load."""
 
+    def resolved(name: str) -> str:
+        files = Path(name).expanduser(), Path(f"{name.replace('.', '/')}.py")
+        return next((str((folder / e).absolute()) for e in files if (folder / e).is_file()), name)
 
-@cache
-def _entry_points() -> list[Any]:
-    return [*entry_points(group="trtsub.tellers"), *entry_points(group="trtsub.converters")]
+    return tuple(resolved(str(each)) for each in many(given))
 
 
 def _import(name: str) -> Any:
-    for path in Path(name).expanduser(), Path(*name.split(".")).with_suffix(".py"):
-        if path.is_file():
-            return runpy.run_path(str(path), run_name=path.stem)
+    if Path(name).is_file():
+        return runpy.run_path(name, run_name=Path(name).stem)
     return importlib.import_module(name)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from trtsub.errors import ModelError
+from trtsub.files import digest_of
 from trtsub.graph.limits import check_structure
 from trtsub.graph.model_files import read_model
 from trtsub.graph.weights import Weights
@@ -43,10 +44,30 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     return onnx.ModelProto.FromString(light.SerializeToString())
 
 
-def external_files(model: onnx.ModelProto) -> list[str]:
+def stored_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, dict[str, str]]]:
+    """The name of each weight that is external data, with its location, offset and length."""
     embedded = (tensor for node in _all_nodes(model) for tensor in _embedded_tensors(node))
-    entries = (e for each in (*model.graph.initializer, *embedded) for e in each.external_data)
-    return sorted({entry.value for entry in entries if entry.key == "location"})
+    for each in (*model.graph.initializer, *embedded):
+        if each.external_data:
+            yield each.name, {entry.key: entry.value for entry in each.external_data}
+
+
+def external_files(model: onnx.ModelProto) -> list[str]:
+    return sorted({where["location"] for _, where in stored_tensors(model)})
+
+
+def digests_of_files(model: ModelLike) -> dict[str, str]:
+    """As a manifest's `model_files`. A model in memory has no file, unless it is bytes."""
+    content: Path | bytes
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        content, folder, proto = path, path.parent, read_model(path)
+    elif isinstance(model, bytes):
+        content, folder, proto = model, Path.cwd(), read_model(model)
+    else:
+        return {}
+    files = {name: digest_of(folder / name) for name in external_files(proto)}
+    return {"": digest_of(content)} | files
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:

@@ -37,13 +37,15 @@ class IOBinding:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._inputs: dict[str, Any] = {}
+        self.inputs: dict[str, Any] = {}
         # The caller's memory, or else "cpu" or "cuda" for trtsub to allocate there.
         self._outputs: dict[str, Any] = {}
         self._results: dict[str, Any] | None = None
+        # The outputs that are bound as OrtValues.
+        self._values: dict[str, Any] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        self._inputs[name] = arr_on_cpu
+        self.inputs[name] = arr_on_cpu
 
     def bind_input(
         self,
@@ -54,10 +56,10 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        self._inputs[name] = _memory(name, device_type, device_id, element_type, shape, buffer_ptr)
+        self.inputs[name] = _memory(name, device_type, device_id, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self._inputs[name] = _of_value(name, ortvalue)
+        self.inputs[name] = _of_value(name, ortvalue)
 
     def bind_output(
         self,
@@ -68,6 +70,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
+        self._values.pop(name, None)
         if buffer_ptr is None:
             self._outputs[name] = _kind(device_type)
         elif element_type is None or shape is None:
@@ -77,16 +80,16 @@ class IOBinding:
             self._outputs[name] = _memory(name, *where, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        self._outputs[name] = _of_value(name, ortvalue)
+        self._outputs[name], self._values[name] = _of_value(name, ortvalue), ortvalue
 
     def clear_binding_inputs(self) -> None:
-        self._inputs = {}
+        self.inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, None
+        self._outputs, self._values, self._results = {}, {}, None
 
     def synchronize_inputs(self) -> None:
-        if any(type(each) is ForeignTensor for each in self._inputs.values()):
+        if any(type(each) is ForeignTensor for each in self.inputs.values()):
             self._device.synchronize()
 
     def synchronize_outputs(self) -> None:
@@ -111,7 +114,10 @@ class IOBinding:
             return DeviceValue(result, self._device)
         if not isinstance(result, np.ndarray) or result.dtype.hasobject:
             raise RequestError(f"Output '{name}' is no tensor of numbers. Use copy_outputs_to_cpu.")
-        return OrtValue.ortvalue_from_numpy(result)
+        if result is not self._outputs.get(name):
+            return as_ort_value(result)
+        # The memory is the caller's.
+        return self._values.get(name) or OrtValue.ortvalue_from_numpy(result)
 
     def _finished(self) -> dict[str, Any]:
         if self._results is None:
@@ -125,7 +131,7 @@ class IOBinding:
         places = {name: each for name, each in outputs.items() if type(each) is ForeignTensor}
         names = [name for name in outputs if name not in places]
         new = [name for name, each in outputs.items() if isinstance(each, str) and each == "cuda"]
-        returned, _ = request(self._inputs, Wanted(names, new, places))
+        returned, _ = request(self.inputs, Wanted(names, new, places))
         for name, result in zip(names, returned, strict=True):
             if isinstance(outputs[name], str):
                 outputs[name] = result.as_foreign() if isinstance(result, DeviceArray) else result
@@ -133,6 +139,16 @@ class IOBinding:
                 check_fit(name, result, outputs[name])
                 outputs[name][...] = result
         self._results = outputs
+
+
+def as_ort_value(array: Any) -> Any:
+    """It owns a copy. One made by `ortvalue_from_numpy` gives arrays that outlive their memory."""
+    from onnxruntime import OrtValue
+
+    value = OrtValue.ortvalue_from_shape_and_type(list(array.shape), array.dtype)
+    if array.size:
+        value.update_inplace(np.require(array, requirements="C"))
+    return value
 
 
 class DeviceValue:

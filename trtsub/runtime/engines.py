@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import NoDevice, RunSettings, Runtime
+from trtsub.backends.protocol import Backend, NoDevice, RunSettings, Runtime
 from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
 from trtsub.runtime.executor import Executor
@@ -14,14 +15,23 @@ from trtsub.runtime.fallbacks import LOAD_FAILED, Fallbacks
 from trtsub.runtime.steps import EngineStep
 
 
-def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> Runtime | None:
-    name = bundle.manifest.build.backend
-    if name not in BACKENDS:
+def backend_of(bundle: Bundle | Draft) -> Backend:
+    if (name := bundle.manifest.build.backend) not in BACKENDS:
         raise BundleError(f"The bundle '{bundle.path}' needs the unknown backend '{name}'.")
+    return BACKENDS[name]
+
+
+def needs_gpu(manifest: Manifest) -> bool:
+    backend = BACKENDS.get(manifest.build.backend)
+    return bool(backend and backend.uses_gpu) and any(e.engine for e in manifest.program.walk())
+
+
+def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> Runtime | None:
+    backend = backend_of(bundle)
     try:
-        return BACKENDS[name].runtime(settings)
+        return backend.runtime(settings)
     except NoDevice as absent:
-        problem = f"The {name} engines of '{bundle.path}' cannot run here: {absent}"
+        problem = f"The {backend.name} engines of '{bundle.path}' cannot run here: {absent}"
         if policy == "error":
             raise EngineError(f"{problem}, and fallback is 'error'.") from None
         if policy == "warn":

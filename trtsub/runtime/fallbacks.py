@@ -35,10 +35,8 @@ class Refused(EngineError):
 
 
 class Fallbacks:
-    def __init__(self, policy: str, bundle: str) -> None:
-        self.policy, self._bundle = policy, printable(bundle)
-        # How many shapes and values have been out of range.
-        self.missed = 0
+    def __init__(self, policy: str, bundle: str, destination: str = "the CPU") -> None:
+        self.policy, self._bundle, self._destination = policy, printable(bundle), destination
         self.latest_failure = ""
         self._lock = threading.Lock()
         self._logged: set[tuple[str, str]] = set()
@@ -55,13 +53,12 @@ class Fallbacks:
             is_new = (segment, cause) not in self._logged
             self._logged.add((segment, cause))
         if is_new and self.policy == "warn":
-            text = "%s: %s falls back to the CPU: %s. stats() counts repeats."
-            _log.warning(text, self._bundle, segment, printable(detail))
+            text = "%s: %s falls back to %s: %s. stats() counts repeats."
+            _log.warning(text, self._bundle, segment, self._destination, printable(detail))
 
     def record_miss(self, segment: str, name: str, kind: str, seen: tuple[int, ...]) -> None:
         with self._lock:
             misses = self._misses[segment]
-            self.missed += 1
             if len(misses) < _MOST_MISSES or (name, kind, seen) in misses:
                 misses[name, kind, seen] += 1
 

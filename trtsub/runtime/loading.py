@@ -10,7 +10,7 @@ from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.cpu import Cpu
 from trtsub.errors import OptionError, choose
-from trtsub.runtime.engines import open_runtime
+from trtsub.runtime.engines import backend_of, open_runtime
 from trtsub.runtime.fallbacks import POLICIES
 from trtsub.runtime.session import Session
 from trtsub.settings import cache_folder, library_paths, whole_number, yes_or_no
@@ -54,6 +54,13 @@ def load_for_timing(bundle: PathLike, **options: Any) -> Session:
         raise OptionError(f"Unknown option '{min(unknown)}'.")
     cpu, settings, policy = read_load_options(**options)
     return _session(Bundle(bundle), cpu, replace(settings, specialization="eager"), policy)
+
+
+def load_without_fallbacks(bundle: Bundle, **options: Any) -> Session:
+    """For a caller with a better fallback of its own. It raises NoDevice, and a request Refused."""
+    cpu, settings, _ = read_load_options(**options)
+    runtime = partial(backend_of(bundle).runtime, settings)
+    return Session(bundle, cpu, runtime, "error", settings.concurrency)
 
 
 def _session(bundle: Bundle, cpu: Cpu, settings: RunSettings, policy: str) -> Session:

@@ -30,7 +30,7 @@ from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.pool import Pool
 from trtsub.runtime.sequences import Steps, Stores, carried_pairs, first_size
-from trtsub.runtime.stats import segment_stats
+from trtsub.runtime.stats import Counts
 from trtsub.runtime.warming import made_up_requests, warm
 from trtsub.settings import many
 
@@ -60,6 +60,7 @@ class Session:
         self._known_outputs = dict.fromkeys(manifest.program.outputs)
         self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
         self._pool = Pool(partial(_new_executor, runtime and weakref.proxy(runtime)), concurrency)
+        self.counts = Counts(manifest.program, self._pool.made, self._fallbacks)
         self._dispatcher = Dispatcher(manifest, assembly, self._pool, self._fallbacks)
         self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
         self._closing = threading.Lock()
@@ -148,7 +149,7 @@ class Session:
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """For each segment, how many runs its engine and the CPU served, why, and for how long."""
-        return segment_stats(self._manifest.program, list(self._pool.made), self._fallbacks)
+        return self.counts.stats()
 
     def get_inputs(self) -> list[Port]:
         return copy.deepcopy(self._manifest.inputs)
@@ -231,6 +232,20 @@ class Session:
 def watched_run(session: Session, feed: Mapping[str, Any], watcher: Watcher) -> list[Any]:
     """A request whose steps are run by `watcher`."""
     return session._dispatcher.request(session._signature.check(feed), session._all, watcher)[0]
+
+
+def uncounted_run(session: Session, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """All the outputs, by name. `stats` does not show the request."""
+    checked, dispatcher = session._signature.check(feed), session._dispatcher
+
+    def run(executor: Executor) -> Results:
+        executor.clock = defaultdict(float)
+        try:
+            return dispatcher.answer(checked, session._all, executor)
+        finally:
+            executor.clock = executor.seconds
+
+    return dict(zip(session._all.names, dispatcher.with_executor(run)[0], strict=True))
 
 
 def bound_request(session: Session, feed: Mapping[str, Any], wanted: Wanted) -> Results:

@@ -1,82 +1,137 @@
-"""Keeps whole bundles in the cache, under the model's bytes and the options."""
+"""Keeps whole bundles in the cache, under all that decides what a compile gives."""
 
 import contextlib
-import hashlib
 import inspect
 import json
 import os
 import pickle
+import platform
+import shutil
 import tarfile
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
-import filelock
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
+from trtsub.bundle.manifest import MANIFEST_FILE, REFERENCE_FILE
+from trtsub.bundle.reading import Bundle, read_manifest
+from trtsub.errors import Error
+from trtsub.files import digest_of
+from trtsub.graph.weights import WEIGHTS_FILE
+from trtsub.serving import shared_weights
+from trtsub.serving.model_source import ModelSource
+from trtsub.settings import installed_plugins, many
 from trtsub.store import Store, own_version
 
-
-def digest_of(model: Path | bytes) -> str:
-    if isinstance(model, bytes):
-        return hashlib.sha256(model).hexdigest()
-    with model.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+# These stand for the weights in an entry.
+_PIECES, _REST = "weights.json", "weights.rest"
 
 
 @dataclass(frozen=True)
 class BundleCache:
+    """An entry leaves out the plans, which the cache has already, and the model's own weights."""
+
     store: Store
-    # That of the model's own file, the options and the GPU. External data is added to it.
+    model: ModelSource
+    # The key of all but the external data.
     stem: str
-    folder: Path
 
     @staticmethod
-    def of(
-        store: Store, digest: str, folder: Path, options: Mapping[str, Any], gpu: str
-    ) -> "BundleCache":
-        deciding = {name: each for name, each in options.items() if name != "cache_dir"}
-        stem = Store.key("bundle", own_version(), digest, gpu, sorted(_plain(deciding)))
-        return BundleCache(store, stem, folder)
+    def of(store: Store, model: ModelSource, options: Mapping[str, Any], gpu: str) -> "BundleCache":
+        deciding = sorted(_plain({n: each for n, each in options.items() if n != "cache_dir"}))
+        cpu = platform.machine(), sorted(name for name, has in __cpu_features__.items() if has)
+        points = installed_plugins()
+        plugins = [(each.value, each.dist and each.dist.version) for each in points]
+        modules = [*(each.module for each in points), *many(options.get("plugin"))]
+        parts = model.digest, gpu, cpu, deciding, plugins, list(map(_source_digest, modules))
+        return BundleCache(store, model, Store.key("bundle", own_version(), *parts))
 
-    def note_external_data(self, locations: Sequence[str]) -> None:
-        """Finding them takes onnx, which a restart need not import."""
-        self.store.write(self.stem, json.dumps(sorted(locations)).encode())
+    def new_key(self) -> str | None:
+        """It lists the external data first. That takes parsing the model, which a restart skips."""
+        from trtsub.graph.loading import external_files
+        from trtsub.graph.model_files import read_model
+
+        locations = external_files(read_model(self.model.content))
+        self.store.write(self.stem, json.dumps(locations).encode())
+        return self.key()
 
     def key(self) -> str | None:
         if (locations := self.store.read(self.stem)) is not None:
             with contextlib.suppress(OSError):
-                files = (self.folder / each for each in json.loads(locations))
+                files = (self.model.data_folder / each for each in json.loads(locations))
                 return Store.key(self.stem, *map(digest_of, files))
         return None
 
-    def lock(self) -> contextlib.AbstractContextManager[Any]:
-        """For workers that start together. A cache that cannot be written has nothing to share."""
-        with contextlib.suppress(OSError):
-            self.store.folder.mkdir(parents=True, exist_ok=True)
-            if os.access(self.store.folder, os.W_OK):
-                return filelock.FileLock(self.store.folder / f"{self.stem}.lock")
-        return contextlib.nullcontext()
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        return self.store.lock(self.stem)
 
-    def fetch(self, key: str | None, bundle: Path) -> bool:
-        with tempfile.TemporaryFile(dir=bundle.parent) as packed:
-            if key is None or not self.store.read_into(key, packed):
-                return False
-            packed.seek(0)
-            with tarfile.open(fileobj=packed) as archive:
-                archive.extractall(bundle, filter="data")
-        return True
+    @property
+    def report(self) -> Path:
+        """A folder with the latest bundle's manifest, which is all that `trtsub explain` reads."""
+        return self.store.notes_of(self.stem)
+
+    def fetch(self, key: str | None, bundle: Path) -> Bundle | None:
+        with contextlib.suppress(Error, OSError), TemporaryFile(dir=bundle.parent) as packed:
+            if key and self.store.read_into(key, packed):
+                packed.seek(0)
+                with tarfile.open(fileobj=packed) as archive:
+                    archive.extractall(bundle, filter="data")
+                self._complete(bundle)
+                return Bundle(bundle)
+        shutil.rmtree(bundle, ignore_errors=True)
+        return None
 
     def keep(self, key: str | None, bundle: Path) -> None:
-        with tempfile.TemporaryFile(dir=bundle.parent) as packed:
+        if key is None:
+            return
+        with TemporaryFile(dir=bundle.parent) as packed:
             with tarfile.open(fileobj=packed, mode="w") as archive:
-                archive.add(bundle, ".")
+                for path in bundle.iterdir():
+                    for each in self._stored_for(path):
+                        archive.add(each, each.name)
             packed.seek(0)
-            if key is not None:
-                self.store.write_from(key, packed)
-                self.store.trim()
+            self.store.write_from(key, packed)
+        with contextlib.suppress(OSError):
+            self.report.mkdir(exist_ok=True)
+            shutil.copy(bundle / MANIFEST_FILE, self.report)
+        self.store.trim()
+
+    def _stored_for(self, path: Path) -> list[Path]:
+        """The files that stand for one of a bundle's in its entry."""
+        if path.suffix == ".plan":
+            self.store.keep_file(path)
+            return []
+        if path.name != WEIGHTS_FILE:
+            return [path]
+        pieces, rest = (path.parent.with_name(name) for name in (_PIECES, _REST))
+        with rest.open("wb") as out:
+            found = shared_weights.pack(path.with_name(REFERENCE_FILE), path, self.model, out)
+        pieces.write_text(json.dumps(found))
+        return [pieces, rest]
+
+    def _complete(self, bundle: Path) -> None:
+        for name, digest in read_manifest(bundle).files.items():
+            if name.endswith(".plan"):
+                self.store.fetch_file(digest, bundle / name)
+            elif name == WEIGHTS_FILE:
+                with (bundle / _REST).open("rb") as rest:
+                    pieces = json.loads((bundle / _PIECES).read_bytes())
+                    shared_weights.restore(pieces, self.model, rest, bundle / name)
+                for each in _PIECES, _REST:
+                    (bundle / each).unlink()
+
+
+def _source_digest(module: str) -> str | None:
+    """An editable install keeps its version number. A plugin's file counts among the options."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        if (spec := find_spec(module)) and spec.origin:
+            return digest_of(Path(spec.origin))
+    return None
 
 
 def _plain(value: Any) -> Any:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trtsub.errors import OptionError
@@ -23,14 +24,31 @@ _COUNTERS: dict[str, tuple[str, list[str]]] = {
     "cpu_runs": ("Runs of a segment that the CPU served, fallbacks included.", []),
     "fallbacks": ("Runs of an engine's segment that fell back to the CPU.", ["cause"]),
     "profile_runs": ("Runs of an engine in one optimization profile.", ["profile"]),
+    "compared": ("Requests whose answers were compared with the caller's own session's.", []),
+    "beyond_tolerance": ("Compared requests whose error was beyond the tolerance.", []),
     "segment_seconds": ("Time that requests spent in a segment, on the host's clock.", []),
 }
 # A counter, then the values of its labels.
 _Series = tuple[str, ...]
 
 
-class _HasStats(Protocol):
+class _Counts(Protocol):
     def stats(self) -> dict[str, dict[str, Any]]: ...
+
+
+class _Session(Protocol):
+    @property
+    def counts(self) -> _Counts: ...
+
+
+@dataclass
+class _Added:
+    name: str
+    session: weakref.ref[_Session]
+    # They outlive the session, so that its last requests are counted too.
+    counts: _Counts
+    # How much of each series is in the totals already.
+    counted: dict[_Series, float]
 
 
 class Collector(registry.Collector):
@@ -38,20 +56,24 @@ class Collector(registry.Collector):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Each session's name, and how much of each series is in the totals already.
-        self._sessions = weakref.WeakKeyDictionary[_HasStats, tuple[str, dict[_Series, float]]]()
+        self._added: list[_Added] = []
         self._totals: dict[_Series, float] = defaultdict(float)
 
-    def add(self, name: str, session: _HasStats) -> None:
+    def add(self, name: str, session: _Session) -> None:
         """Sessions of one name add up, so one that replaces another continues its counters."""
-        if not (isinstance(name, str) and name and hasattr(session, "stats")):
+        if not (isinstance(name, str) and name and hasattr(session, "counts")):
             raise OptionError(
                 "add takes a name, then a session from trtsub.load or trtsub.InferenceSession. "
                 f"Got {name!r} and {type(session).__name__}."
             )
         with self._lock:
-            known, _ = self._sessions.setdefault(session, (name, defaultdict(float)))
-        if known != name:
+            known = next((each.name for each in self._added if each.session() is session), None)
+            if known is None:
+                self._catch_up()
+                self._added.append(
+                    _Added(name, weakref.ref(session), session.counts, defaultdict(float))
+                )
+        if known not in (None, name):
             raise OptionError(f"This session has been added already, as '{known}'.")
 
     def collect(self) -> list[CounterMetricFamily]:
@@ -68,11 +90,13 @@ class Collector(registry.Collector):
         return list(families.values())
 
     def _catch_up(self) -> None:
-        for session, (name, counted) in list(self._sessions.items()):
-            for series, value in _series(name, session.stats()):
+        alive = [each for each in self._added if each.session() is not None]
+        for each in self._added:
+            for series, value in _series(each.name, each.counts.stats()):
                 # A warmup's seconds show in `stats()` while it runs, and are then taken back.
-                self._totals[series] += max(0, value - counted[series])
-                counted[series] = max(value, counted[series])
+                self._totals[series] += max(0, value - each.counted[series])
+                each.counted[series] = max(value, each.counted[series])
+        self._added = alive
 
 
 def _series(name: str, stats: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[_Series, float]]:
@@ -81,6 +105,11 @@ def _series(name: str, stats: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple
         # An InferenceSession does not time ONNX Runtime, and 0 would pass for a measurement.
         if counts["seconds"]:
             yield ("segment_seconds", name, segment), counts["seconds"]
+        if "compared" in counts:
+            for counter in "compared", "beyond_tolerance":
+                yield (counter, name, segment), counts[counter]
+            for cause, runs in counts["fallbacks"].items():
+                yield ("fallbacks", name, segment, cause), runs
         if counts["kind"] == "engine":
             yield ("engine_runs", name, segment), counts["engine_runs"]
             # Prometheus sees the first fallback as an increase only if it has seen a 0 before.

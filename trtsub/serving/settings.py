@@ -1,33 +1,34 @@
-"""Parts a session's options into those of `compile` and those of `load`."""
+"""Parts a session's options into those of `compile`, those of `load`, and its own."""
 
 import inspect
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from trtsub.backends import BACKENDS
-from trtsub.errors import choose
+from trtsub.errors import OptionError, choose
 from trtsub.runtime.loading import load, read_load_options
-from trtsub.settings import cache_folder, library_paths, yes_or_no
+from trtsub.settings import cache_folder, path_of, yes_or_no
 from trtsub.store import Store
 
+_OWN = {"bundles", "record", "wait"}
 _OF_LOAD = inspect.signature(load).parameters.keys() - {"bundle"}
 _OF_BOTH = {"cache_dir", "device", "op_libraries", "plugin_libraries"}
 OF_ONNX_RUNTIME = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
-_RANGES = "dims", "profiles", "samples", "shapes"
+RANGES = "dims", "profiles", "samples", "shapes"
 
 
 def unknown_options(names: Iterable[str]) -> list[str]:
     own = inspect.signature(InferenceSession).parameters
-    rest = [n for n in names if n not in {*own, *_OF_LOAD, *OF_ONNX_RUNTIME, "backend", "wait"}]
+    rest = [n for n in names if n not in {*own, *_OWN, *_OF_LOAD, *OF_ONNX_RUNTIME, "backend"}]
     if not rest:
         return []
-    from trtsub.compiler.options import Options
+    from trtsub.compiler.options import NAMES
 
-    return [name for name in rest if name not in {each.name for each in fields(Options)}]
+    return [name for name in rest if name not in NAMES]
 
 
 @dataclass(frozen=True)
@@ -35,27 +36,56 @@ class Settings:
     of_compile: Mapping[str, Any]
     of_load: Mapping[str, Any]
     wait: bool
+    record: Path | None
+    bundles: Path | None
 
     @staticmethod
-    def read(options: Mapping[str, Any], wait: bool, threads: int) -> "Settings":
+    def read(options: Mapping[str, Any], of_providers: Mapping[str, Any] = {}) -> "Settings":
+        """`options` win over those that come from the caller's providers."""
         given = {k: v for k, v in options.items() if v is not None and k not in OF_ONNX_RUNTIME}
-        of_load = {"threads": threads} | {k: v for k, v in given.items() if k in _OF_LOAD}
-        of_compile = {k: v for k, v in given.items() if k in _OF_BOTH or k not in _OF_LOAD}
-        read_load_options(**of_load)
+        has_ranges = not given.keys().isdisjoint(set(RANGES) - {"samples"})
+        given = {k: v for k, v in of_providers.items() if not (has_ranges and k in RANGES)} | given
+        record, bundles = (
+            path_of(name, given[name]).absolute() if name in given else None
+            for name in ("record", "bundles")
+        )
+        if bundles and not bundles.is_dir():
+            raise OptionError(f"bundles names '{bundles}', which is no folder.")
+        if record and record.exists() and not record.is_dir():
+            raise OptionError(f"record names '{record}', which is a file. Name a folder.")
+        of_load = {k: v for k, v in given.items() if k in _OF_LOAD}
+        of_compile = {k: v for k, v in given.items() if k in _OF_BOTH or k not in _OF_LOAD | _OWN}
+        cpu, run, _ = read_load_options(**of_load)
+        # They must hold wherever the program goes.
+        paths = {
+            "cache_dir": run.cache_dir or False,
+            "op_libraries": cpu.op_libraries,
+            "plugin_libraries": run.plugin_libraries,
+        }
+        for options_of in of_load, of_compile:
+            options_of |= {name: each for name, each in paths.items() if name in given}
         of_compile["backend"] = choose("backend", given.get("backend", "auto"), ("auto", *BACKENDS))
         if of_compile.keys() - _OF_BOTH - {"backend"}:
             # Late, since the compiler takes a second to import. A typo must not wait for a compile.
-            from trtsub.compiler.options import Options
+            from trtsub.compiler.options import Options, read_option
             from trtsub.shapes.samples import each_feed
 
             Options.read({"samples": ()} | of_compile)
+            if "plugin" in of_compile:
+                of_compile["plugin"] = read_option("plugin", of_compile["plugin"])
             if "samples" in of_compile:
                 of_compile["samples"] = list(each_feed(of_compile["samples"]))
-        return Settings(of_compile, of_load, yes_or_no("wait", wait))
+        wait = yes_or_no("wait", given.get("wait", False))
+        return Settings(of_compile, of_load, wait, record, bundles)
+
+    def as_options(self) -> dict[str, Any]:
+        """The same settings for each later session, though the folder or the samples change."""
+        own = {"wait": self.wait, "record": self.record, "bundles": self.bundles}
+        return {**self.of_load, **self.of_compile, **own}
 
     @property
     def has_ranges(self) -> bool:
-        return any(name in self.of_compile for name in _RANGES)
+        return any(name in self.of_compile for name in RANGES)
 
     @property
     def store(self) -> Store | None:
@@ -63,13 +93,11 @@ class Settings:
         return Store(folder) if folder else None
 
     @property
+    def fallback(self) -> str:
+        return read_load_options(**self.of_load)[2]
+
+    @property
     def gpu(self) -> tuple[str, int]:
         """The driver, and the device."""
         _, settings, _ = read_load_options(**self.of_load)
         return settings.driver, settings.device
-
-    def with_libraries(self, sess_options: Any) -> Any:
-        for path in library_paths("op_libraries", self.of_load.get("op_libraries")):
-            sess_options = sess_options or onnxruntime.SessionOptions()
-            sess_options.register_custom_ops_library(path)
-        return sess_options

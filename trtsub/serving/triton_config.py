@@ -7,6 +7,7 @@ from typing import Any
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, printable
 from trtsub.feeds import Port
+from trtsub.runtime.engines import needs_gpu
 from trtsub.serving.batching import port_without_a_batch_axis
 
 BUNDLE_FOLDER = "model.trtsub"
@@ -26,8 +27,7 @@ def config_text(
 ) -> str:
     """It names no model, so that the folder may be renamed."""
     outputs = {port.name: port for port in manifest.outputs}.values()
-    has_engines = any(segment.engine for segment in manifest.program.walk())
-    kind = "GPU" if has_engines and manifest.build.backend != "openvino" else "CPU"
+    kind = "GPU" if needs_gpu(manifest) else "CPU"
     # Triton would want a batch axis on a default too.
     defaults = [] if batch else [port for port in manifest.defaults if port.dtype in _TYPES]
     lines = [

@@ -1,6 +1,5 @@
 """Writes a bundle into a Triton model repository, over nothing but an earlier export."""
 
-import hashlib
 import logging
 import re
 import shutil
@@ -11,10 +10,12 @@ from typing import Any
 from trtsub.bundle.reading import Bundle
 from trtsub.bundle.writing import publish, replaceable_files, staging
 from trtsub.errors import OptionError, printable
-from trtsub.files import replacing
+from trtsub.files import is_as_written, write_stamped
+from trtsub.serving.row_mixing import why_not_to_join
 from trtsub.serving.triton_config import BUNDLE_FOLDER, config_text
 
 _CONFIG, _SOURCE, _BUNDLE = "config.pbtxt", "1/model.py", f"1/{BUNDLE_FOLDER}"
+_COMMAND = "trtsub export"
 _SOURCE_TEXT = "from trtsub.serving.triton_model import TritonPythonModel\n"
 # Triton 2.51's Python backend gives a model's path to a shell unquoted, then reads it as ASCII.
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -32,6 +33,8 @@ def export(
 ) -> Path:
     """Returns the model's folder."""
     config = config_text(bundle.manifest, batch, instances, load_options)
+    if batch and (why := why_not_to_join(bundle, load_options.get("op_libraries"))):
+        raise OptionError(f"This bundle cannot batch: {printable(why)}. Leave out --batch.")
     if repository.exists() and not repository.is_dir():
         raise OptionError(f"'{repository}' is a file, and a model repository is a folder.")
     folder = repository / _model_name(name, bundle.path)
@@ -40,12 +43,12 @@ def export(
     try:
         (folder / _SOURCE).parent.mkdir(parents=True, exist_ok=True)
         # It comes first, so that what a killed export leaves is known for ours.
-        _write(folder / _SOURCE, _SOURCE_TEXT)
+        write_stamped(folder / _SOURCE, _SOURCE_TEXT, _COMMAND)
         with staging(folder / _BUNDLE) as copy:
             for file in bundle.manifest.files:
                 (copy / file).write_bytes(bundle.view(file))
             publish(copy, bundle.manifest, folder / _BUNDLE)
-        _write(folder / _CONFIG, config)
+        write_stamped(folder / _CONFIG, config, _COMMAND)
     except BaseException:
         # Half a model would keep the whole server from starting.
         if is_new:
@@ -74,7 +77,7 @@ def _model_name(given: str | None, bundle: Path) -> str:
 def _check_is_ours(folder: Path) -> None:
     is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     files = [path for path in (folder / _CONFIG, folder / _SOURCE) if path.exists()]
-    foreign = [path for path in files if not _is_as_written(path)]
+    foreign = [path for path in files if not is_as_written(path, _COMMAND)]
     if not is_free and foreign == files:
         raise OptionError(
             f"'{folder}' exists and is not an export of trtsub, so it is left alone. "
@@ -86,17 +89,3 @@ def _check_is_ours(folder: Path) -> None:
             "Move it out, or choose another --name."
         )
     replaceable_files(folder / _BUNDLE)
-
-
-def _write(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_bytes(_stamped(text.encode()))
-
-
-def _is_as_written(path: Path) -> bool:
-    return path.is_file() and (held := path.read_bytes()) == _stamped(held.partition(b"\n")[2])
-
-
-def _stamped(body: bytes) -> bytes:
-    digest = hashlib.sha256(body).hexdigest()[:16]
-    return f"# Written by `trtsub export`, which notices edits by this: {digest}\n".encode() + body

@@ -25,6 +25,7 @@ _BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "
 class OpenVino:
     name = "openvino"
     provider = "OpenVINOExecutionProvider"
+    uses_gpu = False
     how_to_install = "Install trtsub's `openvino` extra."
     specializations: tuple[Specialization, ...] = ("lazy",)
     # That gives it several streams.

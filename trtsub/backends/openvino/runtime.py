@@ -1,7 +1,9 @@
 """Runs exported OpenVINO models in place, on the arrays that the other steps use."""
 
-import io
+import contextlib
+import mmap
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from trtsub.errors import EngineError
 
 # Each engine that has streams has threads of its own. Later ones run on the caller's thread.
 _MOST_WITH_STREAMS = 8
+# Each mapping holds a file descriptor.
+_LEAST_MAPPED = 16 << 20
 
 
 class OpenVinoRuntime(HostLane):
@@ -44,7 +48,8 @@ class OpenVinoRuntime(HostLane):
         self._loaded += 1
         if self._loaded > _MOST_WITH_STREAMS:
             self._config["NUM_STREAMS"] = 0
-        engine = _Engine(self._core, dict(self._config), plan.removeprefix(NEEDS_EXACT_SUMS))
+        body = memoryview(plan)[len(NEEDS_EXACT_SUMS) * plan.startswith(NEEDS_EXACT_SUMS) :]
+        engine = _Engine(self._core, self._openvino.Tensor, dict(self._config), body)
         threads = engine.compiled.get_property("INFERENCE_NUM_THREADS")
         if self._config["NUM_STREAMS"] == threads == 1:
             # With one stream of one thread, OpenVINO 2026.5 swallows every error, and answers
@@ -63,31 +68,45 @@ class OpenVinoRuntime(HostLane):
         return _Runner(self._openvino.Tensor, engine, wiring)
 
     def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
-        request = self.load(plan).compiled.create_infer_request()
+        engine = self.load(plan)
+        request = engine.compiled.create_infer_request()
         inputs = list(map(_shareable, feed.values()))
-        return lambda: request.infer(inputs, share_inputs=True)
+        # The request reads the plan that the engine holds.
+        return lambda: (request.infer(inputs, share_inputs=True), engine)[0]
 
 
 class _Engine:
     """After a request that fails, OpenVINO 2026.5 may keep its shapes, and fail good ones too."""
 
-    def __init__(self, core: Any, config: Mapping[str, Any], plan: bytes) -> None:
-        self._core, self._config = core, config
-        self.compiled = self._import(io.BytesIO(plan))
-        self.has_failed = False
+    def __init__(self, core: Any, tensor: Any, config: Mapping[str, Any], plan: memoryview) -> None:
+        self._core, self._tensor, self._config = core, tensor, config
+        self._plan = _kept(plan)
+        self.reload()
 
     def reload(self) -> None:
         """Only that clears the shapes. The requests under way finish on the old model."""
-        # Keeping the plan would double the memory. An imported model exports it unscrambled.
-        as_it_is = {"CACHE_ENCRYPTION_CALLBACKS": [lambda text: text] * 2}
-        self.compiled = self._import(self.compiled.export_model(), **as_it_is)
-        self.has_failed = False
-
-    def _import(self, plan: io.BytesIO, **config: Any) -> Any:
+        shared = self._tensor(np.frombuffer(self._plan, np.uint8), True)
         try:
-            return self._core.import_model(plan, "CPU", {**self._config, **config})
+            self.compiled = self._core.import_model(shared, "CPU", self._config)
         except RuntimeError as error:
             raise EngineError(f"OpenVINO failed to load the plan: {tidy(error)}") from error
+        self.has_failed = False
+        if isinstance(self._plan, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self._plan.madvise(mmap.MADV_DONTNEED)
+
+
+def _kept(plan: memoryview) -> bytearray | mmap.mmap:
+    """OpenVINO reads the plan in place, and copies most weights into its own layout. So a large
+    plan lies in a private file, whose pages leave the memory unless they are used.
+    """
+    # A container may have no folder to write to.
+    with contextlib.suppress(OSError):
+        if len(plan) >= _LEAST_MAPPED:
+            with tempfile.TemporaryFile() as file:
+                file.write(plan)
+                file.flush()
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return bytearray(plan)
 
 
 class _Runner:

@@ -27,6 +27,7 @@ class TensorRT:
     provider: str
     how_to_install: str
     specializations: tuple[Specialization, ...]
+    uses_gpu = True
     other_ways_to_load = ({"cuda_graphs": True},)
     limits = Limits(
         dtypes=_BOUNDARY | {"bfloat16", "float4_e2m1fn", "float8_e4m3fn", "int4"},

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from trtsub.backends.protocol import Outcome
 from trtsub.backends.worker import Worker
-from trtsub.backends.worker_handle import Died
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
 from trtsub.checks.engine_check import Form, check_engine
 from trtsub.checks.recording import Recording, record, record_part
 from trtsub.checks.varied_requests import Hints
+from trtsub.child import Died
 from trtsub.cpu import Cpu
 
 

@@ -105,17 +105,13 @@ class Trials:
         outcome = self._worker.attempt(job)
         if self._store and not outcome.may_pass:
             if plan and keep and not outcome.failure:
-                with plan.open("rb") as built:
-                    self._store.write_from(Store.key("plan", key), built)
+                self._store.write(Store.key("plan", key), self._store.keep_file(plan).encode())
             self._store.write(key, _OUTCOME.dump_json(outcome))
         return outcome
 
     def _fetch(self, key: str, plan: Path) -> bool:
-        with plan.open("wb") as out:
-            found = self._store is not None and self._store.read_into(Store.key("plan", key), out)
-        if not found:
-            plan.unlink()
-        return found
+        digest = self._store and self._store.read(Store.key("plan", key))
+        return bool(self._store and digest and self._store.fetch_file(digest.decode(), plan))
 
     def _key(self, stage: str, source: EngineSource) -> str:
         digest = self._weights.digest_of_model(source.model)

@@ -14,9 +14,10 @@ import onnx
 
 from trtsub.compiler.options import Options
 from trtsub.compiler.ports import describe_ports
-from trtsub.compiler.preparing import typed_graph
+from trtsub.compiler.preparing import prepare, typed_graph
+from trtsub.errors import OptionError
 from trtsub.graph.index import Graph
-from trtsub.graph.loading import load_model
+from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
 from trtsub.shapes.inference import Inference
@@ -36,20 +37,36 @@ _MOST_BYTES = 1 << 30
 _MOST_NAMES = 6
 
 
-def with_headroom(
-    model: Path, requests: Sequence[Mapping[str, Any]], ends: Sequence[Shapes], options: Any
+def propose_ranges(
+    model: ModelLike,
+    seen: Sequence[Mapping[str, Any]],
+    options: Mapping[str, Any],
+    earlier: Sequence[Shapes] = (),
 ) -> dict[str, tuple[tuple[int, ...], ...]]:
-    """The min, opt and max of each dynamic input. `ends` have had their headroom."""
+    """The min, opt and max of each dynamic input, with room around the requests that were seen.
+
+    `earlier` holds the ends of an earlier proposal. They stay in range, and get no further room.
+    """
     chosen = Options.read(options)
     with tempfile.TemporaryDirectory() as folder:
         weights, operators = Weights(Path(folder), hollow=True), Operators(chosen.op_libraries)
         proto = load_model(model, weights)
         graph, _ = typed_graph(proto, weights, operators, chosen.converters)
-        search = _Search(graph, proto, operators, requests, ends)
+        search = _Search(graph, proto, operators, seen, earlier)
         points = search.lowest(), search.typical, search.highest()
     if any(not low <= points[1][at] <= points[2][at] for at, low in points[0].items()):
         return {}
     return {name: tuple(search.shape(name, each) for each in points) for name in search.ranks}
+
+
+def are_accepted(model: ModelLike, options: Mapping[str, Any]) -> bool:
+    """Whether a compile takes these ranges. It may refuse a proposal for the values of a size."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            prepare(model, Options.read(options), Weights(Path(folder)), Path(folder))
+        except OptionError:
+            return False
+    return True
 
 
 class _Search:

@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 
 from tests.support import model, normal, reference
-from trtsub.serving.headroom import with_headroom
+from trtsub.compiler.range_proposals import propose_ranges
 
 
 def ranges_for(proto, request, tmp_path):
     onnx.save(proto, tmp_path / "m.onnx")
-    found = with_headroom(tmp_path / "m.onnx", [request], [], {})
+    found = propose_ranges(tmp_path / "m.onnx", [request], {})
     for end in 0, 2:
         reference(proto, {n: np.zeros(points[end], np.float32) for n, points in found.items()})
     return {name: (points[0], points[2]) for name, points in found.items()}

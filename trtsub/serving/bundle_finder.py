@@ -1,0 +1,146 @@
+"""Gets a session its next bundle: the user's own, one from the cache, or one that is compiled."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtsub.backends import BACKENDS
+from trtsub.backends.protocol import NoDevice
+from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.reading import Bundle
+from trtsub.child import Died
+from trtsub.errors import Error, FallbackWarning
+from trtsub.serving import machine
+from trtsub.serving.background_compiler import BackgroundCompiler, State
+from trtsub.serving.bundle_cache import BundleCache
+from trtsub.serving.compile_job import Order
+from trtsub.serving.kept_requests import Feed, KeptRequests
+from trtsub.serving.model_source import ModelSource
+from trtsub.serving.settings import Settings
+
+GIVEN, CACHED, COMPILED = "from its bundle", "from the cache", "after a compile"
+_KEPT_REQUESTS = 8
+_MISSES_TO_COMPILE = 3
+
+
+@dataclass(frozen=True)
+class Found:
+    bundle: Bundle
+    # GIVEN, CACHED or COMPILED.
+    origin: str
+
+
+class BundleFinder:
+    """`deliver` gets each bundle that is compiled, and `fail` the reason why there will be none."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        settings: Settings,
+        deliver: Callable[[Found], None],
+        fail: Callable[[str], None],
+    ) -> None:
+        self.compiler = BackgroundCompiler(
+            model.name, self._order, lambda bundle: deliver(Found(bundle, COMPILED)), fail
+        )
+        self.kept = KeptRequests(_KEPT_REQUESTS)
+        # The user's own bundle, which is never compiled again.
+        self.given: Path | None = None
+        self._model, self._settings, self._fail = model, settings, fail
+        self._cache: BundleCache | None = None
+        self._tried: Manifest | None = None
+        self._misses, self._has_outgrown_its_ranges = 0, False
+
+    @property
+    def report(self) -> Path | None:
+        """A folder from which `trtsub explain` shows the latest bundle's report."""
+        return self.given or (self._cache.report if self._cache else None)
+
+    def open(self, bundle: Path | None) -> Found | None:
+        """What is at hand. Otherwise a compile starts, if the options have the ranges."""
+        folder, name = self._settings.bundles, self._model.name
+        self.given = bundle or (self._model.bundle_in(folder) if folder else None)
+        if self.given:
+            return Found(Bundle(self.given), GIVEN)
+        if folder:
+            warnings.warn(f"No bundle in '{folder}' was compiled from {name}.", FallbackWarning, 4)
+        self._open_cache()
+        if not (found := self.stored()) and self._settings.has_ranges:
+            self.compiler.start()
+        return found
+
+    def take_over(self, parent: "BundleFinder") -> None:
+        """In a fork, from the finder that it has inherited."""
+        self.given, self._cache = parent.given, parent._cache
+        for feed in parent.kept.all():
+            self.kept.add(feed)
+        if parent.compiler.task.is_stopped:
+            self.compiler.task.stop()
+
+    def stored(self) -> Found | None:
+        if self.given:
+            try:
+                return Found(Bundle(self.given), GIVEN)
+            except Error as error:
+                self._fail(str(error))
+        elif self._cache and (key := self._cache.key()):
+            # A bundle holds its files open, so the folder can go.
+            with tempfile.TemporaryDirectory(
+                prefix="trtsub-", ignore_cleanup_errors=True
+            ) as folder:
+                if bundle := self._cache.fetch(key, self._model.bundle_path(Path(folder))):
+                    return Found(bundle, CACHED)
+        return None
+
+    def look_again(self) -> Found | None:
+        """The user's bundle, once a pause is over. For any other, it starts a compile."""
+        if not self.given:
+            self.compiler.start()
+        return self.stored() if self.given and self.compiler.state is State.IDLE else None
+
+    def note_tried(self, bundle: Bundle) -> None:
+        """From now on, the cache's copy of this one is no answer to a compile."""
+        self._tried, self._misses = bundle.manifest, 0
+
+    def keep(self, feed: Feed, is_pinned: bool = False) -> None:
+        if self._can_compile:
+            try:
+                self.kept.add(feed, is_pinned) if is_pinned else self.kept.offer(feed)
+            except Exception as error:
+                self._fail(f"its requests cannot be copied for the process that compiles: {error}")
+
+    def note_miss(self, feed: Feed, is_out_of_range: bool) -> None:
+        """For a request that was out of range, or else beyond the tolerance."""
+        if self._can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
+            self._has_outgrown_its_ranges |= is_out_of_range
+            self.kept.add(feed, is_pinned=not is_out_of_range)
+            self._misses += 1
+            if self._misses >= _MISSES_TO_COMPILE:
+                self.compiler.start()
+
+    @property
+    def _can_compile(self) -> bool:
+        return not self.given and self.compiler.state is not State.FINISHED
+
+    def _open_cache(self) -> None:
+        settings = self._settings
+        name, store = settings.of_compile["backend"], settings.store
+        try:
+            is_on_gpu = name == "auto" or BACKENDS[name].uses_gpu
+            gpu = machine.gpu_name(*settings.gpu) if is_on_gpu else ""
+        except (NoDevice, Error, Died) as absent:
+            remedy = "; backend='openvino' gives engines that need no GPU" * (name == "auto")
+            self._fail(f"nothing is built, since {str(absent).rstrip('.')}{remedy}")
+            return
+        try:
+            if store:
+                self._cache = BundleCache.of(store, self._model, settings.of_compile, gpu)
+        except Exception as error:
+            self._fail(f"its options cannot be sent to the process that compiles: {error}")
+
+    def _order(self) -> Order:
+        learns = self._has_outgrown_its_ranges or not self._settings.has_ranges
+        options, requests = self._settings.of_compile, self.kept.all()
+        return Order(self._model, options, requests, learns, self._tried, self._cache)

@@ -1,0 +1,80 @@
+"""What the process that compiles for a session does."""
+
+import contextlib
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import trtsub
+from trtsub.backends.protocol import within
+from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.reading import read_manifest
+from trtsub.serving.bundle_cache import BundleCache
+from trtsub.serving.kept_requests import Feed
+from trtsub.serving.model_source import ModelSource
+
+
+@dataclass(frozen=True)
+class Order:
+    model: ModelSource
+    options: Mapping[str, Any]
+    requests: Sequence[Feed]
+    # Whether the ranges are to come from the requests, and not from the options.
+    learns_ranges: bool
+    # The bundle that has proved too narrow or too inexact, or does not load.
+    earlier: Manifest | None
+    cache: BundleCache | None
+
+
+def import_compiler() -> None:
+    importlib.import_module("trtsub.compiler.pipeline")
+
+
+def fulfil(order: Order, scratch: Path) -> Path:
+    """Returns the bundle. Another worker's does as well, if it takes this one's requests."""
+    cache, earlier, bundle = order.cache, order.earlier, order.model.bundle_path(scratch)
+    if cache is None:
+        _compile(order, earlier, bundle)
+        return bundle
+    with cache.lock():
+        key = cache.new_key()
+        if cache.fetch(key, bundle):
+            found = read_manifest(bundle)
+            if found != earlier and (not order.learns_ranges or _holds(found, order.requests)):
+                return bundle
+            earlier = found
+        _compile(order, earlier, bundle)
+        if read_manifest(bundle).is_cacheable and key == cache.key():
+            cache.keep(key, bundle)
+    return bundle
+
+
+def _compile(order: Order, earlier: Manifest | None, bundle: Path) -> None:
+    from trtsub.compiler.range_proposals import propose_ranges
+
+    model, options = order.model.for_compile(), dict(order.options)
+    options["samples"] = [*options.get("samples", ()), *order.requests] or None
+    if order.learns_ranges and order.requests and "profiles" not in options:
+        ranges = _input_ranges(earlier) if earlier else {}
+        ends = [{name: tuple(each[n]) for name, each in ranges.items()} for n in (0, 2) if ranges]
+        shapes = {
+            **options.get("shapes", {}),
+            **propose_ranges(model, order.requests, options, ends),
+        }
+        # If the model refuses the headroom after all, the requests' own ranges have to do.
+        with contextlib.suppress(trtsub.OptionError):
+            trtsub.compile(model, bundle, **options | {"shapes": shapes})
+            return
+    trtsub.compile(model, bundle, **options)
+
+
+def _holds(manifest: Manifest, requests: Sequence[Feed]) -> bool:
+    ranges = _input_ranges(manifest).items()
+    return all(within(getattr(r[n], "shape", p[1]), p) for r in requests for n, p in ranges)
+
+
+def _input_ranges(manifest: Manifest) -> dict[str, Any]:
+    shapes = (each for each in manifest.ranges if each.kind == "shape")
+    return {each.name: each.points for each in shapes if each.name in manifest.program.inputs}

@@ -1,0 +1,51 @@
+"""What a session may ask of the GPU, given that CUDA does not survive a fork."""
+
+import functools
+import os
+import sys
+import traceback
+
+from trtsub.backends.cuda import device
+from trtsub.backends.protocol import NoDevice
+from trtsub.child import Child, environment
+
+# The process that has loaded engines onto a GPU, if this one or an ancestor has.
+_gpu_user: int | None = None
+
+
+def gpu_name(driver: str, ordinal: int) -> str:
+    """Raises NoDevice. A child process asks, so that this one may still fork."""
+    name, absence = _asked_of_a_child(driver, ordinal, tuple(environment().items()))
+    if absence:
+        raise NoDevice(absence)
+    return name
+
+
+def claim_gpu() -> None:
+    """Raises NoDevice in a fork of a process that has engines on a GPU."""
+    global _gpu_user
+    if _gpu_user not in (None, os.getpid()):
+        raise NoDevice(
+            "this process was forked after its parent had run engines on the GPU, and CUDA does "
+            "not survive that. Send the first request after the fork, or start workers with 'spawn'"
+        )
+    _gpu_user = os.getpid()
+
+
+def is_about_to_fork() -> bool:
+    """Whether gunicorn's master is loading the application, which may send a request to warm up."""
+    frames = traceback.walk_stack(None) if "gunicorn.arbiter" in sys.modules else ()
+    return any(frame.f_code.co_qualname == "Arbiter.setup" for frame, _ in frames)
+
+
+@functools.cache
+def _asked_of_a_child(driver: str, ordinal: int, variables: object) -> tuple[str, str]:
+    with Child() as child:
+        return child.call(_name_or_absence, driver, ordinal)
+
+
+def _name_or_absence(driver: str, ordinal: int) -> tuple[str, str]:
+    try:
+        return device.open_device(driver, ordinal).name, ""
+    except NoDevice as absent:
+        return "", str(absent)

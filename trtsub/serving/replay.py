@@ -1,0 +1,146 @@
+"""Runs a request on engines and on the caller's own session, and tells whether they agree."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trtsub.bundle.manifest import REFERENCE_FILE
+from trtsub.checks.comparison import Mismatch, compare_outputs
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.original import Case, Original, Values
+from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
+from trtsub.child import Died
+from trtsub.cpu import Cpu
+from trtsub.errors import Error, RequestError
+from trtsub.runtime.fallbacks import Refused
+from trtsub.runtime.session import Session, parts_of, uncounted_run
+from trtsub.serving.background import BackgroundTask
+from trtsub.serving.bundle_finder import Found
+from trtsub.serving.counts import DropInCounts
+from trtsub.serving.kept_requests import Feed
+
+# All the outputs of the caller's own session. It raises RequestError if that refuses the request.
+RunCaller = Callable[[Feed], Values]
+# A warm-up of zeros would hide wrong weights, so such requests end a trial only in numbers.
+_CONSTANT_REQUESTS_TO_PROVE = 8
+# After each comparison comes a pause 99 times as long, so that they take 1% of the time.
+_PAUSE_FACTOR, _LEAST_PAUSE_SECONDS = 99, 1.0
+
+
+@dataclass(frozen=True)
+class Answers:
+    feed: Feed
+    of_engines: Values
+    of_caller: Values
+
+
+@dataclass(frozen=True)
+class Difference:
+    description: str
+    # Whether it is a fault, which a compile with that request as a sample would not mend.
+    is_gross: bool
+
+
+class ComparedSession:
+    """A loaded bundle, and how far its answers are trusted."""
+
+    def __init__(
+        self,
+        session: Session,
+        found: Found,
+        metric: Metric | None,
+        run_caller: RunCaller,
+        task: BackgroundTask,
+        counts: DropInCounts,
+    ) -> None:
+        self.session, self.found, self.is_announced = session, found, False
+        # Above 0, it is on trial: each request is compared before it answers.
+        self.doubts = _CONSTANT_REQUESTS_TO_PROVE
+        # By `time.monotonic`.
+        self.next_comparison = 0.0
+        self._tolerances = stored_tolerances(found.bundle.manifest, metric)
+        self._run_caller, self._task, self._counts = run_caller, task, counts
+        self._cpu = parts_of(session)[1]
+
+    @property
+    def has_agreed(self) -> bool:
+        return self.doubts < _CONSTANT_REQUESTS_TO_PROVE
+
+    def pause_comparing(self, since: float) -> None:
+        now = time.monotonic()
+        self.next_comparison = now + max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
+
+    def difference(self, feed: Feed) -> Difference | None:
+        """None too for a request that either side refuses. It may take seconds."""
+        try:
+            answers = self.unequal_answers(feed)
+        except (RequestError, Refused):
+            return None
+        return self.judged(answers) if answers else None
+
+    def unequal_answers(self, feed: Feed) -> Answers | None:
+        """None if they are within the tolerance, apart from outputs that are random."""
+        started, got = time.monotonic(), uncounted_run(self.session, feed)
+        case = Case(dict(feed), self._run_caller(feed))
+        if beyond := set(_mismatches(got, case, self._tolerances)):
+            beyond -= set(_mismatches(self._run_caller(feed), case, self._tolerances))
+        self._counts.compared += 1
+        self.pause_comparing(since=started)
+        if beyond:
+            # The caller may write to its inputs while these are judged.
+            return Answers(copy.deepcopy(feed), got, case.expected)
+        self.doubts = max(0, self.doubts - 1) if all(map(_is_constant, feed.values())) else 0
+        return None
+
+    def judged(self, answers: Answers) -> Difference | None:
+        """None if rounding explains both answers. A child opens the model again to find out."""
+        bundle = self.found.bundle
+        try:
+            with self._task.child() as (child, folder):
+                for name in REFERENCE_FILE, *bundle.weights:
+                    (folder / name).write_bytes(bundle.view(name))
+                bundle.release_pages()
+                found = child.call(_judge, answers, folder, self._cpu, self._tolerances)
+        except (Died, Error, OSError) as error:
+            found = Difference(f"the answers differ, and the cause was not found ({error})", True)
+        if found:
+            self._counts.beyond_tolerance += 1
+        else:
+            self.doubts = 0
+        return found
+
+
+def _judge(answers: Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> Difference | None:
+    original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
+    case = Case(dict(answers.feed), original.run(answers.feed), original=original)
+    # ONNX Runtime's CUDA provider computes in TF32 by default.
+    usual = max(tolerances.usual, TOLERANCES["tf32"])
+    for name, found in _mismatches(answers.of_caller, case, Tolerances(usual, usual=usual)).items():
+        return Difference(
+            f"the session's own '{name}' {found.note} on the model's files, as when its options "
+            "replace weights, or a file has been replaced since it opened",
+            is_gross=True,
+        )
+    differences = [
+        Difference(f"'{name}' {found.note}", found.error > _gross_error(tolerances.of(name)))
+        for name, found in _mismatches(answers.of_engines, case, tolerances).items()
+    ]
+    return max(differences, key=lambda each: each.is_gross, default=None)
+
+
+def _mismatches(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Mismatch]:
+    found = compare_outputs(got, case, tolerances)
+    return {name: each for name, each in found.items() if isinstance(each, Mismatch)}
+
+
+def _gross_error(tolerance: float) -> float:
+    """Ten times the tolerance, or half a value's size if that is less, but at least twice it."""
+    return max(min(10 * tolerance, 0.5), 2 * tolerance)
+
+
+def _is_constant(value: object) -> bool:
+    return isinstance(value, np.ndarray) and bool((value == value.ravel()[:1]).all())
