@@ -52,7 +52,7 @@ def overhead(name, folder):
     with trtsub.InferenceSession(bundle, fallback="error") as drop_in:
         drop_in.run(None, feed)
         # Its own, since two loads of one plan differ by more than the wrapper costs.
-        sessions = {"drop-in": drop_in, "loaded": drop_in._engines.serving.session}
+        sessions = {"drop-in": drop_in, "loaded": drop_in._trtsub.engines.serving.session}
         runs = {label: partial(each.run, None, feed) for label, each in sessions.items()}
         timers = {label: partial(seconds, run) for label, run in runs.items()}
         ours, theirs = by_turns(timers, rounds=3000).values()

@@ -93,8 +93,11 @@ class Store:
         if not is_found:
             path.unlink()
             # If it is damaged, `keep_file` must write it again.
-            _remove(self.folder / f"{digest}{_ENTRY}")
+            self.remove(digest)
         return is_found
+
+    def remove(self, key: str) -> None:
+        _remove(self.folder / f"{key}{_ENTRY}")
 
     def notes_of(self, key: str) -> Path:
         """A folder for small plain files, which is dropped with the entry."""

@@ -106,7 +106,7 @@ def test_no_process_or_file_is_left_behind(end, python, tmp_path, monkeypatch):
 import glob, os, pathlib, signal, sys, time, trtsub, stuck
 sys.path.append(pathlib.Path())
 session = trtsub.InferenceSession("m.onnx", backend="openvino", shapes={{"x": (1, 4)}}, tellers=[stuck.Stuck()])
-while not (os.path.exists("started") or not session._engines._compiler.task.is_running):
+while not (os.path.exists("started") or not session._trtsub.engines._compiler.task.is_running):
     time.sleep(0.01)
 {end}""",
     )

@@ -94,7 +94,7 @@ def test_profiles_and_seconds_that_a_warmup_takes_back(collector, scrape):
     counts["profiles"] = {"prefill": 1, "decode": 2}
 
     class Counted:
-        counts = property(lambda self: self)
+        stats_source = property(lambda self: self)
 
         def stats(self):
             return {"engine_0": counts}

@@ -8,7 +8,7 @@ import pytest
 import trtsub
 from tests.serving.test_session import OPTIONS, PROTO, ask
 from trtsub.serving.providers import Providers
-from trtsub.serving.settings import Settings
+from trtsub.serving.settings import Settings, unusable_options
 
 TRT, RTX = "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider"
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -21,7 +21,7 @@ def options_of(provider, **given):
 def test_onnx_runtime_gets_the_other_providers_with_their_options(monkeypatch):
     seen, opening = [], onnxruntime.InferenceSession.__init__
 
-    def spy(self, path, options, providers):
+    def spy(self, path, options, providers, _):
         seen.append(providers)
         opening(self, path, options, [CPU])
 
@@ -81,5 +81,22 @@ def test_profile_shapes_are_the_ranges_and_the_callers_session_answers_outside_t
         stats = session.stats()["engine_0"]
         assert (stats["engine_runs"], stats["fallbacks"]) == (2, {"out_of_range": 1})
         # The bundle has opened no session of its own on the CPU.
-        (step,) = session._engines.serving.session._dispatcher.assembly.engine_steps
+        (step,) = session._trtsub.engines.serving.session._dispatcher.assembly.engine_steps
         assert step.cpu._session is None
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_what_onnx_runtime_puts_up_with_opens_a_session():
+    data = PROTO.SerializeToString()
+    ask(trtsub.InferenceSession(data, None, [CUDA, CPU], [{}], **OPTIONS), 2)
+    with pytest.warns(UserWarning, match="ignores the providers' options: device"):
+        ask(trtsub.InferenceSession(data, None, [(CUDA, {"device_id": -1})], **OPTIONS), 2)
+    assert unusable_options({"device": "cpu", "threads": 1, "slip": 1}, {}) == ["device", "slip"]
+
+
+def test_a_session_that_leaves_the_gpu_frees_its_engines(bundle):
+    trtsub.compile(PROTO, bundle, shapes={"x": (2, 4)}, **OPTIONS)
+    session = trtsub.InferenceSession(bundle, providers=[TRT, CPU])
+    assert len(session.get_providers()) > 1
+    session.set_providers([CPU])
+    assert session.get_providers() == [CPU]

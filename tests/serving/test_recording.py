@@ -35,7 +35,7 @@ def test_models_of_one_name_are_recorded_apart_and_edits_are_kept(tmp_path):
         path = save_with_data(normal(4, 4, seed=seed), folder)
         with trtsub.InferenceSession(path, record=recorded, precision="fp16", **OPTIONS) as session:
             for rows in range(1, 50):
-                session.run(None, {"x": normal(rows, 4, seed=seed)})
+                session.run(None, {"x": normal(rows, 4, seed=int(folder.name))})
         if seed:
             (recorded / "m/options.toml").write_text("# Mine")
     assert sorted(each.name for each in recorded.iterdir()) == ["m", "m-2"]
@@ -52,8 +52,11 @@ def test_a_bundle_serves_only_the_weights_that_it_was_compiled_from(tmp_path):
     with trtsub.InferenceSession(path, bundles=bundles) as session:
         ask(session, 2, PROTO)
         assert served(session) == (1, 0)
+    (bundles / "any name/engine_0.plan").write_bytes(b"cut short")
+    with pytest.warns(trtsub.FallbackWarning, match="No bundle in .* is damaged"):
+        trtsub.InferenceSession(path, bundles=bundles, **OPTIONS).close()
     save_with_data(normal(4, 4, seed=1), tmp_path)
-    with pytest.warns(trtsub.FallbackWarning, match="No bundle in .* was compiled from m.onnx"):
+    with pytest.warns(trtsub.FallbackWarning, match="No bundle in .* was compiled from m.onnx.$"):
         trtsub.InferenceSession(path, bundles=bundles, **OPTIONS).close()
     with pytest.raises(trtsub.OptionError, match="no folder"):
         trtsub.InferenceSession(path, bundles=tmp_path / "absent")

@@ -98,6 +98,8 @@ def test_a_gross_error_sends_the_traffic_back(spoil, always_compared):
             assert not session.wait_for_engines()
         ask(session, 2)
         assert session.stats()["onnxruntime"]["beyond_tolerance"] == 1
+    with trtsub.InferenceSession(DATA, **OPTIONS) as restarted:
+        assert restarted.get_providers() == ["CPUExecutionProvider"]
 
 
 def test_a_small_error_is_counted_and_becomes_a_sample(spoil, always_compared, monkeypatch):
@@ -120,7 +122,7 @@ def test_comparing_takes_a_hundredth_of_the_time(bundle, monkeypatch):
     with trtsub.InferenceSession(bundle) as session:
         for _ in range(100):
             ask(session, 2)
-        serving, now = session._engines.serving, time.monotonic()
+        serving, now = session._trtsub.engines.serving, time.monotonic()
         serving.pause_comparing(since=now - 10)
         compared = session.stats()["onnxruntime"]["compared"]
         ask(session, 2)
@@ -136,3 +138,12 @@ def test_random_outputs_do_not_keep_engines_out():
     with trtsub.InferenceSession(proto.SerializeToString(), **options) as session:
         session.run(None, {"x": X})
         assert served(session) == (1, 0)
+
+
+def test_an_empty_request_and_one_with_a_nan_cost_no_engine():
+    proto = model("(float[N,4] x) => (y) { p = MatMul(x, w)  y = Relu(p) }", w=normal(4, 4))
+    options = OPTIONS | {"check": True, "shapes": {"x": ((0, 4), (2, 4), (4, 4))}}
+    for x in np.where(np.eye(2, 4), np.nan, X).astype(np.float32), X[:0]:
+        with trtsub.InferenceSession(proto.SerializeToString(), wait=True, **options) as session:
+            assert session.run(None, {"x": x})[0].shape == x.shape
+            assert served(session) == (1, 0)

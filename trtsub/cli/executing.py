@@ -72,14 +72,14 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
 
 
 def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
-    from trtsub.serving.exec_folder import uses_in
+    from trtsub.serving.exec_folder import SERVED, uses_in
 
     by_model = defaultdict(list)
     for use, counts in uses_in(folder):
         by_model[use.path or use.digest].append((use, counts))
     for found in by_model.values():
         uses, totals = [use for use, _ in found], [sum(counts) for _, counts in found]
-        served, total = sum(counts[0] for _, counts in found), sum(totals)
+        served, total = sum(counts[SERVED] for _, counts in found), sum(totals)
         label = uses[0].name if uses[0].path else "A model given as bytes"
         busy = sum(map(bool, totals))
         where = f", in {busy} processes" if busy > 1 else ""

@@ -16,6 +16,8 @@ import click
 # A terminal sends these to the program itself, and a second Ctrl-C makes servers quit at once.
 _FROM_A_TERMINAL = "SIGINT", "SIGQUIT"
 _PASSED_ON = "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", *_FROM_A_TERMINAL
+# They add and remove its workers. In a terminal, they belong to the shell's control of jobs.
+_OF_GUNICORN = "SIGTTIN", "SIGTTOU", "SIGWINCH"
 _SET_SIGNAL_AT_PARENTS_DEATH = 1
 
 
@@ -48,7 +50,8 @@ def run(command: Sequence[str], variables: Mapping[str, str]) -> int:
         if not (is_in_a_terminal and signal.Signals(number).name in _FROM_A_TERMINAL):
             process.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    names = *_PASSED_ON, *(() if is_in_a_terminal else _OF_GUNICORN)
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     earlier = {number: signal.signal(number, pass_on) for number in numbers}
     try:
         return process.wait()

@@ -60,7 +60,7 @@ class Session:
         self._known_outputs = dict.fromkeys(manifest.program.outputs)
         self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
         self._pool = Pool(partial(_new_executor, runtime and weakref.proxy(runtime)), concurrency)
-        self.counts = Counts(manifest.program, self._pool.made, self._fallbacks)
+        self.stats_source = Counts(manifest.program, self._pool.made, self._fallbacks)
         self._dispatcher = Dispatcher(manifest, assembly, self._pool, self._fallbacks)
         self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
         self._closing = threading.Lock()
@@ -149,7 +149,7 @@ class Session:
 
     def stats(self) -> dict[str, dict[str, Any]]:
         """For each segment, how many runs its engine and the CPU served, why, and for how long."""
-        return self.counts.stats()
+        return self.stats_source.stats()
 
     def get_inputs(self) -> list[Port]:
         return copy.deepcopy(self._manifest.inputs)

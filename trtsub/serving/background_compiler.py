@@ -12,7 +12,7 @@ from collections.abc import Callable
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import DeviceFullError, FallbackWarning, OptionError
 from trtsub.serving.background import BackgroundTask
-from trtsub.serving.compile_job import Order, fulfil, import_compiler
+from trtsub.serving.compile_job import CompileOrder, compile_or_fetch, import_compiler
 
 _MOST_COMPILES = 4
 # After a full device, the wait before the next try. It doubles each time, up to a limit.
@@ -35,7 +35,7 @@ class BackgroundCompiler:
     def __init__(
         self,
         name: str,
-        order: Callable[[], Order],
+        order: Callable[[], CompileOrder],
         deliver: Callable[[Bundle], None],
         fail: Callable[[str], None],
     ) -> None:
@@ -63,10 +63,12 @@ class BackgroundCompiler:
         self._paused_until = time.monotonic() + self._pause
 
     def _work(self) -> None:
+        started = time.monotonic()
         try:
             if bundle := self._compile_in_turn():
                 self._deliver(bundle)
-                self._compiles += 1
+                # A bundle for which the device had no room does not count.
+                self._compiles += self._paused_until < started
         except DeviceFullError:
             self.pause()
         except Exception as error:
@@ -86,7 +88,7 @@ class BackgroundCompiler:
                 order = self._order()
                 while True:
                     try:
-                        return Bundle(child.call(fulfil, order, scratch))
+                        return Bundle(child.call(compile_or_fetch, order, scratch))
                     except OptionError:
                         if order.requests:
                             raise

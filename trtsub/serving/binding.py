@@ -17,12 +17,12 @@ class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
 
     def __new__(cls, session: Any) -> Any:
         """After `install`, this class is also called for a session that is not trtsub's."""
-        is_ours = hasattr(session, "_device_tensors")
+        is_ours = hasattr(session, "_trtsub")
         return super().__new__(cls) if is_ours else onnxruntime.IOBinding(session)
 
     def __init__(self, session: Any) -> None:
         super().__init__(session)
-        self._owner, tensors = weakref.ref(session), session._device_tensors
+        self._owner, tensors = weakref.ref(session), session._trtsub.device_tensors
         self.for_engines = binding.IOBinding(binding.Device(tensors.synchronize, tensors.download))
         # Each output, and whether it still needs memory.
         self._outputs: dict[str, bool] = {}

@@ -1,21 +1,23 @@
 """Gets a session its next bundle: the user's own, one from the cache, or one that is compiled."""
 
+import contextlib
 import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import NoDevice
 from trtsub.bundle.manifest import Manifest
-from trtsub.bundle.reading import Bundle
+from trtsub.bundle.reading import Bundle, is_bundle, read_manifest
 from trtsub.child import Died
-from trtsub.errors import Error, FallbackWarning
+from trtsub.errors import Error, FallbackWarning, printable
 from trtsub.serving import machine
 from trtsub.serving.background_compiler import BackgroundCompiler, State
 from trtsub.serving.bundle_cache import BundleCache
-from trtsub.serving.compile_job import Order
+from trtsub.serving.compile_job import CompileOrder
 from trtsub.serving.kept_requests import Feed, KeptRequests
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.settings import Settings
@@ -26,7 +28,7 @@ _MISSES_TO_COMPILE = 3
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundBundle:
     bundle: Bundle
     # GIVEN, CACHED or COMPILED.
     origin: str
@@ -39,11 +41,11 @@ class BundleFinder:
         self,
         model: ModelSource,
         settings: Settings,
-        deliver: Callable[[Found], None],
+        deliver: Callable[[FoundBundle], None],
         fail: Callable[[str], None],
     ) -> None:
         self.compiler = BackgroundCompiler(
-            model.name, self._order, lambda bundle: deliver(Found(bundle, COMPILED)), fail
+            model.name, self._order, lambda bundle: deliver(FoundBundle(bundle, COMPILED)), fail
         )
         self.kept = KeptRequests(_KEPT_REQUESTS)
         # The user's own bundle, which is never compiled again.
@@ -58,14 +60,14 @@ class BundleFinder:
         """A folder from which `trtsub explain` shows the latest bundle's report."""
         return self.given or (self._cache.report if self._cache else None)
 
-    def open(self, bundle: Path | None) -> Found | None:
+    def open(self, bundle: Path | None) -> FoundBundle | None:
         """What is at hand. Otherwise a compile starts, if the options have the ranges."""
-        folder, name = self._settings.bundles, self._model.name
-        self.given = bundle or (self._model.bundle_in(folder) if folder else None)
-        if self.given:
-            return Found(Bundle(self.given), GIVEN)
-        if folder:
-            warnings.warn(f"No bundle in '{folder}' was compiled from {name}.", FallbackWarning, 4)
+        if folder := None if bundle else self._settings.bundles:
+            if found := self._match_in(folder):
+                return found
+        elif bundle:
+            self.given = bundle
+            return FoundBundle(Bundle(bundle), GIVEN)
         self._open_cache()
         if not (found := self.stored()) and self._settings.has_ranges:
             self.compiler.start()
@@ -79,22 +81,23 @@ class BundleFinder:
         if parent.compiler.task.is_stopped:
             self.compiler.task.stop()
 
-    def stored(self) -> Found | None:
+    def stored(self) -> FoundBundle | None:
         if self.given:
             try:
-                return Found(Bundle(self.given), GIVEN)
+                return FoundBundle(Bundle(self.given), GIVEN)
             except Error as error:
                 self._fail(str(error))
         elif self._cache and (key := self._cache.key()):
             # A bundle holds its files open, so the folder can go.
-            with tempfile.TemporaryDirectory(
-                prefix="trtsub-", ignore_cleanup_errors=True
-            ) as folder:
+            scratch = partial(
+                tempfile.TemporaryDirectory, prefix="trtsub-", ignore_cleanup_errors=True
+            )
+            with contextlib.suppress(OSError), scratch() as folder:
                 if bundle := self._cache.fetch(key, self._model.bundle_path(Path(folder))):
-                    return Found(bundle, CACHED)
+                    return FoundBundle(bundle, CACHED)
         return None
 
-    def look_again(self) -> Found | None:
+    def reopen_or_compile(self) -> FoundBundle | None:
         """The user's bundle, once a pause is over. For any other, it starts a compile."""
         if not self.given:
             self.compiler.start()
@@ -104,8 +107,13 @@ class BundleFinder:
         """From now on, the cache's copy of this one is no answer to a compile."""
         self._tried, self._misses = bundle.manifest, 0
 
+    def forget_cached(self) -> None:
+        """A restart must not begin with engines that have given a wrong answer."""
+        if self._cache and (key := self._cache.key()):
+            self._cache.store.remove(key)
+
     def keep(self, feed: Feed, is_pinned: bool = False) -> None:
-        if self._can_compile:
+        if self.can_compile:
             try:
                 self.kept.add(feed, is_pinned) if is_pinned else self.kept.offer(feed)
             except Exception as error:
@@ -113,7 +121,7 @@ class BundleFinder:
 
     def note_miss(self, feed: Feed, is_out_of_range: bool) -> None:
         """For a request that was out of range, or else beyond the tolerance."""
-        if self._can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
+        if self.can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
             self._has_outgrown_its_ranges |= is_out_of_range
             self.kept.add(feed, is_pinned=not is_out_of_range)
             self._misses += 1
@@ -121,8 +129,22 @@ class BundleFinder:
                 self.compiler.start()
 
     @property
-    def _can_compile(self) -> bool:
+    def can_compile(self) -> bool:
         return not self.given and self.compiler.state is not State.FINISHED
+
+    def _match_in(self, folder: Path) -> FoundBundle | None:
+        """The first bundle, by name, that was compiled from this model and is not damaged."""
+        damage = ""
+        for path in filter(is_bundle, (folder, *sorted(folder.iterdir()))):
+            try:
+                if self._model.has_files(read_manifest(path).model_files):
+                    bundle, self.given = Bundle(path), path
+                    return FoundBundle(bundle, GIVEN)
+            except Error as error:
+                damage += f" {error}"
+        message = f"No bundle in '{folder}' was compiled from {self._model.name}.{damage}"
+        warnings.warn(printable(message), FallbackWarning, stacklevel=6)
+        return None
 
     def _open_cache(self) -> None:
         settings = self._settings
@@ -130,7 +152,7 @@ class BundleFinder:
         try:
             is_on_gpu = name == "auto" or BACKENDS[name].uses_gpu
             gpu = machine.gpu_name(*settings.gpu) if is_on_gpu else ""
-        except (NoDevice, Error, Died) as absent:
+        except (NoDevice, Error, Died, OSError) as absent:
             remedy = "; backend='openvino' gives engines that need no GPU" * (name == "auto")
             self._fail(f"nothing is built, since {str(absent).rstrip('.')}{remedy}")
             return
@@ -140,7 +162,7 @@ class BundleFinder:
         except Exception as error:
             self._fail(f"its options cannot be sent to the process that compiles: {error}")
 
-    def _order(self) -> Order:
+    def _order(self) -> CompileOrder:
         learns = self._has_outgrown_its_ranges or not self._settings.has_ranges
         options, requests = self._settings.of_compile, self.kept.all()
-        return Order(self._model, options, requests, learns, self._tried, self._cache)
+        return CompileOrder(self._model, options, requests, learns, self._tried, self._cache)

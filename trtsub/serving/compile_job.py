@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import trtsub
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import Manifest
@@ -17,7 +19,7 @@ from trtsub.serving.model_source import ModelSource
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileOrder:
     model: ModelSource
     options: Mapping[str, Any]
     requests: Sequence[Feed]
@@ -32,7 +34,7 @@ def import_compiler() -> None:
     importlib.import_module("trtsub.compiler.pipeline")
 
 
-def fulfil(order: Order, scratch: Path) -> Path:
+def compile_or_fetch(order: CompileOrder, scratch: Path) -> Path:
     """Returns the bundle. Another worker's does as well, if it takes this one's requests."""
     cache, earlier, bundle = order.cache, order.earlier, order.model.bundle_path(scratch)
     if cache is None:
@@ -51,11 +53,11 @@ def fulfil(order: Order, scratch: Path) -> Path:
     return bundle
 
 
-def _compile(order: Order, earlier: Manifest | None, bundle: Path) -> None:
+def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> None:
     from trtsub.compiler.range_proposals import propose_ranges
 
     model, options = order.model.for_compile(), dict(order.options)
-    options["samples"] = [*options.get("samples", ()), *order.requests] or None
+    options["samples"] = [*options.get("samples", ()), *map(_without_nan, order.requests)] or None
     if order.learns_ranges and order.requests and "profiles" not in options:
         ranges = _input_ranges(earlier) if earlier else {}
         ends = [{name: tuple(each[n]) for name, each in ranges.items()} for n in (0, 2) if ranges]
@@ -68,6 +70,12 @@ def _compile(order: Order, earlier: Manifest | None, bundle: Path) -> None:
             trtsub.compile(model, bundle, **options | {"shapes": shapes})
             return
     trtsub.compile(model, bundle, **options)
+
+
+def _without_nan(feed: Feed) -> Feed:
+    """A backend may lose a NaN. One stray request must not cost the model its engines for that."""
+    reals = {n: e for n, e in feed.items() if isinstance(e, np.ndarray) and e.dtype.kind == "f"}
+    return {**feed, **{name: np.where(np.isnan(each), 0, each) for name, each in reals.items()}}
 
 
 def _holds(manifest: Manifest, requests: Sequence[Feed]) -> bool:

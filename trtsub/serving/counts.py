@@ -5,7 +5,8 @@ from typing import Any
 
 from trtsub.runtime.stats import Counts
 
-WHOLE_MODEL = "onnxruntime"
+# The key of `stats()` for the requests that no engine was asked to answer.
+NO_ENGINE = "onnxruntime"
 
 
 class DropInCounts:
@@ -13,7 +14,7 @@ class DropInCounts:
         # Those of each bundle that has been loaded.
         self.bundles: list[Counts] = []
         # The requests that ONNX Runtime answered, by the engine that refused them and the cause.
-        # Where no engine was asked, that is WHOLE_MODEL. Where there was none, the cause is "".
+        # While there are no engines, the cause is "".
         self.unserved: Counter[tuple[str, str]] = Counter()
         self.compared = self.beyond_tolerance = 0
 
@@ -21,12 +22,12 @@ class DropInCounts:
         """Counts add up over every bundle that has served. `missed` is the latest one's."""
         whole = {"kind": "cpu", "engine_runs": 0, "cpu_runs": 0, "seconds": 0.0}
         replays = {"compared": self.compared, "beyond_tolerance": self.beyond_tolerance}
-        total: dict[str, Any] = {WHOLE_MODEL: whole | {"fallbacks": {}, "missed": []} | replays}
+        total: dict[str, Any] = {NO_ENGINE: whole | {"fallbacks": {}, "missed": []} | replays}
         for each in self.bundles:
             total = _added(total, each.stats())
         for (segment, cause), count in dict.copy(self.unserved).items():
             more = {"cpu_runs": count, "fallbacks": {cause: count} if cause else {}}
-            total = _added(total, {segment if segment in total else WHOLE_MODEL: more})
+            total = _added(total, {segment if segment in total else NO_ENGINE: more})
         return total
 
 

@@ -19,7 +19,7 @@ from trtsub.runtime.loading import load_without_fallbacks
 from trtsub.serving import machine
 from trtsub.serving.background import BackgroundTask
 from trtsub.serving.background_compiler import State
-from trtsub.serving.bundle_finder import CACHED, GIVEN, BundleFinder, Found
+from trtsub.serving.bundle_finder import CACHED, GIVEN, BundleFinder, FoundBundle
 from trtsub.serving.counts import DropInCounts
 from trtsub.serving.exec_folder import Tally
 from trtsub.serving.kept_requests import Feed
@@ -31,7 +31,7 @@ _log = logging.getLogger("trtsub")
 
 
 class Engines:
-    """Those of one session, in one process."""
+    """Loads a session's bundles in one process, and lets each serve while its answers hold."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Engines:
         self._run_caller, self._tally = run_caller, tally
         self._finder = BundleFinder(model, settings, self._receive, self._give_up)
         self._compiler, self._comparing = self._finder.compiler, BackgroundTask()
-        self._unloaded: Found | None = None
+        self._unloaded: FoundBundle | None = None
         self._loading = threading.RLock()
         self._may_use_gpu = False
 
@@ -67,7 +67,7 @@ class Engines:
             new._unloaded = self._unloaded or new._finder.stored()
         return new
 
-    def before(self, feed: Callable[[], Feed]) -> ComparedSession | None:
+    def proved_for(self, feed: Callable[[], Feed]) -> ComparedSession | None:
         """The engines that may answer this request, while none have proved themselves.
 
         `feed` gives it in host memory. Raises RequestError or Refused if it is not one for them.
@@ -81,7 +81,7 @@ class Engines:
             self.note_unserved(feed)
             self.wait(None)
         trial = self.serving
-        if not (trial and trial.doubts):
+        if not (trial and trial.trials_left):
             return trial
         if not self._comparing.is_running:
             if not (answers := trial.unequal_answers(feed())):
@@ -90,13 +90,13 @@ class Engines:
             # Finding the cause takes seconds, and ONNX Runtime answers meanwhile.
             self._comparing.start(partial(self._settle_trial, trial, answers))
         self._comparing.wait(None if wait else 0)
-        return None if trial.doubts else self.serving
+        return None if trial.trials_left else self.serving
 
     def note_unserved(self, feed: Callable[[], Feed]) -> None:
         """For a request that ONNX Runtime has answered for want of engines."""
         if not (self.serving or self._unloaded or self._compiler.state is State.FINISHED):
             self._finder.keep(feed())
-            self._look_again()
+            self._reopen_or_compile()
 
     def note_out_of_range(self, feed: Feed) -> None:
         self._finder.note_miss(feed, is_out_of_range=True)
@@ -109,7 +109,7 @@ class Engines:
     def wait(self, timeout: float | None, needs_no_request: bool = False) -> bool:
         self._may_use_gpu = self._may_use_gpu or not machine.is_about_to_fork()
         if needs_no_request and not (self.serving or self._unloaded):
-            self._look_again()
+            self._reopen_or_compile()
         deadline = None if timeout is None else time.monotonic() + timeout
         # A comparison may start a compile.
         for task in self._comparing, self._compiler.task:
@@ -131,8 +131,8 @@ class Engines:
         self._unloaded = None
         self._serve(None)
 
-    def _look_again(self) -> None:
-        if found := self._finder.look_again():
+    def _reopen_or_compile(self) -> None:
+        if found := self._finder.reopen_or_compile():
             self._unloaded = found
 
     def _put_on_trial(self, blocking: bool = True) -> None:
@@ -143,7 +143,7 @@ class Engines:
             finally:
                 self._loading.release()
 
-    def _receive(self, found: Found) -> None:
+    def _receive(self, found: FoundBundle) -> None:
         """On the compiler's thread. Earlier engines serve until these have passed the replay."""
         with self._loading:
             self._unloaded = found
@@ -178,12 +178,12 @@ class Engines:
         finally:
             self._unloaded = None
         self._finder.note_tried(bundle)
-        self._counts.bundles.append(session.counts)
+        self._counts.bundles.append(session.stats_source)
         metric = self._settings.of_compile.get("metric")
         others = self._run_caller, self._comparing, self._counts
         return ComparedSession(session, found, metric, *others)
 
-    def _note_load_failure(self, found: Found, error: Exception) -> None:
+    def _note_load_failure(self, found: FoundBundle, error: Exception) -> None:
         why = error.detail if isinstance(error, Refused) else str(error)
         if found.origin == GIVEN and self._settings.fallback == "error":
             raise EngineError(f"{why.rstrip('.')}, and fallback is 'error'.") from error
@@ -222,7 +222,9 @@ class Engines:
 
     def _reject(self, difference: Difference, feed: Feed) -> None:
         why = f"its engines are not used, since on one request {difference.description}"
-        if difference.is_gross or self._finder.given:
+        if not difference.is_callers:
+            self._finder.forget_cached()
+        if difference.is_gross or not self._finder.can_compile:
             self._give_up(why)
         else:
             self._finder.keep(feed, is_pinned=True)

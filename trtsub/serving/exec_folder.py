@@ -17,10 +17,12 @@ from trtsub.serving.model_source import ModelSource
 
 _OPTIONS = "options"
 _COUNTS_BYTES = 16
+# The places in a tally of the requests that engines answered, and of the others.
+SERVED, UNSERVED = 0, 1
 
 
 @dataclass(frozen=True)
-class Use:
+class ModelUse:
     """What one process knows of one model."""
 
     name: str
@@ -34,12 +36,9 @@ class Use:
 
 
 class Tally:
-    """`counts` has the requests that engines served, and then the others.
+    """Under `exec`, `counts` is a mapped file, so it is true however the process ends."""
 
-    Under `exec` they are in a mapped file, so they are true however the process ends.
-    """
-
-    def __init__(self, use: Use, folder: Path | None) -> None:
+    def __init__(self, use: ModelUse, folder: Path | None) -> None:
         self.counts: MutableSequence[int] | memoryview = [0, 0]
         self._use, self._file = use, folder and folder / f"{uuid.uuid4().hex}.use"
         if self._file:
@@ -55,7 +54,7 @@ class Tally:
                 draft.write_bytes(pickle.dumps(self._use))
 
 
-_tallies: dict[tuple[int, Use], Tally] = {}
+_tallies: dict[tuple[int, ModelUse], Tally] = {}
 
 
 def current() -> Path | None:
@@ -64,7 +63,9 @@ def current() -> Path | None:
 
 
 def tally_for(model: ModelSource) -> Tally:
-    use = Use(model.name, model.digest, model.content if isinstance(model.content, Path) else None)
+    use = ModelUse(
+        model.name, model.digest, model.content if isinstance(model.content, Path) else None
+    )
     if not (folder := current()):
         return Tally(use, None)
     if (key := (os.getpid(), use)) not in _tallies:
@@ -72,7 +73,7 @@ def tally_for(model: ModelSource) -> Tally:
     return _tallies[key]
 
 
-def uses_in(folder: Path) -> Iterator[tuple[Use, list[int]]]:
+def uses_in(folder: Path) -> Iterator[tuple[ModelUse, list[int]]]:
     for path in sorted(folder.glob("[!.]*.use"), key=lambda each: each.stat().st_mtime):
         counts = memoryview(path.with_suffix(".counts").read_bytes()).cast("q")
         yield pickle.loads(path.read_bytes()), list(counts)

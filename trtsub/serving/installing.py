@@ -4,10 +4,11 @@ import logging
 from typing import Any
 
 import onnxruntime
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
 from trtsub.serving.binding import IOBinding
 from trtsub.serving.session import InferenceSession
-from trtsub.serving.settings import Settings, unknown_options
+from trtsub.serving.settings import Settings, unusable_options
 
 _log = logging.getLogger("trtsub")
 
@@ -20,11 +21,20 @@ def install(**options: Any) -> None:
     put_in_place(Settings.read(options).as_options())
 
 
+class _InPlaceOfTheOriginal(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        """A session that was opened in another way is still an `onnxruntime.InferenceSession`."""
+        is_installed = InferenceSession in cls.__bases__
+        return (
+            isinstance(instance, Original) if is_installed else super().__instancecheck__(instance)
+        )
+
+
 def put_in_place(checked_options: dict[str, Any]) -> None:
-    class Installed(InferenceSession):
+    class Installed(InferenceSession, metaclass=_InPlaceOfTheOriginal):
         def __init__(self, *arguments: Any, **given: Any) -> None:
             # ONNX Runtime ignores them, so programs that work have such slips as `provider=`.
-            for name in unknown_options(given):
+            for name in unusable_options(given, checked_options):
                 _log.warning("InferenceSession ignores '%s', as ONNX Runtime's does.", name)
                 del given[name]
             super().__init__(*arguments, **checked_options | given)

@@ -38,7 +38,7 @@ class _Counts(Protocol):
 
 class _Session(Protocol):
     @property
-    def counts(self) -> _Counts: ...
+    def stats_source(self) -> _Counts: ...
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Collector(registry.Collector):
 
     def add(self, name: str, session: _Session) -> None:
         """Sessions of one name add up, so one that replaces another continues its counters."""
-        if not (isinstance(name, str) and name and hasattr(session, "counts")):
+        if not (isinstance(name, str) and name and hasattr(session, "stats_source")):
             raise OptionError(
                 "add takes a name, then a session from trtsub.load or trtsub.InferenceSession. "
                 f"Got {name!r} and {type(session).__name__}."
@@ -71,7 +71,7 @@ class Collector(registry.Collector):
             if known is None:
                 self._catch_up()
                 self._added.append(
-                    _Added(name, weakref.ref(session), session.counts, defaultdict(float))
+                    _Added(name, weakref.ref(session), session.stats_source, defaultdict(float))
                 )
         if known not in (None, name):
             raise OptionError(f"This session has been added already, as '{known}'.")

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtsub.bundle.reading import is_bundle, read_manifest
 from trtsub.errors import ModelError, printable
 from trtsub.files import digest_of
 
@@ -56,8 +55,3 @@ class ModelSource:
         data = ((self.data_folder / name, each) for name, each in digests.items() if name)
         is_same_file = digests.get("") == self.digest
         return is_same_file and all(p.is_file() and digest_of(p) == each for p, each in data)
-
-    def bundle_in(self, folder: Path) -> Path | None:
-        """The first one, by name, that was compiled from this model."""
-        bundles = (path for path in (folder, *sorted(folder.iterdir())) if is_bundle(path))
-        return next((p for p in bundles if self.has_files(read_manifest(p).model_files)), None)

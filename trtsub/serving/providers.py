@@ -30,16 +30,21 @@ _READ = {*_NUMBERS, *_CACHE_PATHS, *_PRECISIONS, *_PROFILES, *_IMPLIED}
 
 @dataclass(frozen=True)
 class Providers:
-    # For ONNX Runtime's own session. None leaves the choice to it and to the session options.
-    kept: list[tuple[str, dict[str, str]]] | None
+    # The `providers` and `provider_options` for ONNX Runtime's own session.
+    kept: tuple[Any, Any]
     # The TensorRT provider's options, without their prefix.
     tensorrt: Mapping[str, str]
+    has_gpu: bool
 
     @staticmethod
     def read(providers: Any, provider_options: Any) -> "Providers":
-        # ONNX Runtime's own session warns of those that are not available.
-        with warnings.catch_warnings(action="ignore"):
-            names, options = check_and_normalize_provider_args(providers, provider_options, ())
+        try:
+            # ONNX Runtime's own session warns of those that are not available.
+            asked = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
+            names, options = check_and_normalize_provider_args(providers, provider_options, asked)
+        except (TypeError, ValueError):
+            # It has its own way with these too: it says so, and goes on with the CPU.
+            return Providers((providers, provider_options), {}, has_gpu=False)
         kept = {n: each for n, each in zip(names, options, strict=True) if n not in _REPLACED}
         given = next((e for n, e in zip(names, options, strict=True) if n in _REPLACED), None)
         # A captured graph reads fixed buffers, and a replayed request comes in others.
@@ -52,7 +57,9 @@ class Providers:
         # A service that named only TensorRT was on the GPU, and must stay there.
         if given is not None and _CUDA in onnxruntime.get_available_providers():
             kept = kept if _CUDA in kept else {_CUDA: device} | kept
-        return Providers(list(kept.items()) or None, tensorrt | device)
+        # None leaves the choice to ONNX Runtime and the session options.
+        has_gpu = given is not None or _CUDA in kept
+        return Providers((list(kept.items()) or None, None), tensorrt | device, has_gpu)
 
     def as_options(self, dynamic_inputs: Collection[str]) -> dict[str, Any]:
         """As options of `compile`."""

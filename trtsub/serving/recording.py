@@ -36,7 +36,9 @@ class Recorder:
         self.options = _recorded(options)
         self._kept, self._written = KeptRequests(_MOST_REQUESTS), set[str]()
         self._lock, self._pid = threading.Lock(), os.getpid()
-        self._is_unfinished = self._has_failed = False
+        self._has_failed = False
+        # The samples that the ranges were made from. Forks may add to them too.
+        self._finished = _samples_in(folder)
         atexit.register(self.finish)
 
     def note(self, feed: Feed) -> None:
@@ -49,13 +51,14 @@ class Recorder:
             _warn(f"Requests are no longer recorded in '{self.folder}'", error)
 
     def finish(self) -> None:
-        if self._finishes and self._is_unfinished and os.getpid() == self._pid:
-            self._is_unfinished = False
+        is_ours = self._finishes and os.getpid() == self._pid
+        if is_ours and _samples_in(self.folder) != self._finished:
             try:
                 with Child() as child:
                     child.call(finish_recording, self.folder, self.options)
             except (Died, Error, OSError) as error:
                 _warn(f"The ranges in '{self.folder}' get no headroom", error)
+            self._finished = _samples_in(self.folder)
 
     def _write_changes(self) -> None:
         kept = self._kept.by_checksum()
@@ -63,7 +66,7 @@ class Recorder:
             write_npz(_sample_path(self.folder, key), kept[key])
         for key in self._written - kept.keys():
             _sample_path(self.folder, key).unlink(missing_ok=True)
-        self._written, self._is_unfinished = set(kept), True
+        self._written = set(kept)
 
 
 _recorders: dict[tuple[int, Path, str, Path], Recorder | None] = {}
@@ -89,7 +92,7 @@ def finish_recording(folder: Path, options: Mapping[str, Any]) -> None:
     """Cuts the requests of all the workers down to one set, and writes ranges around those."""
     from trtsub.compiler.range_proposals import are_accepted, propose_ranges
 
-    kept, paths = KeptRequests(_MOST_REQUESTS), sorted((folder / _SAMPLES).glob("request-*.npz"))
+    kept, paths = KeptRequests(_MOST_REQUESTS), _samples_in(folder)
     for path in paths:
         # A worker that still runs may have dropped it.
         with contextlib.suppress(RequestError):
@@ -186,6 +189,10 @@ def _toml(value: Any) -> str:
         return str(value)
     plain = str(value.absolute()) if isinstance(value, Path) else value
     return json.dumps(plain, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _samples_in(folder: Path) -> list[Path]:
+    return sorted((folder / _SAMPLES).glob("request-*.npz"))
 
 
 def _sample_path(folder: Path, checksum: str) -> Path:

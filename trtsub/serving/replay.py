@@ -15,11 +15,11 @@ from trtsub.checks.original import Case, Original, Values
 from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
 from trtsub.child import Died
 from trtsub.cpu import Cpu
-from trtsub.errors import Error, RequestError
+from trtsub.errors import Error, OptionError, RequestError
 from trtsub.runtime.fallbacks import Refused
 from trtsub.runtime.session import Session, parts_of, uncounted_run
 from trtsub.serving.background import BackgroundTask
-from trtsub.serving.bundle_finder import Found
+from trtsub.serving.bundle_finder import FoundBundle
 from trtsub.serving.counts import DropInCounts
 from trtsub.serving.kept_requests import Feed
 
@@ -43,6 +43,8 @@ class Difference:
     description: str
     # Whether it is a fault, which a compile with that request as a sample would not mend.
     is_gross: bool
+    # Whether it is the caller's session that differs from the model's files.
+    is_callers: bool = False
 
 
 class ComparedSession:
@@ -51,15 +53,15 @@ class ComparedSession:
     def __init__(
         self,
         session: Session,
-        found: Found,
+        found: FoundBundle,
         metric: Metric | None,
         run_caller: RunCaller,
         task: BackgroundTask,
         counts: DropInCounts,
     ) -> None:
         self.session, self.found, self.is_announced = session, found, False
-        # Above 0, it is on trial: each request is compared before it answers.
-        self.doubts = _CONSTANT_REQUESTS_TO_PROVE
+        # How many more requests are compared before it answers them. A varied one ends that.
+        self.trials_left = _CONSTANT_REQUESTS_TO_PROVE
         # By `time.monotonic`.
         self.next_comparison = 0.0
         self._tolerances = stored_tolerances(found.bundle.manifest, metric)
@@ -68,7 +70,7 @@ class ComparedSession:
 
     @property
     def has_agreed(self) -> bool:
-        return self.doubts < _CONSTANT_REQUESTS_TO_PROVE
+        return self.trials_left < _CONSTANT_REQUESTS_TO_PROVE
 
     def pause_comparing(self, since: float) -> None:
         now = time.monotonic()
@@ -85,15 +87,21 @@ class ComparedSession:
     def unequal_answers(self, feed: Feed) -> Answers | None:
         """None if they are within the tolerance, apart from outputs that are random."""
         started, got = time.monotonic(), uncounted_run(self.session, feed)
-        case = Case(dict(feed), self._run_caller(feed))
-        if beyond := set(_mismatches(got, case, self._tolerances)):
-            beyond -= set(_mismatches(self._run_caller(feed), case, self._tolerances))
+        case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
+        try:
+            if beyond := set(_mismatches(got, case, self._tolerances)):
+                beyond -= set(_mismatches(self._run_caller(feed), case, self._tolerances))
+        except OptionError:
+            # The user's metric fails on it, which must not fail the request. `judged` says so.
+            beyond = set(got)
         self._counts.compared += 1
         self.pause_comparing(since=started)
         if beyond:
             # The caller may write to its inputs while these are judged.
             return Answers(copy.deepcopy(feed), got, case.expected)
-        self.doubts = max(0, self.doubts - 1) if all(map(_is_constant, feed.values())) else 0
+        self.trials_left = (
+            max(0, self.trials_left - 1) if all(map(_is_constant, feed.values())) else 0
+        )
         return None
 
     def judged(self, answers: Answers) -> Difference | None:
@@ -110,13 +118,13 @@ class ComparedSession:
         if found:
             self._counts.beyond_tolerance += 1
         else:
-            self.doubts = 0
+            self.trials_left = 0
         return found
 
 
 def _judge(answers: Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> Difference | None:
     original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
-    case = Case(dict(answers.feed), original.run(answers.feed), original=original)
+    case = Case(dict(answers.feed), original.run(answers.feed), _has_nan(answers.feed), original)
     # ONNX Runtime's CUDA provider computes in TF32 by default.
     usual = max(tolerances.usual, TOLERANCES["tf32"])
     for name, found in _mismatches(answers.of_caller, case, Tolerances(usual, usual=usual)).items():
@@ -124,6 +132,7 @@ def _judge(answers: Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> 
             f"the session's own '{name}' {found.note} on the model's files, as when its options "
             "replace weights, or a file has been replaced since it opened",
             is_gross=True,
+            is_callers=True,
         )
     differences = [
         Difference(f"'{name}' {found.note}", found.error > _gross_error(tolerances.of(name)))
@@ -142,5 +151,11 @@ def _gross_error(tolerance: float) -> float:
     return max(min(10 * tolerance, 0.5), 2 * tolerance)
 
 
+def _has_nan(feed: Feed) -> bool:
+    """Such a request is compared as a made-up one is: only where the right answer is finite."""
+    reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
+    return any(np.isnan(each).any() for each in reals)
+
+
 def _is_constant(value: object) -> bool:
-    return isinstance(value, np.ndarray) and bool((value == value.ravel()[:1]).all())
+    return isinstance(value, np.ndarray) and bool(np.all(value.ravel() == value.flat[:1]))

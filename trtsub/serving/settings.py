@@ -1,7 +1,7 @@
 """Parts a session's options into those of `compile`, those of `load`, and its own."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,14 +21,20 @@ OF_ONNX_RUNTIME = {"disabled_optimizers", "enable_fallback", "read_config_from_m
 RANGES = "dims", "profiles", "samples", "shapes"
 
 
-def unknown_options(names: Iterable[str]) -> list[str]:
-    own = inspect.signature(InferenceSession).parameters
-    rest = [n for n in names if n not in {*own, *_OWN, *_OF_LOAD, *OF_ONNX_RUNTIME, "backend"}]
-    if not rest:
-        return []
-    from trtsub.compiler.options import NAMES
+def unusable_options(given: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+    """The keywords that ONNX Runtime would ignore, and that are no valid options of trtsub."""
+    own = {*inspect.signature(InferenceSession).parameters, *OF_ONNX_RUNTIME}
+    rest = {name: value for name, value in given.items() if name not in own}
 
-    return [name for name in rest if name not in NAMES]
+    def is_valid(options: Mapping[str, Any]) -> bool:
+        try:
+            # Samples may be a generator, which must be left for the session.
+            Settings.read({k: v for k, v in {**others, **options}.items() if k != "samples"})
+        except OptionError:
+            return False
+        return True
+
+    return [] if not rest or is_valid(rest) else [n for n in rest if not is_valid({n: rest[n]})]
 
 
 @dataclass(frozen=True)
