@@ -96,3 +96,19 @@ def test_no_weight_is_scaled_at_load_where_streams_would_share_it(tmp_path):
     built = OpenVinoRuntime(RunSettings()).load(plan).compiled.get_runtime_model()
     converts = (op for op in built.get_ops() if layer_type(op) == "Convert")
     assert all(layer_type(op.input_value(0).get_node()) != "Const" for op in converts)
+
+
+def test_a_branch_that_hands_its_input_on_is_right_the_first_time(tmp_path):
+    proto = model(
+        """(float[2,N] y, float[B,2,N] x) => (float[?,?] s, float[?,?,?] c) {
+            r = ReduceMean<keepdims = 0>(y)  g = Greater(r, zero)
+            i = If(g) <else_branch = a () => (float[?,?] e) { e = Identity(y) },
+                       then_branch = b () => (float[?,?] h) { h = Sub(y, y) }>
+            s = Slice(i, last, far, last, step)  c = Conv<group = 2>(x, w) }""",
+        **{"zero": np.float32(0), "last": [-1], "far": [-100], "step": [-2], "w": normal(4, 1, 1)},
+    )
+    options = {"backend": "openvino", "dims": {"B": (1, 4, 4), "N": (4, 8, 8)}, "check": False}
+    assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", **options))
+    feed = {"y": normal(2, 8) - 3, "x": normal(4, 2, 8)}
+    with trtsub.load(tmp_path / "b", fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

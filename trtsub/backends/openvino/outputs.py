@@ -13,6 +13,19 @@ def detach_sequences(model: Any, ops: Any) -> None:
                 _detach(reader, ops)
 
 
+def detach_branches(model: Any, ops: Any) -> None:
+    """A branch that hands a dynamic input straight on may give other memory on its first run."""
+    for op in model.get_ops():
+        if op.get_type_name() in ("Loop", "TensorIterator"):
+            detach_branches(op.get_function(), ops)
+        for body in (op.get_then_body(), op.get_else_body()) if op.get_type_name() == "If" else ():
+            detach_branches(body, ops)
+            # It drops the ops that change nothing only later, so any result may become an input.
+            for result in body.get_results():
+                if result.get_output_partial_shape(0).is_dynamic:
+                    _detach(result.input(0), ops)
+
+
 def detach_echoes(model: Any, compiled: Any, ops: Any) -> bool:
     """An input that it hands straight on is freed too early when its shape changes.
 
