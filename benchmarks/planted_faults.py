@@ -17,11 +17,12 @@ from onnx import TensorProto, helper, numpy_helper
 import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
-from trtsub.checks.comparison import Mismatch, compare, plain_error
-from trtsub.checks.engine_check import FOR_EXACT_ENGINES
+from trtsub.checks.comparison import Mismatch, plain_error
+from trtsub.checks.engine_check import compare_closely
 from trtsub.checks.error import TOLERANCES, Measure
 from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
+from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.build.checking import Checker
 from trtsub.cpu import Cpu
 from trtsub.errors import RequestError
@@ -122,7 +123,7 @@ def tried(name, model, folder, cases):
 
 def is_caught(engine, case):
     try:
-        found = compare(engine.run(case.inputs), case, FOR_EXACT_ENGINES)
+        found = compare_closely(engine.run(case.inputs), case, Tolerances(TOLERANCES["fp32"]))
     except RequestError:
         return True
     return any(isinstance(each, Mismatch) for each in found.values())

@@ -98,17 +98,23 @@ def test_no_weight_is_scaled_at_load_where_streams_would_share_it(tmp_path):
     assert all(layer_type(op.input_value(0).get_node()) != "Const" for op in converts)
 
 
-def test_a_branch_that_hands_its_input_on_is_right_the_first_time(tmp_path):
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_result_of_a_branch_survives_when_it_grows(is_nested, tmp_path):
+    nodes = """i = If(g) <else_branch = a () => (float[?,?] e) { e = Neg(y) },
+        then_branch = b () => (float[?,?] h) { h = Abs(y) }>  c = Conv<group = 2>(x, w)  s = Sin(i)"""
+    if is_nested:
+        nodes = f"""t, u = If(g) <else_branch = p () => (float[?,?] s, float[?,?,?] c) {{ {nodes} }},
+            then_branch = q () => (float[?,?] m, float[?,?,?] n) {{ m = Cos(y)  n = Cos(x) }}>"""
+    outputs = "float[?,?] t, float[?,?,?] u" if is_nested else "float[?,?] s, float[?,?,?] c"
     proto = model(
-        """(float[2,N] y, float[B,2,N] x) => (float[?,?] s, float[?,?,?] c) {
-            r = ReduceMean<keepdims = 0>(y)  g = Greater(r, zero)
-            i = If(g) <else_branch = a () => (float[?,?] e) { e = Identity(y) },
-                       then_branch = b () => (float[?,?] h) { h = Sub(y, y) }>
-            s = Slice(i, last, far, last, step)  c = Conv<group = 2>(x, w) }""",
-        **{"zero": np.float32(0), "last": [-1], "far": [-100], "step": [-2], "w": normal(4, 1, 1)},
+        f"""(float[2,N] y, float[B,2,N] x) => ({outputs}) {{
+            r = ReduceMean<keepdims = 0>(y)  g = Greater(r, zero)  {nodes} }}""",
+        zero=np.float32(0),
+        w=normal(4, 1, 1),
     )
-    options = {"backend": "openvino", "dims": {"B": (1, 4, 4), "N": (4, 8, 8)}, "check": False}
+    options = {"backend": "openvino", "dims": {"B": (1, 4, 4), "N": (4, 8, 640)}, "check": False}
     assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", **options))
-    feed = {"y": normal(2, 8) - 3, "x": normal(4, 2, 8)}
     with trtsub.load(tmp_path / "b", fallback="error") as session:
-        assert_same(session.run(None, feed), reference(proto, feed))
+        for size in 8, 64, 640:
+            feed = {"y": normal(2, size) - 3, "x": normal(4, 2, size)}
+            assert_same(session.run(None, feed), reference(proto, feed))

@@ -11,10 +11,10 @@ from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
-from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare
+from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare, plain_error
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
-from trtsub.checks.error import ATOL, TOLERANCES
-from trtsub.checks.original import Case, Original
+from trtsub.checks.error import TOLERANCES
+from trtsub.checks.original import Case, Original, Values
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.cpu import Cpu
@@ -23,11 +23,9 @@ from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
-# A fault may show several times as much on a real request as on a made-up one, and float32 leaves
-# room to look that much closer. Dividing `atol` too keeps the error's measure the same.
-FOR_EXACT_ENGINES = Tolerances(
-    TOLERANCES["fp32"] / 10, atol=ATOL / 10, most_noise=TOLERANCES["fp32"] / 3
-)
+# A fault may show several times as much on a real request as on a made-up one. So in float32, even
+# this error counts, if it is so many times what rounding does to the original.
+_SMALL_FAULT, _TIMES_THE_NOISE = TOLERANCES["fp32"] / 10, 10
 _Found = tuple[Case, dict[str, Comparison]]
 
 
@@ -71,7 +69,7 @@ def check_engine(
 def _tolerances(draft: Draft, form: Form) -> Tolerances:
     precision = draft.manifest.build.precision
     if form.is_exact and precision != "tf32":
-        return FOR_EXACT_ENGINES
+        return Tolerances(TOLERANCES["fp32"])
     # A model that is quantized already rounds coarsely, whatever precision was asked.
     usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
     return _for_faults(usual, None if form.is_exact else _MOST_NOISE_WHEN_LOWERED)
@@ -81,6 +79,18 @@ def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
     # The usual error of 8 bits would hide a fault. One step of a quantized output is 1% to 2%,
     # and any value may move by a step or two.
     return Tolerances(min(usual, TOLERANCES["bf16"]), usual=usual, most_noise=most_noise)
+
+
+def compare_closely(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+    found = compare(got, case, tolerances)
+    for name, each in found.items() if tolerances.usual == TOLERANCES["fp32"] else ():
+        if isinstance(each, Match) and not each.note and each.error > _SMALL_FAULT:
+            measure, expected = tolerances.measure_of(name), case.expected[name]
+            noise = [plain_error(other[name], expected, measure) for other in case.variants]
+            if noise and each.error > _TIMES_THE_NOISE * max(noise):
+                note = f"is {each.error:.2%} off ONNX Runtime's, far more than rounding explains"
+                found[name] = Mismatch(each.error, note)
+    return found
 
 
 def _passes(
@@ -110,7 +120,7 @@ def _on_the_plan(
                 kind = kind_of(refusal.detail, FailureKind.FAULT)
                 return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
             got = dict(zip(case.expected, results, strict=True))
-            found.append((case, compare(got, case, tolerances)))
+            found.append((case, compare_closely(got, case, tolerances)))
             if failure := _first_failure(iter(found[-1:])):
                 return failure
     return found

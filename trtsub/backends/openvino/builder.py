@@ -16,7 +16,11 @@ from trtsub.backends.openvino.int8 import (
     saturates,
 )
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
-from trtsub.backends.openvino.outputs import detach_branches, detach_echoes, detach_sequences
+from trtsub.backends.openvino.outputs import (
+    detach_echoes,
+    detach_sequences,
+    keep_results_of_branches,
+)
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
 from trtsub.errors import OptionError
 
@@ -85,7 +89,7 @@ class OpenVinoBuilder:
                 has_wide_weights = fence_layers(model, ops, self._saturates)
             try:
                 detach_sequences(model, ops)
-                detach_branches(model, ops)
+                keep_results_of_branches(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)
                 has_folded = config is FOR_INT8 and fold_unfused_scales(
                     model, compiled, self._core, self._openvino

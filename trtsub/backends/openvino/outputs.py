@@ -13,17 +13,21 @@ def detach_sequences(model: Any, ops: Any) -> None:
                 _detach(reader, ops)
 
 
-def detach_branches(model: Any, ops: Any) -> None:
-    """A branch that hands a dynamic input straight on may give other memory on its first run."""
-    for op in model.get_ops():
+def keep_results_of_branches(model: Any, ops: Any) -> None:
+    """An If's result is lost when it grows, if its memory is shared with another tensor's.
+
+    An output has memory of its own. So each becomes one more output, last, which nobody reads.
+    """
+    for op in model.get_ordered_ops():
         if op.get_type_name() in ("Loop", "TensorIterator"):
-            detach_branches(op.get_function(), ops)
-        for body in (op.get_then_body(), op.get_else_body()) if op.get_type_name() == "If" else ():
-            detach_branches(body, ops)
-            # It drops the ops that change nothing only later, so any result may become an input.
-            for result in body.get_results():
-                if result.get_output_partial_shape(0).is_dynamic:
-                    _detach(result.input(0), ops)
+            keep_results_of_branches(op.get_function(), ops)
+        elif op.get_type_name() == "If":
+            for body in op.get_then_body(), op.get_else_body():
+                keep_results_of_branches(body, ops)
+            for result in op.outputs():
+                readers = {each.get_node().get_type_name() for each in result.get_target_inputs()}
+                if result.get_partial_shape().is_dynamic and readers and "Result" not in readers:
+                    model.add_results([ops.result(result)])
 
 
 def detach_echoes(model: Any, compiled: Any, ops: Any) -> bool:

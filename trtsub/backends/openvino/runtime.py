@@ -62,8 +62,9 @@ class OpenVinoRuntime(HostLane):
         return self
 
     def runner(self, engine: "_Engine", wiring: Wiring) -> "_Runner":
-        counts = len(engine.compiled.inputs), len(engine.compiled.outputs)
-        if counts != (len(wiring.inputs), len(wiring.outputs)):
+        # The builder may add outputs after the model's own.
+        inputs, outputs = len(engine.compiled.inputs), len(engine.compiled.outputs)
+        if inputs != len(wiring.inputs) or outputs < len(wiring.outputs):
             raise EngineError("The plan and the manifest disagree on its inputs or outputs.")
         return _Runner(self._openvino.Tensor, engine, wiring)
 
@@ -141,7 +142,7 @@ class _Runner:
         results, self._results, self._inputs = self._results.to_tuple(), None, []
         return [
             a.astype(dtype, copy=kept)
-            for a, (dtype, kept) in zip(results, self._outputs, strict=True)
+            for a, (dtype, kept) in zip(results, self._outputs, strict=False)
         ]
 
     def _open(self) -> None:
