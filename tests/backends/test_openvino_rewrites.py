@@ -114,7 +114,8 @@ def test_the_result_of_a_branch_survives_when_it_grows(is_nested, tmp_path):
     )
     options = {"backend": "openvino", "dims": {"B": (1, 4, 4), "N": (4, 8, 640)}, "check": False}
     assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", **options))
-    with trtsub.load(tmp_path / "b", fallback="error") as session:
-        for size in 8, 64, 640:
-            feed = {"y": normal(2, size) - 3, "x": normal(4, 2, size)}
-            assert_same(session.run(None, feed), reference(proto, feed))
+    for threads in 0, 1:
+        with trtsub.load(tmp_path / "b", fallback="error", threads=threads) as session:
+            for seed, size in enumerate((8, 64, 8, 640)):
+                feed = {"y": normal(2, size, seed=seed) - 3, "x": normal(4, 2, size)}
+                assert_same(session.run(None, feed), reference(proto, feed))

@@ -59,3 +59,14 @@ def test_a_picture_keeps_to_the_multiples_that_its_pyramid_needs(tmp_path):
     )
     found = ranges_for(proto, {"x": normal(1, 1, 24, 400)}, tmp_path)
     assert found == {"x": ((1, 1, 8, 8), (1, 1, 1024, 1600))}
+
+
+def test_positions_that_index_a_table_get_the_room_that_it_has(tmp_path):
+    proto = model(
+        """(float[1,T] x) => (float[1,T] y) { s = Shape(x)  n = Gather(s, one)
+            p = Range(zero, n, one)  e = Gather(table, p)  y = Add(x, e) }""",
+        table=normal(448),
+        zero=0,
+        one=1,
+    )
+    assert 128 <= ranges_for(proto, {"x": normal(1, 5)}, tmp_path)["x"][1][1] <= 448

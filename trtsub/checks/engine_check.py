@@ -117,7 +117,11 @@ def _on_the_plan(
             except Refused as refusal:
                 if refusal.cause in BY_DESIGN:
                     continue
-                kind = kind_of(refusal.detail, FailureKind.FAULT)
+                # An error from a GPU may be the card's. On the CPU, it would happen again.
+                is_on_gpu = BACKENDS[draft.manifest.build.backend].uses_gpu
+                kind = kind_of(
+                    refusal.detail, FailureKind.FAULT if is_on_gpu else FailureKind.WRONG
+                )
                 return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
             got = dict(zip(case.expected, results, strict=True))
             found.append((case, compare_closely(got, case, tolerances)))

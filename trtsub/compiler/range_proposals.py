@@ -1,5 +1,6 @@
 """Widens the shapes of a few requests into ranges whose ends the model still takes."""
 
+import contextlib
 import itertools
 import re
 import tempfile
@@ -24,14 +25,16 @@ from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 
 Shapes = Mapping[str, tuple[int, ...]]
+Ranges = dict[str, tuple[tuple[int, ...], ...]]
 # An input and an axis. Those of a group have been equal in every request.
 _Place = tuple[str, int]
 _Group = frozenset[_Place]
 _Sizes = dict[_Place, int]
 
-_FACTOR = 4
-# The least that a first axis, and any other, is given room for.
-_BATCH, _LENGTH = 32, 1024
+# The least that a first axis is given room for.
+_BATCH = 32
+# To try in turn: a multiple of the largest size seen, and the least room on any other axis.
+_HEADROOMS = (4, 1024), (4, 512), (4, 128), (2, 32)
 # No tensor may grow past this, unless it has been a sixteenth of that size already.
 _MOST_BYTES = 1 << 30
 _MOST_NAMES = 6
@@ -42,31 +45,29 @@ def propose_ranges(
     seen: Sequence[Mapping[str, Any]],
     options: Mapping[str, Any],
     earlier: Sequence[Shapes] = (),
-) -> dict[str, tuple[tuple[int, ...], ...]]:
+) -> Ranges:
     """The min, opt and max of each dynamic input, with room around the requests that were seen.
 
     `earlier` holds the ends of an earlier proposal. They stay in range, and get no further room.
+    It is empty if a compile would take no such ranges.
     """
-    chosen = Options.read(options)
-    with tempfile.TemporaryDirectory() as folder:
-        weights, operators = Weights(Path(folder), hollow=True), Operators(chosen.op_libraries)
+    chosen, samples = Options.read(options), {"samples": options.get("samples") or seen}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        weights, operators = Weights(folder), Operators(chosen.op_libraries)
         proto = load_model(model, weights)
         graph, _ = typed_graph(proto, weights, operators, chosen.converters)
-        search = _Search(graph, proto, operators, seen, earlier)
-        points = search.lowest(), search.typical, search.highest()
-    if any(not low <= points[1][at] <= points[2][at] for at, low in points[0].items()):
-        return {}
-    return {name: tuple(search.shape(name, each) for each in points) for name in search.ranks}
-
-
-def are_accepted(model: ModelLike, options: Mapping[str, Any]) -> bool:
-    """Whether a compile takes these ranges. It may refuse a proposal for the values of a size."""
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            prepare(model, Options.read(options), Weights(Path(folder)), Path(folder))
-        except OptionError:
-            return False
-    return True
+        search, refused = _Search(graph, proto, operators, seen, earlier), list[Ranges]()
+        # The search follows shapes. Only a compile sees a position run past the end of its table.
+        for factor, length in _HEADROOMS:
+            ranges = search.ranges(factor, length)
+            if ranges and ranges not in refused:
+                shapes = {"shapes": {**options.get("shapes", {}), **ranges}}
+                with contextlib.suppress(OptionError):
+                    prepare(model, Options.read({**options, **samples, **shapes}), weights, folder)
+                    return ranges
+                refused.append(ranges)
+    return {}
 
 
 class _Search:
@@ -111,21 +112,27 @@ class _Search:
     def shape(self, name: str, sizes: _Sizes) -> tuple[int, ...]:
         return tuple(sizes[name, axis] for axis in range(self.ranks[name]))
 
-    def highest(self) -> _Sizes:
+    def ranges(self, factor: int, length: int) -> Ranges:
+        points = self._lowest(), self.typical, self._highest(factor, length)
+        if any(not low <= points[1][at] <= points[2][at] for at, low in points[0].items()):
+            return {}
+        return {name: tuple(self.shape(name, each) for each in points) for name in self.ranks}
+
+    def _highest(self, factor: int, length: int) -> _Sizes:
         sizes = self._all[-1]
         # First all that has been seen, then the headroom, so that no group takes another's share.
         for has_headroom in False, True:
             for group in self._groups:
                 place = min(group)
                 seen = max(each[place] for each in self._all)
-                floor = _LENGTH if any(axis for _, axis in group) else _BATCH
-                wanted = max(floor, _FACTOR * max(each[place] for each in self._real))
+                floor = length if any(axis for _, axis in group) else _BATCH
+                wanted = max(floor, factor * max(each[place] for each in self._real))
                 powers = (1 << n for n in range(wanted.bit_length(), -1, -1) if 1 << n < wanted)
                 targets = [wanted, *powers] if has_headroom else [seen]
                 sizes = self._moved(sizes, group, [n for n in targets if n > sizes[place]])
         return sizes
 
-    def lowest(self) -> _Sizes:
+    def _lowest(self) -> _Sizes:
         sizes = self._all[0]
         for group in self._groups:
             place = min(group)

@@ -29,6 +29,9 @@ def schema_of(node: Node) -> defs.OpSchema | None:
 
 def shape_schema_of(node: Node) -> defs.OpSchema | None:
     """Before opset 22, ONNX counts a last window of a pool that ONNX Runtime drops."""
+    if node.qualified_op in ("Squeeze", "Unsqueeze"):
+        # ONNX Runtime takes negative axes before opset 11 too, where ONNX ignores them.
+        return _schema(node.op, max(node.opset, 11), "")
     is_pool = node.qualified_op.endswith("Pool") and not node.domain and node.attrs.get("ceil_mode")
     return _schema(node.op, max(node.opset, 22), "") if is_pool else schema_of(node)
 

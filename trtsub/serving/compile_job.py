@@ -1,6 +1,5 @@
 """What the process that compiles for a session does."""
 
-import contextlib
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,14 +60,9 @@ def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> Non
     if order.learns_ranges and order.requests and "profiles" not in options:
         ranges = _input_ranges(earlier) if earlier else {}
         ends = [{name: tuple(each[n]) for name, each in ranges.items()} for n in (0, 2) if ranges]
-        shapes = {
-            **options.get("shapes", {}),
-            **propose_ranges(model, order.requests, options, ends),
-        }
-        # If the model refuses the headroom after all, the requests' own ranges have to do.
-        with contextlib.suppress(trtsub.OptionError):
-            trtsub.compile(model, bundle, **options | {"shapes": shapes})
-            return
+        # With no proposal, the requests' own ranges have to do.
+        if proposed := propose_ranges(model, order.requests, options, ends):
+            options["shapes"] = {**options.get("shapes", {}), **proposed}
     trtsub.compile(model, bundle, **options)
 
 

@@ -90,7 +90,7 @@ def recorder_for(
 
 def finish_recording(folder: Path, options: Mapping[str, Any]) -> None:
     """Cuts the requests of all the workers down to one set, and writes ranges around those."""
-    from trtsub.compiler.range_proposals import are_accepted, propose_ranges
+    from trtsub.compiler.range_proposals import propose_ranges
 
     kept, paths = KeptRequests(_MOST_REQUESTS), _samples_in(folder)
     for path in paths:
@@ -102,12 +102,9 @@ def finish_recording(folder: Path, options: Mapping[str, Any]) -> None:
         write_npz(path, wanted[path])
     for path in set(paths) - wanted.keys():
         path.unlink(missing_ok=True)
-    if wanted and options.keys().isdisjoint(("dims", "profiles", "shapes")):
-        ranges = {"shapes": propose_ranges(folder / MODEL, kept.all(), options)}
-        if ranges["shapes"] and are_accepted(
-            folder / MODEL, {**options, **ranges, _SAMPLES: kept.all()}
-        ):
-            options = {**options, **ranges}
+    needs_ranges = wanted and options.keys().isdisjoint(("dims", "profiles", "shapes"))
+    if needs_ranges and (proposed := propose_ranges(folder / MODEL, kept.all(), options)):
+        options = {**options, "shapes": proposed}
     _write_options(folder, options)
 
 

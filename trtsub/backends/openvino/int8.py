@@ -105,6 +105,10 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
                 # The graph's outputs keep their names.
                 if reader.get_node().get_type_name() != "Result":
                     reader.replace_source_output(fenced)
+    for op in nodes:
+        # It would move a scale past a normalization, as if that had no epsilon.
+        if op.get_type_name() in ("GroupNormalization", "MVN"):
+            op.input(0).replace_source_output(fence(op.input_value(0)))
     wide = [e for e in layers if e.get_element_type().is_real() and _has_wide_weights(e)]
     for layer in wide if needs_7_bits else ():
         layer.input(0).replace_source_output(fence(layer.input_value(0)))

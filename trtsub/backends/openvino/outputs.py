@@ -17,6 +17,7 @@ def keep_results_of_branches(model: Any, ops: Any) -> None:
     """An If's result is lost when it grows, if its memory is shared with another tensor's.
 
     An output has memory of its own. So each becomes one more output, last, which nobody reads.
+    The other nodes read a copy, since with several streams they would see an earlier result.
     """
     for op in model.get_ordered_ops():
         if op.get_type_name() in ("Loop", "TensorIterator"):
@@ -25,8 +26,12 @@ def keep_results_of_branches(model: Any, ops: Any) -> None:
             for body in op.get_then_body(), op.get_else_body():
                 keep_results_of_branches(body, ops)
             for result in op.outputs():
-                readers = {each.get_node().get_type_name() for each in result.get_target_inputs()}
-                if result.get_partial_shape().is_dynamic and readers and "Result" not in readers:
+                readers = result.get_target_inputs()
+                is_read = any(each.get_node().get_type_name() != "Result" for each in readers)
+                if is_read and result.get_partial_shape().is_dynamic:
+                    copy = _copied(result, ops)
+                    for reader in readers:
+                        reader.replace_source_output(copy)
                     model.add_results([ops.result(result)])
 
 
@@ -52,8 +57,9 @@ def layer_type(node: Any) -> str:
 
 
 def _detach(reader: Any, ops: Any) -> None:
-    source = reader.get_source_output()
-    same = (
-        ops.logical_and if source.get_element_type().get_type_name() == "boolean" else ops.maximum
-    )
-    reader.replace_source_output(same(source, source).output(0))
+    reader.replace_source_output(_copied(reader.get_source_output(), ops))
+
+
+def _copied(source: Any, ops: Any) -> Any:
+    is_boolean = source.get_element_type().get_type_name() == "boolean"
+    return (ops.logical_and if is_boolean else ops.maximum)(source, source).output(0)
