@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+# Under `trtsub exec`, the name in the package is the drop-in session.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
 from trtsub.report.text import flattened
 
 # `make floors` runs the tests on 1.30, which lacks the newest opsets and attributes.
@@ -49,7 +52,7 @@ def reference(proto, feed):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feed)
+    return InferenceSession(proto.SerializeToString(), options).run(None, feed)
 
 
 def assert_same(outputs, expected, tolerance=1e-4):

@@ -309,7 +309,7 @@ def test_regions_are_sampled_by_their_size(ratio, by, answered):
     whole, small, empty = [0, 0, 8, 8], [2, 1.5, 3, 6], [4, 4, 4, 4]
     feed = {"x": normal(1, 2, 9, 9), "regions": np.float32([whole, small, empty])}
     assert converters(answered(proto, [feed], "openvino")) == (
-        {"AdaptiveRoiAlign"} if by else set()
+        {"AdaptiveRoiAlign", "NonFiniteTest"} if by else set()
     )
 
 

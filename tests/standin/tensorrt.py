@@ -10,6 +10,9 @@ import onnx
 import onnxruntime
 import tensorrt_rtx as real
 
+# Under `trtsub exec`, the name in the package is the drop-in session.
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+
 from tests.standin.context import ExecutionContext
 from tests.standin.gpu import CudaError, require
 
@@ -81,7 +84,7 @@ class Engine:
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         model = known.get("computes", known["source"])
         model = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-        self._session = onnxruntime.InferenceSession(model, options)
+        self._session = InferenceSession(model, options)
         self.num_io_tensors = len(self._described)
         profiles = known.get("profiles") or [known]
         self.num_optimization_profiles = len(profiles)
