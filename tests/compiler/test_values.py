@@ -171,3 +171,21 @@ def test_a_part_that_the_optimizer_of_onnx_runtime_fails_on_opens(bundle):
     trtsub.compile(proto, bundle, backend="openvino", cpu_ops="*")
     with trtsub.load(bundle) as session:
         assert np.allclose(session.run(None, {"x": np.float32([[0.11, 0, 1, 2]])}), [0.1, 0, 1, 2])
+
+
+def test_negative_axes_in_an_old_opset_give_the_right_rank_at_a_cut(bundle):
+    nodes = "u = Unsqueeze<axes = [-3]>(x)  n = Neg(u)  s = Shape(n)  y = Expand(one, s)"
+    proto = model(f"(float[3,N] x) => (int64[?,?,?] y) {{ {nodes} }}", opset=9, one=[1])
+    options = {"dims": {"N": (4, 9)}, "cpu_ops": "Expand", "offload": "all"}
+    trtsub.compile(proto, bundle, backend="openvino", **options)
+    with trtsub.load(bundle, fallback="error") as session:
+        assert session.run(None, {"x": normal(3, 5)})[0].shape == (1, 3, 5)
+
+
+def test_a_normalization_of_dequantized_values_keeps_its_epsilon(opened):
+    nodes = """q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        y = InstanceNormalization<epsilon = 0.01>(d, gain, gain)"""
+    weights = {"scale": np.float32(0.1), "zero": np.int8(0), "gain": np.float32([1, 2])}
+    proto, feed = model(f"(float[3,2,7] x) => (y) {{ {nodes} }}", **weights), {"x": normal(3, 2, 7)}
+    with opened(proto, check=False) as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
@@ -80,20 +81,22 @@ class Router:
         on_onnx_runtime: Callable[[], _Answer],
     ) -> _Answer:
         """The path of every request. `given` is None for one whose inputs engines cannot read."""
-        engines, on_host = self.engines, self.device_tensors.on_host
+        engines, tensors = self._engines, self.device_tensors
+        if engines.pid != os.getpid():
+            engines = self.engines
         feed, cause = self.screen.feed_for_engines(given, run_options)
         segment, serving = NO_ENGINE, engines.serving
         if not cause:
             try:
                 if serving is None or serving.trials_left:
-                    serving = engines.proved_for(lambda: on_host(feed))
+                    serving = engines.proved_for(partial(tensors.on_host, feed))
                 if serving:
                     answer = on_engines(serving.session, feed)
                     self._tally.counts[SERVED] += 1
                     if monotonic() >= serving.next_comparison:
-                        engines.compare_later(serving, lambda: on_host(feed))
+                        engines.compare_later(serving, partial(tensors.on_host, feed))
                     if self._recorder:
-                        self._recorder.note(on_host(feed))
+                        self._recorder.note(tensors.on_host(feed))
                     return answer
             except Refused as refusal:
                 segment, cause = refusal.args[:2]
@@ -104,11 +107,11 @@ class Router:
         answer = on_onnx_runtime()
         self.count_unserved(segment, cause)
         if cause == OUT_OF_RANGE:
-            engines.note_out_of_range(on_host(feed))
+            engines.note_out_of_range(tensors.on_host(feed))
         elif not cause:
-            engines.note_unserved(lambda: on_host(feed))
+            engines.note_unserved(partial(tensors.on_host, feed))
         if self._recorder and feed:
-            self._recorder.note(on_host(feed))
+            self._recorder.note(tensors.on_host(feed))
         return answer
 
     def count_unserved(self, segment: str, cause: str) -> None:
