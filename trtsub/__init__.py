@@ -1,5 +1,6 @@
 """Compiles ONNX models into TensorRT engines plus CPU segments, and runs them."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from trtsub.serving.installing import install
     from trtsub.serving.session import InferenceSession
     from trtsub.tellers import Teller, Verdict
+
+# ONNX Runtime 1.32 reports each session to Microsoft, unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that a service that only runs bundles never loads the compiler.
 _HOMES = {

@@ -64,3 +64,14 @@ with trtsub.load(bundle, threads=4, fallback="error") as session:
         trtsub.compile(proto, bundle, backend="openvino", cpu_ops="Sin", offload="all", check=False)
         counts.append(output_of(script, bundle))
     assert counts[0] == counts[1]
+
+
+def test_onnx_runtimes_telemetry_is_off(bundle, tmp_path, monkeypatch):
+    trtsub.compile(RELU, bundle, backend="openvino", cpu_ops="Relu")
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in "HOME", "XDG_CACHE_HOME":
+        monkeypatch.setenv(name, str(home))
+    output_of("trtsub.load(bundle, cache_dir=False).run(None, feed)", bundle)
+    # With it on, ONNX Runtime writes an identifier of the machine there.
+    assert not list(home.iterdir())
