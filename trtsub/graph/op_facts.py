@@ -16,6 +16,20 @@ ELEMENTWISE = frozenset(
     Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus
     Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
 )
+# Each value of the result is a value of the first input, unchanged.
+COPY_FIRST_INPUT = frozenset(
+    {
+        "Expand",
+        "Flatten",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    }
+)
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 READS_SHAPE_ONLY = frozenset({"Shape", "Size"})

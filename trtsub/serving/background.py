@@ -10,7 +10,7 @@ from trtsub.child import Child, Died
 
 
 class BackgroundTask:
-    """It does one piece of work at a time."""
+    """Runs one function at a time on a thread of its own."""
 
     def __init__(self) -> None:
         self.is_stopped = False
@@ -26,8 +26,8 @@ class BackgroundTask:
     def is_running(self) -> bool:
         return not self._done.is_set()
 
-    def start(self, work: Callable[[], None]) -> bool:
-        """False if it is busy or stopped."""
+    def start(self, work: Callable[[], None]) -> None:
+        """Does nothing while earlier work runs, or after `stop`."""
         done = threading.Event()
 
         def run() -> None:
@@ -42,8 +42,6 @@ class BackgroundTask:
                 self._thread = threading.Thread(target=run, name="trtsub", daemon=True)
                 self._thread.start()
                 self._done = done
-                return True
-        return False
 
     @contextlib.contextmanager
     def child(self) -> Iterator[tuple[Child, Path]]:
@@ -65,7 +63,7 @@ class BackgroundTask:
             done.wait(timeout)
 
     def stop(self) -> None:
-        """It does not wait for the thread."""
+        """Kills its child processes and refuses further work, without waiting for the thread."""
         with self._lock:
             self.is_stopped = True
             for child in list(self._children):

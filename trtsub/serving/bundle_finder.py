@@ -61,20 +61,19 @@ class BundleFinder:
         return self.given or (self._cache.report if self._cache else None)
 
     def open(self, bundle: Path | None) -> FoundBundle | None:
-        """What is at hand. Otherwise a compile starts, if the options have the ranges."""
-        if folder := None if bundle else self._settings.bundles:
-            if found := self._match_in(folder):
-                return found
-        elif bundle:
+        """Returns a bundle that exists already, or starts a compile if the options have ranges."""
+        if bundle:
             self.given = bundle
             return FoundBundle(Bundle(bundle), GIVEN)
+        if self._settings.bundles and (found := self._match_in(self._settings.bundles)):
+            return found
         self._open_cache()
         if not (found := self.stored()) and self._settings.has_ranges:
             self.compiler.start()
         return found
 
     def take_over(self, parent: "BundleFinder") -> None:
-        """In a fork, from the finder that it has inherited."""
+        """In a fork: copies the parent's bundle path, cache and kept requests."""
         self.given, self._cache = parent.given, parent._cache
         for feed in parent.kept.all():
             self.kept.add(feed)
@@ -98,13 +97,13 @@ class BundleFinder:
         return None
 
     def reopen_or_compile(self) -> FoundBundle | None:
-        """The user's bundle, once a pause is over. For any other, it starts a compile."""
+        """Starts a compile, or reopens the user's own bundle if the device was full earlier."""
         if not self.given:
             self.compiler.start()
         return self.stored() if self.given and self.compiler.state is State.IDLE else None
 
     def note_tried(self, bundle: Bundle) -> None:
-        """From now on, the cache's copy of this one is no answer to a compile."""
+        """The next compile must build a new bundle, and not fetch this one from the cache."""
         self._tried, self._misses = bundle.manifest, 0
 
     def forget_cached(self) -> None:

@@ -34,7 +34,7 @@ def import_compiler() -> None:
 
 
 def compile_or_fetch(order: CompileOrder, scratch: Path) -> Path:
-    """Returns the bundle. Another worker's does as well, if it takes this one's requests."""
+    """Returns the bundle. One that another worker has cached is used if its ranges suffice."""
     cache, earlier, bundle = order.cache, order.earlier, order.model.bundle_path(scratch)
     if cache is None:
         _compile(order, earlier, bundle)

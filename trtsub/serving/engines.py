@@ -52,7 +52,7 @@ class Engines:
         self._may_use_gpu = False
 
     def open(self, bundle: Path | None) -> None:
-        # That policy asks to be told at once if a bundle cannot run.
+        # With fallback="error", a bundle that cannot run must raise now, so it is loaded now.
         self._may_use_gpu = bundle is not None and self._settings.fallback == "error"
         found = self._finder.open(bundle)
         self._compiler.task.wait(None if self._settings.wait else 0)

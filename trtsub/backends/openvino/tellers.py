@@ -5,6 +5,7 @@ from onnx import helper
 
 from trtsub.converters.uneven_resize import may_keep_its_size, misread_axes
 from trtsub.graph.index import Graph, Node
+from trtsub.graph.op_facts import COPY_FIRST_INPUT
 from trtsub.graph.opsets import schema_of
 from trtsub.tellers.base import Teller, Verdict
 
@@ -29,17 +30,6 @@ _MISREAD = {
     "SpaceToDepth": ("mode",),
     "Unique": ("sorted",),
 }
-_MOVES = (
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
 # Arithmetic on sizes is short. The limit keeps marking linear.
 _LONGEST_SEARCH = 200
 
@@ -92,7 +82,7 @@ def reads_a_rounded_value(node: Node, graph: Graph) -> bool:
     name, narrow = node.inputs[0], ("bfloat16", "float16")
     if graph.tensor(name).dtype not in narrow or graph.tensor(node.outputs[0]).dtype in narrow:
         return False
-    while earlier := graph.producer(name, *_MOVES):
+    while earlier := graph.producer(name, *COPY_FIRST_INPUT):
         name = earlier.inputs[0]
     cast = graph.producer(name, "Cast")
     return cast is not None and graph.tensor(cast.inputs[0]).dtype not in (*narrow, "bool")

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.graph.index import Graph, Node
+from trtsub.graph.op_facts import COPY_FIRST_INPUT
 
 
 class LoopCondition(Respelling):
@@ -142,17 +143,6 @@ class StableLogSumExp(Converter):
 
 _NEVER_NEGATIVE = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size", "TopK"
 _KEEP_THE_SIGN = "Add", "Cast", "Concat", "Max", "Min", "Mul", "Range"
-_MOVE = (
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
 
 
 class WrappedIndices(Converter):
@@ -204,11 +194,15 @@ def _indexed_axes(op: str, attrs: Any, indices: Sequence[int | None] | None) -> 
 def _may_be_negative(name: str, graph: Graph, depth: int = 16) -> bool:
     if (value := graph.constant(name)) is not None:
         return bool((value < 0).any())
-    node = graph.producer(name, *_NEVER_NEGATIVE, *_KEEP_THE_SIGN, *_MOVE)
+    node = graph.producer(name, *_NEVER_NEGATIVE, *_KEEP_THE_SIGN, *COPY_FIRST_INPUT)
     if node is None or not depth or (node.op == "TopK" and name == node.outputs[0]):
         return True
     sources = (
-        () if node.op in _NEVER_NEGATIVE else node.inputs[:1] if node.op in _MOVE else node.inputs
+        ()
+        if node.op in _NEVER_NEGATIVE
+        else node.inputs[:1]
+        if node.op in COPY_FIRST_INPUT
+        else node.inputs
     )
     # A Range that counts up from zero or more is not negative, wherever it ends.
     sources = sources[::2] if node.op == "Range" else sources
