@@ -47,3 +47,24 @@ def test_positions_are_exact_and_need_no_cut(bundle):
         axis=0,
     )
     assert layout(trtsub.compile(proto, bundle, **OPTIONS)) == ["engine: sum wave y"]
+
+
+def test_what_follows_nms_goes_on_from_the_references_picks(bundle):
+    """In fp16 these scores are all equal, so other boxes win, and each suppresses its neighbours."""
+    proto = model(
+        """(float[1,1,512] x) => (float[?,4] y) {
+            scores = MatMul(x, w)  kept = NonMaxSuppression(boxes, scores, most, overlap)
+            rows = Gather<axis = 1>(kept, two)  found = Gather(table, rows)  y = MatMul(found, v) }""",
+        w=1 / 512 + normal(512, 64) * 1e-6,
+        boxes=np.float32([[[0, n, 1, n + 3] for n in range(64)]]),
+        most=[8],
+        overlap=np.float32([0.3]),
+        two=2,
+        table=normal(64, 8),
+        v=normal(8, 4),
+    )
+    samples = [{"x": abs(normal(1, 1, 512))}]
+    report = trtsub.compile(proto, bundle, precision="fp16", offload="all", samples=samples)
+    assert list(cpu_reasons(report)) == ["kept"] and not report.to_dict()["accuracy"]["raised"]
+    found = trtsub.verify(bundle, samples).outputs["y"]
+    assert found.status == "passed" and "picks of NMS" in found.note

@@ -347,3 +347,12 @@ def test_a_split_whose_last_part_is_smaller(size, sizes, by, answered):
     shapes = {"x": [(2, sizes[0]), (2, sizes[0]), (2, sizes[-1])]}
     report = answered(proto, [{"x": normal(2, n)} for n in sizes], "openvino", shapes=shapes)
     assert converters(report) == ({"UnevenSplit"} if by else set())
+
+
+def test_the_mean_of_no_values_is_zero(answered):
+    proto = model(
+        "(float[n,4] x) => (float[4] y) { y = ReduceMean<keepdims = 0>(x, axes) }", axes=[0]
+    )
+    feeds = [random_feed(proto, n=n) for n in (0, 3)]
+    assert converters(answered(proto, feeds, dims={"n": (0, 2, 8)})) == {"EmptyMean"}
+    assert not converters(answered(proto, feeds[1:], dims={"n": (1, 2, 8)}))

@@ -82,3 +82,13 @@ def test_a_precision_is_applied_to_a_model_in_fp16(precision, work, bundle):
 def test_black_ops_are_applied_to_a_model_in_fp16(bundle):
     summary = compiled(HALF, bundle, precision="fp16", black_ops="MatMul")
     assert summary["work_by_precision"] == {"fp32": 1} and "Cast" in source_ops(bundle)
+
+
+def test_made_up_requests_include_smooth_ones(bundle):
+    """Neighbouring values of a smooth signal cancel in a difference, and those of noise do not."""
+    proto = model(
+        "(float[1,1,40000] x) => (float[1,1,39999] y) { y = Conv(x, w) }",
+        w=np.float32([[[1, -1]]]),
+    )
+    assert compiled(proto, bundle, precision="fp16")["accuracy"]["raised"] == ["y"]
+    assert trtsub.verify(bundle, [{"x": np.sin(np.arange(40000, dtype="f") / 300)[None, None]}]).ok

@@ -157,3 +157,13 @@ def test_square_bounds_do_not_pin_a_crop_to_squares(offloaded, engines, offload)
     )
     assert engine_count(report) == engines
     assert within((32, 8), segments(report)[-1]["engine"]["values"]["crop"])
+
+
+def test_a_selection_of_sizes_is_bounded_for_every_request(offload):
+    proto = model(
+        """(float[n,m] x) => (int64[?,?] y) {
+            sizes = Shape(x)  odd = Mod(sizes, two)  at = NonZero(odd)  y = Transpose(at) }""",
+        two=2,
+    )
+    feeds = [random_feed(proto, n=n, m=m) for n, m in [(2, 2), (3, 2), (3, 5)]]
+    assert engine_count(offload(proto, feeds, dims={"n": (2, 4, 6), "m": (2, 4, 6)})) == 2

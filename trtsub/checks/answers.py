@@ -88,11 +88,19 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
         for segment, runs in answers.segments.items()
     }
     last = {n: e for runs in segments.values() for _, found in runs for n, e in found.items()}
+    segments_match = all(
+        served in _RAN and all(isinstance(each, Match) for each in found.values())
+        for runs in segments.values()
+        for served, found in runs
+    )
     for name, each in outputs.items():
         is_amplified = isinstance(each, Inconclusive) and trace.whole.is_amplified(name)
         if is_amplified and isinstance(last.get(name), Match):
             note = "going on from the reference's values where the model amplifies rounding"
             outputs[name] = Match(last[name].error, note)
+        is_off = isinstance(each, Mismatch) and not tolerances.is_by_metric(name)
+        if is_off and segments_match and name in last and trace.whole.follows_nms(name):
+            outputs[name] = Match(last[name].error, "going on from the reference's picks of NMS")
     return Comparisons({name: outputs[name] for name in answers.whole}, segments)
 
 

@@ -49,6 +49,8 @@ class Original:
             if graph is not self._graphs[0]:
                 yield from self._answers(graph, [inputs])
             yield from self._nudged(graph, inputs, 4 * jitter, _JITTERED_RUNS, with_jitter=True)
+            # A nudge takes all the values near a step to one side of it. Jitter alone parts them.
+            yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
 
     def near_choices(self, inputs: Values, share: float) -> Iterator[Values]:
         """What it gives when the scores behind its choices are off by that share."""
@@ -73,6 +75,13 @@ class Original:
         from trtsub.checks.noise import downstream_of
 
         return downstream_of(self._graphs[0], ("Compress", "NonMaxSuppression", "NonZero", "TopK"))
+
+    @cached_property
+    def suppressed(self) -> set[str]:
+        """The tensors that follow an NMS, where one close call changes all the later picks."""
+        from trtsub.checks.noise import downstream_of
+
+        return downstream_of(self._graphs[0], ["NonMaxSuppression"])
 
     @cached_property
     def amplified(self) -> set[str]:
@@ -161,6 +170,9 @@ class Case:
 
     def has_ranked_rows(self, name: str) -> bool:
         return self.original is not None and name in self.original.ranked
+
+    def follows_nms(self, name: str) -> bool:
+        return self.original is not None and name in self.original.suppressed
 
     def is_amplified(self, name: str) -> bool:
         return self.original is not None and name in self.original.amplified

@@ -29,6 +29,11 @@ _PLAN = (
     *(("low", "ties"), ("any", "masked"), ("low", "positive"), ("max", "ties")),
     *(("min", ""), ("any", "negative"), ("low", "masked"), ("opt", "")),
 )
+# The same for the accuracy guard. Sound and pictures are smooth, and rounding can cost ten times
+# as much on smooth data as on noise. A short request averages less of its error away.
+_ORDINARY_PLAN = ("opt", "smooth"), ("short", "smooth"), ("short", ""), ("opt", ""), ("max", "")
+# So many of those are run even when the budget is spent.
+_FEWEST_ORDINARY = 2
 
 
 @dataclass(frozen=True)
@@ -80,17 +85,19 @@ class Requests:
                 yield self._shapes(sizes[0]), forms
 
     def ordinary(self) -> Iterator[Feed]:
-        """For the accuracy guard: the request that `verify` makes up, and two more."""
+        """For the accuracy guard: the request that `verify` makes up, and some more."""
         tables = {name: (0, length - 1) for name, length in self._hints.tables.items()}
         if not self._is_possible:
             return
         if self._budget.fits_at_need(shapes := self._shapes(sizes := self._sizes("opt", True))):
             self._budget.spend(shapes)
             yield made_up(self._ports, sizes)
-        for place in "opt", "max":
-            if self._budget.fits(shapes := self._shapes(sizes := self._affordable(place, True))):
+        for turn, (place, style) in enumerate(_ORDINARY_PLAN):
+            shapes = self._shapes(sizes := self._affordable(place, True))
+            fits = self._budget.fits_at_need if turn < _FEWEST_ORDINARY else self._budget.fits
+            if fits(shapes):
                 self._budget.spend(shapes)
-                yield self._feed(sizes, tables, "")
+                yield self._feed(sizes, tables, style)
 
     def _forms(
         self, tries: Sequence[_Sizes], spans: Mapping[str, _Span], style: str
@@ -159,6 +166,9 @@ class Requests:
         def size(label: Any, low: Any, opt: Any, high: Any) -> Any:
             if isinstance(low, float) or low == high or place in ("min", "opt"):
                 return {"min": low, "max": high}.get(place, opt)
+            if place == "short":
+                step = math.gcd(opt - low, high - low)
+                return low + step * ((opt - low) // step // 8)
             if only not in (None, (low, high)):
                 return low
             step = math.gcd(opt - low, high - low) if in_step or place == "max" else 1
@@ -227,6 +237,7 @@ class Requests:
                 "positive": np.abs,
                 "negative": lambda x: -np.abs(x),
                 "ties": np.round,
+                "smooth": _smoothed,
             }
             values = np.asarray(changes.get(style, np.asarray)(values))
         if style == "masked" and values.size > 1 and ("int" not in port.dtype or span[0] <= 0):
@@ -240,10 +251,20 @@ class Requests:
         compared = [each for each in self._hints.compared if low <= each <= high]
         if style == "compared" and compared:
             return random.choice(compared, shape)
-        if style and low < high:
+        if style not in ("", "smooth") and low < high:
             # Small numbers meet each other, and the model's own.
             return random.choice([*compared, *range(max(low, -2), min(high, 4) + 1)], shape)
         values = np.asarray(random.integers(low, high + 1, shape))
         # The last entry of a table, or the greatest position.
         values.reshape(-1)[1:][-1:] = high
         return values
+
+
+def _smoothed(noise: Any) -> Any:
+    """A random walk along each long axis, scaled back to a mean of 0 and a deviation of 1."""
+    long_axes = [axis for axis, size in enumerate(noise.shape) if size > _SMALL]
+    if not (long_axes and noise.size):
+        return noise
+    for axis in long_axes:
+        noise = np.cumsum(noise, axis)
+    return (noise - noise.mean()) / noise.std()

@@ -35,6 +35,9 @@ from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.shapes.prepared import Prepared
 
 _Engines = Mapping[Segment, Built]
+# A model that misses its tolerance on made-up requests is sensitive, and real requests will find
+# other weak spots in it. So its error is brought down to this share of the tolerance.
+_AIM_ON_MADE_UP = 0.5
 
 
 class _Error(NamedTuple):
@@ -97,7 +100,8 @@ class AccuracyGuard:
         simulate = partial(self._plain_errors, program)
         try:
             lowering = self.building.lowering
-            found = guard.to_raise(program, decisions, lowering, errors, measure, simulate)
+            aim = 1 if self.prepared.samples else _AIM_ON_MADE_UP
+            found = guard.to_raise(program, decisions, lowering, errors, measure, simulate, aim)
             return Decisions() | found
         except guard.Unreachable as left:
             times = f"{left.args[0]:.3g} times the tolerance"

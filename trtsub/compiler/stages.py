@@ -24,6 +24,7 @@ from trtsub.compiler.hints import cost_by_ranges, hints_for
 from trtsub.compiler.options import Options
 from trtsub.compiler.stopwatch import losses
 from trtsub.converters.conversions import Conversions
+from trtsub.converters.empty_mean import EmptyMean
 from trtsub.converters.library import built_in
 from trtsub.converters.masks import PaddedSelection
 from trtsub.errors import BundleError, OptionError, RequestError, listing
@@ -67,6 +68,7 @@ class Stages:
         converters = [
             *options.converters,
             *(padding if backend.costs.asynchronous else ()),
+            EmptyMean(prepared.ranges),
             *rules.converters,
             *built_in(),
         ]

@@ -29,8 +29,15 @@ def to_raise(
     errors: Sequence[float],
     measure: Measure,
     simulate: Measure,
+    aim: float,
 ) -> Concessions:
-    """The engines as they stand have these `errors`, of which one is above 1."""
+    """The engines as they stand have these `errors`, of which one is above 1.
+
+    It brings them down to `aim`, or as near to that as raising can. It follows only the samples
+    that are above the aim, so the caller must check all of them again.
+    """
+    by_error = sorted(range(len(errors)), key=lambda n: -errors[n])
+    followed = [n for n in by_error if errors[n] > aim]
 
     @cache
     def worst(raised: _Layers, unquantized: _Layers) -> float:
@@ -38,15 +45,13 @@ def to_raise(
             return max(errors)
         _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
         more = concessions | Concessions(unquantized, raised)
-        return max(measure(lambda segment: lowering.graph(segment, more), range(len(errors))))
+        return max(measure(lambda segment: lowering.graph(segment, more), followed))
 
     def ranked(layers: Sequence[str], alone: Callable[..., Graph]) -> dict[str, float]:
-        samples = sorted(range(len(errors)), key=lambda n: -errors[n])[:_RANKING_SAMPLES]
-        samples = [n for n in samples if errors[n] > 1]
         _log.info("Ranking %d layers by the error that they cause", len(layers))
 
         def caused_by(group: Sequence[str]) -> float:
-            found = simulate(partial(alone, frozenset(group)), samples)
+            found = simulate(partial(alone, frozenset(group)), followed[:_RANKING_SAMPLES])
             return sum(min(error, _HOPELESS) ** 2 for error in found)
 
         return shares_of_the_error(layers, caused_by)
@@ -56,19 +61,21 @@ def to_raise(
         for layers in (lowering.narrow_layers, lowering.quantized_layers)
     )
     raised = unquantized = frozenset[str]()
+    all_quantized = frozenset(quantized)
     # 16 bits must meet the tolerance first. What is left of it goes to the 8-bit layers.
-    if worst(raised, frozenset(quantized)) > 1:
+    if worst(raised, all_quantized) > 1:
         # Attention fuses only in 16 bits, so it is raised only if nothing else will do.
         fused = {name for each in program.engines for name in attention_products(each.converted)}
-        if worst(frozenset(narrow) - fused, frozenset(quantized)) <= 1:
+        if worst(frozenset(narrow) - fused, all_quantized) <= 1:
             narrow = [name for name in narrow if name not in fused]
-        elif (left := worst(frozenset(narrow), frozenset(quantized))) > 1:
-            raise Unreachable(left)
-        caused = ranked(narrow, lowering.with_only_narrow)
-        raised = fewest_to_raise(caused, lambda some: worst(some, frozenset(quantized)) <= 1)
+        if (least := worst(frozenset(narrow), all_quantized)) > 1:
+            raise Unreachable(least)
+        caused, aim = ranked(narrow, lowering.with_only_narrow), max(aim, least)
+        raised = fewest_to_raise(caused, lambda some: worst(some, all_quantized) <= aim)
     if worst(raised, unquantized) > 1:
         caused = ranked([n for n in quantized if n not in raised], lowering.with_only_quantized)
-        unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= 1)
+        aim = max(aim, worst(raised, all_quantized))
+        unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= aim)
     return Concessions(unquantized, raised)
 
 

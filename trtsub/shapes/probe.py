@@ -74,6 +74,15 @@ class Probe(Inference):
         pick = min if self._point == MIN else max
         return Tensor(one.dtype, tuple(map(pick, one.dims, other.dims)))
 
+    def _with_values(self, node: Node, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """What a selection keeps of this request's sizes does not bound what it keeps of others."""
+        if node.op in DATA_SIZED and not self._graph.tensor(node.writes[0]).sized:
+            # Old exporters write a Range as the NonZero of ones, which keeps everything.
+            source = self._graph.producer(node.inputs[0], "Cast") or node
+            if not self._graph.producer(source.inputs[0], "ConstantOfShape"):
+                return outputs
+        return super()._with_values(node, outputs)
+
     def _body(self, body: Body, inputs: Sequence[Tensor]) -> list[Tensor]:
         ranged = []
         for name, tensor in zip(body.inputs, inputs, strict=True):
