@@ -55,12 +55,12 @@ def test_what_follows_nms_goes_on_from_the_references_picks(bundle):
         """(float[1,1,512] x) => (float[?,4] y) {
             scores = MatMul(x, w)  kept = NonMaxSuppression(boxes, scores, most, overlap)
             rows = Gather<axis = 1>(kept, two)  found = Gather(table, rows)  y = MatMul(found, v) }""",
-        w=1 / 512 + normal(512, 64) * 1e-6,
-        boxes=np.float32([[[0, n, 1, n + 3] for n in range(64)]]),
-        most=[8],
+        w=1 / 512 + normal(512, 999) * 1e-6,
+        boxes=np.float32([[[0, n, 1, n + 3] for n in range(999)]]),
+        most=[4],
         overlap=np.float32([0.3]),
         two=2,
-        table=normal(64, 8),
+        table=normal(999, 8),
         v=normal(8, 4),
     )
     samples = [{"x": abs(normal(1, 1, 512))}]

@@ -90,8 +90,11 @@ class AccuracyGuard:
         inexact = [each for s in program.engines for each in s.converters if each.inexact]
         # An exact form stays in the engine, so even an inconclusive comparison is reason to use it.
         optional = [each for each in inexact if not each.last_resort]
-        multiples = partial(_multiples, is_strict=bool(optional))
-        if max(errors := multiples(self._shipping(program, engines)), default=0) <= 1:
+        shipping = self._shipping(program, engines)
+        # `verify` passes no bundle that it cannot compare at all, so raising is tried for that too.
+        is_blind = not any(error.is_conclusive for each in shipping for error in each)
+        multiples = partial(_multiples, is_strict=bool(optional) or is_blind)
+        if max(errors := multiples(shipping), default=0) <= 1:
             return Decisions()
 
         def measure(form: guard.Form, samples: Collection[int]) -> list[float]:
@@ -105,6 +108,8 @@ class AccuracyGuard:
             return Decisions() | found
         except guard.Unreachable as left:
             times = f"{left.args[0]:.3g} times the tolerance"
+        if is_blind and not optional:
+            return Decisions()
         if self.options.precision == "tf32" and self._runs_engines and not decisions.raised:
             nodes = (node for each in program.engines for node in walk(each.converted.nodes))
             if products := frozenset(node.name for node in nodes if node.op in MATRIX_OPS):
