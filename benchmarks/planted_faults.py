@@ -23,7 +23,7 @@ from trtsub.checks.error import TOLERANCES, Measure
 from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
-from trtsub.compiler.build.checking import Checker
+from trtsub.compiler.builder import Builder
 from trtsub.cpu import Cpu
 from trtsub.errors import RequestError
 
@@ -130,15 +130,15 @@ def is_caught(engine, case):
 
 
 def row(name, bundle):
-    rows, check = [], Checker.check
+    rows, check = [], Builder.check
 
-    def check_and_plant(checker, draft, segment, recording, form):
+    def check_and_plant(builder, draft, segment, recording, *rest):
         cases = read_cases(recording.files[segment.name])
         rows.append(tried(name, draft.read(segment.original), draft.path, cases))
-        return check(checker, draft, segment, recording, form)
+        return check(builder, draft, segment, recording, *rest)
 
     options = {"backend": "openvino", "offload": "all", "cache_dir": False, "require_full": True}
-    with patch.object(Checker, "check", check_and_plant):
+    with patch.object(Builder, "check", check_and_plant):
         trtsub.compile(MODELS[name].path(), bundle, shapes=MODELS[name].shapes, **options)
     (found,) = rows
     print(*found, file=sys.stderr, flush=True)

@@ -1,18 +1,18 @@
 """ONNX Runtime's fused activations, and the layers that it fuses them into."""
 
 import math
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 
 class GeluFamily(Converter):
     ops = tuple(f"com.microsoft::{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, bias = node.inputs[0], optional(node.inputs, 1)
         number = x.dtype.type
         x = x if bias is None else graph.op("Add", x, bias)
@@ -31,7 +31,7 @@ class GeluFamily(Converter):
 class FusedLayers(Converter):
     ops = "com.microsoft::FusedConv", "com.microsoft::FusedGemm"
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         attrs = {key: value for key, value in node.attrs.items() if "activation" not in key}
         y = graph.op(node.op.removeprefix("Fused"), *node.inputs[:3], **attrs)
         if (residual := optional(node.inputs, 3)) is not None:
@@ -55,7 +55,7 @@ class FusedLayers(Converter):
 class FusedMatMul(Converter):
     ops = "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul"
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         operands = []
         for tensor, side in zip(node.inputs, "AB", strict=True):
             order = list(range(graph.rank(tensor)))

@@ -1,11 +1,12 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.tensors import Array
 
@@ -22,7 +23,7 @@ class MatrixResize(Converter):
         joined = graph.producer(node.input(3), "Concat")
         return [joined] if joined else ()
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x = y = node.inputs[0]
         if x.dtype.kind != "f" or node.attrs.get("mode", "nearest") == "nearest":
             raise Decline("it covers the linear and cubic filters, on floats")
@@ -35,7 +36,7 @@ class MatrixResize(Converter):
         return y
 
 
-def _targets(graph: Rewrite, node: Any) -> dict[int, tuple[int, float]]:
+def _targets(graph: Rewrite, node: gs.Node) -> dict[int, tuple[int, float]]:
     """The new size and the scale of each axis that may change."""
     x, y, rank = node.inputs[0], node.outputs[0], graph.rank(node.inputs[0])
     axes = [axis % rank for axis in node.attrs.get("axes", range(rank))]
@@ -49,18 +50,18 @@ def _targets(graph: Rewrite, node: Any) -> dict[int, tuple[int, float]]:
     # Of four or more axes, ONNX Runtime never resizes the first, nor the second with the last.
     if rank >= 4 and policy == "stretch":
         sizes.pop(0, None)
-        if sizes.get(rank - 1) not in (None, x.shape[-1]):
+        if sizes.get(rank - 1) not in (None, graph.shape(x)[-1]):
             sizes.pop(1, None)
-    if None in sizes.values():
+    targets = {n: (size, size / graph.fixed(x, n)) for n, size in sizes.items() if size is not None}
+    if len(targets) < len(sizes):
         raise Decline("its sizes are not constant")
-    targets = {axis: (size, size / graph.fixed(x, axis)) for axis, size in sizes.items()}
     if policy == "stretch":
         return targets
     scale = (min if policy == "not_larger" else max)(each for _, each in targets.values())
     return {axis: (graph.fixed(y, axis), scale) for axis in axes}
 
 
-def _known_values(graph: Rewrite, sizes: Any) -> list[Any]:
+def _known_values(graph: Rewrite, sizes: gs.Tensor) -> list[int | None]:
     """None for each that is computed. Exporters join the input's own batch to constants."""
     parts = sizes.inputs[0].inputs if sizes.inputs else [sizes]
     return [
@@ -72,7 +73,7 @@ def _known_values(graph: Rewrite, sizes: Any) -> list[Any]:
     ]
 
 
-def _filter(attrs: Any, size: int, new_size: int, scale: float) -> Array:
+def _filter(attrs: Mapping[str, Any], size: int, new_size: int, scale: float) -> Array:
     """[output, input]"""
     stretch = max(1 / scale, 1)
     centres = _centres(attrs, size, new_size, scale)[:, None]
@@ -94,7 +95,7 @@ def _filter(attrs: Any, size: int, new_size: int, scale: float) -> Array:
     return matrix
 
 
-def _centres(attrs: Any, size: int, new_size: int, scale: float) -> Array:
+def _centres(attrs: Mapping[str, Any], size: int, new_size: int, scale: float) -> Array:
     """Where each output lies in the input."""
     mode, outputs = attrs.get("coordinate_transformation_mode", "half_pixel"), np.arange(new_size)
     centred = (outputs + 0.5) / scale - 0.5

@@ -1,27 +1,27 @@
 """ONNX Runtime's attention ops, as the MatMul, Softmax, MatMul that TensorRT fuses again."""
 
-from typing import Any
-
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.onnx_attention import by_head, side_by_side
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 
 
 class Attention(Converter):
     ops = ("com.microsoft::Attention",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         for attribute in "do_rotary", "past_present_share_buffer":
             if node.attrs.get(attribute):
                 raise Decline(f"it does not cover {attribute}")
-        x, weights, bias, mask, past, extra = (optional(node.inputs, n) for n in range(6))
+        x, weights = node.inputs[:2]
+        bias, mask, past, extra = (optional(node.inputs, n) for n in range(2, 6))
         sizes = node.attrs.get("qkv_hidden_sizes") or [graph.fixed(weights, 1) // 3] * 3
         heads = node.attrs["num_heads"]
         packed = graph.op("MatMul", x, weights)
         packed = packed if bias is None else graph.op("Add", packed, bias)
-        parts = graph.op("Split", packed, sizes, axis=2, outputs=3)
+        parts = graph.node("Split", packed, sizes, axis=2, outputs=3)
         q, k, v = (by_head(graph, part, heads) for part in parts)
         earlier = 0 if past is None else graph.size(past, 3)
         if past is not None:
@@ -38,15 +38,16 @@ class Attention(Converter):
 class MultiHeadAttention(Converter):
     ops = ("com.microsoft::MultiHeadAttention",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        query, key, value, bias, mask, extra, *past = (optional(node.inputs, n) for n in range(8))
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        query = node.inputs[0]
+        key, value, bias, mask, extra, *past = (optional(node.inputs, n) for n in range(1, 8))
         if key is None or value is None:
             raise Decline("it does not cover a packed query, key and value")
         if any(tensor.name for tensor in (*node.inputs[8:], *node.outputs[3:])):
             raise Decline("it does not cover a shared cache buffer, or the qk output")
         heads, width = node.attrs["num_heads"], graph.fixed(query, 2)
 
-        def prepared(tensor: Any, start: int) -> Any:
+        def prepared(tensor: gs.Tensor, start: int) -> gs.Tensor:
             if graph.rank(tensor) == 4:
                 return tensor
             size = graph.fixed(tensor, 2)
@@ -63,15 +64,15 @@ class MultiHeadAttention(Converter):
 
 def _attend(
     graph: Rewrite,
-    node: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    extra: Any,
+    node: gs.Node,
+    q: gs.Tensor,
+    k: gs.Tensor,
+    v: gs.Tensor,
+    mask: gs.Tensor | None,
+    extra: gs.Tensor | None,
     depth: int,
-    earlier: Any,
-) -> Any:
+    earlier: Operand,
+) -> gs.Tensor:
     """q, k and v are [batch, heads, length, depth]. `earlier` keys come from the cache."""
     number = node.inputs[0].dtype.type
     scores = graph.op("MatMul", q, graph.op("Transpose", k, perm=[0, 1, 3, 2]))
@@ -96,11 +97,11 @@ def _attend(
     return side_by_side(graph, graph.op("MatMul", graph.op("Softmax", scores, axis=-1), v))
 
 
-def _kept(graph: Rewrite, mask: Any, x: Any, columns: Any) -> Any:
+def _kept(graph: Rewrite, mask: gs.Tensor, x: gs.Tensor, columns: gs.Tensor) -> gs.Tensor:
     rank = graph.rank(mask)
     if rank in (2, 3):
         return graph.op("Unsqueeze", graph.op("Greater", mask, np.int32(0)), [1, 2][: 4 - rank])
-    if rank != 1 or (None not in (mask.shape[0], x.shape[0]) and mask.shape[0] != x.shape[0]):
+    if rank != 1 or len({graph.shape(mask)[0], graph.shape(x)[0]} - {None}) > 1:
         raise Decline(f"it does not cover a mask of shape {mask.shape}")
     # One length for each sequence. Should there be more at run time, this fails, and falls back.
     shape = graph.op("Concat", graph.op("Shape", x, end=1), [1, 1, 1], axis=0)

@@ -1,11 +1,11 @@
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Results, Rewrite
 
 
 class GatheredCol2Im(Converter):
@@ -15,7 +15,7 @@ class GatheredCol2Im(Converter):
     opset = 18
     last_resort = True
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, block = node.inputs[0], getattr(node.inputs[2], "values", None)
         if block is None:
             raise Decline("its block_shape is not a constant")
@@ -40,15 +40,15 @@ class GatheredCol2Im(Converter):
 class _Axis:
     """`size` and `blocks` are scalar tensors. A tap is a place in a block."""
 
-    size: Any
-    blocks: Any
+    size: gs.Tensor
+    blocks: gs.Tensor
     taps: int
     stride: int
     dilation: int
     pad: int
 
     @staticmethod
-    def of(graph: Rewrite, node: Any, axis: int, block: list[int]) -> "_Axis":
+    def of(graph: Rewrite, node: gs.Node, axis: int, block: list[int]) -> "_Axis":
         ones, taps = [1] * len(block), block[axis]
         stride, dilation = (node.attrs.get(key, ones)[axis] for key in ("strides", "dilations"))
         pads = node.attrs.get("pads", [0] * 2 * len(block))[axis :: len(block)]
@@ -56,7 +56,7 @@ class _Axis:
         room = graph.op("Add", size, sum(pads) - (taps - 1) * dilation - 1 + stride)
         return _Axis(size, graph.op("Div", room, stride), taps, stride, dilation, pads[0])
 
-    def sources(self, graph: Rewrite) -> Any:
+    def sources(self, graph: Rewrite) -> gs.Tensor:
         """For each pixel, the indices in [tap, block] of what falls on it, or of the zero."""
         # Which taps can fall on a pixel depends on its remainder by the stride.
         table = np.full((self.stride, math.ceil(self.taps / self._period)), self.taps)

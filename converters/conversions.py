@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trtsub.converters.base import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.converters.surgery import Decline
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
 from trtsub.graph.normalize import adopt
+from trtsub.graph.patch import Patch
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 
@@ -24,14 +25,14 @@ class Conversion:
 
 
 class Conversions:
-    def __init__(self, converters: Sequence[Converter], operators: Operators) -> None:
+    def __init__(self, converters: Sequence[BaseConverter], operators: Operators) -> None:
         self._converters, self._operators = converters, operators
-        self._by_op: dict[str, list[Converter]] = {}
+        self._by_op: dict[str, list[BaseConverter]] = {}
         self._done: dict[tuple[int, str], Conversion | None] = {}
         # A user's converter that breaks costs its node at most, but must not go unnoticed.
         self.warnings: dict[str, str] = {}
 
-    def converters_for(self, node: Node) -> Sequence[Converter]:
+    def converters_for(self, node: Node) -> Sequence[BaseConverter]:
         if node.qualified_op not in self._by_op:
             names = {node.op, node.qualified_op, "*"}
             self._by_op[node.qualified_op] = [
@@ -39,7 +40,7 @@ class Conversions:
             ]
         return self._by_op[node.qualified_op]
 
-    def apply(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+    def apply(self, converter: BaseConverter, node: Node, graph: Graph) -> Conversion | None:
         """None if the converter leaves the node alone. New tensors join `graph`'s tables."""
         key, label = (id(converter), node.name), type(converter).__name__
         if key not in self._done:
@@ -55,12 +56,12 @@ class Conversions:
                 self._done[key] = Conversion(excuse=f"{label} failed on it: {what}")
         return self._done[key]
 
-    def _convert(self, converter: Converter, node: Node, graph: Graph) -> Conversion | None:
+    def _convert(self, converter: BaseConverter, node: Node, graph: Graph) -> Conversion | None:
         claim = converter.claim(node, graph)
         if claim is None:
             return None
         claimed = sorted(set(claim) - {node}, key=graph.position)
-        fragment, opset = converter._rewrite(node, claimed, graph)
+        fragment, opset = converter.fragment(node, claimed, graph)
 
         def is_result(name: str) -> bool:
             return (graph.names.viewed(name) or name) in node.writes
@@ -94,7 +95,9 @@ def _without_idle_cast(node: Node, graph: Graph) -> Node:
     dtypes = {graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
     if node.op != "Cast" or len(dtypes) > 1:
         return node
-    return graph.new_node("Identity", node.inputs, node.outputs[0], node.opset)
+    patch = Patch(graph, node.opset, (node.name,))
+    patch.op("Identity", node.inputs[0], into=node.outputs[0])
+    return patch.nodes[0]
 
 
 def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:

@@ -1,10 +1,9 @@
-from typing import Any
-
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.sampling import counting, paired, sample
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 
 class SampledDeformConv(Converter):
@@ -13,7 +12,7 @@ class SampledDeformConv(Converter):
     ops = ("DeformConv",)
     last_resort = True
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, weight, offsets = node.inputs[:3]
         if graph.rank(weight) != 4:
             raise Decline("it covers two spatial axes only")
@@ -44,14 +43,14 @@ class SampledDeformConv(Converter):
         return graph.op("Conv", seen, flat, optional(node.inputs, 3), group=group)
 
 
-def _in_exact_sizes(graph: Rewrite, x: Any) -> Any:
+def _in_exact_sizes(graph: Rewrite, x: gs.Tensor) -> gs.Tensor:
     """GridSample divides by the size. Only a power of two leaves whole pixels whole."""
     sizes = (x.shape or [None] * 4)[2:]
     more = [(1 << (size - 1).bit_length()) - size if size else 0 for size in sizes]
     return graph.op("Pad", x, [0] * 6 + more) if any(more) else x
 
 
-def _unmoved(graph: Rewrite, node: Any, kernel: list[int], axis: int) -> Any:
+def _unmoved(graph: Rewrite, node: gs.Node, kernel: list[int], axis: int) -> gs.Tensor:
     """What a plain Conv would read along an axis, as [place in the kernel, output]."""
     stride, dilation = (node.attrs.get(key, [1, 1])[axis] for key in ("strides", "dilations"))
     firsts = np.indices(kernel)[axis].reshape(-1, 1) * dilation

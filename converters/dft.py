@@ -1,10 +1,10 @@
 from string import ascii_lowercase
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.tensors import Array
 
 # Its complex matrix takes 64 MB.
@@ -18,7 +18,7 @@ class MatrixDft(Converter):
     opset = 18
     last_resort = True
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, rank = node.inputs[0], graph.rank(node.inputs[0])
         usual_axis = node.attrs.get("axis", 1 if graph.source_opset < 20 else -2)
         axis, length = _constant(node, 2, usual_axis) % rank, _constant(node, 1, 0)
@@ -27,7 +27,7 @@ class MatrixDft(Converter):
         length = length or (2 * graph.fixed(x, axis) - 2 if from_half else graph.fixed(x, axis))
         if length > _LONGEST:
             raise Decline(f"a length of {length:,} needs too large a matrix; {_LONGEST:,} passes")
-        used, size = length // 2 + 1 if from_half else length, x.shape[axis]
+        used, size = length // 2 + 1 if from_half else length, graph.shape(x)[axis]
         if from_half and size != used:
             raise Decline("ONNX and ONNX Runtime disagree on a half spectrum of another length")
         if size is None:
@@ -43,7 +43,7 @@ class MatrixDft(Converter):
         return graph.cast(y, node.inputs[0].dtype)
 
 
-def _constant(node: Any, position: int, default: int) -> int:
+def _constant(node: gs.Node, position: int, default: int) -> int:
     if (tensor := optional(node.inputs, position)) is None:
         return default
     if not hasattr(tensor, "values"):

@@ -1,12 +1,10 @@
 """Exact integer division for OpenVINO, which divides in float32 but multiplies and adds exactly."""
 
-from typing import Any
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Results, Rewrite
 
 # It outweighs float32's roundings, so that no estimate is too large and no product overflows.
 _UNDER_ONE = np.float32(1 - 2**-21)
@@ -16,7 +14,7 @@ class ExactDivision(Converter):
     ops = "Div", "Mod"
     last_resort = True
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, divisor = node.inputs
         if x.dtype not in (np.int32, np.int64):
             raise Decline("it covers int32 and int64")
@@ -36,13 +34,13 @@ class ExactDivision(Converter):
         return graph.op("Add", rest, graph.op("Mul", wraps, divisor))
 
 
-def _truncated_quotient(graph: Rewrite, x: Any, divisor: Any) -> Any:
+def _truncated_quotient(graph: Rewrite, x: gs.Tensor, divisor: gs.Tensor) -> gs.Tensor:
     """An estimate, then an estimate of what that left over, and then at most 1 is missing."""
 
-    def ratio(dividend: Any) -> Any:
+    def ratio(dividend: gs.Tensor) -> gs.Tensor:
         return graph.op("Div", *(graph.cast(each, np.float32) for each in (dividend, divisor)))
 
-    def whole(real: Any) -> Any:
+    def whole(real: gs.Tensor) -> gs.Tensor:
         return graph.cast(graph.cast(real, np.int32), x.dtype)
 
     first = whole(graph.op("Mul", ratio(x), _UNDER_ONE))
@@ -56,10 +54,10 @@ def _truncated_quotient(graph: Rewrite, x: Any, divisor: Any) -> Any:
     return graph.op("Add", first, _rest(graph, further, overshoots, step))
 
 
-def _rest(graph: Rewrite, total: Any, count: Any, each: Any) -> Any:
+def _rest(graph: Rewrite, total: gs.Tensor, count: gs.Tensor, each: gs.Tensor) -> gs.Tensor:
     return graph.op("Sub", total, graph.op("Mul", count, each))
 
 
-def _differ_in_sign(graph: Rewrite, one: Any, other: Any) -> Any:
+def _differ_in_sign(graph: Rewrite, one: gs.Tensor, other: gs.Tensor) -> gs.Tensor:
     product = graph.op("Mul", graph.cast(one, np.float32), graph.cast(other, np.float32))
     return graph.op("Less", product, np.float32(0))

@@ -1,13 +1,13 @@
 """Models whose activations are quantized anew for each request."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.bytes import as_float
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 
@@ -38,7 +38,7 @@ class DynamicQuantization(Converter):
                 return [quantizer, scales, layer, cast]
         return None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if node.op != "Mul":
             x, weight, scale, zero_point, bias = (optional(node.inputs, n) for n in range(5))
             y = graph.op(
@@ -47,10 +47,10 @@ class DynamicQuantization(Converter):
             return y if bias is None else graph.op("Add", y, bias)
         claimed = {each.op: each for each in graph.nodes[:-1]}
         layer = claimed.get("ConvInteger") or claimed["MatMulInteger"]
-        scale = next(each for each in claimed["Mul"].inputs if not each.inputs).values.ravel()
+        scales = next(each for each in claimed["Mul"].inputs if not each.inputs).values.ravel()
         zero = optional(layer.inputs, 3)
-        zero_point = np.zeros((), layer.inputs[1].dtype) if zero is None else zero.values.ravel()
-        grid = [each.squeeze() for each in np.broadcast_arrays(scale, zero_point)]
+        zeros = np.zeros((), layer.inputs[1].dtype) if zero is None else zero.values.ravel()
+        grid = [each.squeeze() for each in np.broadcast_arrays(scales, zeros)]
         op = layer.op.removesuffix("Integer")
         weight = graph.op(
             "DequantizeLinear", layer.inputs[1], *grid, axis=0 if op == "Conv" else -1
@@ -71,7 +71,7 @@ class IntegerLayers(Converter):
     last_resort = True
     inexact = "sums are taken in float32, which rounds those above 2**24"
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         operands = []
         for position in 0, 1:
             values, zero = (
@@ -82,7 +82,7 @@ class IntegerLayers(Converter):
                 operands.append(values)
                 continue
             zero_point = as_float(graph, zero)
-            if graph.rank(zero) == 1 and zero.shape[0] != 1:
+            if graph.rank(zero) == 1 and graph.shape(zero)[0] != 1:
                 if node.op == "ConvInteger" and position == 0:
                     raise Decline("it does not cover a zero point for each input channel")
                 is_conv = node.op == "ConvInteger"

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Rewrite
+from trtsub.converters.surgery import Results, Rewrite
 from trtsub.graph.index import Graph, Node
 from trtsub.shapes.ranges import Ranges
 
@@ -20,7 +21,7 @@ class EmptyMean(Converter):
         has_empty_axis = data and result and data[0].count(0) > result[0].count(0)
         return () if has_empty_axis and not node.domain else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, x = max(graph.source_opset, 11), node.inputs[0]
         mean = graph.op("ReduceMean", *node.inputs, **node.attrs)
         return graph.op("Where", graph.op("Equal", graph.op("Size", x), 0), x.dtype.type(0), mean)

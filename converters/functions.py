@@ -4,15 +4,15 @@ from typing import Any
 import onnx
 from onnx import defs, helper, inliner
 
-from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.base import BaseConverter, Fragment
+from trtsub.converters.surgery import Decline
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.opsets import make_model, schema_of
 
 _DOMAIN = "trtsub.function"
 
 
-class ExpandFunction(Converter):
+class ExpandFunction(BaseConverter):
     """Replaces a refused op with ONNX's own definition of it."""
 
     ops = ("*",)
@@ -22,12 +22,7 @@ class ExpandFunction(Converter):
         schema = schema_of(node)
         return () if schema is not None and _versions(schema) and not node.bodies else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        raise Decline("a definition may hold subgraphs, so it is expanded without graphsurgeon")
-
-    def _rewrite(
-        self, node: Node, claimed: Sequence[Node], graph: Graph
-    ) -> tuple[onnx.GraphProto, int]:
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         schema: Any = schema_of(node)
         call = node.rewired().proto
         call.attribute.extend(
@@ -58,7 +53,7 @@ class ExpandFunction(Converter):
         model.functions.append(function)
         expanded = inliner.inline_local_functions(model).graph
         del expanded.input[:], expanded.output[:]
-        return expanded, opsets.get("", version)
+        return Fragment(expanded, opsets.get("", version))
 
 
 def _versions(schema: defs.OpSchema) -> list[int]:

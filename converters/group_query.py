@@ -5,15 +5,15 @@ at an offset that differs by sequence, into a cache that either grows or keeps i
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.kv_cache import appended
 from trtsub.converters.onnx_attention import by_head, repeated, side_by_side
 from trtsub.converters.rotary import rotated
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 _UNCOVERED_INPUTS = {
     12: "a quantized cache",
@@ -27,17 +27,18 @@ _UNCOVERED_INPUTS = {
 class _Places:
     """Positions in each sequence, as int64 that broadcasts to [batch, 1, queries, keys]."""
 
-    lengths: Any
-    queries: Any
-    keys: Any
+    lengths: gs.Tensor
+    queries: gs.Tensor
+    keys: gs.Tensor
 
 
 class GroupQueryAttention(Converter):
     ops = ("com.microsoft::GroupQueryAttention",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         _decline_the_uncovered(node)
-        past_k, past_v, last, total = (optional(node.inputs, n) for n in range(3, 7))
+        past_k, past_v = optional(node.inputs, 3), optional(node.inputs, 4)
+        last, total = node.inputs[5:7]
         q, k, v, depth = _heads(graph, node)
         total = graph.cast(graph.op("Reshape", total, []), np.int64)
         room = graph.size(k, 2) if past_k is None else graph.op("Max", total, graph.size(past_k, 2))
@@ -48,9 +49,9 @@ class GroupQueryAttention(Converter):
         if node.attrs.get("do_rotary"):
             positions = _positions(graph, node, queries, steps, total)
             q, k = (_turned(graph, node, each, positions, depth) for each in (q, k))
-        if past_k is not None:
+        if past_k is not None and past_v is not None:
             kept = _earlier(graph, lengths, total, k)
-            if optional(node.inputs, 1) is not None and node.inputs[1].shape[1] == 0:
+            if optional(node.inputs, 1) is not None and graph.shape(node.inputs[1])[1] == 0:
                 # With no new keys the cache may be empty, and TensorRT cannot gather from that.
                 k, v = (graph.op("Pad", each, [0, 0, 0, 0, 0, 0, 1, 0]) for each in (k, v))
             k, v = (
@@ -59,7 +60,7 @@ class GroupQueryAttention(Converter):
         return side_by_side(graph, _attend(graph, node, q, k, v, places, depth)), k, v
 
 
-def _decline_the_uncovered(node: Any) -> None:
+def _decline_the_uncovered(node: gs.Node) -> None:
     for position, what in _UNCOVERED_INPUTS.items():
         if optional(node.inputs, position) is not None:
             raise Decline(f"it does not cover {what}")
@@ -69,25 +70,27 @@ def _decline_the_uncovered(node: Any) -> None:
         raise Decline("it does not cover the qk output")
 
 
-def _heads(graph: Rewrite, node: Any) -> tuple[Any, Any, Any, int]:
+def _heads(graph: Rewrite, node: gs.Node) -> tuple[gs.Tensor, gs.Tensor, gs.Tensor, int]:
     """The queries, keys and values as [batch, heads, length, depth], and that depth."""
     counts = [node.attrs[name] for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
     width = graph.fixed(node.inputs[0], 2)
     if optional(node.inputs, 1) is None:
         packed = by_head(graph, node.inputs[0], sum(counts))
-        q, k, v = graph.op("Split", packed, counts, axis=1, outputs=3)
+        q, k, v = graph.node("Split", packed, counts, axis=1, outputs=3)
         return q, k, v, width // sum(counts)
     q, k, v = (by_head(graph, *pair) for pair in zip(node.inputs[:3], counts, strict=True))
     return q, k, v, width // counts[0]
 
 
-def _earlier(graph: Rewrite, lengths: Any, total: Any, new: Any) -> Any:
+def _earlier(graph: Rewrite, lengths: gs.Tensor, total: gs.Tensor, new: gs.Tensor) -> gs.Tensor:
     """How many tokens come before `new`. None do in a first prompt, which may be padded."""
     count = graph.size(new, 2)
     return graph.op("Where", graph.op("Equal", total, count), 0, graph.op("Sub", lengths, count))
 
 
-def _positions(graph: Rewrite, node: Any, queries: Any, steps: Any, total: Any) -> Any:
+def _positions(
+    graph: Rewrite, node: gs.Node, queries: gs.Tensor, steps: gs.Tensor, total: gs.Tensor
+) -> gs.Tensor:
     """The rows of the rotary tables, as [batch, 1, length]."""
     if (given := optional(node.inputs, 9)) is not None:
         given = graph.op("Unsqueeze", given, [1, 3])
@@ -98,7 +101,9 @@ def _positions(graph: Rewrite, node: Any, queries: Any, steps: Any, total: Any) 
     return graph.op("Squeeze", queries, [3])
 
 
-def _turned(graph: Rewrite, node: Any, heads: Any, positions: Any, depth: int) -> Any:
+def _turned(
+    graph: Rewrite, node: gs.Node, heads: gs.Tensor, positions: gs.Tensor, depth: int
+) -> gs.Tensor:
     # A layer that shares another's cache has no new keys.
     positions = graph.op("Slice", positions, [0], graph.op("Shape", heads, start=2, end=3), [2])
     cos, sin = (graph.op("Gather", table, positions) for table in node.inputs[7:9])
@@ -106,7 +111,15 @@ def _turned(graph: Rewrite, node: Any, heads: Any, positions: Any, depth: int) -
     return rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("rotary_interleaved", 0))
 
 
-def _attend(graph: Rewrite, node: Any, q: Any, k: Any, v: Any, places: _Places, depth: int) -> Any:
+def _attend(
+    graph: Rewrite,
+    node: gs.Node,
+    q: gs.Tensor,
+    k: gs.Tensor,
+    v: gs.Tensor,
+    places: _Places,
+    depth: int,
+) -> gs.Tensor:
     number, mask = node.inputs[0].dtype.type, _mask(graph, node, places)
     bias, sinks = optional(node.inputs, 10), optional(node.inputs, 11)
     if _has_sink(node):
@@ -130,7 +143,7 @@ def _attend(graph: Rewrite, node: Any, q: Any, k: Any, v: Any, places: _Places, 
     return graph.op("MatMul", weights, repeated(graph, v, q))
 
 
-def _mask(graph: Rewrite, node: Any, places: _Places) -> Any:
+def _mask(graph: Rewrite, node: gs.Node, places: _Places) -> gs.Tensor:
     """What is added to the scores."""
     seen = graph.op("Less", places.keys, places.lengths)
     queries = places.queries
@@ -149,11 +162,11 @@ def _mask(graph: Rewrite, node: Any, places: _Places) -> Any:
     return graph.op("Where", seen, number(0) if bias is None else bias, number(-np.inf))
 
 
-def _has_sink(node: Any) -> bool:
+def _has_sink(node: gs.Node) -> bool:
     return optional(node.inputs, 11) is not None or bool(node.attrs.get("smooth_softmax"))
 
 
-def _is_tiled(node: Any) -> bool:
+def _is_tiled(node: gs.Node) -> bool:
     """Which of its two kernels ONNX Runtime 1.32 takes. They differ in the rows that are padding.
 
     In the tiled one the window slides on past a sequence's end, and in the other it stops there.

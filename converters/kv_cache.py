@@ -1,11 +1,13 @@
 """A cache of keys or values in which each sequence of a batch has its own length."""
 
-from typing import Any
+import onnx_graphsurgeon as gs
 
-from trtsub.converters.surgery import Rewrite
+from trtsub.converters.surgery import Operand, Rewrite
 
 
-def appended(graph: Rewrite, past: Any, new: Any, earlier: Any, slots: Any) -> Any:
+def appended(
+    graph: Rewrite, past: gs.Tensor, new: gs.Tensor, earlier: Operand, slots: gs.Tensor
+) -> gs.Tensor:
     """The first `earlier` rows of `past`, then `new`, then zeros.
 
     Both are [batch, heads, length, depth], and `earlier` is [batch, 1, 1, 1]. `slots` counts the
@@ -19,7 +21,7 @@ def appended(graph: Rewrite, past: Any, new: Any, earlier: Any, slots: Any) -> A
     return graph.op("Where", graph.op("Less", sources, count), taken, past.dtype.type(0))
 
 
-def _rows_at(graph: Rewrite, rows: Any, sources: Any) -> Any:
+def _rows_at(graph: Rewrite, rows: gs.Tensor, sources: gs.Tensor) -> gs.Tensor:
     """A Gather from one flat table copies whole rows, where GatherElements indexes each entry."""
     heads = graph.op("Concat", graph.op("Shape", rows, end=2), [1, 1], axis=0)
     numbers = graph.op("Range", 0, graph.op("Mul", graph.size(rows, 0), graph.size(rows, 1)), 1)

@@ -3,7 +3,7 @@
 from trtsub.converters.activations import FusedLayers, FusedMatMul, GeluFamily
 from trtsub.converters.antialias import MatrixResize
 from trtsub.converters.attention import Attention, MultiHeadAttention
-from trtsub.converters.base import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.converters.col2im import GatheredCol2Im
 from trtsub.converters.deform_conv import SampledDeformConv
 from trtsub.converters.dft import MatrixDft
@@ -26,7 +26,7 @@ from trtsub.converters.unread_outputs import UnreadOutputs
 from trtsub.converters.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
 
 
-def built_in() -> list[Converter]:
+def built_in() -> list[BaseConverter]:
     """A backend's own come before these."""
     return [
         UnreadOutputs(),

@@ -1,11 +1,8 @@
 """`y[mask] = f(x[mask])`, with sizes that do not depend on data."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import onnx
-
-from trtsub.converters.base import Converter
+from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.converters.padded_rows import PaddedRows
 from trtsub.converters.surgery import Decline, Rewrite
 from trtsub.graph.index import Graph, Node
@@ -13,7 +10,7 @@ from trtsub.shapes.ranges import Ranges
 from trtsub.shapes.selections.regions import SELECTS, Regions
 
 
-class PaddedSelection(Converter):
+class PaddedSelection(BaseConverter):
     """Gives a selection one row for each element of its mask: those selected, then repeats.
 
     The scatter that ends a region claims all of it, so the CPU keeps the model's own nodes.
@@ -35,18 +32,13 @@ class PaddedSelection(Converter):
             raise Decline(f"its rows cannot be padded to a fixed number, since {why}")
         return None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        raise Decline("it needs the whole graph, so it is converted by `_rewrite`")
-
-    def _rewrite(
-        self, node: Node, claimed: Sequence[Node], graph: Graph
-    ) -> tuple[onnx.GraphProto, int]:
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         rewrite = Rewrite([*claimed, node], graph, node.opset)
         padding = PaddedRows(rewrite, self._regions_of(graph))
         *region, scatter = zip([*claimed, node], list(rewrite.nodes), strict=True)
         for pair in region:
             padding.repeat(*pair)
-        return rewrite.export(padding.scatter(*scatter)), node.opset
+        return Fragment(rewrite.export(padding.scatter(*scatter)), node.opset)
 
     def _obstacle(self, scatter: Node, regions: Regions) -> str | None:
         if self._is_worth_it(regions.before(scatter)):

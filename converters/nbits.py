@@ -1,11 +1,9 @@
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.tensors import Array
 
 
@@ -15,8 +13,9 @@ class MatMulNBits(Converter):
     ops = ("com.microsoft::MatMulNBits",)
     opset = 21
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        x, packed, scales, zero_points, groups, bias = (optional(node.inputs, n) for n in range(6))
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        x, packed, scales = node.inputs[:3]
+        zero_points, groups, bias = (optional(node.inputs, n) for n in range(3, 6))
         stored = [each for each in (packed, scales, zero_points) if each is not None]
         if (bits := node.attrs.get("bits", 4)) not in (2, 4, 8):
             raise Decline(f"it covers 2, 4 and 8 bits, not {bits}")
@@ -51,7 +50,7 @@ class MatMulNBits(Converter):
         return y if bias is None else graph.op("Add", y, bias)
 
 
-def _dequantized(graph: Rewrite, weights: Array, scales: Array, bits: int) -> Any:
+def _dequantized(graph: Rewrite, weights: Array, scales: Array, bits: int) -> gs.Tensor:
     """Both have a row for each output, and the result has a column for each."""
     block = weights.shape[1] // scales.shape[1]
     if bits <= 4:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial, reduce
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Rewrite, optional
+from trtsub.converters.surgery import Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
 
@@ -23,7 +23,7 @@ class KeptNan(Converter):
         is_real = not node.domain and graph.tensor(node.inputs[0]).dtype in ("float16", "float32")
         return () if is_real and node.outputs[0] in self._where_nan_counts(graph) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset = max(graph.source_opset, 11)
         if node.op == "Softmax":
             return self._softmax(node, graph)
@@ -32,7 +32,7 @@ class KeptNan(Converter):
         plain = graph.op(node.op, *node.inputs, **node.attrs)
         return graph.op("Where", is_number, plain, node.inputs[0].dtype.type(np.nan))
 
-    def _softmax(self, node: Any, graph: Rewrite) -> Any:
+    def _softmax(self, node: gs.Node, graph: Rewrite) -> gs.Tensor:
         """One NaN, or one positive infinity, makes its whole row NaN."""
         x, is_old = node.inputs[0], graph.opset < 13
         axis = node.attrs.get("axis", 1 if is_old else -1) % graph.rank(x)
@@ -80,7 +80,7 @@ class InfiniteExtremes(Converter):
         is_real = graph.tensor(node.inputs[0]).dtype in ("float16", "float32")
         return () if is_real and not node.domain else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, attrs = node.inputs[0], dict(node.attrs)
         axes = attrs.pop("axes", None) or optional(node.inputs, 1)
         infinity = x.dtype.type(-np.inf if node.op == "ReduceMax" else np.inf)

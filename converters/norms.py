@@ -1,11 +1,10 @@
 """ONNX Runtime's fused normalizations."""
 
-from typing import Any
-
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 _EPSILON = 1e-12
 
@@ -13,7 +12,7 @@ _EPSILON = 1e-12
 class RmsNorm(Converter):
     ops = ("SimplifiedLayerNormalization",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, scale = node.inputs
         axis = node.attrs.get("axis", -1)
         axes = list(range(axis, 0 if axis < 0 else graph.rank(x)))
@@ -23,7 +22,7 @@ class RmsNorm(Converter):
 class SkipLayerNorm(Converter):
     ops = "com.microsoft::SkipLayerNormalization", "com.microsoft::SkipSimplifiedLayerNormalization"
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if any(optional(node.outputs, position) is not None for position in (1, 2)):
             raise Decline(
                 "it does not cover the mean and inv_std_var outputs, which are for training"
@@ -44,12 +43,12 @@ class SkipLayerNorm(Converter):
 class EmbedLayerNorm(Converter):
     ops = ("com.microsoft::EmbedLayerNormalization",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         ids, segment_ids, words, positions, segments, gamma, beta, mask, position_ids = (
             optional(node.inputs, position) for position in range(9)
         )
         if position_ids is None:
-            position_ids = graph.op("Range", 0, graph.size(ids, 1), 1)
+            position_ids = graph.op("Range", 0, graph.size(node.inputs[0], 1), 1)
         total = graph.op(
             "Add", graph.op("Gather", words, ids), graph.op("Gather", positions, position_ids)
         )
@@ -64,7 +63,9 @@ class EmbedLayerNorm(Converter):
         return y, graph.op("ReduceSum", graph.cast(counted, np.int32), [1], keepdims=0), total
 
 
-def _rms_norm(graph: Rewrite, x: Any, scale: Any, axes: list[int], epsilon: float) -> list[Any]:
+def _rms_norm(
+    graph: Rewrite, x: gs.Tensor, scale: gs.Tensor, axes: list[int], epsilon: float
+) -> list[gs.Tensor]:
     """The result and the inverse root. Squares overflow 16 bits, so they are taken in float32."""
     wide = graph.cast(x, np.float32)
     mean = graph.op("ReduceMean", graph.op("Pow", wide, np.float32(2)), axes=axes)

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 
@@ -16,8 +16,9 @@ class OnnxAttention(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return None if node.domain else ()
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        q, k, v, mask, *past, lengths = (optional(node.inputs, n) for n in range(7))
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        q, k, v = node.inputs[:3]
+        mask, *past, lengths = (optional(node.inputs, n) for n in range(3, 7))
         if (
             lengths is not None
             or optional(node.outputs, 3) is not None
@@ -47,18 +48,18 @@ class OnnxAttention(Converter):
         return side_by_side(graph, y) if is_flat else y, k, v
 
 
-def by_head(graph: Rewrite, tensor: Any, heads: int) -> Any:
+def by_head(graph: Rewrite, tensor: gs.Tensor, heads: int) -> gs.Tensor:
     """[batch, length, width] as [batch, heads, length, depth]."""
     width = tensor.shape[-1] if tensor.shape else None
     split = graph.op("Reshape", tensor, [0, 0, heads, width // heads if width else -1])
     return graph.op("Transpose", split, perm=[0, 2, 1, 3])
 
 
-def side_by_side(graph: Rewrite, tensor: Any) -> Any:
+def side_by_side(graph: Rewrite, tensor: gs.Tensor) -> gs.Tensor:
     return graph.op("Reshape", graph.op("Transpose", tensor, perm=[0, 2, 1, 3]), [0, 0, -1])
 
 
-def repeated(graph: Rewrite, shared: Any, q: Any) -> Any:
+def repeated(graph: Rewrite, shared: gs.Tensor, q: gs.Tensor) -> gs.Tensor:
     """Each head of the keys or values, once for each head of the queries that shares it."""
     heads = graph.op("Shape", q, start=1, end=2)
     times = graph.op("Div", heads, graph.op("Shape", shared, start=1, end=2))
@@ -68,7 +69,9 @@ def repeated(graph: Rewrite, shared: Any, q: Any) -> Any:
     return graph.op("Reshape", copies, graph.op("Concat", *shape, axis=0))
 
 
-def window(graph: Rewrite, q: Any, k: Any, earlier: Any, left: int, right: int) -> Any:
+def window(
+    graph: Rewrite, q: gs.Tensor, k: gs.Tensor, earlier: Operand, left: int, right: int
+) -> gs.Tensor | None:
     """Which keys each query sees, or None for all. A negative side has no limit."""
     columns = graph.op("Range", 0, graph.size(k, 2), 1)
     rows = graph.op("Add", graph.op("Range", 0, graph.size(q, 2), 1), earlier)
@@ -78,7 +81,13 @@ def window(graph: Rewrite, q: Any, k: Any, earlier: Any, left: int, right: int) 
     return graph.op("And", *limits) if len(limits) == 2 else next(iter(limits), None)
 
 
-def _masked(graph: Rewrite, scores: Any, mask: Any, seen: Any, number: Any) -> Any:
+def _masked(
+    graph: Rewrite,
+    scores: gs.Tensor,
+    mask: gs.Tensor | None,
+    seen: gs.Tensor | None,
+    number: type[np.floating],
+) -> gs.Tensor:
     added = None
     if mask is not None and mask.dtype != np.bool_:
         # ONNX Runtime takes the lowest number for -inf.

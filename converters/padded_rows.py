@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
-from trtsub.converters.surgery import Rewrite
+from trtsub.converters.surgery import Operand, Rewrite
 from trtsub.graph.index import Node
 from trtsub.shapes.selections.regions import Regions
 from trtsub.shapes.selections.rows import is_stretched
@@ -18,20 +18,20 @@ _INDEXED = "Gather", "GatherElements", "GatherND", "ScatterND"
 @dataclass(frozen=True)
 class _Selection:
     # For each padded row: its element of the flattened mask, and the selected row that it equals.
-    elements: Any
-    originals: Any
-    is_real: Any
+    elements: gs.Tensor
+    originals: gs.Tensor
+    is_real: gs.Tensor
 
 
 class PaddedRows:
     def __init__(self, graph: Rewrite, regions: Regions) -> None:
         self._graph, self._regions, self._facts = graph, regions, regions.facts
-        self._padded: dict[str, Any] = {}
-        self._results: dict[Hashable, list[Any]] = {}
-        self._masks: dict[Hashable, Any] = {}
+        self._padded: dict[str, gs.Tensor] = {}
+        self._results: dict[Hashable, list[gs.Tensor]] = {}
+        self._masks: dict[Hashable, gs.Tensor] = {}
         self._selections: dict[Hashable, _Selection] = {}
 
-    def repeat(self, node: Node, given: Any) -> None:
+    def repeat(self, node: Node, given: gs.Node) -> None:
         """`given` is graphsurgeon's form of the node."""
         # Exporters repeat a NonZero, and much of the arithmetic on sizes, for each use.
         key = node.kind, *(self._identity(name) for name in node.inputs)
@@ -45,28 +45,29 @@ class PaddedRows:
             return value.dtype, value.shape, value.tobytes()
         return id(self._padded[name]) if name in self._padded else name
 
-    def _repeated(self, node: Node, given: Any) -> list[Any]:
+    def _repeated(self, node: Node, given: gs.Node) -> list[gs.Tensor]:
         inputs = self._inputs(node, given)
         if node in self._regions.sources:
-            results = self._source(node, inputs)
-        else:
-            results = self._graph.op(
-                node.qualified_op, *inputs, outputs=len(node.outputs), **given.attrs
-            )
-        return results if isinstance(results, list) else [results]
+            return [self._source(node, inputs)]
+        return self._graph.node(
+            node.qualified_op, *inputs, outputs=len(node.outputs), **given.attrs
+        )
 
-    def scatter(self, node: Node, given: Any) -> Any:
+    def scatter(self, node: Node, given: gs.Node) -> gs.Tensor:
         """Each row that only pads gets a spare place, since TensorRT may not write one twice."""
         graph, facts = self._graph, self._facts
         data, indices, updates = (self._padded.get(each.name, each) for each in given.inputs)
         rows, depth = facts.rows(node.inputs[1]), facts.fixed(node.inputs[1], -1)
         assert rows and depth
         selection, rank = self._selection(rows.mask), facts.rank(node.inputs[1]) - 1
-        places = None
-        for axis in range(depth):
+
+        def size_and_index(axis: int) -> tuple[gs.Tensor, gs.Tensor]:
             size, index = graph.size(data, axis), graph.op("Gather", indices, axis, axis=rank)
-            index = index if self._is_found(node.inputs[1]) else self._wrapped(index, size)
-            places = graph.op("Add", graph.op("Mul", places, size), index) if axis else index
+            return size, index if self._is_found(node.inputs[1]) else self._wrapped(index, size)
+
+        _, places = size_and_index(0)
+        for size, index in map(size_and_index, range(1, depth)):
+            places = graph.op("Add", graph.op("Mul", places, size), index)
         table = graph.op("Flatten", data, axis=depth)
         end = graph.size(table, 0)
         spare = graph.op("Range", end, graph.op("Add", end, graph.op("Size", places)), 1)
@@ -79,14 +80,14 @@ class PaddedRows:
         table = graph.op("Slice", table, [0], graph.op("Reshape", end, [1]), [0])
         return self._shaped_like(table, data)
 
-    def _shaped_like(self, tensor: Any, other: Any) -> Any:
+    def _shaped_like(self, tensor: gs.Tensor, other: gs.Tensor) -> gs.Tensor:
         graph = self._graph
         allows_zero = 1 if graph.opset >= 14 else None
         return graph.op("Reshape", tensor, graph.op("Shape", other), allowzero=allows_zero)
 
-    def _inputs(self, node: Node, given: Any) -> list[Any]:
+    def _inputs(self, node: Node, given: gs.Node) -> list[gs.Tensor]:
         facts, pairs = self._facts, zip(node.inputs, given.inputs, strict=True)
-        inputs = [self._padded.get(name, tensor) if name else None for name, tensor in pairs]
+        inputs = [self._padded.get(name, tensor) for name, tensor in pairs]
         if (
             node.op in _INDEXED
             and facts.rows(node.inputs[1])
@@ -105,7 +106,7 @@ class PaddedRows:
             indices = node.inputs[0]
         return self._facts.graph.producer(indices, "NonZero") is not None
 
-    def _source(self, node: Node, inputs: list[Any]) -> Any:
+    def _source(self, node: Node, inputs: list[gs.Tensor]) -> gs.Tensor:
         graph, mask = self._graph, self._regions.identity(self._regions.sources[node])
         if node.op == "ReduceSum":
             self._masks.setdefault(mask, inputs[0])
@@ -145,7 +146,7 @@ class PaddedRows:
         self._selections[mask] = _Selection(elements, originals, graph.op("Less", rows, count))
         return self._selections[mask]
 
-    def _fitted(self, tensor: Any, name: str, axis: int, selection: _Selection) -> Any:
+    def _fitted(self, tensor: gs.Tensor, name: str, axis: int, selection: _Selection) -> gs.Tensor:
         """A slice for each padded row, from a tensor that may have fewer, or none."""
         graph, rank = self._graph, self._facts.rank(name)
         last = self._at_least(graph.op("Sub", graph.size(tensor, axis), 1), 0)
@@ -155,7 +156,7 @@ class PaddedRows:
             tensor = graph.op("Pad", tensor, pads)
         return graph.op("Gather", tensor, self._at_most(selection.originals, last), axis=axis)
 
-    def _never_empty(self, node: Node, table: Any) -> Any:
+    def _never_empty(self, node: Node, table: gs.Tensor) -> gs.Tensor:
         """When nothing is selected, the model may look up nothing in a table without entries."""
         facts, name = self._facts, node.inputs[0]
         points = facts.is_plain(name) and facts.ranges.shape(name)
@@ -171,7 +172,7 @@ class PaddedRows:
         ends = [int(axis in axes and least == 0) for axis, least in enumerate(points[0])]
         return self._graph.op("Pad", table, [0] * rank + ends) if any(ends) else table
 
-    def _within(self, node: Node, data: Any, indices: Any) -> Any:
+    def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor) -> gs.Tensor:
         """When nothing is selected, the rows are computed from data that may give a bad index."""
         graph = self._graph
         if node.op.endswith("ND"):
@@ -185,13 +186,13 @@ class PaddedRows:
         indices = self._wrapped(graph.cast(indices, np.int64), sizes)
         return self._at_least(self._at_most(indices, graph.op("Sub", sizes, 1)), 0)
 
-    def _wrapped(self, indices: Any, sizes: Any) -> Any:
+    def _wrapped(self, indices: gs.Tensor, sizes: gs.Tensor) -> gs.Tensor:
         op = self._graph.op
         return op("Where", op("Less", indices, 0), op("Add", indices, sizes), indices)
 
     # Max and Min take integers only from opset 12.
-    def _at_least(self, x: Any, bound: Any) -> Any:
+    def _at_least(self, x: gs.Tensor, bound: Operand) -> gs.Tensor:
         return self._graph.op("Where", self._graph.op("Less", x, bound), bound, x)
 
-    def _at_most(self, x: Any, bound: Any) -> Any:
+    def _at_most(self, x: gs.Tensor, bound: Operand) -> gs.Tensor:
         return self._graph.op("Where", self._graph.op("Less", x, bound), x, bound)

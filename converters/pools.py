@@ -1,10 +1,10 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 _TO_THE_END = 2**31 - 1
@@ -20,7 +20,7 @@ class DilatedPool(Converter):
         is_float = "float" in graph.tensor(node.inputs[0]).dtype
         return () if is_float and max(node.attrs.get("dilations", [1])) > 1 else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if optional(node.outputs, 1) is not None or "SAME" in node.attrs.get("auto_pad", ""):
             raise Decline("it does not cover the indices, or auto_pad SAME")
         x, number = node.inputs[0], node.inputs[0].dtype.type
@@ -34,7 +34,9 @@ class DilatedPool(Converter):
         return graph.op("Div", sums, _pool(graph, node, ones, "Sum", counted, number(0)))
 
 
-def _pool(graph: Rewrite, node: Any, x: Any, combine: str, pad: Any, beyond: Any) -> Any:
+def _pool(
+    graph: Rewrite, node: gs.Node, x: gs.Tensor, combine: str, pad: gs.Tensor, beyond: gs.Tensor
+) -> gs.Tensor:
     """`pad` fills the pads, and `beyond` what ceil_mode reaches past them."""
     kernel, dilations = node.attrs["kernel_shape"], node.attrs["dilations"]
     spatial = len(kernel)

@@ -1,11 +1,10 @@
 import math
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 
 _UNARY = "AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax"
 _MICROSOFT = "QGemm", *(f"QLinear{op}" for op in (*_UNARY, "Add", "Concat", "Mul"))
@@ -18,24 +17,25 @@ class QLinearOps(Converter):
     last_resort = True
     opset = 19
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         op, attrs = node.op.removeprefix("QLinear").removeprefix("Q"), dict(node.attrs)
         given = [optional(node.inputs, n) for n in range(max(9, len(node.inputs)))]
         if attrs.pop("channels_last", 0) or attrs.pop("opset", 13) < 13:
             raise Decline("it does not cover channels_last, or a Softmax older than opset 13")
 
-        def real(start: int, axis: int | None = None) -> Any:
+        def real(start: int, axis: int | None = None) -> gs.Tensor:
             return graph.op("DequantizeLinear", *given[start : start + 3], axis=axis)
 
-        def bias(position: int, factor: float = 1) -> Any:
+        def bias(position: int, factor: float = 1) -> Operand:
             if given[position] is None:
                 return None
-            stored = given[position], given[1], given[4]
+            stored = [node.inputs[n] for n in (position, 1, 4)]
             if not all(isinstance(each, gs.Constant) for each in stored):
                 scale = graph.op("Mul", graph.op("Mul", *stored[1:]), np.float32(factor))
                 return graph.op("Mul", graph.cast(stored[0], np.float32), scale)
             return np.float32(math.prod(each.values for each in stored) * factor)
 
+        inputs: list[Operand]
         if op in _UNARY:
             inputs, grid = [real(0)], given[3:5]
         elif op == "Concat":

@@ -1,11 +1,9 @@
-from typing import Any
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.nbits import unpacked
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.tensors import Array
 
 
@@ -14,8 +12,9 @@ class GatherBlockQuantized(Converter):
 
     ops = ("com.microsoft::GatherBlockQuantized",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        table, indices, scales, zero_points = (optional(node.inputs, n) for n in range(4))
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        table, indices, scales = node.inputs[:3]
+        zero_points = optional(node.inputs, 3)
         stored = [each for each in (table, scales, zero_points) if each is not None]
         if not all(isinstance(each, gs.Constant) for each in stored):
             raise Decline("its table is not a constant")
@@ -30,7 +29,7 @@ class GatherBlockQuantized(Converter):
         within = graph.op("Clip", indices, -count, count - 1)
         is_valid = graph.op("Unsqueeze", graph.op("Equal", within, indices), [-1])
 
-        def rows(values: Array) -> Any:
+        def rows(values: Array) -> gs.Tensor:
             # TensorRT lets nothing else read an int8 constant.
             real = graph.op("DequantizeLinear", values, np.float32(1), np.int8(0))
             return graph.cast(graph.op("Gather", real, within), scales.dtype)

@@ -13,7 +13,7 @@ import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.bytes import OFFSET, as_float, as_int8, from_float, from_int8
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.tensors import Array
 
@@ -30,7 +30,7 @@ class Grid:
     unsigned: bool
 
     @staticmethod
-    def of(node: Any, graph: Rewrite) -> "Grid":
+    def of(node: gs.Node, graph: Rewrite) -> "Grid":
         scale, zero = node.inputs[1].values, optional(node.inputs, 2)
         zero_point = (
             np.zeros(scale.shape, np.int64) if zero is None else zero.values.astype(np.int64)
@@ -55,7 +55,7 @@ class Grid:
     def real(self, quantized: Array) -> Array:
         return np.asarray((quantized - self.zero_point) * self.scale, self.scale.dtype)
 
-    def symmetric(self, graph: Rewrite, op: str, tensor: Any) -> Any:
+    def symmetric(self, graph: Rewrite, op: str, tensor: Operand) -> gs.Tensor:
         scale = self.scale if self.axis is None else self.scale.ravel()
         return graph.op(op, tensor, scale, np.zeros(scale.shape, np.int8), axis=self.axis)
 
@@ -76,7 +76,7 @@ def is_shifted(node: Node, graph: Graph) -> bool:
     return bool(np.any((0 if zero_point is None else zero_point) != centre))
 
 
-def _quantized(node: Any) -> Any:
+def _quantized(node: Node | gs.Node) -> Any:
     return node.inputs[0] if node.op == "DequantizeLinear" else node.outputs[0]
 
 
@@ -93,7 +93,7 @@ class SymmetricQuantizers(Converter):
             else None
         )
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, grid = node.inputs[0], Grid.of(node, graph)
         if node.op == "DequantizeLinear" and x.dtype == np.int32:
             return grid.real(x.values)
@@ -131,14 +131,14 @@ class QuantizerArithmetic(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if graph.tensor(_quantized(node)).dtype in ("int8", "uint8", "int32") else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if node.attrs.get("block_size"):
             raise Decline("it does not cover blocks")
         x, y, zero = node.inputs[0], node.outputs[0], optional(node.inputs, 2)
         scale = graph.cast(node.inputs[1], np.float32)
         zero_point = np.float32(0) if zero is None else as_float(graph, zero)
         shape = []
-        if graph.rank(node.inputs[1]) and node.inputs[1].shape[0] != 1:
+        if graph.rank(node.inputs[1]) and graph.shape(node.inputs[1])[0] != 1:
             shape = [-1, *[1] * (graph.rank(x) - 1 - node.attrs.get("axis", 1) % graph.rank(x))]
         scale, zero_point = (graph.op("Reshape", each, shape) for each in (scale, zero_point))
         if node.op == "DequantizeLinear":

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 # The inputs that have a row for each direction.
@@ -25,7 +26,7 @@ class TwoDirections(Converter):
         differ = names[: len(names) // 2] != names[len(names) // 2 :] or node.attrs.keys() & _TAKERS
         return () if differ and node.attrs.get("direction") == "bidirectional" else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if node.attrs.get("layout"):
             raise Decline("it does not cover the layout 1")
         halves = []
@@ -39,12 +40,12 @@ class TwoDirections(Converter):
                     else values[side : side + 1]
                 )
             attrs = node.attrs | {"direction": direction} | _activations(node, side)
-            halves.append(graph.op(node.op, *inputs, outputs=2 + (node.op == "LSTM"), **attrs))
+            halves.append(graph.node(node.op, *inputs, outputs=2 + (node.op == "LSTM"), **attrs))
         pairs = enumerate(zip(*halves, strict=True))
         return [graph.op("Concat", *pair, axis=int(n == 0)) for n, pair in pairs]
 
 
-def _activations(node: Any, side: int) -> dict[str, Any]:
+def _activations(node: gs.Node, side: int) -> dict[str, gs.Tensor]:
     """The attributes that describe those of one direction."""
     if not (names := node.attrs.get("activations")):
         raise Decline("it has parameters and no activations")

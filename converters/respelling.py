@@ -1,17 +1,15 @@
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import onnx
 from onnx import helper
 
-from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.graph.index import ORIGIN, Graph, Node
 from trtsub.graph.loading import subgraphs
 
 
-class Respelling(Converter):
+class Respelling(BaseConverter):
     """Changes the inputs or attributes of one node, which keeps its opset and its bodies."""
 
     @abstractmethod
@@ -21,15 +19,10 @@ class Respelling(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if not node.domain and self.respell(node, graph, _alone(node)) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        raise Decline("the node may hold bodies, so it is changed without graphsurgeon")
-
-    def _rewrite(
-        self, node: Node, claimed: Sequence[Node], graph: Graph
-    ) -> tuple[onnx.GraphProto, int]:
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         self.respell(node, graph, fragment := _alone(node))
         _note_origins_in_bodies(fragment.node[0])
-        return fragment, node.opset
+        return Fragment(fragment, node.opset)
 
 
 def _note_origins_in_bodies(node: onnx.NodeProto) -> None:

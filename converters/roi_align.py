@@ -1,13 +1,13 @@
 """RoiAlign, for a backend that lacks it. The feature map is never copied for each box."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.sampling import counting, float_size, paired, sample
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite
 from trtsub.graph.index import Graph, Node
 
 _ROWS, _COLUMNS = 2, 3
@@ -27,7 +27,7 @@ class SampledRoiAlign(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if not node.domain and node.attrs.get("sampling_ratio") else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         (x, boxes, pictures), is_max = node.inputs, node.attrs.get("mode") == "max"
         batch, channels, height, width = (graph.size(x, axis) for axis in range(4))
         count, taps = graph.size(boxes, 0), node.attrs["sampling_ratio"] * (1 + is_max)
@@ -41,7 +41,7 @@ class SampledRoiAlign(Converter):
                 for each in _taps(graph, node, _COLUMNS)
             )
             stacked = graph.op("Transpose", graph.cast(x, np.float32), perm=[1, 0, 2, 3])
-            if x.shape is None or x.shape[0] != 1:
+            if x.shape is None or graph.shape(x)[0] != 1:
                 # A sample on the edge reads the next row too. A NaN there must not be another's.
                 stacked = graph.op("Pad", stacked, [0, 0, 0, 0, 0, 0, 1, 0])
                 height = graph.op("Add", height, 1)
@@ -61,7 +61,7 @@ class SampledRoiAlign(Converter):
         return graph.cast(graph.op("Transpose", y, perm=[1, 0, 2, 3]), x.dtype)
 
 
-def _taps(graph: Rewrite, node: Any, axis: int) -> tuple[Any, Any]:
+def _taps(graph: Rewrite, node: gs.Node, axis: int) -> tuple[gs.Tensor, gs.Tensor]:
     """The places that each bin reads along an axis, and their weights."""
     ratio = node.attrs["sampling_ratio"]
     starts, extent = _bins(graph, node, axis)
@@ -85,11 +85,11 @@ class MatrixRoiAlign(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return None if node.domain or node.attrs.get("sampling_ratio") else ()
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, _, pictures = node.inputs
         if node.attrs.get("mode") == "max":
             raise Decline(f"the maximum of any number of samples is no product; {_REMEDY}")
-        width = graph.fixed(x, 1) * (x.shape[_COLUMNS] or _ASSUMED_WIDTH)
+        width = graph.fixed(x, 1) * (graph.shape(x)[_COLUMNS] or _ASSUMED_WIDTH)
         if (scratch := width * _bin_count(node, _ROWS)) > _MOST_FOR_A_BOX:
             raise Decline(f"adaptive sampling takes about {scratch:,} values a box; {_REMEDY}")
         with graph.in_fp32():
@@ -99,7 +99,7 @@ class MatrixRoiAlign(Converter):
             rows = graph.op("Unsqueeze", _pixel_weights(graph, node, _ROWS), [2])
             rows = graph.op("Mul", rows, is_chosen)
             values, is_bad = graph.cast(x, np.float32), None
-            if x.shape[0] != 1:
+            if graph.shape(x)[0] != 1:
                 # The product multiplies the other pictures by zero, which leaves a NaN a NaN.
                 is_bad = graph.op(
                     "Not", graph.op("Less", graph.op("Abs", values), np.float32(np.inf))
@@ -115,7 +115,7 @@ class MatrixRoiAlign(Converter):
         return graph.cast(y, x.dtype)
 
 
-def _pixel_weights(graph: Rewrite, node: Any, axis: int) -> Any:
+def _pixel_weights(graph: Rewrite, node: gs.Node, axis: int) -> gs.Tensor:
     """[box, bin, pixel]. Samples are over half a pixel apart, so five hold all that reach one."""
     starts, extent = _bins(graph, node, axis)
     count = graph.op("Ceil", extent)
@@ -131,11 +131,11 @@ def _pixel_weights(graph: Rewrite, node: Any, axis: int) -> Any:
     return graph.op("ReduceSum", graph.op("Div", weights, divisor), [3], keepdims=0)
 
 
-def _bin_count(node: Any, axis: int) -> int:
+def _bin_count(node: gs.Node, axis: int) -> int:
     return int(node.attrs.get("output_height" if axis == _ROWS else "output_width", 1))
 
 
-def _bins(graph: Rewrite, node: Any, axis: int) -> tuple[Any, Any]:
+def _bins(graph: Rewrite, node: gs.Node, axis: int) -> tuple[gs.Tensor, gs.Tensor]:
     """Where they start, as [box, bin, 1, 1], and their extent, as [box, 1, 1, 1]."""
     usual = "half_pixel" if graph.source_opset >= 16 else "output_half_pixel"
     is_centred = node.attrs.get("coordinate_transformation_mode", usual) == "half_pixel"
@@ -151,8 +151,14 @@ def _bins(graph: Rewrite, node: Any, axis: int) -> tuple[Any, Any]:
 
 
 def _samples(
-    graph: Rewrite, node: Any, axis: int, starts: Any, extent: Any, indices: Any, count: Any
-) -> tuple[Any, Any]:
+    graph: Rewrite,
+    node: gs.Node,
+    axis: int,
+    starts: gs.Tensor,
+    extent: gs.Tensor,
+    indices: Operand,
+    count: Operand,
+) -> tuple[gs.Tensor, gs.Tensor]:
     """Their places in the picture, and 1 for each but those over a pixel outside, which get 0."""
     offsets = graph.op("Div", graph.op("Mul", graph.op("Add", indices, _HALF), extent), count)
     places, size = graph.op("Add", starts, offsets), float_size(graph, node.inputs[0], axis)
@@ -161,7 +167,7 @@ def _samples(
     return within, graph.op("Where", is_outside, _ZERO, _ONE)
 
 
-def _shares(graph: Rewrite, places: Any, pixels: Any) -> Any:
+def _shares(graph: Rewrite, places: gs.Tensor, pixels: gs.Tensor) -> gs.Tensor:
     """The pixels' weights in a linear interpolation at those places."""
     distance = graph.op("Abs", graph.op("Sub", places, pixels))
     return graph.op("Relu", graph.op("Sub", _ONE, distance))

@@ -1,13 +1,13 @@
-from typing import Any
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Results, Rewrite
 
 
 class RotaryEmbedding(Converter):
     ops = ("com.microsoft::RotaryEmbedding",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if node.attrs.get("is_packed_batching") or node.attrs.get("scale", 1.0) != 1:
             raise Decline("it does not cover packed batching, or a scale")
         x, positions, *caches = node.inputs
@@ -34,11 +34,17 @@ class RotaryEmbedding(Converter):
 
 
 def rotated(
-    graph: Rewrite, heads: Any, cos: Any, sin: Any, turned: int, depth: int, interleaved: int
-) -> Any:
+    graph: Rewrite,
+    heads: gs.Tensor,
+    cos: gs.Tensor,
+    sin: gs.Tensor,
+    turned: int,
+    depth: int,
+    interleaved: int,
+) -> gs.Tensor:
     """`heads` has four axes. The first `turned` of the last one's `depth` entries turn in pairs."""
 
-    def columns(start: int, end: int, step: int = 1) -> Any:
+    def columns(start: int, end: int, step: int = 1) -> gs.Tensor:
         return graph.op("Slice", heads, [start], [end], [-1], [step])
 
     if interleaved:

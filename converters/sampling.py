@@ -3,20 +3,21 @@
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.surgery import Rewrite
 
 
-def float_size(graph: Rewrite, tensor: Any, axis: int) -> Any:
+def float_size(graph: Rewrite, tensor: gs.Tensor, axis: int) -> gs.Tensor:
     return graph.cast(graph.size(tensor, axis), np.float32)
 
 
-def counting(graph: Rewrite, size: Any) -> Any:
+def counting(graph: Rewrite, size: gs.Tensor) -> gs.Tensor:
     """0, 1, and so on below an int64 scalar, in float32."""
     return graph.cast(graph.op("Range", 0, size, 1), np.float32)
 
 
-def sample(graph: Rewrite, pictures: Any, places: Any, **attrs: Any) -> Any:
+def sample(graph: Rewrite, pictures: gs.Tensor, places: gs.Tensor, **attrs: Any) -> gs.Tensor:
     """A GridSample, whose `places` end in an axis of (column, row)."""
     sizes = graph.cast(graph.op("Gather", graph.op("Shape", pictures), [3, 2]), np.float32)
     # With align_corners, a size of 1 would put every place on its one pixel.
@@ -25,7 +26,7 @@ def sample(graph: Rewrite, pictures: Any, places: Any, **attrs: Any) -> Any:
     return graph.op("GridSample", pictures, grid, align_corners=0, **attrs)
 
 
-def paired(graph: Rewrite, columns: Any, rows: Any) -> Any:
+def paired(graph: Rewrite, columns: gs.Tensor, rows: gs.Tensor) -> gs.Tensor:
     """Broadcasts them against each other, and adds a last axis of (column, row)."""
     across = graph.op("Mul", graph.op("Unsqueeze", columns, [-1]), np.array([1, 0], np.float32))
     down = graph.op("Mul", graph.op("Unsqueeze", rows, [-1]), np.array([0, 1], np.float32))

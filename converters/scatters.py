@@ -3,9 +3,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Operand, Results, Rewrite
 from trtsub.graph.index import Graph, Node
 
 _OPS = {
@@ -28,14 +29,16 @@ class ReducingScatter(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if node.attrs.get("reduction") in _OPS else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         data, indices, updates = node.inputs
         how, rank = node.attrs["reduction"], graph.rank(data)
         if data.dtype == np.bool_:
             raise Decline("it does not cover bool")
         neutral, (reduce, combine) = _neutral(how, data.dtype), _OPS[how]
 
-        def reduced(places: Any, values: Any, count: int, axis: int, trailing: int) -> Any:
+        def reduced(
+            places: gs.Tensor, values: gs.Tensor, count: int, axis: int, trailing: int
+        ) -> gs.Tensor:
             if count > _MOST_PLACES:
                 raise Decline(f"it scatters into {count} places, and up to {_MOST_PLACES} pass")
             every = np.arange(count).reshape(count, *[1] * trailing)
@@ -64,12 +67,12 @@ class ReducingScatter(Converter):
         return graph.op(combine, data, graph.op("Pad", totals, pads, neutral))
 
 
-def _wrapped(graph: Rewrite, indices: Any, sizes: list[int]) -> Any:
+def _wrapped(graph: Rewrite, indices: gs.Tensor, sizes: list[int]) -> gs.Tensor:
     indices = graph.cast(indices, np.int64)
     return graph.op("Where", graph.op("Less", indices, 0), graph.op("Add", indices, sizes), indices)
 
 
-def _neutral(how: str, dtype: Any) -> Any:
+def _neutral(how: str, dtype: np.dtype[Any]) -> Operand:
     low, high = (
         (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     )

@@ -1,10 +1,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite, optional
+from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
 # For each op that makes a sequence, the position of the input that must be a constant.
@@ -28,8 +29,8 @@ class FixedSequence(Converter):
         deciding = (each.input(_FIXED_BY[each.op]) for each in chain if each.op in _FIXED_BY)
         return chain[1:] if all(map(graph.is_constant, filter(None, deciding))) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
-        items: list[Callable[[], Any]] = []
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        items: list[Callable[[], gs.Tensor]] = []
         for step in graph.nodes[:-1]:
             if step.op == "SplitToSequence":
                 items = _pieces(graph, step)
@@ -51,12 +52,12 @@ class FixedSequence(Converter):
         return graph.op("Concat", *tensors, axis=axis)
 
 
-def _index(node: Any, position: int, default: int) -> int:
+def _index(node: gs.Node, position: int, default: int) -> int:
     given = optional(node.inputs, position)
     return default if given is None else int(given.values.item())
 
 
-def _pieces(graph: Rewrite, node: Any) -> list[Callable[[], Any]]:
+def _pieces(graph: Rewrite, node: gs.Node) -> list[Callable[[], gs.Tensor]]:
     """Each is made only if it is read."""
     x, split, axis = node.inputs[0], optional(node.inputs, 1), node.attrs.get("axis", 0)
     if not node.attrs.get("keepdims", 1):

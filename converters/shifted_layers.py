@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -7,7 +6,7 @@ import onnx_graphsurgeon as gs
 from trtsub.converters.base import Converter
 from trtsub.converters.bytes import as_int8
 from trtsub.converters.quantizers import Grid, has_constant_grid, is_shifted
-from trtsub.converters.surgery import Rewrite, optional
+from trtsub.converters.surgery import Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.tensors import Array
 
@@ -46,7 +45,7 @@ class ShiftedLayers(Converter):
                 return None
         return claimed
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         quantizer, weight, attrs = node.i(0), node.inputs[1], dict(node.attrs)
         grid, weights = Grid.of(quantizer, graph), _values(graph, weight).astype(np.float64)
         x = grid.symmetric(graph, "DequantizeLinear", as_int8(graph, quantizer.inputs[0]))
@@ -66,13 +65,13 @@ class ShiftedLayers(Converter):
 _STORED = "int8", "uint8", "int32"
 
 
-def _values(graph: Rewrite, tensor: Any) -> Array:
+def _values(graph: Rewrite, tensor: gs.Tensor) -> Array:
     if isinstance(tensor, gs.Constant):
         return np.asarray(tensor.values)
     return Grid.of(tensor.inputs[0], graph).real(tensor.inputs[0].inputs[0].values)
 
 
-def _padded(graph: Rewrite, x: Any, pads: list[int], grid: Grid) -> Any:
+def _padded(graph: Rewrite, x: gs.Tensor, pads: list[int], grid: Grid) -> gs.Tensor:
     """On the shifted grid, a real zero is not zero, so the Conv cannot pad by itself."""
     if not any(pads):
         return x

@@ -11,39 +11,45 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from trtsub.graph.index import WIDE, WIDTH, Graph, Node
-from trtsub.graph.tensors import onnx_dtype
+from trtsub.graph.tensors import Array, onnx_dtype
+
+# An input of a new node. Python ints become int64, and None omits the input.
+Operand = gs.Tensor | Array | np.generic | int | Sequence[int] | None
+# What replaces the outputs of a node. None is for an output that the node omits.
+Results = Operand | Sequence[Operand]
 
 
 class Decline(Exception):
     """Raise it, with the reason, for a variant of the op that the converter does not cover."""
 
 
-class _Stored(LazyValues):  # type: ignore[misc]
+class _Stored(LazyValues):
     def __init__(self, source: Graph, name: str) -> None:
         self._source, self._name = source, name
         self.shape, self.dtype = source.tensor(name).shape, np.dtype(source.tensor(name).dtype)
 
     @cached_property
-    def array(self) -> Any:
-        array: Any = self._source.constant(self._name)
+    def array(self) -> Array:
+        array = np.asarray(self._source.constant(self._name))
         array.flags.writeable = False
         return array
 
-    def load(self) -> Any:
+    def load(self) -> Array:
         return self.array
 
 
-class Rewrite(gs.Graph):  # type: ignore[misc]
+class Rewrite(gs.Graph):
     """A graphsurgeon Graph, with a short way to add a node."""
 
     def __init__(self, nodes: Sequence[Node], source: Graph, opset: int) -> None:
         super().__init__(opset=opset)
         self._source = source
-        self._given: dict[str, Any] = {}
+        self._given: dict[str, gs.Tensor] = {}
         self._stored: dict[str, _Stored] = {}
         self._count = len(nodes)
         self._wide: set[int] = set()
@@ -56,20 +62,27 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
                 gs.Node(node.op, node.name, dict(node.attrs), inputs, outputs, node.domain or None)
             )
 
-    def op(self, op: str, *inputs: Any, outputs: int = 1, **attrs: Any) -> Any:
-        """Adds a node, and returns its output, or a list of them.
+    def op(self, op: str, *inputs: Operand, outputs: int = 1, **attrs: Any) -> gs.Tensor:
+        """Adds a node, and returns its output. With several `outputs`, it is the same as `node`.
 
         An input is a tensor, a NumPy value, a Python int or list of ints (as int64), or None
         to omit it. An attribute that is None is left out.
         """
+        results = self.node(op, *inputs, outputs=outputs, **attrs)
+        return results[0] if outputs == 1 else results  # type: ignore[return-value]
+
+    def node(self, op: str, *inputs: Operand, outputs: int, **attrs: Any) -> list[gs.Tensor]:
+        """Adds a node, and returns the list of its outputs."""
         domain, _, op = op.rpartition("::")
-        results = [gs.Variable(f"{op}_{len(self.nodes)}_{n}") for n in range(outputs)]
+        results: list[gs.Tensor] = [
+            gs.Variable(f"{op}_{len(self.nodes)}_{n}") for n in range(outputs)
+        ]
         given = {key: value for key, value in attrs.items() if value is not None}
         tensors = list(map(_as_tensor, inputs))
         self.nodes.append(gs.Node(op, None, given, tensors, results, domain or None))
-        return results[0] if outputs == 1 else results
+        return results
 
-    def cast(self, tensor: Any, dtype: Any) -> Any:
+    def cast(self, tensor: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
         if isinstance(tensor, gs.Constant):
             return tensor if tensor.dtype == dtype else _as_tensor(tensor.values.astype(dtype))
         if tensor.dtype is not None and tensor.dtype == dtype:
@@ -78,11 +91,11 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         result.dtype = np.dtype(dtype)
         return result
 
-    def size(self, tensor: Any, axis: int) -> Any:
+    def size(self, tensor: gs.Tensor, axis: int) -> gs.Tensor:
         """One dimension of a tensor, as an int64 scalar that is computed at run time."""
         return self.op("Gather", self.op("Shape", tensor), axis)
 
-    def reshape(self, tensor: Any, *sizes: Any) -> Any:
+    def reshape(self, tensor: gs.Tensor, *sizes: Operand | tuple[Operand, ...]) -> gs.Tensor:
         """A size is a number, a scalar tensor, or a tuple of those to multiply. It may be 0."""
         factors = (each if isinstance(each, tuple) else (each,) for each in sizes)
         products = (reduce(partial(self.op, "Mul"), each) for each in factors)
@@ -96,23 +109,26 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         yield
         self._wide.update(map(id, self.nodes[first:]))
 
-    def rank(self, tensor: Any) -> int:
-        """Declines the node if it is unknown."""
+    def shape(self, tensor: gs.Tensor) -> Sequence[int | None]:
+        """None stands for a size that varies. Declines the node if even the rank is unknown."""
         if tensor.shape is None:
             raise Decline(f"the rank of '{tensor.name}' is unknown")
-        return len(tensor.shape)
+        return tensor.shape
 
-    def fixed(self, tensor: Any, axis: int) -> int:
+    def rank(self, tensor: gs.Tensor) -> int:
+        return len(self.shape(tensor))
+
+    def fixed(self, tensor: gs.Tensor, axis: int) -> int:
         """One dimension of a tensor. Declines the node if it varies."""
-        if not self.rank(tensor) or tensor.shape[axis] is None:
+        if not self.rank(tensor) or (size := self.shape(tensor)[axis]) is None:
             raise Decline(f"dimension {axis} of '{tensor.name}' is not fixed; give it one size")
-        return int(tensor.shape[axis])
+        return int(size)
 
-    def export(self, results: Any) -> onnx.GraphProto:
-        results = list(results) if isinstance(results, list | tuple) else [results]
-        results = [*results, *[None] * len(self._outputs)][: len(self._outputs)]
+    def export(self, results: Results) -> onnx.GraphProto:
+        given = results if isinstance(results, list | tuple) else [results]
+        padded: list[Any] = [*given, *[None] * len(self._outputs)][: len(self._outputs)]
         names = {id(tensor): name for name, tensor in self._given.items() if self._is_intact(name)}
-        for name, result in zip(self._outputs, results, strict=True):
+        for name, result in zip(self._outputs, padded, strict=True):
             if name and result is None:
                 raise ValueError(f"it returned nothing for the output '{name}'")
             if name:
@@ -123,7 +139,7 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         fragment = onnx.GraphProto()
         written: set[str] = set()
 
-        def name_of(tensor: Any) -> str:
+        def name_of(tensor: gs.Tensor) -> str:
             if id(tensor) not in names and not tensor.is_empty():
                 is_new_view = self._is_view(tensor) and tensor.name not in self._given
                 local = self._source.names.derived(f"trtsub_{len(names)}")
@@ -147,18 +163,18 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
                 fragment.node[-1].metadata_props.add(key=WIDTH, value=WIDE)
         return fragment
 
-    def view(self, of: Any, dtype: str, tensor: Any) -> Any:
+    def view(self, of: gs.Tensor, dtype: str, tensor: gs.Tensor) -> gs.Tensor:
         """Names `tensor` as the form of `of` in that type, which other conversions share."""
         tensor.name, tensor.dtype = self._source.names.view(of.name, dtype), np.dtype(dtype)
         return tensor
 
-    def _is_view(self, tensor: Any) -> bool:
+    def _is_view(self, tensor: gs.Tensor) -> bool:
         return self._source.names.viewed(tensor.name) is not None
 
     def _is_intact(self, name: str) -> bool:
         return name not in self._stored or self._given[name].values is self._stored[name].array
 
-    def _tensor(self, name: str) -> Any:
+    def _tensor(self, name: str) -> gs.Tensor:
         if not name:
             return gs.Variable.empty()
         if name not in self._given:
@@ -172,12 +188,12 @@ class Rewrite(gs.Graph):  # type: ignore[misc]
         return self._given[name]
 
 
-def optional(tensors: Sequence[Any], position: int) -> Any:
+def optional(tensors: Sequence[gs.Tensor], position: int) -> gs.Tensor | None:
     """A node's input or output, or None if it is omitted."""
     return tensors[position] if position < len(tensors) and tensors[position].name else None
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: Operand) -> gs.Tensor:
     if value is None:
         return gs.Variable.empty()
     if isinstance(value, gs.Tensor):

@@ -8,10 +8,11 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.sampling import counting, float_size
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Results, Rewrite
 from trtsub.graph.index import Graph, Node
 
 _ZERO, _HALF, _ONE = np.array([0, 0.5, 1], np.float32)
@@ -53,7 +54,7 @@ class UnevenResize(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if misread_axes(node, graph, self._is_misread) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, attrs, is_old = node.inputs[0], dict(node.attrs), graph.source_opset < 11
         if is_old:
             attrs |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -66,7 +67,7 @@ class UnevenResize(Converter):
             raise Decline("it covers the nearest filter, and the linear one on floats; give sizes")
         axes = (axis % graph.rank(x) for axis in attrs.pop("axes", range(graph.rank(x))))
         scales = dict(zip(axes, node.inputs[1 if is_old else 2].values, strict=True))
-        uneven = {n: s for n, s in scales.items() if self._is_misread(x.shape[n], float(s))}
+        uneven = {n: s for n, s in scales.items() if self._is_misread(graph.shape(x)[n], float(s))}
         even = np.array(
             [_ONE if n in uneven else scales.get(n, _ONE) for n in range(graph.rank(x))]
         )
@@ -92,7 +93,9 @@ class UnevenResize(Converter):
         return y
 
 
-def _places(graph: Rewrite, attrs: dict[str, Any], size: Any, new: Any, scale: Any) -> Any:
+def _places(
+    graph: Rewrite, attrs: dict[str, Any], size: gs.Tensor, new: gs.Tensor, scale: gs.Tensor
+) -> gs.Tensor:
     """Where each new pixel lies among the old ones."""
     mode = attrs.get("coordinate_transformation_mode", "half_pixel")
     numbers = counting(graph, graph.cast(new, np.int64))
@@ -113,7 +116,7 @@ def _places(graph: Rewrite, attrs: dict[str, Any], size: Any, new: Any, scale: A
     return places
 
 
-def _nearest(graph: Rewrite, places: Any, rounding: str | None) -> Any:
+def _nearest(graph: Rewrite, places: gs.Tensor, rounding: str | None) -> gs.Tensor:
     with graph.in_fp32():
         if rounding in ("ceil", "floor"):
             return graph.op(rounding.title(), places)
@@ -122,16 +125,20 @@ def _nearest(graph: Rewrite, places: Any, rounding: str | None) -> Any:
         return graph.op("Ceil", graph.op("Sub", places, _HALF))
 
 
-def _inside(graph: Rewrite, places: Any, size: Any) -> Any:
+def _inside(graph: Rewrite, places: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
     with graph.in_fp32():
         return graph.op("Min", graph.op("Relu", places), graph.op("Sub", size, _ONE))
 
 
-def _taken(graph: Rewrite, y: Any, axis: int, places: Any, size: Any) -> Any:
+def _taken(
+    graph: Rewrite, y: gs.Tensor, axis: int, places: gs.Tensor, size: gs.Tensor
+) -> gs.Tensor:
     return graph.op("Gather", y, graph.cast(_inside(graph, places, size), np.int64), axis=axis)
 
 
-def _interpolated(graph: Rewrite, y: Any, x: Any, axis: int, places: Any, size: Any) -> Any:
+def _interpolated(
+    graph: Rewrite, y: gs.Tensor, x: gs.Tensor, axis: int, places: gs.Tensor, size: gs.Tensor
+) -> gs.Tensor:
     with graph.in_fp32():
         places = _inside(graph, places, size)
         before = graph.op("Floor", places)

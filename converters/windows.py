@@ -1,10 +1,12 @@
 """Plain spellings of the windows that backends place otherwise than ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx_graphsurgeon as gs
+
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.converters.surgery import Decline, Results, Rewrite
 from trtsub.graph.index import Graph, Node
 
 
@@ -26,7 +28,7 @@ class CeilPool(Converter):
         counts_pads = node.op == "LpPool" or (attrs.get("count_include_pad") and any(pads))
         return () if may_overshoot or counts_pads else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, x, attrs = max(graph.source_opset, 11), node.inputs[0], dict(node.attrs)
         pads, reach = _pads_and_reach(attrs)
         begin, end = pads[: len(reach)], pads[len(reach) :]
@@ -36,10 +38,10 @@ class CeilPool(Converter):
             x = graph.op("Pad", x, [0, 0, *begin, 0, 0, *end])
             begin, wider = [0] * len(begin), [b - a for a, b in zip(end, wider, strict=True)]
         attrs |= {"ceil_mode": 0, "auto_pad": "NOTSET", "pads": [*begin, *wider]}
-        return graph.op(node.op, x, outputs=len(node.outputs), **attrs)
+        return graph.node(node.op, x, outputs=len(node.outputs), **attrs)
 
 
-def _pads_and_reach(attrs: Any) -> tuple[list[int], list[int]]:
+def _pads_and_reach(attrs: Mapping[str, Any]) -> tuple[list[int], list[int]]:
     """Also how far past the input the last window may reach, on each axis."""
     spatial = len(attrs["kernel_shape"])
     pads, strides = attrs.get("pads", [0] * 2 * spatial), attrs.get("strides", [1] * spatial)
@@ -53,7 +55,7 @@ class ExplicitPads(Converter):
         is_implied = "output_shape" in node.attrs or "SAME" in node.attrs.get("auto_pad", "")
         return () if is_implied and not node.domain else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         (x, weight, *_), attrs = node.inputs, dict(node.attrs)
         spatial, mode = graph.rank(weight) - 2, attrs.pop("auto_pad", "")
         wanted, totals = attrs.pop("output_shape", [])[-spatial:], []
@@ -80,7 +82,7 @@ class AdaptiveRoiAlign(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return None if node.attrs.get("sampling_ratio") else ()
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset = max(graph.source_opset, 11)
         y = graph.op(node.op, *node.inputs, **node.attrs | {"sampling_ratio": 0})
         # A region with no area gets no sample, and OpenVINO then divides 0 by 0.

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
-from typing import Any
+
+import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
-from trtsub.converters.surgery import Rewrite
+from trtsub.converters.surgery import Results, Rewrite
 from trtsub.graph.index import Graph, Node
 
 
@@ -21,5 +22,5 @@ class AddZeros(Converter):
                 return [shape, fill]
         return None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         return graph.nodes[0].inputs[0]

@@ -28,6 +28,9 @@ class Port(BaseModel):
     shape: list[int | str | None] | None
 
 
+# The value of an input or output: an array, a list or map of those, or a tensor on the GPU.
+Value = Any
+Feed = dict[str, Value]
 CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
 _NO_DEVICE = HostLane()
 

@@ -19,14 +19,14 @@ from tests.support import (
     reference,
     segments,
 )
+from trtsub.backend_rules.tensorrt.tellers import MisreadingTeller
 from trtsub.backends import worker
 from trtsub.backends.hosted_builder import attempt
 from trtsub.backends.openvino import rules
-from trtsub.backends.tensorrt.tellers import MisreadingTeller
 from trtsub.checks.engine_check import check_engine
 from trtsub.child import Child
 from trtsub.cli import main
-from trtsub.compiler.build import trials
+from trtsub.compiler import build_cache
 
 # The determinant of one number is that number. OpenVINO has no Det, so only a converter offloads it.
 CHAIN = model("(float[N,1,1] x) => (float[N] y) { a = Sin(x)  b = Det(a)  y = Exp(b) }")
@@ -353,7 +353,7 @@ def test_another_version_of_trtsub_shares_nothing_in_the_cache(bundle, checks, m
     monkeypatch.setattr(
         worker.Worker, "attempt", lambda w, job: jobs.append(job) or attempt(w, job)
     )
-    monkeypatch.setattr(trials, "own_version", lambda: "another")
+    monkeypatch.setattr(build_cache, "own_version", lambda: "another")
     compiled(CHAIN, bundle, shapes=SHAPES)
     assert (sum(b"Sin" in job.model for job in jobs if job.plan), len(checks)) == (1, 2)
 

@@ -13,8 +13,8 @@ from tests.support import (
     random_feed,
     segments,
 )
-from trtsub.backends.tensorrt.converters import StableLogSumExp
-from trtsub.backends.tensorrt.tellers import MisreadingTeller
+from trtsub.backend_rules.tensorrt.converters import StableLogSumExp
+from trtsub.backend_rules.tensorrt.tellers import MisreadingTeller
 
 
 def converters(report):

@@ -92,3 +92,12 @@ def test_made_up_requests_include_smooth_ones(bundle):
     )
     assert compiled(proto, bundle, precision="fp16")["accuracy"]["raised"] == ["y"]
     assert trtsub.verify(bundle, [{"x": np.sin(np.arange(40000, dtype="f") / 300)[None, None]}]).ok
+
+
+def test_an_output_that_stays_silent_is_tried_on_a_loud_request(bundle):
+    proto = model(
+        "(float[512,32] x) => (float[512,32] y) { a = MatMul(x, w)  b = Sub(a, far)  y = Sigmoid(b) }",
+        w=W * 30,
+        far=np.float32(180),
+    )
+    assert compiled(proto, bundle, precision="fp16")["accuracy"]["raised"] == ["a"]

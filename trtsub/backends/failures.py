@@ -14,6 +14,8 @@ _NO_MEMORY = re.compile(
 class FailureKind(StrEnum):
     # The parser or the builder says no, and would say so again.
     REFUSED = "refused"
+    # An input of the engine has no range of shapes or values, so it cannot be built.
+    NO_RANGE = "no range"
     # The engine builds, but does not compute what it was given.
     WRONG = "wrong"
     # A crash, or an error from the device. It is the engine's own only if it happens again.

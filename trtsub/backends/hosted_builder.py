@@ -1,8 +1,8 @@
 """The functions that a Worker calls in its child process, which holds one open builder."""
 
-from trtsub.backends.protocol import Backend, Builder, BuildSettings, Identity, Job, Outcome
+from trtsub.backends.protocol import Backend, BackendBuilder, BuildSettings, Identity, Job, Outcome
 
-_opened: dict[tuple[str, BuildSettings], Builder] = {}
+_opened: dict[tuple[str, BuildSettings], BackendBuilder] = {}
 
 
 def open_builder(backend: Backend, settings: BuildSettings) -> Identity:
@@ -25,6 +25,6 @@ def is_device_idle() -> bool:
     return _builder().is_device_idle()
 
 
-def _builder() -> Builder:
+def _builder() -> BackendBuilder:
     (builder,) = _opened.values()
     return builder

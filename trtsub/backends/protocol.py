@@ -4,15 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
-
-if TYPE_CHECKING:
-    from trtsub.converters import Converter
-    from trtsub.tellers import Teller
-    from trtsub.tuning.editor import Rewrite
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -37,37 +32,6 @@ class Limits:
     max_spatial_dims: int
     # For float16 and bfloat16, the ops that cannot run in that type.
     fp32_only: Mapping[str, frozenset[str]] = field(default_factory=dict, hash=False)
-
-
-@dataclass(frozen=True)
-class Advice:
-    """A warning for a model in which one of these ops has that precision, or is on the "cpu"."""
-
-    ops: Collection[str]
-    precision: str
-    text: str
-    # Whether it belongs at the head of the report.
-    is_alert: bool = False
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What the compiler does to a graph for one backend's sake. Each list is in order."""
-
-    tellers: Sequence["Teller"] = ()
-    converters: Sequence["Converter"] = ()
-    rewrites: Sequence["Rewrite"] = ()
-    # The precisions that the target cannot run, each with a sentence that says so.
-    lacking: Mapping[str, str] = field(default_factory=dict)
-    advice: Sequence[Advice] = ()
-    # The most bits that trtsub gives the weights of an int8 layer.
-    weight_bits: int = 8
-    # Whether an activation that is never negative may be uint8.
-    has_unsigned: bool = False
-    # If an engine cannot use a size that it computes from data: why not, for the report.
-    fixed_sizes: str = ""
-    # For each op whose integers are exact only below some magnitude: that magnitude.
-    integer_bounds: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -172,10 +136,10 @@ class Outcome:
     @property
     def may_pass(self) -> bool:
         """Whether the same job might succeed another time, so that this must not be cached."""
-        return self.kind not in (FailureKind.REFUSED, FailureKind.WRONG)
+        return self.kind not in (FailureKind.REFUSED, FailureKind.NO_RANGE, FailureKind.WRONG)
 
 
-class Builder(Protocol):
+class BackendBuilder(Protocol):
     """Lives in the worker process."""
 
     def identity(self) -> Identity: ...
@@ -368,11 +332,6 @@ class Backend(Protocol):
 
     def installed(self) -> bool: ...
 
-    def rules(
-        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
-    ) -> Rules:
-        """`supports` tells whether its parser has an op."""
-
-    def builder(self, settings: BuildSettings) -> Builder: ...
+    def builder(self, settings: BuildSettings) -> BackendBuilder: ...
 
     def runtime(self, settings: RunSettings) -> Runtime: ...

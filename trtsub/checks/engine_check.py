@@ -30,7 +30,7 @@ _Found = tuple[Case, dict[str, Comparison]]
 
 
 @dataclass(frozen=True)
-class Form:
+class Relation:
     """How an engine's ONNX relates to the original nodes."""
 
     # Whether it computes the same, up to float32 rounding.
@@ -42,37 +42,37 @@ class Form:
 
 
 def check_engine(
-    draft: Draft, cpu: Cpu, settings: RunSettings | None, file: Path, form: Form
+    draft: Draft, cpu: Cpu, settings: RunSettings | None, file: Path, relation: Relation
 ) -> Checked | Outcome:
     """Without `settings`, no plan can run, and only the converters are checked."""
     (segment,), cases = draft.manifest.program.segments, read_cases(file)
     model = draft.read(str(segment.original))
-    if form.converted:
+    if relation.converted:
         # Otherwise a wrong converter would be in the simulation too, and pass for rounding.
-        original, converted = (Original(e, draft.path, cpu) for e in (model, form.converted))
-        if failure := _first_failure(_on_the_cpu(converted, original, cases, form)):
+        original, converted = (Original(e, draft.path, cpu) for e in (model, relation.converted))
+        if failure := _first_failure(_on_the_cpu(converted, original, cases, relation)):
             return failure
     if settings is None:
         return Checked(by=None)
-    lowered = None if form.is_exact else draft.read(str(segment.source))
+    lowered = None if relation.is_exact else draft.read(str(segment.source))
     original = Original(model, draft.path, cpu, lowered)
     cases = [replace(case, original=original, answers={}) for case in cases]
     found: list[_Found] = []
     for each, chosen in _passes(draft, settings, cases):
-        served = _on_the_plan(draft, cpu, each, chosen, _tolerances(draft, form))
+        served = _on_the_plan(draft, cpu, each, chosen, _tolerances(draft, relation))
         if isinstance(served, Outcome):
             return served
         found += served
     return _summary(found)
 
 
-def _tolerances(draft: Draft, form: Form) -> Tolerances:
+def _tolerances(draft: Draft, relation: Relation) -> Tolerances:
     precision = draft.manifest.build.precision
-    if form.is_exact and precision != "tf32":
+    if relation.is_exact and precision != "tf32":
         return Tolerances(TOLERANCES["fp32"])
     # A model that is quantized already rounds coarsely, whatever precision was asked.
     usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
-    return _for_faults(usual, None if form.is_exact else _MOST_NOISE_WHEN_LOWERED)
+    return _for_faults(usual, None if relation.is_exact else _MOST_NOISE_WHEN_LOWERED)
 
 
 def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
@@ -131,9 +131,9 @@ def _on_the_plan(
 
 
 def _on_the_cpu(
-    converted: Original, original: Original, cases: list[Case], form: Form
+    converted: Original, original: Original, cases: list[Case], relation: Relation
 ) -> Iterator[_Found]:
-    tolerances = _for_faults(TOLERANCES[form.own_precision], None)
+    tolerances = _for_faults(TOLERANCES[relation.own_precision], None)
     for case in (replace(each, original=original) for each in cases):
         try:
             got = converted.run(case.inputs, optimize=False)

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
-from trtsub.graph.tensors import Tensor
+from trtsub.graph.patch import Patch
 from trtsub.precision.lists import MOVEMENT
 
 # How far a right kernel may be off, relatively, in each type.
@@ -45,21 +44,14 @@ def downstream_of(graph: Graph, ops: Iterable[str]) -> set[str]:
 class _Perturbing:
     def __init__(self, graph: Graph, with_jitter: bool) -> None:
         self._graph, self._with_jitter = graph, with_jitter
-        self._opset = max(graph.opsets[""], 12)
         self._from_data, self._rounded = set(graph.inputs), set[str]()
-        self._share, self._seed = (
-            graph.add_tensor(graph.names.fresh(name), Tensor("float32", ()))
-            for name in ("nudge", "seed")
-        )
-
-        def constant(value: float, dtype: str = "float32") -> str:
-            return graph.add_constant(graph.names.fresh("number"), np.array(value, dtype))
-
-        self._zero, self._half, self._one = map(constant, (0, 0.5, 1))
-        self._yes = constant(True, "bool")
+        self._patch = patch = Patch(graph, max(graph.opsets[""], 12), (graph.names.fresh("noise"),))
+        self._share, self._seed = patch.tensor("float32", ()), patch.tensor("float32", ())
+        self._zero, self._half, self._one = (patch.constant(np.float32(n)) for n in (0, 0.5, 1))
+        self._yes = patch.constant(np.True_)
         # These have the spread of an error that is anywhere up to that size.
         self._ends = {
-            size: [constant(1 + sign * size / 3**0.5) for sign in (1, -1)]
+            size: [patch.constant(np.float32(1 + sign * size / 3**0.5)) for sign in (1, -1)]
             for size in JITTER.values()
         }
 
@@ -78,28 +70,32 @@ class _Perturbing:
             is_rounding = node.op not in _EXACT or self._narrow_type(node)
             if is_rounding or not self._rounded.isdisjoint(node.reads):
                 self._rounded.update(node.writes, in_bodies)
-            out += self._perturb(node.with_bodies(lambda body: self._rewrite(body.nodes)))
+            node = node.with_bodies(lambda body: self._rewrite(body.nodes))
+            self._patch.nodes = out
+            self._perturb(node)
         return out
 
-    def _perturb(self, node: Node) -> list[Node]:
-        before, after, inputs = list[Node](), list[Node](), list(node.inputs)
-        for position in self._deciding(node):
-            inputs[position] = self._nudged(before, inputs[position], node.op in _ORDERING)
-        outputs = list(node.outputs)
-        if node.op == "TopK" and before:
+    def _perturb(self, node: Node) -> None:
+        """Writes the node, with nudges or jitter before it, or jitter after it."""
+        patch, inputs, outputs = self._patch, list(node.inputs), list(node.outputs)
+        for position in (deciding := self._deciding(node)):
+            inputs[position] = self._nudged(inputs[position], node.op in _ORDERING)
+        if node.op == "TopK" and deciding:
             # Only its choice is to change, and not the values that it returns.
-            outputs[0], axis = self._twin(outputs[0]), node.attrs.get("axis", -1)
-            sources = node.inputs[0], outputs[1]
-            self._add(after, "GatherElements", *sources, to=node.outputs[0], axis=axis)
-        elif self._with_jitter and (narrow := self._narrow_type(node)):
-            self._jitter(before, inputs[0], noisy := self._twin(inputs[0]), JITTER[narrow])
-            inputs[0] = noisy
+            values, indices = outputs
+            patch.nodes.append(node.rewired(inputs, [patch.tensor("float32"), indices]))
+            axis = node.attrs.get("axis", -1)
+            patch.op("GatherElements", node.inputs[0], indices, into=values, axis=axis)
+            return
+        if self._with_jitter and (narrow := self._narrow_type(node)):
+            inputs[0] = self._jittered(inputs[0], JITTER[narrow])
         elif self._with_jitter and not node.bodies and node.op not in _EXACT:
-            for position, name in enumerate(node.outputs):
-                if self._graph.tensor(name).dtype == "float32":
-                    outputs[position] = self._twin(name)
-                    self._jitter(after, outputs[position], name, JITTER["float32"])
-        return [*before, node.rewired(inputs, outputs), *after]
+            is_real = [self._graph.tensor(name).dtype == "float32" for name in outputs]
+            outputs = [patch.tensor("float32") if is_real[n] else e for n, e in enumerate(outputs)]
+        patch.nodes.append(node.rewired(inputs, outputs))
+        for exact, name in zip(outputs, node.outputs, strict=True):
+            if exact != name:
+                self._jittered(exact, JITTER["float32"], into=name)
 
     def _deciding(self, node: Node) -> list[int]:
         """The positions of the inputs to nudge."""
@@ -122,10 +118,8 @@ class _Perturbing:
         dtype = self._graph.tensor(node.outputs[0]).dtype
         return dtype if dtype in ("float16", "bfloat16") else ""
 
-    def _nudged(self, nodes: list[Node], x: str, each_its_own_way: bool) -> str:
-        def op(name: str, *inputs: str, **attrs: Any) -> str:
-            return self._add(nodes, name, *inputs, **attrs)
-
+    def _nudged(self, x: str, each_its_own_way: bool) -> str:
+        op = self._patch.op
         size = op("Abs", x)
         typical = op("ReduceMean", op("Min", size, self._one), keepdims=0)
         step = op("Mul", op("Add", size, typical), self._share)
@@ -133,28 +127,14 @@ class _Perturbing:
             # The direction follows from the value, so equal values stay equal.
             step = op("Mul", step, op("Sin", op("Mul", x, self._seed)))
         moved = op("Add", x, step)
-        stays = op("Or", op("IsNaN", moved), op("Equal", x, self._zero))
-        return op("Where", stays, x, moved)
+        is_nan, is_zero = op("IsNaN", moved, dtype="bool"), op("Equal", x, self._zero, dtype="bool")
+        return op("Where", op("Or", is_nan, is_zero), x, moved, dtype="float32")
 
-    def _jitter(self, nodes: list[Node], source: str, result: str, size: float) -> None:
+    def _jittered(self, x: str, size: float, into: str | None = None) -> str:
         """Dropout's mask tosses the coins: ONNX Runtime has no RandomUniformLike in opset 22."""
-        graph = self._graph
-        mask = graph.add_tensor(graph.names.fresh("coins"), Tensor("bool"))
-        given, seed = (source, self._half, self._yes), len(self._from_data)
-        toss = graph.new_node(
-            "Dropout", given, unused := self._twin(source), self._opset, seed=seed
+        patch, seed = self._patch, len(self._from_data)
+        coins = patch.tensor("bool")
+        patch.node("Dropout", [x, self._half, self._yes], [None, coins], seed=seed)
+        return patch.op(
+            "Mul", x, patch.op("Where", coins, *self._ends[size], dtype="float32"), into=into
         )
-        nodes.append(toss.rewired(outputs=(unused, mask)))
-        self._add(
-            nodes, "Mul", source, self._add(nodes, "Where", mask, *self._ends[size]), to=result
-        )
-
-    def _twin(self, name: str) -> str:
-        return self._graph.add_like(self._graph.names.fresh(name), name, "float32")
-
-    def _add(self, nodes: list[Node], op: str, *inputs: str, to: str = "", **attrs: Any) -> str:
-        graph = self._graph
-        dtype = "bool" if op in ("Equal", "IsNaN", "Or") else "float32"
-        output = to or graph.add_tensor(graph.names.fresh("noise"), Tensor(dtype))
-        nodes.append(graph.new_node(op, inputs, output, self._opset, **attrs))
-        return output

@@ -5,7 +5,7 @@ It runs in the worker, because a made-up request may bring ONNX Runtime down.
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,18 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.budget import Budget, Shapes
 from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
-from trtsub.checks.varied_requests import Feed, Hints, Requests
+from trtsub.checks.varied_requests import Hints, Requests
 from trtsub.cpu import Cpu
 from trtsub.errors import BundleError, RequestError
+from trtsub.feeds import Feed
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
 _MOST_SAMPLES = 8
 # So many made-up requests of each profile are run even when the budget is spent.
 _FEWEST_MADE_UP = 2
+# An output whose mean magnitude stays below this, as a saturated Sigmoid's does, hides its error.
+_SILENT = 1e-3
 
 
 @dataclass(frozen=True)
@@ -79,22 +82,31 @@ def record_traces(
     draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, to: Path
 ) -> list[Path]:
     """A file for each sample. With none, for each ordinary made-up request that the model takes."""
-    reference, files = Reference(draft, cpu), list[Path]()
-    feeds: Iterator[Feed] = (pickle.loads(file.read_bytes()) for file in samples)
-    if not samples:
-        ports, profiles = draft.manifest.inputs, draft.manifest.ranges_by_profile.values()
-        made = (Requests(ports, each, hints, {}, Budget(hints.cost)) for each in profiles)
-        feeds = (feed for each in made for feed in each.ordinary())
+    reference, files, strengths = Reference(draft, cpu), list[Path](), dict[str, float]()
     to.mkdir(exist_ok=True)
-    for feed in feeds:
+
+    def add(feed: Feed) -> None:
         try:
             trace = reference.trace(feed, is_made_up=not samples)
         except RequestError:
             if samples:
                 raise
-            continue
+            return
         files.append(to / str(len(files)))
         files[-1].write_bytes(pickle.dumps(trace))
+        for name, value in trace.whole.expected.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                strength = float(np.abs(value, dtype=float).sum()) / max(1, value.size)
+                strengths[name] = max(strength, strengths.get(name, 0))
+
+    for file in samples:
+        add(pickle.loads(file.read_bytes()))
+    for ranges in () if samples else draft.manifest.ranges_by_profile.values():
+        requests = Requests(draft.manifest.inputs, ranges, hints, {}, Budget(hints.cost))
+        for feed in requests.ordinary():
+            add(feed)
+        for feed in requests.loud() if min(strengths.values(), default=1) < _SILENT else ():
+            add(feed)
     return files
 
 

@@ -9,10 +9,9 @@ import numpy as np
 
 from trtsub.bundle.manifest import GivenRange
 from trtsub.checks.budget import Budget, Cost, Shapes
-from trtsub.feeds import CONTAINERS, Port, made_up
+from trtsub.feeds import CONTAINERS, Feed, Port, made_up
 from trtsub.shapes.formulas import Formula
 
-Feed = dict[str, Any]
 _Span = tuple[int, int]
 _Sizes = dict[tuple[str, str], list[Any]]
 # The spans that an integer input is tried with, widest first. In the first, float32 cannot tell
@@ -31,7 +30,7 @@ _PLAN = (
 )
 # The same for the accuracy guard. Sound and pictures are smooth, and rounding can cost ten times
 # as much on smooth data as on noise. A short request averages less of its error away.
-_ORDINARY_PLAN = ("opt", "smooth"), ("short", "smooth"), ("short", ""), ("opt", ""), ("max", "")
+_ORDINARY_PLAN = (("opt", "smooth"), ("short", "faint"), ("min", ""), ("opt", ""), ("max", ""))
 # So many of those are run even when the budget is spent.
 _FEWEST_ORDINARY = 2
 
@@ -98,6 +97,13 @@ class Requests:
             if fits(shapes):
                 self._budget.spend(shapes)
                 yield self._feed(sizes, tables, style)
+
+    def loud(self) -> Iterator[Feed]:
+        """Strong noise, for a model such as a detector that finds nothing in ordinary requests."""
+        tables = {name: (0, length - 1) for name, length in self._hints.tables.items()}
+        sizes = self._sizes("opt", True)
+        if self._is_possible and self._budget.fits_at_need(self._shapes(sizes)):
+            yield self._feed(sizes, tables, "loud")
 
     def _forms(
         self, tries: Sequence[_Sizes], spans: Mapping[str, _Span], style: str
@@ -238,6 +244,8 @@ class Requests:
                 "negative": lambda x: -np.abs(x),
                 "ties": np.round,
                 "smooth": _smoothed,
+                "faint": lambda x: _smoothed(x) / 5,
+                "loud": lambda x: 3 * x,
             }
             values = np.asarray(changes.get(style, np.asarray)(values))
         if style == "masked" and values.size > 1 and ("int" not in port.dtype or span[0] <= 0):
@@ -251,7 +259,7 @@ class Requests:
         compared = [each for each in self._hints.compared if low <= each <= high]
         if style == "compared" and compared:
             return random.choice(compared, shape)
-        if style not in ("", "smooth") and low < high:
+        if style in ("small", "compared", "ties", "masked", "positive", "negative") and low < high:
             # Small numbers meet each other, and the model's own.
             return random.choice([*compared, *range(max(low, -2), min(high, 4) + 1)], shape)
         values = np.asarray(random.integers(low, high + 1, shape))

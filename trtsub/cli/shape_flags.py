@@ -6,7 +6,7 @@ from typing import Any
 
 from trtsub.errors import OptionError
 
-Sizes = tuple[int | float, ...]
+TypedNumbers = tuple[int | float, ...]
 # A name may hold colons and commas, so an entry ends at the first colon that sizes follow.
 _ENTRY = re.compile(r"(.+?):([^:,]*)(?:,|\Z)", re.DOTALL)
 
@@ -30,7 +30,7 @@ def read_dims(texts: Iterable[str]) -> dict[str, str]:
 
 def read_shapes(
     fixed: Iterable[str], low: Iterable[str], opt: Iterable[str], high: Iterable[str]
-) -> dict[str, tuple[Sizes, Sizes, Sizes]]:
+) -> dict[str, tuple[TypedNumbers, TypedNumbers, TypedNumbers]]:
     """A missing opt is taken from --shapes or the max, and a missing min or max from the opt."""
     given = {"--shapes": fixed, "--min-shapes": low, "--opt-shapes": opt, "--max-shapes": high}
     plain, lows, opts, highs = (
@@ -78,7 +78,7 @@ def _entries(flag: str, texts: Iterable[str]) -> list[tuple[str, str]]:
     return list(entries.items())
 
 
-def _sizes(flag: str, name: str, text: str, number: Any) -> Sizes:
+def _sizes(flag: str, name: str, text: str, number: Any) -> TypedNumbers:
     if text.strip().lower() == "scalar":
         return ()
     try:

@@ -1,43 +1,36 @@
 """Adds to a draft's manifest what the report shows."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from trtsub.backends.protocol import Rules
+from trtsub.backend_rules import Rules
 from trtsub.bundle import manifest as stored
 from trtsub.compiler.accuracy import tolerances_for
-from trtsub.compiler.build.engine_source import Built
-from trtsub.compiler.emitting import segment_names
+from trtsub.compiler.candidate import Candidate
+from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.kernels import attention_nodes, in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.graph.index import Node, walk
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
 from trtsub.graph.work import MATRIX_OPS, flops
-from trtsub.partition.segments import Program, Segment
+from trtsub.partition.segments import Segment
 from trtsub.partition.units import Mark
-from trtsub.precision.lowering import kept_by_options
+from trtsub.precision.fp32_form import kept_by_options
 from trtsub.precision.shares import precisions
 from trtsub.shapes.prepared import Prepared
 
 
-def describe(
-    manifest: stored.Manifest,
-    prepared: Prepared,
-    program: Program,
-    engines: Mapping[Segment, Built],
-    options: Options,
-    rules: Rules,
-    sensitive: Collection[str],
-) -> stored.Manifest:
+def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> stored.Manifest:
     """`manifest` has the accuracy, and the warnings of the compile, already."""
+    prepared, options = candidate.prepared, candidate.options
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
-    describer = _Describer(prepared, program, engines, options, [*raised, *sensitive])
+    describer = _Describer(candidate, [*raised, *candidate.passes.fp32.sensitive])
     described = manifest.program.with_changes(describer.segment)
     found = {(node.op, node.precision) for segment in described.walk() for node in segment.nodes}
     advice = [
         each for each in rules.advice if any((op, each.precision) in found for op in each.ops)
     ]
-    used = (each for segment in engines for each in segment.converters)
+    used = (each for segment in candidate.built for each in segment.converters)
     substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
     allowed = tolerances_for(prepared, options, manifest.tolerance)
     changes = {
@@ -78,15 +71,8 @@ def describe(
 
 
 class _Describer:
-    def __init__(
-        self,
-        prepared: Prepared,
-        program: Program,
-        engines: Mapping[Segment, Built],
-        options: Options,
-        raised: Sequence[str],
-    ) -> None:
-        self._prepared, self._engines = prepared, engines
+    def __init__(self, candidate: Candidate, raised: Sequence[str]) -> None:
+        self._candidate, self._prepared, program = candidate, candidate.prepared, candidate.program
         self._segments = {name: segment for segment, name in segment_names(program).items()}
         self._split_causes = {split.node: split.cause for split in program.splits}
         # A node that is repeated is listed once: where it is placed, or else first repeated.
@@ -94,9 +80,9 @@ class _Describer:
         self._home |= {unit.node: s for s in self._segments.values() for unit in s.units}
         self._precisions: dict[str, str] = {}
         self._kept_wide = set(raised)
-        for segment, engine in engines.items():
-            self._kept_wide.update(kept_by_options(segment, options))
-            self._precisions = precisions(engine.graph) | self._precisions
+        for segment in candidate.built:
+            self._kept_wide.update(kept_by_options(segment, candidate.options))
+            self._precisions = precisions(candidate.graph(segment)) | self._precisions
 
     def segment(self, entry: stored.SegmentEntry) -> dict[str, Any]:
         segment = self._segments[entry.name]
@@ -106,17 +92,20 @@ class _Describer:
         nodes = [each for node in at_home for each in self._nodes(node, marks[node], segment)]
         if entry.engine is None:
             return {"nodes": nodes}
-        built, own = self._engines[segment], dict.fromkeys(n.name for n in walk(segment.nodes))
+        built, own = (
+            self._candidate.built[segment],
+            dict.fromkeys(n.name for n in walk(segment.nodes)),
+        )
         splits = (self._split_causes.get(unit.node.name) for unit in segment.units)
         attention = [
             next(name for name in node.origins if name in own)
-            for node in attention_nodes(built.graph)
+            for node in attention_nodes(self._candidate.graph(segment))
         ]
         engine = {"split_cause": next(filter(None, splits), None), "attention": attention}
         return {
             "nodes": nodes,
             "engine": entry.engine.model_copy(update=engine),
-            "kernels": in_the_models_names(built.outcome.kernels, built.source.model, list(own)),
+            "kernels": in_the_models_names(built.kernels, built.source.model, list(own)),
         }
 
     def _nodes(self, node: Node, mark: Mark, segment: Segment) -> list[stored.NodeEntry]:

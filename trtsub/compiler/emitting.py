@@ -1,210 +1,92 @@
-"""Turns a program into a draft bundle, and a draft into files."""
+"""Turns the candidate that no judge objects to into the bundle's manifest and files."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import onnx
 
-from trtsub.backends.protocol import Identity
-from trtsub.bundle import manifest as stored
+from trtsub.backend_rules import Rules
 from trtsub.bundle.draft import Draft
-from trtsub.checks.error import TOLERANCES
-from trtsub.compiler.build.engine_source import Built
-from trtsub.compiler.options import Options
+from trtsub.bundle.manifest import Checked
+from trtsub.compiler.accuracy import AccuracyEvaluator
+from trtsub.compiler.builder import not_run
+from trtsub.compiler.candidate import Candidate
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.describing import describe
+from trtsub.compiler.drafting import segment_names
+from trtsub.compiler.judges.wrong import check_results
+from trtsub.compiler.placing import weighs_cost
 from trtsub.cpu import complaint
-from trtsub.errors import ModelError
-from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.op_facts import rounds_activations
-from trtsub.graph.tensors import Tensor
-from trtsub.graph.weights import DRAFTS_FILE, is_draft
-from trtsub.partition.segments import Program, Segment
-from trtsub.precision.widening import is_in_fp16
+from trtsub.errors import ModelError, listing
+from trtsub.graph.weights import DRAFTS_FILE, Weights, is_draft
+from trtsub.report.shortfalls import unchecked_engines
 from trtsub.shapes.prepared import Prepared
-from trtsub.shapes.ranges import ProfileRanges, spanning
-
-# What runs in a segment's place: its engine, or another graph on the CPU. Otherwise, its own nodes.
-Forms = Mapping[Segment, Built | Graph]
-
-_LONGEST_SHAPE = 8
 
 
-def segment_names(program: Program) -> dict[Segment, str]:
-    counts: Counter[str] = Counter()
-    names = {}
-    for segment in program.walk():
-        kind = "engine" if segment.is_engine else "cpu"
-        names[segment] = f"{kind}_{counts[kind]}"
-        counts[kind] += 1
-    return names
-
-
-class Drafter:
-    def __init__(self, prepared: Prepared, options: Options, identity: Identity) -> None:
-        self._prepared, self._options, self._identity = prepared, options, identity
-        # The user's model, unless ONNX Runtime can run it only through converters.
-        needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
-        reference = cut(prepared.graph) if needs_converters else prepared.model
-        self._reference = reference.SerializeToString()
-
-    def draft(self, program: Program, forms: Forms) -> Draft:
-        """All that it takes to run the program. What the report needs is left out."""
-        prepared, options, identity = self._prepared, self._options, self._identity
-        names = segment_names(program)
-        files: dict[str, Any] = {stored.REFERENCE_FILE: self._reference}
-
-        def entry_of(part: Program) -> stored.ProgramEntry:
-            segments = [segment_entry(each) for each in part.segments]
-            return stored.ProgramEntry(
-                inputs=list(part.inputs), outputs=list(part.outputs), segments=segments
-            )
-
-        def segment_entry(segment: Segment) -> stored.SegmentEntry:
-            name, form = names[segment], forms.get(segment)
-            own: dict[str, Any] = {"source": f"{name}.onnx"}
-            model = cut(form) if isinstance(form, Graph) else self._original(segment)
-            if isinstance(form, Built):
-                own |= {"plan": f"{name}.plan", "original": f"{name}.original.onnx"}
-                files[own["plan"]], files[own["original"]] = form.plan, model.SerializeToString()
-                model, own["engine"] = form.source.model, _engine(form)
-            files[own["source"]] = model.SerializeToString()
-            reads = {*(n for node in segment.nodes for n in node.reads), *segment.outputs}
-            return stored.SegmentEntry(
-                name=name,
-                kind="engine" if isinstance(form, Built) else "cpu",
-                inputs=list(segment.inputs),
-                outputs=list(form.outputs if isinstance(form, Graph) else segment.outputs),
-                nodes=[],
-                defaults=sorted(reads & segment.graph.defaults),
-                control_flow=_control_flow(segment.units[0].node) if segment.bodies else None,
-                bodies={key: entry_of(body) for key, body in segment.bodies.items()},
-                **own,
-            )
-
-        crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
-        crossing |= dict.fromkeys((*program.inputs, *program.outputs))
-        given = {name: _given(each) for name, each in prepared.ranges.profiles.items()}
-        tolerance = usual_tolerance(program, options)
-        manifest = stored.Manifest(
-            trtsub_format=stored.FORMAT,
-            build=build_entry(identity, options),
-            inputs=prepared.inputs,
-            outputs=prepared.outputs,
-            defaults=prepared.defaults,
-            program=entry_of(program),
-            tensors={name: self._tensor(name) for name in crossing},
-            ranges=_spanned(given.values()),
-            profiles={name: each for name, each in given.items() if name},
-            tolerance=tolerance,
-            usual_tolerance=tolerance,
-        )
-        return Draft(manifest, prepared.graph.weights.folder, files)
-
-    def _original(self, segment: Segment) -> onnx.ModelProto:
-        prepared = self._prepared
-        part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
-        is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
-
-        def declared(name: str) -> Tensor:
-            """A shape at a cut is only inferred. Were it wrong, every request would be refused."""
-            tensor = part.tensor(name)
-            # ONNX Runtime takes a list of sizes for empty, unless it knows the length.
-            is_short = tensor.rank == 1 and (tensor.shape or (0,))[0] in range(_LONGEST_SHAPE + 1)
-            is_kept = (is_short and tensor.dtype == "int64") or name in prepared.graph.inputs
-            return tensor if is_kept and not is_lenient else replace(tensor, shape=None)
-
-        return cut(part, {name: declared(name) for name in part.inputs})
-
-    def _tensor(self, name: str) -> stored.TensorEntry:
-        typical = self._prepared.ranges.typical(name)
-        return stored.TensorEntry(
-            dtype=self._prepared.graph.tensor(name).dtype,
-            bytes=typical.nbytes if typical.sized else None,
-            shape=self._prepared.ranges.shape(name),
-        )
-
-
-def usual_tolerance(program: Program, options: Options) -> float:
-    # A last bit that differs moves a quantized value by a whole step.
-    quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
-    # Its inputs and outputs stay in fp16, and ONNX Runtime rounds to that, whatever was asked.
-    is_half = any(is_in_fp16(each.converted) for each in program.engines)
-    return max(
-        TOLERANCES[options.precision], TOLERANCES["int8"] * quantized, TOLERANCES["fp16"] * is_half
-    )
-
-
-def build_entry(identity: Identity, options: Options) -> stored.BuildEntry:
-    return stored.BuildEntry(
-        backend=identity.backend,
-        version=identity.version,
-        target=list(identity.target),
-        precision=options.precision,
-        workspace=options.workspace,
-        optimization_level=options.optimization_level,
-    )
-
-
-def _given(ranges: ProfileRanges) -> list[stored.GivenRange]:
-    return [
-        stored.GivenRange(
-            name=name,
-            kind=kind,  # type: ignore[arg-type]
-            points=each.points,  # type: ignore[arg-type]
-            source=each.source,
-            formulas={axis: how.formula.text for axis, how in each.derived.items()},
-        )
-        for kind, given in (("shape", ranges.given_shapes), ("values", ranges.given_values))
-        for name, each in given.items()
-    ]
-
-
-def _spanned(profiles: Iterable[list[stored.GivenRange]]) -> list[stored.GivenRange]:
-    found: dict[tuple[str, str], stored.GivenRange] = {}
-    for each in (each for ranges in profiles for each in ranges):
-        first = found.setdefault((each.name, each.kind), each)
-        if first != each and (points := spanning([first.points, each.points])):
-            changes = {"points": list(map(list, points)), "source": "profiles", "formulas": {}}
-            found[each.name, each.kind] = first.model_copy(update=changes)
-    return list(found.values())
-
-
-def _engine(built: Built) -> stored.EngineEntry:
-    source, deciding = built.source, built.outcome.shape_inputs
-    profiles = {
-        label: stored.ProfileEntry(
-            shapes=dict(each.shapes), values={name: each.values[name] for name in deciding}
-        )
-        for label, each in source.profiles.items()
+def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> Draft:
+    """The draft, with all that the report shows in its manifest."""
+    builder, decisions = candidate.builder, candidate.decisions
+    draft, evaluator = candidate.draft(), AccuracyEvaluator(candidate)
+    checked = _checked(candidate)
+    placement = "measured" if builder.runs_plans else "estimated"
+    facts = {
+        "program": draft.manifest.program.with_changes(lambda e: {"checked": checked.get(e.name)}),
+        "placement": placement if weighs_cost(candidate.program, candidate.options) else "all",
+        "accuracy": evaluator.accuracy(),
+        "is_cacheable": not builder.worker.has_unsure_failures,
+        "alerts": [
+            *_wrong_converters(decisions),
+            *(unchecked_engines(checked) if builder.runs_plans and candidate.options.check else ()),
+            *evaluator.alerts(),
+        ],
+        "warnings": [
+            *(
+                f"{name} is not exact, and is not used: {why}."
+                for name, why in decisions.dropped_converters.items()
+            ),
+            *converter_warnings,
+            *_precision_warnings(candidate),
+            *_check_original_nodes(candidate.prepared, draft),
+        ],
     }
-    values = {name: source.values[name] for name in deciding}
-    return stored.EngineEntry(
-        shapes=source.shapes,
-        values=values,
-        profiles=profiles,
-        equal=source.equal,
-        allows_tf32=source.allows_tf32,
-        index_ranges=source.index_ranges,
-        unsafe_count=source.unsafe_count,
-    )
+    manifest = describe(draft.manifest.model_copy(update=facts), candidate, rules)
+    return replace(draft, manifest=manifest)
 
 
-def _control_flow(node: Node) -> stored.ControlFlow:
-    attributes = dict(node.attrs)
-    if node.op == "Loop":
-        counters = node.bodies["body"].input_infos[:2]
-        attributes["counter_ranks"] = [Tensor.of_type(info.type).rank or 0 for info in counters]
-    return stored.ControlFlow(
-        op=node.op,  # type: ignore[arg-type]
-        inputs=list(node.inputs),
-        outputs=list(node.outputs),
-        attributes=attributes,
-    )
+def _checked(candidate: Candidate) -> dict[str, Checked]:
+    """How each engine was checked, by its name."""
+    names, builder = segment_names(candidate.program), candidate.builder
+    if builder.runs_plans and candidate.options.check:
+        results = check_results(candidate).items()
+        return {names[segment]: each for segment, each in results if isinstance(each, Checked)}
+    return {
+        names[segment]: not_run(candidate.options.check, each.has_parsed_types, builder.makes_plans)
+        for segment, each in candidate.built.items()
+    }
 
 
-def check_original_nodes(prepared: Prepared, draft: Draft) -> list[str]:
+def _wrong_converters(decisions: Decisions) -> Iterator[str]:
+    for name in dict.fromkeys(name for name, _ in decisions.wrong_conversions):
+        nodes = {node: why for (n, node), why in decisions.wrong_conversions.items() if n == name}
+        where, why = listing((f"'{node}'" for node in nodes), 3), next(iter(nodes.values()))
+        yield f"The converter {name} gives wrong results, and is not used for {where}: {why}."
+
+
+def _precision_warnings(candidate: Candidate) -> Iterator[str]:
+    passes, decisions = candidate.passes, candidate.decisions
+    floats = passes.casting.precision
+    yield from decisions.warnings(floats or "fp32")
+    cast = (s for s in candidate.program.engines if not passes.stays_as_exported(s, decisions))
+    for op in sorted({op for s in cast for op in passes.casting.refused_white_ops(s, decisions)}):
+        yield f"{op} is on the white list, but cannot run in {floats} here."
+    if passes.quantizing.precision and not passes.quantizing.scheme:
+        yield (
+            f"The model is quantized already: precision={candidate.options.precision} quantizes no "
+            "more of it, and the options for that do not apply."
+        )
+
+
+def _check_original_nodes(prepared: Prepared, draft: Draft) -> list[str]:
     """Raises if a CPU segment cannot run. Returns a warning for each engine without a fallback."""
     warnings = []
     for segment in draft.manifest.program.walk():
@@ -228,8 +110,7 @@ def _why_not_open(prepared: Prepared, model: bytes) -> str | None:
     return fault
 
 
-def write_files(prepared: Prepared, draft: Draft) -> None:
-    weights = prepared.graph.weights
+def write_files(draft: Draft, weights: Weights) -> None:
     for name, file in draft.files.items():
         if not isinstance(file, bytes):
             file.rename(weights.folder / name)

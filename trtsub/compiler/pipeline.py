@@ -1,4 +1,4 @@
-"""`trtsub.compile` and `trtsub.explain`."""
+"""`trtsub.compile` and `trtsub.explain`, and the loop that is the heart of both."""
 
 import logging
 import os
@@ -7,16 +7,29 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.backend_rules import rules_for
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import PathLike, is_bundle, read_manifest
 from trtsub.bundle.writing import publish, staging
-from trtsub.compiler.build.backend_choice import BackendChoice
+from trtsub.compiler.accuracy import tolerances_for
+from trtsub.compiler.backend_choice import BackendChoice
+from trtsub.compiler.builder import Builder
+from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.emitting import write_files
+from trtsub.compiler.drafting import Drafter
+from trtsub.compiler.emitting import emit, write_files
 from trtsub.compiler.gates import Gates, enforce
+from trtsub.compiler.hints import cost_by_ranges, hints_for
+from trtsub.compiler.judges.inaccurate import inaccurate
+from trtsub.compiler.judges.refused import refused
+from trtsub.compiler.judges.slow import slow
+from trtsub.compiler.judges.unprofitable import unprofitable
+from trtsub.compiler.judges.wrong import wrong
 from trtsub.compiler.options import Options, read_option
+from trtsub.compiler.passes import Passes
+from trtsub.compiler.placing import marker_for, partition
 from trtsub.compiler.preparing import prepare
-from trtsub.compiler.stages import Stages
+from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.errors import OptionError, listing
 from trtsub.formats import other_format
 from trtsub.graph.loading import ModelLike, digests_of_files
@@ -25,6 +38,7 @@ from trtsub.precision.calibration import save_scales
 from trtsub.precision.widening import is_in_fp16
 from trtsub.report import Report
 from trtsub.settings import path_of
+from trtsub.shapes.prepared import Prepared
 
 _log = logging.getLogger("trtsub")
 
@@ -34,8 +48,11 @@ def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
     chosen = Options.read(options)
     destination = path_of("bundle", bundle).resolve()
     with staging(destination) as folder:
-        manifest = _run(model, chosen, folder, build=True, keep=True)
-        manifest = manifest.model_copy(update={"model_files": digests_of_files(model)})
+        weights = Weights(folder)
+        draft = _compile_with_backend(weights, model, chosen, makes_plans=True)
+        _log.info("Writing the bundle")
+        write_files(draft, weights)
+        manifest = draft.manifest.model_copy(update={"model_files": digests_of_files(model)})
         return Report(publish(folder, manifest, destination))
 
 
@@ -48,7 +65,11 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
     with tempfile.TemporaryDirectory(prefix="trtsub-") as holder:
         folder = Path(holder, "bundle")
         folder.mkdir()
-        return Report(_run(model, chosen, folder, build, keep=False), provisional=not build)
+        weights = Weights(folder, hollow=not (build or chosen.has_samples))
+        manifest = _compile_with_backend(weights, model, chosen, makes_plans=build).manifest
+    no_files = dict.fromkeys(("source", "plan", "original"))
+    program = manifest.program.with_changes(lambda segment: no_files)
+    return Report(manifest.model_copy(update={"program": program}), provisional=not build)
 
 
 def _explain_bundle(path: Path, options: dict[str, Any]) -> Report:
@@ -60,38 +81,54 @@ def _explain_bundle(path: Path, options: dict[str, Any]) -> Report:
     return Report(manifest)
 
 
-def _run(model: ModelLike, options: Options, folder: Path, build: bool, keep: bool) -> Manifest:
-    scratch = folder.parent
-    weights = Weights(folder, hollow=not (build or options.has_samples))
+def _compile_with_backend(
+    weights: Weights, model: ModelLike, options: Options, makes_plans: bool
+) -> Draft:
+    scratch = weights.folder.parent
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
         if not options.has_precision and is_in_fp16(prepared.graph):
             options = replace(options, precision="fp16")
-        stages = Stages(prepared, options, choice.worker(), scratch, build)
-        decisions = Decisions()
-        while True:
-            program = stages.partition(stages.mark(decisions), decisions)
-            engines = stages.build(program, decisions)
-            found = (
-                stages.refused(engines, decisions)
-                or stages.unprofitable(program)
-                or stages.wrong(program, engines, decisions)
-                or stages.inaccurate(program, engines, decisions)
-                or stages.slow(program, engines)
-            )
-            if not found:
-                break
-            decisions |= found
-        draft = stages.emit(program, engines, decisions)
-    stages.trials.finish()
-    if options.save_scales:
-        save_scales(options.save_scales, stages.lowering.observed.thresholds)
+        # A tolerance for a misspelt output is refused before anything is built.
+        tolerances_for(prepared, options, usual=1)
+        builder = Builder(choice.worker(), weights, scratch, options.cache_dir, makes_plans)
+        draft = compile_model(prepared, options, builder, scratch)
+    builder.cache.trim()
     enforce(options, draft.manifest)
-    if not keep:
-        no_files = dict.fromkeys(("source", "plan", "original"))
-        entry = draft.manifest.program.with_changes(lambda segment: no_files)
-        return draft.manifest.model_copy(update={"program": entry})
-    _log.info("Writing the bundle")
-    write_files(prepared, draft)
-    return draft.manifest
+    return draft
+
+
+def compile_model(prepared: Prepared, options: Options, builder: Builder, scratch: Path) -> Draft:
+    """Makes candidates until no judge objects. Decisions only grow, so the loop ends."""
+    backend, identity = builder.backend, builder.identity
+    rules = rules_for(backend, options.build_settings, identity, builder.worker.supports)
+    marker = marker_for(prepared, options, backend, rules, identity.generation)
+    drafter = Drafter(prepared, options, identity)
+    passes = Passes(prepared, options, backend.limits, rules, drafter)
+    hints = hints_for(prepared.graph, cost_by_ranges(prepared))
+    recorder = ReferenceRecorder(
+        builder.worker, prepared.cpu, prepared.samples.files, hints, scratch
+    )
+
+    decisions = Decisions()
+    while True:
+        program = partition(marker.mark(decisions), decisions, prepared, options, backend, rules)
+        engines = builder.build(passes.apply(program, decisions))
+        candidate = Candidate(
+            program, engines, decisions, prepared, options, passes, builder, drafter, recorder
+        )
+        found = (
+            refused(candidate)
+            or unprofitable(candidate)
+            or wrong(candidate)
+            or inaccurate(candidate)
+            or slow(candidate)
+        )
+        if not found:
+            break
+        decisions |= found
+
+    if options.save_scales:
+        save_scales(options.save_scales, passes.observed.thresholds)
+    return emit(candidate, rules, marker.warnings)

@@ -24,8 +24,8 @@ from trtsub.graph.weights import Weights
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 
-Shapes = Mapping[str, tuple[int, ...]]
-Ranges = dict[str, tuple[tuple[int, ...], ...]]
+InputShapes = Mapping[str, tuple[int, ...]]
+ProposedRanges = dict[str, tuple[tuple[int, ...], ...]]
 # An input and an axis. Those of a group have been equal in every request.
 _Place = tuple[str, int]
 _Group = frozenset[_Place]
@@ -44,8 +44,8 @@ def propose_ranges(
     model: ModelLike,
     seen: Sequence[Mapping[str, Any]],
     options: Mapping[str, Any],
-    earlier: Sequence[Shapes] = (),
-) -> Ranges:
+    earlier: Sequence[InputShapes] = (),
+) -> ProposedRanges:
     """The min, opt and max of each dynamic input, with room around the requests that were seen.
 
     `earlier` holds the ends of an earlier proposal. They stay in range, and get no further room.
@@ -57,7 +57,7 @@ def propose_ranges(
         weights, operators = Weights(folder), Operators(chosen.op_libraries)
         proto = load_model(model, weights)
         graph, _ = typed_graph(proto, weights, operators, chosen.converters)
-        search, refused = _Search(graph, proto, operators, seen, earlier), list[Ranges]()
+        search, refused = _Search(graph, proto, operators, seen, earlier), list[ProposedRanges]()
         # The search follows shapes. Only a compile sees a position run past the end of its table.
         for factor, length in _HEADROOMS:
             ranges = search.ranges(factor, length)
@@ -77,7 +77,7 @@ class _Search:
         model: onnx.ModelProto,
         operators: Operators,
         requests: Sequence[Mapping[str, Any]],
-        ends: Sequence[Shapes],
+        ends: Sequence[InputShapes],
     ) -> None:
         self._graph, self._operators = graph, operators
         dynamic = (n for n in graph.inputs if not graph.tensor(n).sized and graph.readers(n))
@@ -112,7 +112,7 @@ class _Search:
     def shape(self, name: str, sizes: _Sizes) -> tuple[int, ...]:
         return tuple(sizes[name, axis] for axis in range(self.ranks[name]))
 
-    def ranges(self, factor: int, length: int) -> Ranges:
+    def ranges(self, factor: int, length: int) -> ProposedRanges:
         points = self._lowest(), self.typical, self._highest(factor, length)
         if any(not low <= points[1][at] <= points[2][at] for at, low in points[0].items()):
             return {}
@@ -208,7 +208,7 @@ class _Search:
         largest = max((t.nbytes for each in written.values() for t in each), default=0)
         return {*inference.failures, *empty}, largest
 
-    def _sizes(self, shapes: Shapes) -> _Sizes:
+    def _sizes(self, shapes: InputShapes) -> _Sizes:
         return {(name, axis): n for name in self.ranks for axis, n in enumerate(shapes[name])}
 
 

@@ -1,28 +1,31 @@
 """`trtsub.rebuild`: new plans for this machine, from a bundle alone."""
 
 import logging
+import shutil
 from typing import Any
 
 import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.protocol import Job, Kernels, OptimizationProfile
-from trtsub.backends.worker import Worker
+from trtsub.backends.protocol import Kernels
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE, Checked
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
-from trtsub.checks.engine_check import Form
+from trtsub.checks.engine_check import Relation
 from trtsub.checks.error import TOLERANCES
 from trtsub.checks.simulation import typed_graph
-from trtsub.compiler.build.backend_choice import BackendChoice
-from trtsub.compiler.build.checking import Checker, unrun
-from trtsub.compiler.emitting import build_entry
+from trtsub.compiler.backend_choice import BackendChoice
+from trtsub.compiler.builder import Builder, Built, Failure, not_run
+from trtsub.compiler.drafting import build_entry
+from trtsub.compiler.engine_source import EngineSource
 from trtsub.compiler.hints import cost_by_manifest, hints_for
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
+from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
+from trtsub.graph.weights import Weights
 from trtsub.report import Report
 
 _OPTIONS = (
@@ -63,8 +66,10 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
             (folder / name).write_bytes(old.view(name))
         now = manifest.model_copy(update={"build": build_entry(worker.identity(), chosen)})
         draft = Draft(now, folder, {name: folder / name for name in manifest.files})
-        kernels = _build(draft, worker)
-        checked = _check(draft, worker, chosen)
+        # The point is to build anew, so no plan comes from the cache.
+        builder = Builder(worker, Weights(folder), folder.parent, cache_dir=None)
+        kernels = _build(draft, builder)
+        checked = _check(draft, builder, chosen)
         program = manifest.program.with_changes(
             lambda each: {"kernels": kernels.get(each.name), "checked": checked.get(each.name)}
         )
@@ -72,50 +77,52 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
         return Report(publish(folder, updated, old.path.resolve()))
 
 
-def _build(draft: Draft, worker: Worker) -> dict[str, Kernels | None]:
-    segments = list(draft.manifest.program.walk())
-    names = [node.name for segment in segments for node in segment.nodes]
-    engines, kernels = [(each, each.engine) for each in segments if each.engine], {}
-    for number, (segment, engine) in enumerate(engines, 1):
-        _log.info("Building engine %d of %d", number, len(engines))
-        source, plan = draft.read(str(segment.source)), draft.path / str(segment.plan)
-        profiles = [OptimizationProfile(e.shapes, e.values) for e in engine.profiles.values()]
-        job = Job(
-            source, draft.path, engine.shapes, engine.values, plan, profiles, engine.allows_tf32
-        )
-        outcome = worker.attempt(job)
-        if outcome.failure:
-            raise _failure(f"{worker.backend.name} cannot build {segment.name}", outcome.failure)
-        built = onnx.ModelProto.FromString(source)
-        kernels[segment.name] = in_the_models_names(outcome.kernels, built, names)
+def _build(draft: Draft, builder: Builder) -> dict[str, Kernels | None]:
+    """Writes each engine's plan into the draft's folder, and returns its kernels."""
+    segments = {each.name: each for each in draft.manifest.program.walk()}
+    nodes = [node.name for segment in segments.values() for node in segment.nodes]
+    sources = {
+        name: EngineSource(onnx.ModelProto.FromString(draft.read(str(each.source))), each.engine)
+        for name, each in segments.items()
+        if each.engine
+    }
+    results, kernels = builder.build(sources), {}
+    for name, result in results.items():
+        if isinstance(result, Failure):
+            raise _failure(f"{builder.backend.name} cannot build {name}", result)
+    for name, built in results.items():
+        assert isinstance(built, Built)
+        shutil.copyfile(str(built.plan), draft.path / str(segments[name].plan))
+        kernels[name] = in_the_models_names(built.kernels, built.source.model, nodes)
     return kernels
 
 
-def _check(draft: Draft, worker: Worker, options: Options) -> dict[str, Checked]:
+def _check(draft: Draft, builder: Builder, options: Options) -> dict[str, Checked]:
     manifest = draft.manifest
     engines = [each for each in manifest.program.walk() if each.engine]
-    if not (options.check and worker.identity().runs_here):
+    if not (options.check and builder.runs_plans):
         # The parser was checked on these same nodes when they were compiled.
         parsed = {each.name for each in engines if each.checked and each.checked.by}
-        return {e.name: unrun(options.check, e.name in parsed, has_plan=True) for e in engines}
+        return {e.name: not_run(options.check, e.name in parsed, has_plan=True) for e in engines}
     cpu = Cpu(op_libraries=options.op_libraries)
     graph = typed_graph(draft.read(REFERENCE_FILE), draft.path, cpu)
     hints = hints_for(graph, cost_by_manifest(manifest, graph))
-    checker = Checker(worker, cpu, (), hints, draft.path.parent)
-    recording, checked = checker.record(draft), {}
+    recording = ReferenceRecorder(builder.worker, cpu, (), hints, draft.path.parent).cases(draft)
     # A quantized model has the tolerance of 8 bits, whatever its precision.
     usual = manifest.usual_tolerance or TOLERANCES[manifest.build.precision]
     is_exact = not manifest.inexact and usual <= TOLERANCES["tf32"]
+    checked = {}
     for segment in engines:
         _log.info("Checking %s", segment.name)
-        failure, checked[segment.name] = checker.check(draft, segment, recording, Form(is_exact))
-        if failure:
-            raise _failure(f"{worker.backend.name} gets {segment.name} wrong", failure)
+        result = builder.check(draft, segment, recording, Relation(is_exact), cpu)
+        if isinstance(result, Failure):
+            raise _failure(f"{builder.backend.name} gets {segment.name} wrong", result)
+        checked[segment.name] = result
     return checked
 
 
-def _failure(what: str, why: str) -> CompileError:
+def _failure(what: str, failure: Failure) -> CompileError:
     return CompileError(
-        f"{what}: {why}. Compile the bundle's model.onnx here, which finds the cuts that this "
-        "machine needs."
+        f"{what}: {failure.message}. Compile the bundle's model.onnx here, which finds the cuts "
+        "that this machine needs."
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.graph.patch import Patch
 
 
 def fold(graph: Graph, nodes: Sequence[Node], keep: Callable[[str], bool]) -> list[Node]:
@@ -36,7 +37,9 @@ def fold(graph: Graph, nodes: Sequence[Node], keep: Callable[[str], bool]) -> li
 
 
 def _copy(graph: Graph, node: Node, source: str, name: str) -> Node:
-    return graph.new_node("Identity", [source], name, 13 if node.domain else node.opset)
+    patch = Patch(graph, 13 if node.domain else node.opset, (name,))
+    patch.op("Identity", source, into=name)
+    return patch.nodes[0]
 
 
 def _carries_precision(graph: Graph, node: Node) -> bool:

@@ -217,13 +217,6 @@ class Graph:
         self.initializers[name] = self.weights.draft(name, array)
         return name
 
-    def new_node(
-        self, op: str, inputs: Sequence[str], output: str, opset: int, **attrs: Any
-    ) -> Node:
-        """A node with one output, which it is named after."""
-        name = self.names.derived(output, op)
-        return Node(helper.make_node(op, inputs, [output], name, **attrs), opset)
-
     def position(self, node: Node) -> int:
         return self._positions[node]
 

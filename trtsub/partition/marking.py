@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from trtsub.converters.base import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.converters.conversions import Conversions
 from trtsub.graph.index import Graph, Node, free_tensors, walk, without_repeats
 from trtsub.partition.refusals import Placement, Refusal, group_key, signature
@@ -12,7 +12,7 @@ from trtsub.tellers.base import Teller, Verdict, first_refusal
 
 # A converter's nodes may need converters in turn, but not for ever.
 _DEEPEST = 6
-_Above = tuple[Converter, ...]
+_Above = tuple[BaseConverter, ...]
 
 
 class Marker:
@@ -32,6 +32,11 @@ class Marker:
             if (verdict := first_refusal(wishes, node, within)).reason
         }
         self._verdicts: dict[str, Verdict] = {}
+
+    @property
+    def warnings(self) -> list[str]:
+        """About the user's converters that raised an exception."""
+        return list(self._conversions.warnings.values())
 
     def mark(self, placement: Placement) -> dict[str, Mark]:
         """The mark of every node, those in bodies too."""
@@ -100,7 +105,7 @@ class _Marking:
         return Mark(self.placement.refused_groups.get(group_key(nodes)), nodes, (), converters)
 
     def _converted(
-        self, converter: Converter, node: Node, graph: Graph, above: _Above
+        self, converter: BaseConverter, node: Node, graph: Graph, above: _Above
     ) -> Mark | None:
         """None if the converter has nothing to say about the node."""
         conversion = self.conversions.apply(converter, node, graph)

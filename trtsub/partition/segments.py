@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trtsub.converters import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, without_repeats
 from trtsub.partition.refusals import Split
 from trtsub.partition.units import Unit
@@ -49,7 +49,7 @@ class Segment:
         return tuple(sorted(nodes, key=self.graph.position))
 
     @property
-    def converters(self) -> list[Converter]:
+    def converters(self) -> list[BaseConverter]:
         return [each for unit in self.members for each in unit.mark.converters]
 
     @cached_property

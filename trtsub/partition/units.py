@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from trtsub.converters import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.graph.index import Graph, Node, free_tensors
 from trtsub.graph.op_facts import QUANTIZERS, is_random
 from trtsub.partition.refusals import Refusal
@@ -17,7 +17,7 @@ class Mark:
     nodes: tuple[Node, ...] = ()
     # The earlier nodes that these stand for as well.
     claimed: tuple[Node, ...] = ()
-    converters: tuple[Converter, ...] = ()
+    converters: tuple[BaseConverter, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

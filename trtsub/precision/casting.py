@@ -8,7 +8,7 @@ import numpy as np
 
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.op_facts import QUANTIZERS, READS_SHAPE_ONLY
-from trtsub.graph.tensors import onnx_dtype
+from trtsub.graph.patch import Patch
 from trtsub.precision.mixed import clamped, data_positions
 
 _READS_ANY_WIDTH = READS_SHAPE_ONLY | {"IsNaN"}
@@ -17,8 +17,9 @@ _QUANTIZER_OPSET = 19
 
 
 def cast_node(graph: Graph, source: str, name: str) -> Node:
-    to = onnx_dtype(graph.tensor(name).dtype)
-    return graph.new_node("Cast", [source], name, graph.opsets[""], to=to)
+    patch = Patch(graph, graph.opsets[""], (name,))
+    patch.cast(source, graph.tensor(name).dtype, into=name)
+    return patch.nodes[0]
 
 
 def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:

@@ -21,7 +21,7 @@ _SCALES = 2.0**-17, 2.0**7
 
 
 @dataclass
-class Choice:
+class WidthChoice:
     """One walk through a graph, and what it decided."""
 
     dtype: str
@@ -37,6 +37,8 @@ class Choice:
     is_kept: Callable[[Node], bool] = lambda node: False
     # Nodes that stay in fp32, and have no say in what follows.
     is_passed_over: Callable[[Node], bool] = lambda node: False
+    # Whether an activation is quantized in 16 bits only if it comes from a node in 16 bits.
+    quantizers_follow: bool = False
 
     low: set[str] = field(default_factory=set)
     # Those that start low. Each other one is low because one of these is.
@@ -94,7 +96,11 @@ class Choice:
 
     def _decide_quantizer(self, node: Node, graph: Graph) -> None:
         """A pair has one scale, so both its nodes go the same way. bf16 is too coarse for one."""
-        scale = graph.constant(node.inputs[1])
+        scale, source = graph.constant(node.inputs[1]), node.inputs[0]
+        if self.quantizers_follow and not (
+            graph.is_constant(source) or source in self._low_tensors
+        ):
+            return
         if (
             self.dtype == "float16"
             and node.op not in self.unsupported_ops

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from trtsub.graph.index import Graph, Node, live_nodes
-from trtsub.graph.tensors import Array
+from trtsub.graph.patch import Patch
 from trtsub.precision.observers import scale_for
 
 FP8 = "float8_e4m3fn"
@@ -124,6 +124,8 @@ def _output_axis(node: Node) -> int | None:
 
 
 class _Writer:
+    """Writes the Q/DQ nodes of each tensor once, however many layers read it."""
+
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
         self.nodes: list[Node] = []
         self._graph, self._scheme = graph, scheme
@@ -133,24 +135,20 @@ class _Writer:
         result = named("dequantized")
         if result in graph.tensors:
             return result
-
-        def constant(role: str, value: Array) -> str:
-            return graph.add_constant(named(role), np.asarray(value))
-
+        patch = self._patch(name)
+        op = partial(patch.op, shape=graph.tensor(name).shape)
         is_unsigned = scheme.has_unsigned and _is_never_negative(name, graph)
         dtype = "uint8" if is_unsigned else scheme.dtype
         step = scale_for(threshold, 255 if is_unsigned else scheme.bins)
-        scale, value = constant("scale", step), name
+        scale, value = graph.add_constant(named("scale"), np.asarray(step)), name
         if scheme.fake or scheme.bits < 8:
             most = step * np.float32(scheme.bins)
-            ends = constant("least", -most), constant("most", most)
-            value = self._add("Clip", [name, *ends], named("clipped"))
+            value = op("Clip", name, -most, most)
         if scheme.fake:
-            steps = self._add("Div", [value, scale], named("steps"))
-            return self._add("Mul", [self._add("Round", [steps], named("rounded")), scale], result)
-        zero = constant("zero_point", np.zeros((), dtype))
-        stored = self._add("QuantizeLinear", [value, scale, zero], named("quantized"), dtype)
-        return self._add("DequantizeLinear", [stored, scale, zero], result)
+            return op("Mul", op("Round", op("Div", value, scale)), scale, into=result)
+        zero = graph.add_constant(named("zero_point"), np.zeros((), dtype))
+        stored = op("QuantizeLinear", value, scale, zero, into=named("quantized"), dtype=dtype)
+        return op("DequantizeLinear", stored, scale, zero, into=result, dtype="float32")
 
     def weight(self, name: str, axis: int | None) -> str:
         graph, scheme, bins = self._graph, self._scheme, self._scheme.weight_bins
@@ -171,12 +169,15 @@ class _Writer:
             graph.add_constant(named("scale"), scale),
             graph.add_constant(named("zero_point"), np.zeros(scale.shape, scheme.dtype)),
         ]
-        return self._add("DequantizeLinear", inputs, result, axis=axis or 0)
+        return self._patch(result).op(
+            "DequantizeLinear",
+            *inputs,
+            into=result,
+            dtype="float32",
+            shape=values.shape,
+            axis=axis or 0,
+        )
 
-    def _add(
-        self, op: str, inputs: list[str], output: str, dtype: str = "float32", **attrs: int
-    ) -> str:
-        graph = self._graph
-        opset = max(self._scheme.opset, graph.opsets[""])
-        self.nodes.append(graph.new_node(op, inputs, output, opset, **attrs))
-        return graph.add_like(output, inputs[0], dtype)
+    def _patch(self, name: str) -> Patch:
+        opset = max(self._scheme.opset, self._graph.opsets[""])
+        return Patch(self._graph, opset, (name, "quantizer"), self.nodes)

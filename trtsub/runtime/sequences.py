@@ -18,7 +18,7 @@ _MARGIN = 256
 # For each carried output, two places: a step reads one, and writes the other.
 Stores = tuple[dict[str, Any], dict[str, Any]]
 # Takes the names, the feed, the state, the places and `device_outputs`.
-Step = Callable[..., tuple[list[Any], dict[str, Any]]]
+_RunStep = Callable[..., tuple[list[Any], dict[str, Any]]]
 
 
 def carried_pairs(carry: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
@@ -69,7 +69,7 @@ class Steps:
     """Made by `Session.sequence`. Any thread may take the next step."""
 
     def __init__(
-        self, step: Step, pairs: Mapping[str, str], stores: Stores, spare: list[Stores]
+        self, step: _RunStep, pairs: Mapping[str, str], stores: Stores, spare: list[Stores]
     ) -> None:
         self._step, self._pairs, self._stores = step, pairs, stores
         self._state: dict[str, Any] = {}

@@ -24,7 +24,7 @@ from trtsub.serving.counts import DropInCounts
 from trtsub.serving.exec_folder import Tally
 from trtsub.serving.kept_requests import Feed
 from trtsub.serving.model_source import ModelSource
-from trtsub.serving.replay import Answers, ComparedSession, Difference, RunCaller
+from trtsub.serving.replay import ComparedSession, Difference, RunCaller, _Answers
 from trtsub.serving.settings import Settings
 
 _log = logging.getLogger("trtsub")
@@ -205,7 +205,7 @@ class Engines:
             loaded.is_announced = True
             _log.info("Engines now serve %s, %s.", self._model.name, loaded.found.origin)
 
-    def _settle_trial(self, trial: ComparedSession, answers: Answers) -> None:
+    def _settle_trial(self, trial: ComparedSession, answers: _Answers) -> None:
         if (difference := trial.judged(answers)) and self.serving is trial:
             self._serve(None)
             self._reject(difference, answers.feed)

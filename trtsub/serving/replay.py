@@ -32,7 +32,7 @@ _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS = 99, 1.0
 
 
 @dataclass(frozen=True)
-class Answers:
+class _Answers:
     feed: Feed
     of_engines: Values
     of_caller: Values
@@ -84,7 +84,7 @@ class ComparedSession:
             return None
         return self.judged(answers) if answers else None
 
-    def unequal_answers(self, feed: Feed) -> Answers | None:
+    def unequal_answers(self, feed: Feed) -> _Answers | None:
         """None if they are within the tolerance, apart from outputs that are random."""
         started, got = time.monotonic(), uncounted_run(self.session, feed)
         case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
@@ -98,13 +98,13 @@ class ComparedSession:
         self.pause_comparing(since=started)
         if beyond:
             # The caller may write to its inputs while these are judged.
-            return Answers(copy.deepcopy(feed), got, case.expected)
+            return _Answers(copy.deepcopy(feed), got, case.expected)
         self.trials_left = (
             max(0, self.trials_left - 1) if all(map(_is_constant, feed.values())) else 0
         )
         return None
 
-    def judged(self, answers: Answers) -> Difference | None:
+    def judged(self, answers: _Answers) -> Difference | None:
         """None if rounding explains both answers. A child opens the model again to find out."""
         bundle = self.found.bundle
         try:
@@ -122,7 +122,7 @@ class ComparedSession:
         return found
 
 
-def _judge(answers: Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> Difference | None:
+def _judge(answers: _Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> Difference | None:
     original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
     case = Case(dict(answers.feed), original.run(answers.feed), _has_nan(answers.feed), original)
     # ONNX Runtime's CUDA provider computes in TF32 by default.

@@ -13,8 +13,8 @@ from trtsub.feeds import Port
 from trtsub.shapes.formulas import Formula
 
 # The min, opt and max of one dimension.
-Sizes = tuple[int, int, int]
-Dimensions = Mapping[str, Sizes | Formula]
+MinOptMax = tuple[int, int, int]
+Dimensions = Mapping[str, MinOptMax | Formula]
 LARGEST_SIZE = 2**31 - 1
 
 
@@ -23,7 +23,7 @@ class Derivation:
     """A formula, and the sizes of each name in it."""
 
     formula: Formula
-    sizes: dict[str, Sizes]
+    sizes: dict[str, MinOptMax]
 
     @property
     def points(self) -> list[float]:
@@ -60,7 +60,7 @@ def read_dims(given: Mapping[str, Any] | None, ports: Sequence[Port]) -> Dimensi
             )
         return name
 
-    dims: dict[str, Sizes | Formula] = {}
+    dims: dict[str, MinOptMax | Formula] = {}
     for typed, value in (given or {}).items():
         name = spelled(str(typed), "dims")
         if name in dims:
@@ -72,7 +72,7 @@ def read_dims(given: Mapping[str, Any] | None, ports: Sequence[Port]) -> Dimensi
     return dims
 
 
-def derive(label: str, dims: Dimensions, elsewhere: Mapping[str, Sizes]) -> Derivation | None:
+def derive(label: str, dims: Dimensions, elsewhere: Mapping[str, MinOptMax]) -> Derivation | None:
     """How a dimension follows from `dims`. A name that those lack is taken from `elsewhere`."""
     own = dims.get(label) or formula_in(label)
     if not isinstance(own, Formula) or not is_affected(label, dims):
@@ -108,7 +108,7 @@ def _written_out(formula: Formula, dims: Dimensions, within: tuple[str, ...]) ->
     )
 
 
-def _range(about: str, value: Any) -> Sizes | Formula:
+def _range(about: str, value: Any) -> MinOptMax | Formula:
     if isinstance(value, str) and (formula := Formula.parse(value)) and formula.names:
         return formula
     try:

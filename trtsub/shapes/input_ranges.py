@@ -18,7 +18,7 @@ from trtsub.shapes.dimensions import (
     LARGEST_SIZE,
     Derivation,
     Dimensions,
-    Sizes,
+    MinOptMax,
     derive,
     is_affected,
 )
@@ -123,7 +123,7 @@ def input_ranges(
     return ranges
 
 
-def sizes_by_label(ports: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, Sizes]:
+def sizes_by_label(ports: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, MinOptMax]:
     """Where inputs disagree on a name, the first one counts."""
     return {
         label: sizes
@@ -134,7 +134,7 @@ def sizes_by_label(ports: Sequence[Port], ranges: Mapping[str, Range]) -> dict[s
     }
 
 
-def _axes(found: Range) -> list[Sizes]:
+def _axes(found: Range) -> list[MinOptMax]:
     return list(zip(*found.points, strict=True))
 
 
@@ -153,7 +153,7 @@ def _combined(
     base: Range | None,
     deciding: Dimensions,
     dims: Dimensions,
-    elsewhere: Mapping[str, Sizes],
+    elsewhere: Mapping[str, MinOptMax],
 ) -> Range | None:
     """`base`, but for the dimensions that `deciding` affects. None if one has no range."""
     if port.shape is None and base is None:

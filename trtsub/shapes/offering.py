@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from trtsub.errors import OptionError, listing
 from trtsub.feeds import Port
 from trtsub.graph.patterns import matching_glob
-from trtsub.shapes.dimensions import Dimensions, Sizes, formula_in, labels_of
+from trtsub.shapes.dimensions import Dimensions, MinOptMax, formula_in, labels_of
 from trtsub.shapes.formulas import Formula
 from trtsub.shapes.input_ranges import Given, Range, sizes_by_label
 
@@ -53,12 +53,12 @@ def _offers(lacking: Sequence[Port], ports: Sequence[Port], given: Given) -> Ite
     pasts = [name for name in names if name not in batches and re.search("(?i)past|cache", name)]
     known = sizes_by_label(ports, given.shapes)
 
-    def usual(name: str, length: Sizes, past: Sizes) -> Sizes:
+    def usual(name: str, length: MinOptMax, past: MinOptMax) -> MinOptMax:
         if name in batches or name in pasts:
             return _BATCH if name in batches else past
         return (3, 3, 3) if "channel" in name.lower() else length
 
-    def offer(length: Sizes, past: Sizes, sums: Mapping[str, Formula]) -> Given:
+    def offer(length: MinOptMax, past: MinOptMax, sums: Mapping[str, Formula]) -> Given:
         sizes = {name: known.get(name) or usual(name, length, past) for name in names}
         dims: Dimensions = {name: sizes[name] for name in names if name in shown} | dict(sums)
         sizes |= {name: each for name, each in given.dims.items() if isinstance(each, tuple)}
@@ -107,7 +107,7 @@ def _is_blank(label: int | str | None) -> bool:
     return label is None or (isinstance(label, str) and _BLANK.fullmatch(label) is not None)
 
 
-def _shape(port: Port, sizes: Mapping[str, Sizes], length: Sizes) -> Range:
+def _shape(port: Port, sizes: Mapping[str, MinOptMax], length: MinOptMax) -> Range:
     def along(axis: int, label: int | str | None) -> Sequence[int]:
         if isinstance(label, int):
             return label, label, label

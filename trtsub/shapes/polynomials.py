@@ -8,13 +8,13 @@ from itertools import product
 
 
 @dataclass(frozen=True, order=True)
-class Unknown:
+class Variable:
     name: str
     least: int = field(default=0, compare=False)
     most: int = field(default=2**62, compare=False)
 
 
-_Term = tuple[tuple[Unknown, ...], int]
+_Term = tuple[tuple[Variable, ...], int]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ Size = int | Polynomial
 
 def unknown(name: str, least: int = 0, most: int = 2**62) -> Size:
     """Some size within these bounds, which are not negative."""
-    return least if least == most else Polynomial((((Unknown(name, least, most),), 1),))
+    return least if least == most else Polynomial((((Variable(name, least, most),), 1),))
 
 
 def least(size: Size) -> int:
@@ -75,7 +75,7 @@ def _terms(size: Size) -> tuple[_Term, ...]:
 
 
 def _sum(terms: Iterable[_Term]) -> Size:
-    factors: Counter[tuple[Unknown, ...]] = Counter()
+    factors: Counter[tuple[Variable, ...]] = Counter()
     for unknowns, factor in terms:
         factors[tuple(sorted(unknowns))] += factor
     kept = sorted(each for each in factors.items() if each[1])

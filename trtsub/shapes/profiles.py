@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 
+from trtsub.backends.protocol import Points
 from trtsub.feeds import Port
 from trtsub.graph.index import Graph
 from trtsub.shapes.input_ranges import equal_dimensions
 from trtsub.shapes.polynomials import unknown
-from trtsub.shapes.ranges import Points, ProfileRanges, Ranges
-from trtsub.shapes.symbolic import Dims
+from trtsub.shapes.ranges import ProfileRanges, Ranges
+from trtsub.shapes.symbolic import SymbolicShape
 
 
 class NoRange(Exception):
     """An input has none, so the nodes cannot even be handed to the backend."""
 
 
-def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, Dims]:
+def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, SymbolicShape]:
     shapes = engine_shapes(part, ranges)
     groups = equal_inputs(part, ranges, ports)
     labels = {place: label for label, places in groups.items() for place in places}

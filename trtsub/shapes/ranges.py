@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.protocol import Points
 from trtsub.feeds import Port
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.tensors import Tensor
@@ -22,8 +23,6 @@ from trtsub.shapes.probe import OPT, follow_points
 from trtsub.shapes.sweep.following import Extremes, Sweep
 from trtsub.shapes.sweep.requests import requests_within
 from trtsub.shapes.validity import check_points
-
-Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(frozen=True)

@@ -15,25 +15,25 @@ from trtsub.graph.opsets import shape_schema_of
 from trtsub.graph.tensors import Array, onnx_dtype
 from trtsub.shapes.polynomials import Size, least, quotient, unknown
 
-Dims = tuple[Size, ...]
+SymbolicShape = tuple[Size, ...]
 _Partial = Sequence[Size | None] | None
 _LONGEST_VALUE = 16
 _SAME_VALUES = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
-class Sizes:
+class SymbolicShapes:
     """The dimensions of each tensor, and the values of the small ones that compute sizes.
 
     ONNX's schemas carry named dimensions through most ops. The rules here are for the ops whose
     shapes depend on values. A size that neither gives is a new unknown, equal only to itself.
     """
 
-    def __init__(self, inputs: Mapping[str, Dims]) -> None:
-        self._dims: dict[str, Dims | None] = dict(inputs)
+    def __init__(self, inputs: Mapping[str, SymbolicShape]) -> None:
+        self._dims: dict[str, SymbolicShape | None] = dict(inputs)
         self._values: dict[str, list[Size]] = {}
         self._inferred: dict[Any, list[_Partial]] = {}
 
-    def dims(self, name: str, graph: Graph) -> Dims | None:
+    def dims(self, name: str, graph: Graph) -> SymbolicShape | None:
         if name not in self._dims:
             self._dims[name] = _completed(name, graph.tensor(name).shape, None)
         return self._dims[name]
@@ -171,7 +171,7 @@ def _integer_constants(node: Node, graph: Graph) -> dict[str, Array]:
     }
 
 
-def _completed(name: str, static: _Partial, found: _Partial) -> Dims | None:
+def _completed(name: str, static: _Partial, found: _Partial) -> SymbolicShape | None:
     shape = static if found is None else found
     if shape is None:
         return None
@@ -182,12 +182,12 @@ def _completed(name: str, static: _Partial, found: _Partial) -> Dims | None:
     )
 
 
-def _may_hold_sizes(dtype: str, dims: Dims | None) -> bool:
+def _may_hold_sizes(dtype: str, dims: SymbolicShape | None) -> bool:
     is_short = dims == () or (dims is not None and len(dims) == 1 and dims[0] in _LENGTHS)
     return dtype in ("int64", "bool") and is_short
 
 
-def _reshaped(dims: Dims, target: Sequence[Size], allow_zero: int) -> _Partial:
+def _reshaped(dims: SymbolicShape, target: Sequence[Size], allow_zero: int) -> _Partial:
     sizes: list[Size | None] = []
     for axis, size in enumerate(target):
         copied = dims[axis] if axis < len(dims) and not allow_zero else None
@@ -200,14 +200,14 @@ def _reshaped(dims: Dims, target: Sequence[Size], allow_zero: int) -> _Partial:
     return sizes
 
 
-def _remainder(dims: Dims, others: Sequence[Size]) -> Size | None:
+def _remainder(dims: SymbolicShape, others: Sequence[Size]) -> Size | None:
     left, divisors = list(dims), []
     for size in others:
         left.remove(size) if size in left else divisors.append(size)
     return quotient(math.prod(left), math.prod(divisors))
 
 
-def _sliced(dims: Dims, values: Sequence[list[Size] | None]) -> _Partial:
+def _sliced(dims: SymbolicShape, values: Sequence[list[Size] | None]) -> _Partial:
     if len(values) < 4 or values[3] is None or not all(isinstance(n, int) for n in values[3]):
         return None
     sizes: list[Size | None] = list(dims)

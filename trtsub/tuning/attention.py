@@ -25,18 +25,18 @@ _ABSORBS = -(2.0**29)
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionPattern:
     # From the product of the queries and keys on: each node, with its input that holds the scores.
     steps: tuple[tuple[Node, str], ...]
     softmax: Node
 
 
-def attentions(graph: Graph) -> Iterator[Attention]:
+def attentions(graph: Graph) -> Iterator[AttentionPattern]:
     for node in graph.nodes:
         if node.qualified_op == "Softmax" and _weighs_values(graph, node.outputs[0], _MOST_STEPS):
             steps = _steps(graph, node.inputs[0], _MOST_STEPS)
             if steps is not None:
-                yield Attention(steps, node)
+                yield AttentionPattern(steps, node)
 
 
 def attention_products(graph: Graph) -> set[str]:
@@ -83,7 +83,7 @@ def fusible_masks(editor: Editor) -> None:
         guard = _guard(editor, attention.softmax)
         # Without -inf, the guard has nothing to catch.
         if guard and (not steps or (selection and math.isfinite(selection.fill))):
-            editor.instead_of(guard).op("Identity", guard.inputs[2], to=guard.outputs[0])
+            editor.instead_of(guard).op("Identity", guard.inputs[2], into=guard.outputs[0])
             guard = None
         if last and selection:
             _select(editor, *last, selection, is_guarded=bool(guard))
@@ -106,7 +106,7 @@ def _widen_sums(editor: Editor, steps: Iterable[tuple[Node, str]]) -> None:
             editor.ask(node, WIDE)
 
 
-def _is_self_contained(editor: Editor, attention: Attention) -> bool:
+def _is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
     """Whether the scores serve only this Softmax, which takes each row by itself."""
     softmax, graph = attention.softmax, editor.graph
     scores = [*(name for _, name in attention.steps), softmax.inputs[0]]
@@ -158,12 +158,12 @@ def _select(editor: Editor, node: Node, scores: str, mask: _Selection, is_guarde
     operands = mask.condition, *choices[:: 1 if mask.keeps_on else -1]
     hides_nothing = _is_always(editor.graph, mask.condition, mask.keeps_on)
     if hides_nothing and editor.is_shaped_like(scores, result):
-        patch.op("Identity", scores, to=result)
+        patch.op("Identity", scores, into=result)
     elif is_guarded:
         # Given a Where of the scores and a guard, it takes seven kernels to pack the sequences.
-        patch.op("Add", scores, patch.op("Where", *operands), to=result, width=NARROW)
+        patch.op("Add", scores, patch.op("Where", *operands), into=result, width=NARROW)
     else:
-        patch.op("Where", *operands, to=result)
+        patch.op("Where", *operands, into=result)
 
 
 def _adds_float32(editor: Editor, node: Node, scores: str) -> bool:
@@ -186,7 +186,7 @@ def _add_in_16_bits(
         shifted[mask] = patch.op("Greater", top, np.float32(_ABSORBS)), patch.op("Sub", mask, level)
     counts, offsets = shifted[mask]
     counted = patch.op("Where", counts, scores, np.float32(0))
-    patch.op("Add", counted, offsets, to=node.outputs[0], width=NARROW)
+    patch.op("Add", counted, offsets, into=node.outputs[0], width=NARROW)
 
 
 def _guard(editor: Editor, softmax: Node) -> Node | None:
@@ -205,7 +205,7 @@ def _guard_the_result(editor: Editor, guard: Node) -> None:
     if product and product.inputs[0] == guard.outputs[0] != product.inputs[1]:
         y = editor.instead_of(product).op("MatMul", guard.inputs[2], product.inputs[1])
         patch, zero = editor.instead_of(guard), np.zeros((), editor.graph.tensor(y).dtype)
-        patch.op("Where", patch.op("IsNaN", y), zero, y, to=product.outputs[0])
+        patch.op("Where", patch.op("IsNaN", y), zero, y, into=product.outputs[0])
 
 
 def _is_always(graph: Graph, name: str, value: bool) -> bool:

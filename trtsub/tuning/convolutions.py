@@ -21,7 +21,7 @@ def channels_last_means(editor: Editor) -> None:
                 patch = editor.instead_of(node)
                 pixels = patch.op("Transpose", node.inputs[0], perm=[0, 2, 3, 1])
                 mean = patch.reduce("ReduceMean", pixels, [1, 2])
-                patch.op("Transpose", mean, to=node.outputs[0], perm=[0, 3, 1, 2])
+                patch.op("Transpose", mean, into=node.outputs[0], perm=[0, 3, 1, 2])
 
 
 def folded_scales(editor: Editor) -> None:
@@ -44,7 +44,7 @@ def folded_scales(editor: Editor) -> None:
         if len(nodes) > 1 and weight.dtype == np.float32 and not any(map(editor.is_pinned, nodes)):
             scaled = weight * np.float32(scale).reshape(-1, *[1] * (weight.ndim - 1 - axis))
             inputs = node.inputs[0], scaled, np.asarray(shift, np.float32)
-            editor.instead_of(*nodes).op(node.op, *inputs, to=nodes[-1].outputs[0], **node.attrs)
+            editor.instead_of(*nodes).op(node.op, *inputs, into=nodes[-1].outputs[0], **node.attrs)
 
 
 def _affine(

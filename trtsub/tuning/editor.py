@@ -1,31 +1,25 @@
 """What a rewrite reads a graph through, and writes its changes to."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
-from onnx import helper
 
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.normalize import ordered
-from trtsub.graph.tensors import Array, Tensor
+from trtsub.graph.patch import Patch
+from trtsub.graph.tensors import Tensor
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
-from trtsub.shapes.symbolic import Dims, Sizes
-
-# An input of a new node: a tensor's name, or a constant. A list of ints is int64.
-Operand = str | Array | np.generic | Sequence[int]
+from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
 
 
-class RewriteError(Exception):
+class TuningError(Exception):
     """A fault of trtsub's own, which costs the engine that rewrite."""
 
 
 @dataclass(frozen=True)
-class Context:
-    sizes: Sizes
+class TuningContext:
+    sizes: SymbolicShapes
     operators: Operators
     # Whether a node must stay in fp32, so that it cannot be merged with others.
     is_pinned: Callable[[Node], bool]
@@ -34,14 +28,15 @@ class Context:
 class Editor:
     """`graph` stays as it was while one rewrite runs. Its changes show in `result`."""
 
-    def __init__(self, graph: Graph, context: Context, label: str) -> None:
+    def __init__(self, graph: Graph, context: TuningContext, label: str) -> None:
         self.graph, self.is_pinned = graph, context.is_pinned
         self._context, self._label = context, label
         self._added: dict[Node, list[Node]] = defaultdict(list)
+        self._patches: Counter[Node] = Counter()
         self._rewritten: set[str] = set()
         self._is_followed = False
 
-    def dims(self, name: str) -> Dims | None:
+    def dims(self, name: str) -> SymbolicShape | None:
         """What holds for every request in the engine's range."""
         if not self._is_followed:
             self._context.sizes.follow(self.graph.nodes, self.graph)
@@ -61,18 +56,29 @@ class Editor:
         value = self.graph.tensor(name).value if self.graph.is_constant(name) else None
         return float(value.item()) if value is not None and value.size == 1 else None
 
-    def instead_of(self, *nodes: Node, opset: int = 11) -> "Patch":
+    def instead_of(self, *nodes: Node, opset: int = 11) -> Patch:
         """New nodes that do the work of these, at the place of the first.
 
         They take the graph's own opset if they can, since raising all its other nodes takes time.
         """
         origins = dict.fromkeys(name for node in nodes for name in node.origins)
-        return Patch(self, nodes[0], tuple(origins), max(opset, self.graph.opsets[""]))
+        anchor, opset = nodes[0], max(opset, self.graph.opsets[""])
+        self._patches[anchor] += 1
+        prefix = anchor.name, f"{self._label}_{self._patches[anchor]}"
+        return Patch(self.graph, opset, prefix, self._added[anchor], tuple(origins), self._infer)
 
     def ask(self, node: Node, width: str) -> None:
         self._added[node].append(node.standing_for((), width))
         for name in node.writes:
             self._rewrite(name, self.graph.tensor(name))
+
+    def _infer(self, node: Node) -> Sequence[Tensor]:
+        """Also notes the tensors that the new node writes in place of an old one."""
+        found = Inference(self._context.operators, self.graph.tensors).outputs_of(node)
+        for name, tensor in zip(node.writes, found, strict=True):
+            if name in self.graph.tensors:
+                self._rewrite(name, tensor)
+        return found
 
     def _rewrite(self, name: str, new: Tensor) -> None:
         old = self.graph.tensor(name)
@@ -85,7 +91,7 @@ class Editor:
         self._rewritten.add(name)
 
     def result(self) -> Graph:
-        if not self._added:
+        if not any(self._added.values()):
             return self.graph
         nodes: list[Node] = []
         for node in self.graph.nodes:
@@ -104,64 +110,11 @@ class Editor:
         return replace(self.graph, nodes=live_nodes(direct, self.graph.outputs))
 
 
-@dataclass(frozen=True)
-class Patch:
-    editor: Editor
-    anchor: Node
-    origins: tuple[str, ...]
-    opset: int
-
-    def op(
-        self, op: str, *inputs: Operand, to: str | None = None, width: str = "", **attrs: Any
-    ) -> str:
-        """Adds a node. With `to`, it writes that tensor in place of the node that did."""
-        return self.node(op, inputs, [to], width, **attrs)[0]
-
-    def node(
-        self,
-        op: str,
-        inputs: Iterable[Operand],
-        outputs: Sequence[str | None],
-        width: str = "",
-        **attrs: Any,
-    ) -> list[str]:
-        editor, graph = self.editor, self.editor.graph
-        added = editor._added[self.anchor]
-        name = graph.names.derived(self.anchor.name, editor._label, f"{op}_{len(added)}")
-
-        def named(role: str) -> str:
-            return graph.names.derived(name, role)
-
-        reads = [
-            each if isinstance(each, str) else graph.add_constant(named(f"in{n}"), _array(each))
-            for n, each in enumerate(inputs)
-        ]
-        writes = [each or named(f"out{n}") for n, each in enumerate(outputs)]
-        proto = helper.make_node(op, reads, writes, name, **attrs)
-        node = Node(proto, self.opset).standing_for(self.origins, width)
-        found = Inference(editor._context.operators, graph.tensors).outputs_of(node)
-        for given, write, tensor in zip(outputs, writes, found, strict=True):
-            if given:
-                editor._rewrite(given, tensor)
-            else:
-                graph.add_tensor(write, replace(tensor, value=None))
-        added.append(node)
-        return writes
-
-    def split(self, x: str, sizes: Sequence[int], axis: int) -> list[str]:
-        parts = [None] * len(sizes)
-        if self.opset < 13:
-            return self.node("Split", [x], parts, axis=axis, split=sizes)
-        return self.node("Split", [x, sizes], parts, axis=axis)
-
-    def reduce(self, op: str, x: str, axes: Sequence[int]) -> str:
-        return self.op(op, x, axes=axes) if self.opset < 18 else self.op(op, x, axes)
+# A rewrite that gives an engine fewer kernels, and the same results.
+Tuning = Callable[[Editor], None]
 
 
-Rewrite = Callable[[Editor], None]
-
-
-def tuned(graph: Graph, rewrites: Collection[Rewrite], context: Context) -> Graph:
+def tuned(graph: Graph, rewrites: Collection[Tuning], context: TuningContext) -> Graph:
     def rewritten(part: Graph) -> Graph:
         if any(node.bodies for node in part.nodes):
             context.sizes.follow(part.nodes, part)
@@ -173,11 +126,7 @@ def tuned(graph: Graph, rewrites: Collection[Rewrite], context: Context) -> Grap
                 rewrite(editor)
                 part = editor.result()
             except Exception as error:
-                raise RewriteError(f"{type(error).__name__}: {error}") from error
+                raise TuningError(f"{type(error).__name__}: {error}") from error
         return part
 
     return rewritten(graph.overlay()) if rewrites else graph
-
-
-def _array(value: Operand) -> Array:
-    return np.asarray(value, None if isinstance(value, np.ndarray | np.generic) else np.int64)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from trtsub.graph.index import Node
 from trtsub.shapes.polynomials import least
-from trtsub.shapes.symbolic import Dims
+from trtsub.shapes.symbolic import SymbolicShape
 from trtsub.tuning.editor import Editor
 
 _RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
@@ -18,7 +18,7 @@ def no_idle_nodes(editor: Editor) -> None:
     for node in editor.graph.nodes:
         types = {editor.graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
         if node.qualified_op in ("Cast", "Identity") and types == {"float32"}:
-            editor.instead_of(node).op("Identity", node.inputs[0], to=node.outputs[0])
+            editor.instead_of(node).op("Identity", node.inputs[0], into=node.outputs[0])
 
 
 def unflattened_products(editor: Editor) -> None:
@@ -42,7 +42,7 @@ def unflattened_products(editor: Editor) -> None:
             matrix = weight.T if node.attrs.get("transB") else node.inputs[1]
             y = patch.op("MatMul", x, matrix)
             y = patch.op("Add", y, node.inputs[2]) if node.input(2) else y
-            patch.op("Identity", y, to=back.outputs[0])
+            patch.op("Identity", y, into=back.outputs[0])
 
 
 def direct_transposes(editor: Editor) -> None:
@@ -57,7 +57,7 @@ def direct_transposes(editor: Editor) -> None:
         if before and flat and before[-2:] == flat[1:] and after == (*before[:-2], *flat[:0:-1]):
             order = [*range(len(before) - 2), len(before) - 1, len(before) - 2]
             patch = editor.instead_of(flatten, swap, node)
-            patch.op("Transpose", flatten.inputs[0], to=node.outputs[0], perm=order)
+            patch.op("Transpose", flatten.inputs[0], into=node.outputs[0], perm=order)
 
 
 def merged_transposes(editor: Editor) -> None:
@@ -68,9 +68,9 @@ def merged_transposes(editor: Editor) -> None:
         while (earlier := editor.graph.producer(source, "Transpose")) and "perm" in earlier.attrs:
             source, order = earlier.inputs[0], [earlier.attrs["perm"][axis] for axis in order]
         if order == sorted(order):
-            editor.instead_of(node).op("Identity", source, to=node.outputs[0])
+            editor.instead_of(node).op("Identity", source, into=node.outputs[0])
         elif source != node.inputs[0]:
-            editor.instead_of(node).op("Transpose", source, to=node.outputs[0], perm=order)
+            editor.instead_of(node).op("Transpose", source, into=node.outputs[0], perm=order)
 
 
 def constant_reshapes(editor: Editor) -> None:
@@ -89,9 +89,9 @@ def constant_reshapes(editor: Editor) -> None:
             continue
         is_roundabout = source != node.inputs[0] or not graph.is_constant(node.inputs[1])
         if before == after:
-            editor.instead_of(node).op("Identity", source, to=result)
+            editor.instead_of(node).op("Identity", source, into=result)
         elif node.op == "Reshape" and is_roundabout and (target := _target(before, after)):
-            editor.instead_of(node).op("Reshape", source, target, to=result)
+            editor.instead_of(node).op("Reshape", source, target, into=result)
 
 
 def _is_size(editor: Editor, node: Node) -> bool:
@@ -99,7 +99,7 @@ def _is_size(editor: Editor, node: Node) -> bool:
     return tensor.dtype == "int64" and tensor.rank in (0, 1)
 
 
-def _target(before: Dims, after: Dims) -> Sequence[int] | None:
+def _target(before: SymbolicShape, after: SymbolicShape) -> Sequence[int] | None:
     target = []
     for axis, size in enumerate(after):
         if isinstance(size, int) and size:

@@ -38,7 +38,7 @@ def whole_layer_norms(editor: Editor) -> None:
             editor.instead_of(mean, node, *steps, opset=_OPSET).op(
                 "LayerNormalization",
                 *(node.inputs[0], gamma, beta),
-                to=shifted.outputs[0],
+                into=shifted.outputs[0],
                 epsilon=editor.scalar(epsilon),
             )
 

@@ -86,10 +86,10 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
         piece = piece if part.factor is None else patch.op("Mul", piece, part.factor)
         if part.is_unproven:
             last = part.nodes[-1]
-            patch.op("Reshape", piece, last.inputs[1], to=part.name, **last.attrs)
+            patch.op("Reshape", piece, last.inputs[1], into=part.name, **last.attrs)
         else:
             order = np.argsort([*part.token_axes, *part.head_axes]).tolist()
-            patch.op("Transpose", piece, to=part.name, perm=order)
+            patch.op("Transpose", piece, into=part.name, perm=order)
 
 
 def _projection(editor: Editor, node: Node) -> _Projection | None:

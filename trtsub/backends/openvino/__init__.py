@@ -1,16 +1,13 @@
 """OpenVINO, whose engines run on an ordinary CPU."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 from trtsub.backends.protocol import (
-    Builder,
+    BackendBuilder,
     BuildSettings,
     Costs,
-    Identity,
     Limits,
-    Rules,
     RunSettings,
     Runtime,
     Specialization,
@@ -44,14 +41,7 @@ class OpenVino:
     def installed(self) -> bool:
         return find_spec("openvino") is not None
 
-    def rules(
-        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
-    ) -> Rules:
-        from trtsub.backends.openvino.rules import rules
-
-        return rules(identity)
-
-    def builder(self, settings: BuildSettings) -> Builder:
+    def builder(self, settings: BuildSettings) -> BackendBuilder:
         from trtsub.backends.openvino.builder import OpenVinoBuilder
 
         return OpenVinoBuilder(settings)

@@ -1,16 +1,13 @@
 """Standard TensorRT and TensorRT-RTX, which share all their code."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 from trtsub.backends.protocol import (
-    Builder,
+    BackendBuilder,
     BuildSettings,
     Costs,
-    Identity,
     Limits,
-    Rules,
     RunSettings,
     Runtime,
     Specialization,
@@ -43,14 +40,7 @@ class TensorRT:
     def installed(self) -> bool:
         return find_spec(self.module) is not None
 
-    def rules(
-        self, settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]
-    ) -> Rules:
-        from trtsub.backends.tensorrt.rules import rules
-
-        return rules(settings, identity, supports)
-
-    def builder(self, settings: BuildSettings) -> Builder:
+    def builder(self, settings: BuildSettings) -> BackendBuilder:
         from trtsub.backends.tensorrt.builder import TensorRTBuilder
         from trtsub.backends.tensorrt.library import load_library
 

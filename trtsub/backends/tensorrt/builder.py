@@ -104,6 +104,7 @@ class TensorRTBuilder:
                 return Outcome(
                     f"the values of '{name}' decide a shape, and have no range; "
                     "give samples, or shape_values for that tensor",
+                    FailureKind.NO_RANGE,
                     parsed=False,
                 )
         results = (network.get_output(index) for index in range(network.num_outputs))

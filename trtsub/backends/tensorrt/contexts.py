@@ -20,7 +20,7 @@ _STALE = 256
 
 
 @dataclass(eq=False)
-class Context:
+class ExecutionContext:
     handle: Any
     profile: int
     # What it is set up for, and the lane's count of waits when it was last enqueued.
@@ -40,16 +40,16 @@ class Context:
 class Contexts:
     def __init__(self, engine: Engine, stream: Stream, may_capture: bool) -> None:
         self._engine, self._stream, self.may_capture = engine, stream, may_capture
-        self._shared: dict[int, Context] = {}
-        self._own: dict[Hashable, Context] = {}
-        self._unused: list[Context] = []
+        self._shared: dict[int, ExecutionContext] = {}
+        self._own: dict[Hashable, ExecutionContext] = {}
+        self._unused: list[ExecutionContext] = []
         self._seen: dict[Hashable, None] = {}
         self._launches = 0
         # Making one can take seconds, so it is done before the first request.
         for profile in range(engine.profiles):
             self._shared[profile] = self._new(profile)
 
-    def for_request(self, key: Hashable, profile: int) -> Context:
+    def for_request(self, key: Hashable, profile: int) -> ExecutionContext:
         self._launches += 1
         context = self._own.get(key)
         if context is None:
@@ -61,7 +61,7 @@ class Contexts:
         context.used_at = self._launches
         return context
 
-    def is_reserved(self, context: Context) -> bool:
+    def is_reserved(self, context: ExecutionContext) -> bool:
         return self._own.get(context.key) is context
 
     def reset(self) -> None:
@@ -94,7 +94,7 @@ class Contexts:
             oldest.reset()
         return True
 
-    def _shared_for(self, profile: int) -> Context:
+    def _shared_for(self, profile: int) -> ExecutionContext:
         if profile not in self._shared:
             try:
                 self._shared[profile] = self._unused_for(profile) or self._new(profile)
@@ -106,10 +106,10 @@ class Contexts:
                 self._shared[profile] = self._unused_for(profile) or self._new(profile)
         return self._shared[profile]
 
-    def _unused_for(self, profile: int) -> Context | None:
+    def _unused_for(self, profile: int) -> ExecutionContext | None:
         found = next((each for each in self._unused if each.profile == profile), None)
         self._unused = [each for each in self._unused if each is not found]
         return found
 
-    def _new(self, profile: int) -> Context:
-        return Context(self._engine.create_context(profile, self._stream.handle), profile)
+    def _new(self, profile: int) -> ExecutionContext:
+        return ExecutionContext(self._engine.create_context(profile, self._stream.handle), profile)

@@ -11,7 +11,7 @@ from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.backends.protocol import Wiring
 from trtsub.backends.tensorrt.allocator import output_allocator
-from trtsub.backends.tensorrt.contexts import Context, Contexts
+from trtsub.backends.tensorrt.contexts import Contexts, ExecutionContext
 from trtsub.backends.tensorrt.engine import Binding, Engine
 from trtsub.errors import EngineError, listing
 
@@ -34,7 +34,7 @@ class EngineRunner:
         # RTX captures graphs by itself. No graph replays what TensorRT writes on the host.
         may_capture = cuda_graphs and not engine.library.is_rtx and not self._writes_on_host
         self._contexts = Contexts(engine, stream, may_capture)
-        self._context: Context | None = None
+        self._context: ExecutionContext | None = None
         self._sent: tuple[Any, ...] = ()
         self._profile = self._scratch_moves = 0
 
@@ -115,7 +115,7 @@ class EngineRunner:
             stream.device.copy(address, value.address, value.nbytes, stream.handle)
         return address
 
-    def _set_up(self, context: Context) -> None:
+    def _set_up(self, context: ExecutionContext) -> None:
         context.reset()
         handle, check = context.handle, self._library.check
         for binding, (shape, address, *_) in zip(self._inputs, self._sent, strict=True):
@@ -140,7 +140,7 @@ class EngineRunner:
         self._scratch_moves = self._scratch.moves
         context.outputs = {each.name: self._set_up_output(context, each) for each in self._outputs}
 
-    def _set_up_output(self, context: Context, binding: Binding) -> tuple[Any, int] | None:
+    def _set_up_output(self, context: ExecutionContext, binding: Binding) -> tuple[Any, int] | None:
         if _is_inferred(binding):
             return binding.shape, 0
         name, handle, check = binding.name, context.handle, self._library.check

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from trtsub.graph.index import Node
-from trtsub.shapes.selections.roles import Counts, Facts, Mixes, Role, Rows, Same
+from trtsub.shapes.selections.roles import Facts, Mixes, Role, RowCount, Rows, Same
 
 _SAME_ORDER = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
@@ -48,7 +48,7 @@ def from_counts(node: Node, facts: Facts) -> Role:
     raise Mixes
 
 
-def rows_of_shape(shape: Counts, rank: int) -> Rows:
+def rows_of_shape(shape: RowCount, rank: int) -> Rows:
     """A tensor of that rank, whose last dimensions are these."""
     places = [n for n, mask in enumerate(shape.masks) if mask is not None]
     if len(places) > 1:
@@ -72,4 +72,4 @@ def _masks(name: str, facts: Facts) -> Sequence[Hashable | None]:
 
 
 def _role(masks: Sequence[Hashable | None]) -> Role:
-    return Counts(tuple(masks)) if any(each is not None for each in masks) else Same()
+    return RowCount(tuple(masks)) if any(each is not None for each in masks) else Same()

@@ -6,7 +6,7 @@ from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import is_random
 from trtsub.shapes.ranges import Ranges
 from trtsub.shapes.selections.counts import from_counts, measured
-from trtsub.shapes.selections.roles import Counts, Facts, Mixes, Role, Rows, Same
+from trtsub.shapes.selections.roles import Facts, Mixes, Role, RowCount, Rows, Same
 from trtsub.shapes.selections.rows import rows_from
 
 SELECTS = "Compress", "NonZero"
@@ -100,7 +100,7 @@ class Regions:
             return Rows(self.identity(mask), 1 if node.op == "NonZero" else axis)
         if node.qualified_op == "ReduceSum" and self._counts_for_a_size(node):
             self.sources[node] = node.inputs[0]
-            return Counts((self.identity(node.inputs[0]),))
+            return RowCount((self.identity(node.inputs[0]),))
         return None
 
     def _counts_for_a_size(self, total: Node) -> bool:

@@ -21,7 +21,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Counts:
+class RowCount:
     """A list of sizes. For each, the mask whose count it is, or None."""
 
     masks: tuple[Hashable | None, ...]
@@ -32,7 +32,7 @@ class Same:
     """It is computed from a selection, but would be the same for any."""
 
 
-Role = Rows | Counts | Same
+Role = Rows | RowCount | Same
 
 
 class Mixes(Exception):
@@ -49,9 +49,9 @@ class Facts:
         role = self.roles.get(name)
         return role if isinstance(role, Rows) else None
 
-    def counts(self, name: str) -> Counts | None:
+    def counts(self, name: str) -> RowCount | None:
         role = self.roles.get(name)
-        return role if isinstance(role, Counts) else None
+        return role if isinstance(role, RowCount) else None
 
     def is_plain(self, *names: str) -> bool:
         return not any(self.rows(name) or self.counts(name) for name in names)

@@ -13,7 +13,7 @@ from trtsub.graph.op_facts import READS_SHAPE_ONLY
 from trtsub.graph.tensors import Array, Tensor
 from trtsub.shapes.operators import OperatorError, Operators
 from trtsub.shapes.sweep import value_rules
-from trtsub.shapes.sweep.shape_rules import Call, Size, Unknown, output_dims
+from trtsub.shapes.sweep.shape_rules import Call, NotKnown, SweptSize, output_dims
 from trtsub.shapes.symbolic import named_dims
 
 _LONGEST_VALUE = 16
@@ -24,7 +24,7 @@ Extremes = list[tuple[int, int] | None]
 class _Column:
     """Equal sizes share one, so that the layers of a model are followed once."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: SweptSize) -> None:
         self.size = size
 
 
@@ -58,7 +58,9 @@ class Sweep:
         self._scopes: dict[str, _Scope] = {}
         self._known: dict[Hashable, tuple[list[_Swept], Any]] = {}
 
-    def run(self, dims: Mapping[str, Sequence[Size]], values: Mapping[str, Sequence[Size]]) -> None:
+    def run(
+        self, dims: Mapping[str, Sequence[SweptSize]], values: Mapping[str, Sequence[SweptSize]]
+    ) -> None:
         """Takes those of the inputs."""
         scope = _Scope(np.True_)
         for name in {*dims, *values}:
@@ -130,7 +132,7 @@ class Sweep:
         is_faulty = reduce(np.logical_or, faults, np.False_)
         values: Sequence[Any] = [None] * len(shapes)
         if all(self._is_small(name) for name in node.writes):
-            with contextlib.suppress(Unknown, OperatorError):
+            with contextlib.suppress(NotKnown, OperatorError):
                 values = self._values(node, call) or values
         return list(map(_Swept, shapes, values)), is_faulty if is_faulty.any() else None
 
@@ -162,7 +164,7 @@ class Sweep:
             )
         ]
 
-        def guess(axis: int, seen: Array) -> Size:
+        def guess(axis: int, seen: Array) -> SweptSize:
             near = sorted(inputs, key=lambda each: each[0] != axis)
             for _, theirs, column in near:
                 if (theirs == seen).all() and (np.ptp(seen) or not _is_number(column.size)):
@@ -217,21 +219,21 @@ class Sweep:
                 elif all(_is_number(each.size) for each in columns.flat):
                     tensors[name] = self._probes[1][name]
                 else:
-                    raise Unknown
+                    raise NotKnown
         results = [each.value for each in self._operators.run(node, tensors)]
         if any(each is None for each in results):
-            raise Unknown
+            raise NotKnown
         return [tuple(pool[n] for n in np.ravel(each)) for each in results]  # type: ignore[arg-type]
 
     def _arranged(self, name: str) -> Array:
         values, typical = self._of(name).values, self._probes[1].get(name)
         if values is None or typical is None or typical.dims is None or typical.size != len(values):
-            raise Unknown
+            raise NotKnown
         return np.array(values, object).reshape(typical.dims)
 
-    def _sizes(self, node: Node, kind: str, position: int) -> list[Size]:
+    def _sizes(self, node: Node, kind: str, position: int) -> list[SweptSize]:
         if (columns := getattr(self._of(node.input(position)), kind)) is None:
-            raise Unknown
+            raise NotKnown
         return [each.size for each in columns]
 
     def _of(self, name: str) -> _Swept:
@@ -257,15 +259,15 @@ class Sweep:
         is_fixed = seen is not None and all(len(set(each)) == 1 for each in seen)
         return is_number and is_fixed and tensor.size <= _LONGEST_VALUE and not tensor.exotic
 
-    def _shared(self, sizes: Iterable[Size]) -> tuple[_Column, ...]:
+    def _shared(self, sizes: Iterable[SweptSize]) -> tuple[_Column, ...]:
         return tuple(map(self._column, sizes))
 
-    def _column(self, size: Size) -> _Column:
+    def _column(self, size: SweptSize) -> _Column:
         size = np.asarray(size, float)
         if size.ndim and ((size == size[0]).all() or np.isnan(size).all()):
             size = size[0, ...]
         return self._columns.setdefault(size.tobytes(), _Column(size[()]))
 
 
-def _is_number(size: Size) -> bool:
+def _is_number(size: SweptSize) -> bool:
     return not np.ndim(size) and not np.isnan(size)

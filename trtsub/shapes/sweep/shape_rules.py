@@ -11,19 +11,19 @@ import numpy as np
 from trtsub.graph.index import Node
 from trtsub.graph.op_facts import ELEMENTWISE
 
-Size = Any
-Sizes = Sequence[Size]
+SweptSize = Any
+SweptSizes = Sequence[SweptSize]
 
 
-class Unknown(Exception):
+class NotKnown(Exception):
     """An input's rank or values are not known."""
 
 
 @dataclass
 class Call:
     node: Node
-    dims: Callable[[int], Sizes]
-    values: Callable[[int], Sizes]
+    dims: Callable[[int], SweptSizes]
+    values: Callable[[int], SweptSizes]
     # Each is true for the requests that the node cannot take.
     faults: list[Any] = field(default_factory=list)
 
@@ -35,10 +35,10 @@ class Call:
     def axes(self, position: int, count: int) -> list[int]:
         axes = self.given(position, "axes", range(count))
         if any(np.ndim(axis) or np.isnan(axis) for axis in axes):
-            raise Unknown
+            raise NotKnown
         return list(map(int, axes))
 
-    def broadcast(self, *shapes: Sizes) -> list[Size]:
+    def broadcast(self, *shapes: SweptSizes) -> list[SweptSize]:
         result = []
         for first, *others in zip_longest(*(each[::-1] for each in shapes), fillvalue=1.0):
             for other in (each for each in others if each is not first):
@@ -48,17 +48,17 @@ class Call:
         return result[::-1]
 
 
-def _elementwise(call: Call) -> Sizes:
+def _elementwise(call: Call) -> SweptSizes:
     return call.broadcast(*(call.dims(n) for n, name in enumerate(call.node.inputs) if name))
 
 
-def _product(call: Call) -> Sizes:
+def _product(call: Call) -> SweptSizes:
     left, right = call.dims(0), call.dims(1)
     call.faults.append(abs(left[-1] - right[-2:][0]) > 0)
     return [*call.broadcast(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]]
 
 
-def _concat(call: Call) -> Sizes:
+def _concat(call: Call) -> SweptSizes:
     shapes = [call.dims(n) for n in range(len(call.node.inputs))]
     axis, result = call.node.attrs["axis"] % len(shapes[0]), []
     for n, sizes in enumerate(zip(*shapes, strict=True)):
@@ -67,7 +67,7 @@ def _concat(call: Call) -> Sizes:
     return result
 
 
-def _reshape(call: Call) -> Sizes:
+def _reshape(call: Call) -> SweptSizes:
     dims, target = call.dims(0), list(call.values(1))
     if not call.node.attrs.get("allowzero"):
         target[: len(dims)] = (np.where(t == 0, d, t) for t, d in zip(target, dims, strict=False))
@@ -77,7 +77,7 @@ def _reshape(call: Call) -> Sizes:
     return result
 
 
-def _slice(call: Call) -> Sizes:
+def _slice(call: Call) -> SweptSizes:
     dims, starts, ends = list(call.dims(0)), call.given(1, "starts"), call.given(2, "ends")
     steps = call.given(4, "steps", [1] * len(starts))
     for axis, first, last, step in zip(call.axes(3, len(starts)), starts, ends, steps, strict=True):
@@ -88,14 +88,14 @@ def _slice(call: Call) -> Sizes:
     return dims
 
 
-def _pad(call: Call) -> Sizes:
+def _pad(call: Call) -> SweptSizes:
     dims, pads = list(call.dims(0)), call.given(1, "pads")
     for n, axis in enumerate(axes := call.axes(3, len(dims))):
         dims[axis] = dims[axis] + pads[n] + pads[n + len(axes)]
     return dims
 
 
-def _resize(call: Call) -> Sizes:
+def _resize(call: Call) -> SweptSizes:
     node, dims = call.node, list(call.dims(0))
     axes = node.attrs.get("axes", range(len(dims)))
     if node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
@@ -113,7 +113,7 @@ def _resize(call: Call) -> Sizes:
     return dims
 
 
-def _windows(call: Call) -> Sizes:
+def _windows(call: Call) -> SweptSizes:
     attrs, (batch, channels, *spatial) = call.node.attrs, call.dims(0)
     kernel = attrs.get("kernel_shape") or call.dims(1)[2:]
     result = [batch, call.dims(1)[0] if "Conv" in call.node.op else channels]
@@ -129,23 +129,23 @@ def _windows(call: Call) -> Sizes:
     return result
 
 
-def _range(call: Call) -> Sizes:
+def _range(call: Call) -> SweptSizes:
     start, end, step = (call.values(n)[0] for n in range(3))
     return [np.maximum(np.ceil((end - start) / step), 0)]
 
 
-def _flatten(call: Call) -> Sizes:
+def _flatten(call: Call) -> SweptSizes:
     axis = call.node.attrs.get("axis", 1)
     return [math.prod(call.dims(0)[:axis]), math.prod(call.dims(0)[axis:])]
 
 
-def _along(call: Call, default: int, size: Size) -> Sizes:
+def _along(call: Call, default: int, size: SweptSize) -> SweptSizes:
     dims = list(call.dims(0))
     dims[call.node.attrs.get("axis", default)] = size
     return dims
 
 
-def _split(call: Call) -> list[Sizes]:
+def _split(call: Call) -> list[SweptSizes]:
     whole, count = call.dims(0)[call.node.attrs.get("axis", 0)], len(call.node.outputs)
     even = np.ceil(whole / count)
     sizes = call.given(1, "split", [*[even] * (count - 1), whole - even * (count - 1)])
@@ -153,7 +153,7 @@ def _split(call: Call) -> list[Sizes]:
     return [_along(call, 0, size) for size in sizes]
 
 
-_RULES: dict[str, Callable[[Call], Sizes]] = {
+_RULES: dict[str, Callable[[Call], SweptSizes]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(["AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool"], _windows),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
@@ -173,13 +173,13 @@ _RULES: dict[str, Callable[[Call], Sizes]] = {
 }
 
 
-def output_dims(call: Call) -> list[Sizes]:
+def output_dims(call: Call) -> list[SweptSizes]:
     """For each output. Empty if no rule tells."""
     op = call.node.qualified_op
     try:
         if op == "Split":
             return _split(call)
         return [_RULES[op](call)] * len(call.node.outputs) if op in _RULES else []
-    except (Unknown, IndexError, TypeError, ValueError):
+    except (NotKnown, IndexError, TypeError, ValueError):
         # A node that breaks its schema is left to inference, which says what is wrong with it.
         return []

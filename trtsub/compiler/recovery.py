@@ -1,4 +1,4 @@
-"""Finds what made an engine fail, and turns that into a refusal, a split or a concession."""
+"""Finds what made an engine fail, and turns that into a refusal, a split or an override."""
 
 import logging
 import re
@@ -7,69 +7,71 @@ from dataclasses import dataclass
 from functools import partial
 
 from trtsub.backends.failures import FailureKind
-from trtsub.backends.protocol import Outcome
-from trtsub.compiler.build.retreating import retreat
+from trtsub.compiler.builder import Failure
+from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.retreating import retreat
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.partition.refusals import Refusal, Split, group_key, signature
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Unit
-from trtsub.precision.concessions import Concessions
-from trtsub.precision.lowering import Lowering
+from trtsub.precision.overrides import Overrides
 
-# Tries a segment in a form, as far as the stage that failed.
-Attempt = Callable[[Segment, Callable[[], Graph]], Outcome]
+# Tries some of an engine's nodes, with a function that makes their graph. None means they pass.
+Attempt = Callable[[Segment, Callable[[], Graph]], Failure | None]
 _RESPELL = "a converter could spell it another way"
 _log = logging.getLogger("trtsub")
 
 
 @dataclass(frozen=True)
 class Recovery:
-    backend: str
-    lowering: Lowering
-    concessions: Concessions
+    candidate: Candidate
     attempt: Attempt
 
     def decisions(self, segment: Segment) -> Decisions:
         """Enough that the next round does not make this engine again."""
-        if (failure := self._in_either_form(segment)).failure:
+        if failure := self._in_either_form(segment):
             return self._blame(segment, failure)
         # A rewrite or a lower precision never costs a node its place in the engine.
-        attempt = partial(self._lowered, segment)
-        return Decisions() | retreat(segment, self.concessions, self.lowering, attempt)
+        attempt, candidate = partial(self._lowered, segment), self.candidate
+        return Decisions() | retreat(segment, candidate.decisions, candidate.passes, attempt)
 
-    def _lowered(self, part: Segment, more: Concessions) -> Outcome:
-        return self.attempt(part, partial(self.lowering.graph, part, self.concessions | more))
+    @property
+    def _backend(self) -> str:
+        return self.candidate.builder.backend.name
 
-    def _in_either_form(self, part: Segment) -> Outcome:
+    def _lowered(self, part: Segment, more: Overrides) -> Failure | None:
+        overrides = self.candidate.decisions | more
+        return self.attempt(part, partial(self.candidate.passes.graph, part, overrides))
+
+    def _in_either_form(self, part: Segment) -> Failure | None:
         """Some targets take a node only in a lower precision, and others only in fp32."""
         plain = self.attempt(part, lambda: part.converted)
-        return (
-            plain if not plain.failure or self._lowered(part, Concessions()).failure else Outcome()
-        )
+        return plain if plain and self._lowered(part, Overrides()) else None
 
-    def _blame(self, segment: Segment, failure: Outcome) -> Decisions:
+    def _blame(self, segment: Segment, failure: Failure) -> Decisions:
         if found := self._alone(segment, _units_named(segment, failure)):
             return found
         units = segment.units
-        _log.info("Looking for the cause among %d nodes: %s", len(units), failure.failure[:120])
-        culprit = self._longest_prefix(segment, _mentioned(units, failure.failure))
+        _log.info("Looking for the cause among %d nodes: %s", len(units), failure.message[:120])
+        culprit = self._longest_prefix(segment, _mentioned(units, failure.message))
         unit, earlier = units[culprit], units[:culprit]
         if found := self._alone(segment, [unit]):
             kind, later = signature(unit.node, segment.graph), units[culprit + 1 :]
             same_op = (each for each in later if each.node.op == unit.node.op)
             alike = [each for each in same_op if signature(each.node, segment.graph) == kind]
             return found | self._alone(segment, alike)
-        cause = self._in_either_form(segment.part([*earlier, unit])).failure or failure.failure
-        # Apart from its producers. If that is not enough, the next round parts it from the rest.
-        producers = [each for each in earlier if not set(unit.reads).isdisjoint(each.node.writes)]
+        cause = (self._in_either_form(segment.part([*earlier, unit])) or failure).message
         if not earlier:
-            refusal = Refusal("builder", f"{self.backend} fails on it now and then: {cause}")
+            refusal = Refusal("builder", f"{self._backend} fails on it now and then: {cause}")
             return Decisions(demoted={unit.node.name: refusal})
+        # The node is parted from its producers. If that is not enough, the next round parts it
+        # from the other earlier nodes.
+        producers = [each for each in earlier if not set(unit.reads).isdisjoint(each.node.writes)]
         after, among = (
             frozenset(e.node.name for e in some) for some in (producers or earlier, earlier)
         )
-        cause = f"{self.backend} fails on the nodes together: {cause}"
+        cause = f"{self._backend} fails on the nodes together: {cause}"
         return Decisions(splits=frozenset({Split(unit.node.name, after, among, cause)}))
 
     def _alone(self, segment: Segment, units: Sequence[Unit]) -> Decisions:
@@ -77,31 +79,31 @@ class Recovery:
         alike, groups, wrong = {}, {}, {}
         for unit in units:
             alone = segment.part([unit])
-            if not (outcome := self._in_either_form(alone)).failure:
+            if not (failure := self._in_either_form(alone)):
                 continue
-            for each in unit.mark.converters if outcome.kind == FailureKind.WRONG else ():
+            for each in unit.mark.converters if failure.kind == FailureKind.WRONG else ():
                 if not each.is_built_in:
-                    wrong[type(each).__name__, unit.node.name] = outcome.failure
+                    wrong[type(each).__name__, unit.node.name] = failure.message
             nodes = [node for member in alone.members for node in member.mark.nodes]
-            if node := _named(nodes, outcome):
-                refusal = self._refusal(outcome, outcome.refused[node.name])
+            if node := _named(nodes, failure):
+                refusal = self._refusal(failure, failure.refused_nodes[node.name])
                 alike[signature(node, segment.graph)] = refusal
             else:
-                groups[group_key(unit.mark.nodes)] = self._refusal(outcome, outcome.failure)
+                groups[group_key(unit.mark.nodes)] = self._refusal(failure, failure.message)
         return Decisions(refused_alike=alike, refused_groups=groups, wrong_conversions=wrong)
 
-    def _refusal(self, outcome: Outcome, why: str) -> Refusal:
-        if outcome.kind == FailureKind.WRONG:
-            return Refusal("wrong", f"{self.backend} gets it wrong: {why}")
-        if outcome.kind == FailureKind.OUT_OF_MEMORY:
+    def _refusal(self, failure: Failure, why: str) -> Refusal:
+        if failure.kind == FailureKind.WRONG:
+            return Refusal("wrong", f"{self._backend} gets it wrong: {why}")
+        if failure.kind == FailureKind.OUT_OF_MEMORY:
             text = f"it does not fit into the GPU's memory, even when that is idle: {why}"
             return Refusal("limit", text, "smaller ranges or a lower precision need less")
-        if "shape_values" in why:
-            # It lacks a range, which is trtsub's complaint and has its own remedy.
+        if failure.kind == FailureKind.NO_RANGE:
+            # That is trtsub's own complaint, and names its own remedy.
             return Refusal("limit", why)
-        if outcome.parsed:
-            return Refusal("builder", f"the {self.backend} builder fails on it: {why}", _RESPELL)
-        return Refusal("parser", f"the {self.backend} parser refuses it: {why}", _RESPELL)
+        if failure.was_parsed:
+            return Refusal("builder", f"the {self._backend} builder fails on it: {why}", _RESPELL)
+        return Refusal("parser", f"the {self._backend} parser refuses it: {why}", _RESPELL)
 
     def _longest_prefix(self, segment: Segment, hint: int | None) -> int:
         """How many of the failing segment's units pass. Each try is a build: `hint` goes first."""
@@ -109,18 +111,18 @@ class Recovery:
         guesses = [] if hint is None else [hint + step for step in (1, 0, 4, 16)]
         while fails - passes > 1:
             count = next((n for n in guesses if passes < n < fails), (passes + fails) // 2)
-            if self._in_either_form(segment.part(segment.units[:count])).failure:
+            if self._in_either_form(segment.part(segment.units[:count])):
                 fails = count
             else:
                 passes = count
         return passes
 
 
-def _units_named(segment: Segment, failure: Outcome) -> list[Unit]:
+def _units_named(segment: Segment, failure: Failure) -> list[Unit]:
     """The units that hold a node that the parser refused, or have one among their followers."""
     holds: set[Unit] = set()
-    for unit in segment.members if failure.refused else ():
-        is_named = any(node.name in failure.refused for node in walk(unit.mark.nodes))
+    for unit in segment.members if failure.refused_nodes else ():
+        is_named = any(node.name in failure.refused_nodes for node in walk(unit.mark.nodes))
         if is_named or not holds.isdisjoint(unit.followers):
             holds.add(unit)
     return [unit for unit in segment.units if unit in holds]
@@ -133,7 +135,7 @@ def _mentioned(units: Sequence[Unit], message: str) -> int | None:
     return max(named, default=None)
 
 
-def _named(nodes: Sequence[Node], outcome: Outcome) -> Node | None:
+def _named(nodes: Sequence[Node], failure: Failure) -> Node | None:
     # A node in a body may be refused only for being there, so control flow is learned whole.
     by_name = {node.name: node for node in nodes if not node.bodies}
-    return next((by_name[name] for name in outcome.refused if name in by_name), None)
+    return next((by_name[name] for name in failure.refused_nodes if name in by_name), None)

@@ -1,15 +1,17 @@
 """Other spellings of the nodes that TensorRT's parser refuses or misreads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
+from trtsub.converters.surgery import Results
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import COPY_FIRST_INPUT
 
@@ -77,7 +79,7 @@ class VectorAsRow(Converter):
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if not node.domain and graph.tensor(node.inputs[0]).rank == 1 else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         row = graph.op("Unsqueeze", node.inputs[0], [0])
         return graph.op("Squeeze", graph.op(node.op, row, **node.attrs | {"axis": 1}), [0])
 
@@ -94,7 +96,7 @@ class ResizeAsPicture(Converter):
             return None
         return () if any(n.op in ("GRU", "LSTM", "RNN") or n.bodies for n in graph.nodes) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, attrs = graph.source_opset, dict(node.attrs)
         x, roi, scales, sizes = (optional(node.inputs, n) for n in range(4))
         if "axes" in attrs:
@@ -117,7 +119,7 @@ class StableLogSoftmax(Converter):
 
     ops = ("LogSoftmax",)
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, is_old = node.inputs[0], graph.source_opset < 13
         axis = node.attrs.get("axis", 1 if is_old else -1)
         axes = list(range(axis % graph.rank(x), graph.rank(x))) if is_old else [axis]
@@ -132,7 +134,7 @@ class StableLogSumExp(Converter):
     ops = ("ReduceLogSumExp",)
     opset = 18
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, attrs = node.inputs[0], dict(node.attrs)
         axes = attrs.pop("axes", None) or optional(node.inputs, 1)
         top = graph.op("ReduceMax", x, axes, **attrs | {"keepdims": 1})
@@ -169,7 +171,7 @@ class WrappedIndices(Converter):
         is_fixed = data is not None and axes and all(data[axis] is not None for axis in axes)
         return () if axes and not is_fixed and _may_be_negative(node.inputs[1], graph) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, inputs = max(graph.source_opset, 9), list(node.inputs)
         position = int(node.op != "OneHot")
         indices = graph.cast(inputs[position], np.int64)
@@ -184,7 +186,9 @@ class WrappedIndices(Converter):
         return graph.op(node.op, *inputs, **node.attrs)
 
 
-def _indexed_axes(op: str, attrs: Any, indices: Sequence[int | None] | None) -> list[int]:
+def _indexed_axes(
+    op: str, attrs: Mapping[str, Any], indices: Sequence[int | None] | None
+) -> list[int]:
     if not op.endswith("ND"):
         return [attrs.get("axis", 0)]
     first = attrs.get("batch_dims", 0)

@@ -7,7 +7,7 @@ from trtsub.errors import listing
 
 
 @dataclass(frozen=True)
-class Concessions:
+class Overrides:
     """Where the engines do without the tuning, or the precision, that was asked for."""
 
     # The layers that the accuracy guard took out of 8 bits, and those that it raised to fp32.
@@ -20,7 +20,7 @@ class Concessions:
     # By a node: why its engine has no rewrite and no lower precision at all.
     as_they_are: Mapping[str, str] = field(default_factory=dict)
 
-    def __or__(self, other: "Concessions") -> Self:
+    def __or__(self, other: "Overrides") -> Self:
         names = (each.name for each in fields(other))
         return replace(self, **{n: getattr(self, n) | getattr(other, n) for n in names})
 

@@ -1,9 +1,10 @@
-"""What the compiler does to a graph for TensorRT's sake. The runtime never loads this."""
+"""What the compiler does to a graph for TensorRT's sake."""
 
 from collections.abc import Callable
 
-from trtsub.backends.protocol import Advice, BuildSettings, Identity, Rules
-from trtsub.backends.tensorrt import converters, tellers
+from trtsub.backend_rules.base import Advice, Rules
+from trtsub.backend_rules.tensorrt import converters, tellers
+from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
 from trtsub.converters.dynamic_quantization import DynamicQuantization

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from trtsub.backends.protocol import Outcome
+from trtsub.compiler.builder import Failure
+from trtsub.compiler.passes import Passes
 from trtsub.partition.segments import Segment
-from trtsub.precision.concessions import Concessions
-from trtsub.precision.lowering import Lowering
+from trtsub.precision.overrides import Overrides
 
 # A rewrite or a precision, and a node.
 _Suspect = tuple[str, str]
@@ -15,51 +15,55 @@ _log = logging.getLogger("trtsub")
 
 def retreat(
     segment: Segment,
-    concessions: Concessions,
-    lowering: Lowering,
-    attempt: Callable[[Concessions], Outcome],
-) -> Concessions:
-    """`attempt` tries the engine with some more concessions."""
+    overrides: Overrides,
+    passes: Passes,
+    attempt: Callable[[Overrides], Failure | None],
+) -> Overrides:
+    """`attempt` tries the engine with some more overrides."""
     anchor = segment.units[0].node.name
-    rewrites = [(each.__name__, anchor) for each in lowering.rewrites(segment, concessions)]
-    lowered = lowering.lowered_nodes(segment, concessions)
+    rewrites = [(each.__name__, anchor) for each in passes.rewrites(segment, overrides)]
+    lowered = passes.lowered_nodes(segment, overrides)
     untuned, wide = _undoing(dict.fromkeys(rewrites, "")), _widening(dict.fromkeys(lowered, ""))
-    if rewrites and not attempt(untuned).failure:
+    if rewrites and not attempt(untuned):
         return _least(rewrites, _undoing, attempt)
-    if not (failure := attempt(wide).failure):
+    if not (failure := attempt(wide)):
         _log.info("Looking for the nodes that fail in the lower precision")
         return _least(lowered, _widening, attempt)
-    if rewrites and not attempt(wide | untuned).failure:
+    if rewrites and not attempt(wide | untuned):
         return _least(rewrites, _undoing, lambda more: attempt(wide | more))
-    return Concessions(as_they_are={anchor: failure})
+    return Overrides(as_they_are={anchor: failure.message})
 
 
-def _undoing(causes: Mapping[_Suspect, str]) -> Concessions:
-    return Concessions(undone=causes)
+def _undoing(causes: Mapping[_Suspect, str]) -> Overrides:
+    return Overrides(undone=causes)
 
 
-def _widening(causes: Mapping[_Suspect, str]) -> Concessions:
-    return Concessions(too_narrow=causes)
+def _widening(causes: Mapping[_Suspect, str]) -> Overrides:
+    return Overrides(too_narrow=causes)
 
 
 def _least(
     suspects: Sequence[_Suspect],
-    giving_up: Callable[[Mapping[_Suspect, str]], Concessions],
-    attempt: Callable[[Concessions], Outcome],
-) -> Concessions:
+    giving_up: Callable[[Mapping[_Suspect, str]], Overrides],
+    attempt: Callable[[Overrides], Failure | None],
+) -> Overrides:
     """The engine fails as it is, and passes if all the suspects are given up."""
     causes = dict.fromkeys(suspects, "")
 
     def take_back(group: Sequence[_Suspect]) -> None:
         members = set(group)
         rest = {name: why for name, why in causes.items() if name not in members}
-        outcome = attempt(giving_up(rest))
-        if not outcome.failure:
+        failure = attempt(giving_up(rest))
+        if not failure:
             for name in group:
                 del causes[name]
         elif len(group) == 1:
-            causes[group[0]] = outcome.failure
-        elif 0 < len(named := [each for each in group if each[1] in outcome.refused]) < len(group):
+            causes[group[0]] = failure.message
+        elif (
+            0
+            < len(named := [each for each in group if each[1] in failure.refused_nodes])
+            < len(group)
+        ):
             take_back([each for each in group if each not in named])
             take_back(named)
         else:

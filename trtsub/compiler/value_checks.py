@@ -8,7 +8,6 @@ it stands, which costs the engine nothing. For the rest, the engine counts them 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import Any
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
@@ -17,7 +16,7 @@ from trtsub.graph.index import Body, Graph, Node, walk
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.lookups import Lookup, lookups, source_among
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
-from trtsub.graph.tensors import Tensor
+from trtsub.graph.patch import Patch
 
 # Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
@@ -25,7 +24,7 @@ _INTEGERS = "int32", "int64"
 
 
 @dataclass(frozen=True)
-class Checks:
+class CheckedGraph:
     # The engine's graph, with the output `unsafe_count` last if it needs that.
     graph: Graph
     unsafe_count: str | None
@@ -39,7 +38,7 @@ class ValueChecks:
     # For each op whose integers the backend computes exactly only below some magnitude: that.
     integer_bounds: Mapping[str, int]
 
-    def of(self, part: Graph) -> Checks:
+    def of(self, part: Graph) -> CheckedGraph:
         counter, ranges, rest = _Counter(part.overlay()), dict[str, tuple[int, int]](), {}
         for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
             for each, graph in self._request_lookups.get(name, ()):
@@ -63,10 +62,10 @@ class ValueChecks:
                     node = counter.checking_indices(built[node], may_be_negative=not is_wrapped)
                 elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
                     counter.check_magnitude(node, self.integer_bounds[node.op])
-                counter.nodes.append(node)
+                counter.patch.nodes.append(node)
 
         check(part)
-        return Checks(*counter.finished(), ranges)
+        return CheckedGraph(*counter.finished(), ranges)
 
     def _has_a_bound(self, node: Node) -> bool:
         # The nodes that replace a division stay within the magnitude of its operands.
@@ -125,76 +124,75 @@ class _Counter:
     """Writes the nodes that count unsafe values, among an engine's own."""
 
     def __init__(self, graph: Graph) -> None:
-        self.nodes: list[Node] = []
-        self._graph, self._opset, self._counts = graph, max(graph.opsets[""], 11), list[str]()
-        self._made = 0
+        self.patch = Patch(graph, max(graph.opsets[""], 11), ("trtsub", "unsafe"))
+        self._graph, self._counts = graph, list[str]()
 
     def checking_indices(self, lookup: Lookup, may_be_negative: bool) -> Node:
         """A converter has wrapped the negative indices of the nodes that it wrote."""
-        node, op = lookup.node, self._op
-        indices = op("Cast", lookup.indices, dtype="int64", to=TensorProto.INT64)
+        node, op = lookup.node, self.patch.op
+        indices = self.patch.cast(lookup.indices, "int64")
         axes = np.array(lookup.axes if node.op.endswith("ND") else lookup.axes[0])
-        lengths = op("Gather", op("Shape", lookup.table), self._constant(axes))
-        zero = self._constant(np.array(0))
+        lengths = op("Gather", op("Shape", lookup.table, dtype="int64"), axes)
+        zero = self.patch.constant(np.array(0))
         least = op("Sub", zero, lengths) if may_be_negative else zero
         below, within = (op("Less", indices, each, dtype="bool") for each in (least, lengths))
-        is_bad = op("Or", below, op("Not", within, dtype="bool"), dtype="bool")
+        is_bad = op("Or", below, op("Not", within))
         self._count(is_bad)
         if node.op == "Gather":
             return node
         # The other ops would read or write memory that is not theirs.
         inputs = list(node.inputs)
-        inputs[lookup.position] = op("Where", is_bad, zero, indices)
+        inputs[lookup.position] = op("Where", is_bad, zero, indices, dtype="int64")
         return node.rewired(inputs)
 
     def check_magnitude(self, node: Node, bound: int) -> None:
         """The node is repeated in float32, which is near enough to tell a magnitude."""
-        op, tensor = self._op, self._graph.tensor
-        limit = self._constant(np.array(bound, np.float32))
+        op, tensor = self.patch.op, self._graph.tensor
+        limit = self.patch.constant(np.array(bound, np.float32))
         if node.op == "Cast":
             if "float" in tensor(node.inputs[0]).dtype:
-                size = op("Abs", self._real(node.inputs[0]), dtype="float32")
+                size = op("Abs", self.patch.cast(node.inputs[0], "float32"))
                 # An infinity has no integer on any backend, and models mask what comes of it.
-                infinity = self._constant(np.array(np.inf, np.float32))
+                infinity = self.patch.constant(np.array(np.inf, np.float32))
                 tests = (
                     op("Less", *pair, dtype="bool") for pair in ((limit, size), (size, infinity))
                 )
-                self._count(op("And", *tests, dtype="bool"))
+                self._count(op("And", *tests))
             return
         count = 1 if node.op.startswith(("CumSum", "Reduce")) else len(node.inputs)
-        operands = checked = [self._real(name) for name in node.inputs[:count]]
+        operands = checked = [self.patch.cast(name, "float32") for name in node.inputs[:count]]
         if node.op not in ("Add", "CumSum", "Mul", "Sub"):
             # A partial sum may be larger than the whole.
-            operands = [op("Abs", name, dtype="float32") for name in operands]
-        result = self._new("float32")
+            operands = [op("Abs", name) for name in operands]
+        result = self.patch.tensor("float32")
         twin = node.rewired([*operands, *node.inputs[count:]], [result])
-        self.nodes.append(twin.renamed(self._graph.names.derived(result, node.op)))
+        self.patch.nodes.append(twin.renamed(self._graph.names.derived(result, node.op)))
         for name in (result, *checked):
-            self._count(op("Less", limit, op("Abs", name, dtype="float32"), dtype="bool"))
+            self._count(op("Less", limit, op("Abs", name), dtype="bool"))
 
     def counting_in_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
         """The node with one more output, first, for its bodies' count. A loop carries that."""
-        outer = self.nodes, self._counts
+        outer = self.patch.nodes, self._counts
         checked: dict[Body, tuple[list[Node], list[str]]] = {}
         for body in node.bodies.values():
-            self.nodes, self._counts = checked[body] = [], []
+            self.patch.nodes, self._counts = checked[body] = [], []
             check(body)
         if not any(counts for _, counts in checked.values()):
-            self.nodes, self._counts = outer
+            self.patch.nodes, self._counts = outer
             return node
-        zero, bodies = self._constant(np.array(0, np.float32)), {}
+        zero, bodies = self.patch.constant(np.array(0, np.float32)), {}
         is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
         for key, body in node.bodies.items():
-            self.nodes, counts = checked[body]
-            start = self._new("float32", ()) if is_carried else zero
+            self.patch.nodes, counts = checked[body]
+            start = self.patch.tensor("float32", ()) if is_carried else zero
             total = self._sum([start, *(counts or [zero])])
             inputs, outputs = list(body.input_infos), list(body.output_infos)
             inputs[place:place] = [_scalar(start)] * is_carried
             # A Loop's body gives its condition first.
             outputs.insert(place // 2, _scalar(total))
-            bodies[key] = Body(tuple(self.nodes), tuple(inputs), tuple(outputs))
-        self.nodes, self._counts = outer
-        self._counts.append(self._new("float32", ()))
+            bodies[key] = Body(tuple(self.patch.nodes), tuple(inputs), tuple(outputs))
+        self.patch.nodes, self._counts = outer
+        self._counts.append(self.patch.tensor("float32", ()))
         operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
         proto = node.rewired(operands, [self._counts[-1], *node.outputs]).proto
         for key, graph in subgraphs(proto):
@@ -208,34 +206,11 @@ class _Counter:
         if not self._counts:
             return graph, None
         total = self._sum(self._counts)
-        return replace(graph, nodes=tuple(self.nodes), outputs=(*graph.outputs, total)), total
+        return replace(graph, nodes=tuple(self.patch.nodes), outputs=(*graph.outputs, total)), total
 
     def _sum(self, counts: list[str]) -> str:
-        return reduce(lambda a, b: self._op("Add", a, b, dtype="float32", shape=()), counts)
+        return reduce(lambda a, b: self.patch.op("Add", a, b, shape=()), counts)
 
     def _count(self, is_bad: str) -> None:
-        flat = self._op(
-            "Reshape", self._real(is_bad), self._constant(np.array([-1])), dtype="float32"
-        )
-        self._counts.append(self._op("ReduceSum", flat, dtype="float32", shape=(), keepdims=0))
-
-    def _real(self, name: str) -> str:
-        return self._op("Cast", name, dtype="float32", to=TensorProto.FLOAT)
-
-    def _op(
-        self, op: str, *inputs: str, dtype: str = "int64", shape: Any = None, **attrs: Any
-    ) -> str:
-        output = self._new(dtype, shape)
-        self.nodes.append(self._graph.new_node(op, inputs, output, self._opset, **attrs))
-        return output
-
-    def _constant(self, value: Any) -> str:
-        return self._graph.add_constant(self._name(), value)
-
-    def _new(self, dtype: str, shape: Any = None) -> str:
-        return self._graph.add_tensor(self._name(), Tensor(dtype, shape))
-
-    def _name(self) -> str:
-        """The same graph gets the same names each time, so that its plan is found in the cache."""
-        self._made += 1
-        return self._graph.names.derived("trtsub", "unsafe", str(self._made))
+        flat = self.patch.op("Reshape", self.patch.cast(is_bad, "float32"), [-1])
+        self._counts.append(self.patch.op("ReduceSum", flat, shape=(), keepdims=0))

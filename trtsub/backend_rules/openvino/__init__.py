@@ -1,6 +1,9 @@
-"""What the compiler does to a graph for OpenVINO's sake. The runtime never loads this."""
+"""What the compiler does to a graph for OpenVINO's sake."""
 
-from trtsub.backends.openvino.converters import (
+from collections.abc import Callable
+
+from trtsub.backend_rules.base import Advice, Rules
+from trtsub.backend_rules.openvino.converters import (
     DftAxis,
     HalfSpectrum,
     NarrowLimits,
@@ -8,8 +11,8 @@ from trtsub.backends.openvino.converters import (
     SqueezeAxes,
     UnevenSplit,
 )
-from trtsub.backends.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
-from trtsub.backends.protocol import Advice, Identity, Rules
+from trtsub.backend_rules.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
+from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.converters.division import ExactDivision
 from trtsub.converters.non_finite import InfiniteExtremes, KeptNan
 from trtsub.converters.uneven_resize import UnevenResize, may_keep_its_size
@@ -28,7 +31,7 @@ _EMULATES = (
 )
 
 
-def rules(identity: Identity) -> Rules:
+def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]) -> Rules:
     return Rules(
         tellers=[MisreadingTeller(), NarrowIntegerTeller()],
         converters=[

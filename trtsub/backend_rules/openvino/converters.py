@@ -1,15 +1,16 @@
 """Other spellings of the nodes that OpenVINO gets wrong."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from onnx import numpy_helper
 
-from trtsub.backends.openvino.tellers import reads_a_rounded_value
+from trtsub.backend_rules.openvino.tellers import reads_a_rounded_value
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
+from trtsub.converters.surgery import Results
 from trtsub.graph.index import Graph, Node
 
 
@@ -23,7 +24,7 @@ class UnevenSplit(Converter):
         size = shape and shape[node.attrs.get("axis", 0)]
         return () if parts and not (size and size % parts == 0) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, axis, parts = node.inputs[0], node.attrs.get("axis", 0), node.attrs["num_outputs"]
         size = graph.op("Gather", graph.op("Shape", x), [axis])
         step = graph.op("Div", graph.op("Add", size, parts - 1), parts)
@@ -41,9 +42,10 @@ class DftAxis(Converter):
             return () if node.attrs.get("axis", 1) < 0 else None
         return () if not node.input(2) or graph.constant(node.inputs[2]) not in (None, 1) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, attrs = graph.source_opset, dict(node.attrs)
-        x, length, given = (optional(node.inputs, n) for n in range(3))
+        x = node.inputs[0]
+        length, given = (optional(node.inputs, n) for n in range(1, 3))
         axis = attrs.pop("axis", -2) if given is None else given.values.item()
         # A signal with no batch gets one, so that there is an axis 1 to move it to.
         axis, order = axis % graph.rank(x) + 1, list(range(graph.rank(x) + 1))
@@ -63,7 +65,7 @@ class HalfSpectrum(Converter):
         has_fixed_axis = not node.input(2) or graph.is_constant(node.inputs[2])
         return () if is_forward_half and has_fixed_axis else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, given = graph.source_opset, optional(node.inputs, 2)
         usual = node.attrs.get("axis", 1 if graph.opset < 20 else -2)
         axis = usual if given is None else given.values.item()
@@ -83,7 +85,7 @@ class NonFiniteTest(Converter):
         is_refused = node.op == "IsInf" and reads_a_rounded_value(node, graph)
         return () if is_real and not is_refused else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, x = max(graph.source_opset, 11), node.inputs[0]
         if node.op == "IsNaN":
             return graph.op("Not", graph.op("Equal", x, x))
@@ -107,9 +109,9 @@ class SqueezeAxes(Converter):
         # The result has this rank only if no dynamic size is 1 within the range.
         return () if rank == len(shape) - shape.count(1) else None
 
-    def convert(self, node: Any, graph: Rewrite) -> Any:
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x = node.inputs[0]
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        axes = [axis for axis, size in enumerate(graph.shape(x)) if size == 1]
         return graph.op("Squeeze", x, axes) if axes else x
 
 

@@ -1,32 +1,34 @@
 """What the samples show of the engines' tensors. Each tensor is watched once."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
+from trtsub.checks.reference import Reference
+from trtsub.compiler.drafting import Drafter
+from trtsub.errors import BundleError, OptionError, RequestError
+from trtsub.feeds import Feed
 from trtsub.graph.index import Graph
+from trtsub.graph.patch import Patch
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.calibration import (
     calibrate,
     read_observer,
+    shown,
     unknown_tensors,
     usual_observer,
 )
 from trtsub.precision.options import PrecisionOptions
 from trtsub.shapes.prepared import Prepared
 
-# For each sample, the tensors that cross the cuts, with these graphs in place of the engines.
-Watch = Callable[[Program, Mapping[Segment, Graph]], Iterator[dict[str, Any]]]
-
 
 class Observations:
-    def __init__(self, prepared: Prepared, options: PrecisionOptions, watch: Watch) -> None:
-        self._prepared, self._options, self._run = prepared, options, watch
+    def __init__(self, prepared: Prepared, options: PrecisionOptions, drafter: Drafter) -> None:
+        self._prepared, self._options, self._drafter = prepared, options, drafter
         # The largest magnitude of each tensor, and where each activation is clipped.
         self.magnitudes: dict[str, float] = {}
         self.thresholds = dict(options.scales or {})
 
-    def measure(self, program: Program) -> None:
+    def measure_magnitudes(self, program: Program) -> None:
         """The graph takes each maximum itself, so no tensor is kept."""
         engines = [each.converted for each in program.segments if each.is_engine]
         wanted = {name for graph in engines for name in _floats(graph)} - self.magnitudes.keys()
@@ -35,15 +37,16 @@ class Observations:
         named = self._prepared.graph.names.derived
 
         def extend(segment: Segment) -> Graph:
-            graph = segment.converted
-            names = [name for name in _floats(graph) if name in wanted]
-            probes, opset = [], graph.opsets[""]
-            for name in names:
-                size = named(name, "abs")
-                probes.append(graph.new_node("Abs", [name], size, opset))
-                probes.append(graph.new_node("ReduceMax", [size], named(name, "largest"), opset))
-            outputs = (*graph.outputs, *(named(name, "largest") for name in names))
-            return graph.part([*graph.nodes, *probes], graph.inputs, outputs)
+            graph = segment.converted.overlay()
+            patch = Patch(graph, graph.opsets[""], ("trtsub", "magnitude"))
+            largest = [
+                patch.op("ReduceMax", patch.op("Abs", name), into=named(name, "largest"))
+                for name in _floats(graph)
+                if name in wanted
+            ]
+            return graph.part(
+                [*graph.nodes, *patch.nodes], graph.inputs, [*graph.outputs, *largest]
+            )
 
         for values in self._watch(program, extend):
             for name in wanted:
@@ -70,11 +73,17 @@ class Observations:
         observer = self._options.observer or read_observer("observer", usual_observer(precision))
         self.thresholds |= calibrate(observer, wanted, self._watch(program, extend))
 
-    def _watch(
-        self, program: Program, extend: Callable[[Segment], Graph]
-    ) -> Iterator[dict[str, Any]]:
-        engines = (each for each in program.segments if each.is_engine)
-        return self._run(program, {each: extend(each) for each in engines})
+    def _watch(self, program: Program, extend: Callable[[Segment], Graph]) -> Iterator[Feed]:
+        """For each sample, the tensors at the cuts. `extend` gives an engine more outputs."""
+        graphs = {each: extend(each) for each in program.segments if each.is_engine}
+        cpu = replace(self._prepared.cpu, optimize=False)
+        reference = Reference(self._drafter.draft(program, graphs), cpu)
+        for sample in shown(self._prepared.samples):
+            try:
+                cases = (case for each in reference.cases(sample).values() for case in each)
+            except (BundleError, RequestError) as error:
+                raise OptionError(f"The model fails on the samples: {error}") from error
+            yield sample | {name: v for case in cases for name, v in case.expected.items()}
 
 
 def _floats(graph: Graph) -> list[str]:

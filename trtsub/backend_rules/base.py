@@ -1,0 +1,39 @@
+"""What a backend has the compiler do to a graph for its sake."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtsub.converters.base import BaseConverter
+from trtsub.tellers import Teller
+from trtsub.tuning.editor import Tuning
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A warning for a model in which one of these ops has that precision, or is on the "cpu"."""
+
+    ops: Collection[str]
+    precision: str
+    text: str
+    # Whether it belongs at the head of the report.
+    is_alert: bool = False
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Each list is in order."""
+
+    tellers: Sequence[Teller] = ()
+    converters: Sequence[BaseConverter] = ()
+    rewrites: Sequence[Tuning] = ()
+    # The precisions that the target cannot run, each with a sentence that says so.
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    advice: Sequence[Advice] = ()
+    # The most bits that trtsub gives the weights of an int8 layer.
+    weight_bits: int = 8
+    # Whether an activation that is never negative may be uint8.
+    has_unsigned: bool = False
+    # If an engine cannot use a size that it computes from data: why not, for the report.
+    fixed_sizes: str = ""
+    # For each op whose integers are exact only below some magnitude: that magnitude.
+    integer_bounds: Mapping[str, int] = field(default_factory=dict)

@@ -1,1 +1,0 @@
-"""Asks the backend to parse, build and run engines, and learns from those that fail."""

@@ -1,0 +1,45 @@
+"""One round of a compile, as the judges see it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from trtsub.bundle.draft import Draft
+from trtsub.compiler.builder import Builder, Built, Failure
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.drafting import Drafter
+from trtsub.compiler.options import Options
+from trtsub.compiler.passes import Passes
+from trtsub.compiler.recorder import ReferenceRecorder
+from trtsub.graph.index import Graph
+from trtsub.partition.segments import Program, Segment
+from trtsub.shapes.prepared import Prepared
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A program with its engines, which becomes the bundle if no judge objects."""
+
+    program: Program
+    engines: Mapping[Segment, Built | Failure]
+    # Those that it was made by.
+    decisions: Decisions
+
+    # The rest is the same in every round. With it, a judge tries other forms of the engines.
+    prepared: Prepared
+    options: Options
+    passes: Passes
+    builder: Builder
+    drafter: Drafter
+    recorder: ReferenceRecorder
+
+    @cached_property
+    def built(self) -> dict[Segment, Built]:
+        return {segment: each for segment, each in self.engines.items() if isinstance(each, Built)}
+
+    def graph(self, segment: Segment) -> Graph:
+        """What the segment's engine was built from."""
+        return self.passes.graph(segment, self.decisions)
+
+    def draft(self) -> Draft:
+        return self.drafter.draft(self.program, self.built)

@@ -1,0 +1,184 @@
+"""Turns a program into a draft: a bundle that is not written yet, which a session can open."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from trtsub.backends.protocol import Identity
+from trtsub.bundle import manifest as stored
+from trtsub.bundle.draft import Draft
+from trtsub.checks.error import TOLERANCES
+from trtsub.compiler.builder import Built
+from trtsub.compiler.options import Options
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import rounds_activations
+from trtsub.graph.tensors import Tensor
+from trtsub.partition.segments import Program, Segment
+from trtsub.precision.widening import is_in_fp16
+from trtsub.shapes.prepared import Prepared
+from trtsub.shapes.ranges import ProfileRanges, spanning
+
+# What runs in a segment's place: its engine, or another graph on the CPU. Otherwise, its own nodes.
+Forms = Mapping[Segment, Built | Graph]
+
+_LONGEST_SHAPE = 8
+
+
+def segment_names(program: Program) -> dict[Segment, str]:
+    counts: Counter[str] = Counter()
+    names = {}
+    for segment in program.walk():
+        kind = "engine" if segment.is_engine else "cpu"
+        names[segment] = f"{kind}_{counts[kind]}"
+        counts[kind] += 1
+    return names
+
+
+class Drafter:
+    def __init__(self, prepared: Prepared, options: Options, identity: Identity) -> None:
+        self._prepared, self._options, self._identity = prepared, options, identity
+        # The user's model, unless ONNX Runtime can run it only through converters.
+        needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
+        reference = cut(prepared.graph) if needs_converters else prepared.model
+        self._reference = reference.SerializeToString()
+
+    def draft(self, program: Program, forms: Forms) -> Draft:
+        """All that it takes to run the program. What the report needs is left out."""
+        prepared, options, identity = self._prepared, self._options, self._identity
+        names = segment_names(program)
+        files: dict[str, bytes | Path] = {stored.REFERENCE_FILE: self._reference}
+
+        def entry_of(part: Program) -> stored.ProgramEntry:
+            segments = [segment_entry(each) for each in part.segments]
+            return stored.ProgramEntry(
+                inputs=list(part.inputs), outputs=list(part.outputs), segments=segments
+            )
+
+        def segment_entry(segment: Segment) -> stored.SegmentEntry:
+            name, form = names[segment], forms.get(segment)
+            own: dict[str, Any] = {"source": f"{name}.onnx"}
+            model = cut(form) if isinstance(form, Graph) else self._original(segment)
+            if isinstance(form, Built):
+                own |= {"plan": f"{name}.plan", "original": f"{name}.original.onnx"}
+                files[own["original"]] = model.SerializeToString()
+                if form.plan:
+                    files[own["plan"]] = form.plan
+                model, own["engine"] = form.source.model, form.entry
+            files[own["source"]] = model.SerializeToString()
+            reads = {*(n for node in segment.nodes for n in node.reads), *segment.outputs}
+            return stored.SegmentEntry(
+                name=name,
+                kind="engine" if isinstance(form, Built) else "cpu",
+                inputs=list(segment.inputs),
+                outputs=list(form.outputs if isinstance(form, Graph) else segment.outputs),
+                nodes=[],
+                defaults=sorted(reads & segment.graph.defaults),
+                control_flow=_control_flow(segment.units[0].node) if segment.bodies else None,
+                bodies={key: entry_of(body) for key, body in segment.bodies.items()},
+                **own,
+            )
+
+        crossing = dict.fromkeys(n for each in names for n in (*each.inputs, *each.outputs))
+        crossing |= dict.fromkeys((*program.inputs, *program.outputs))
+        given = {name: _given(each) for name, each in prepared.ranges.profiles.items()}
+        tolerance = usual_tolerance(program, options)
+        manifest = stored.Manifest(
+            trtsub_format=stored.FORMAT,
+            build=build_entry(identity, options),
+            inputs=prepared.inputs,
+            outputs=prepared.outputs,
+            defaults=prepared.defaults,
+            program=entry_of(program),
+            tensors={name: self._tensor(name) for name in crossing},
+            ranges=_spanned(given.values()),
+            profiles={name: each for name, each in given.items() if name},
+            tolerance=tolerance,
+            usual_tolerance=tolerance,
+        )
+        return Draft(manifest, prepared.graph.weights.folder, files)
+
+    def _original(self, segment: Segment) -> onnx.ModelProto:
+        prepared = self._prepared
+        part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
+        is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
+
+        def declared(name: str) -> Tensor:
+            """A shape at a cut is only inferred. Were it wrong, every request would be refused."""
+            tensor = part.tensor(name)
+            # ONNX Runtime takes a list of sizes for empty, unless it knows the length.
+            is_short = tensor.rank == 1 and (tensor.shape or (0,))[0] in range(_LONGEST_SHAPE + 1)
+            is_kept = (is_short and tensor.dtype == "int64") or name in prepared.graph.inputs
+            return tensor if is_kept and not is_lenient else replace(tensor, shape=None)
+
+        return cut(part, {name: declared(name) for name in part.inputs})
+
+    def _tensor(self, name: str) -> stored.TensorEntry:
+        typical = self._prepared.ranges.typical(name)
+        return stored.TensorEntry(
+            dtype=self._prepared.graph.tensor(name).dtype,
+            bytes=typical.nbytes if typical.sized else None,
+            shape=self._prepared.ranges.shape(name),
+        )
+
+
+def usual_tolerance(program: Program, options: Options) -> float:
+    # A last bit that differs moves a quantized value by a whole step.
+    quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
+    # Its inputs and outputs stay in fp16, and ONNX Runtime rounds to that, whatever was asked.
+    is_half = any(is_in_fp16(each.converted) for each in program.engines)
+    return max(
+        TOLERANCES[options.precision], TOLERANCES["int8"] * quantized, TOLERANCES["fp16"] * is_half
+    )
+
+
+def build_entry(identity: Identity, options: Options) -> stored.BuildEntry:
+    return stored.BuildEntry(
+        backend=identity.backend,
+        version=identity.version,
+        target=list(identity.target),
+        precision=options.precision,
+        workspace=options.workspace,
+        optimization_level=options.optimization_level,
+    )
+
+
+def _given(ranges: ProfileRanges) -> list[stored.GivenRange]:
+    return [
+        stored.GivenRange(
+            name=name,
+            kind=kind,  # type: ignore[arg-type]
+            points=each.points,  # type: ignore[arg-type]
+            source=each.source,
+            formulas={axis: how.formula.text for axis, how in each.derived.items()},
+        )
+        for kind, given in (("shape", ranges.given_shapes), ("values", ranges.given_values))
+        for name, each in given.items()
+    ]
+
+
+def _spanned(profiles: Iterable[list[stored.GivenRange]]) -> list[stored.GivenRange]:
+    found: dict[tuple[str, str], stored.GivenRange] = {}
+    for each in (each for ranges in profiles for each in ranges):
+        first = found.setdefault((each.name, each.kind), each)
+        if first != each and (points := spanning([first.points, each.points])):
+            changes = {"points": list(map(list, points)), "source": "profiles", "formulas": {}}
+            found[each.name, each.kind] = first.model_copy(update=changes)
+    return list(found.values())
+
+
+def _control_flow(node: Node) -> stored.ControlFlow:
+    attributes = dict(node.attrs)
+    if node.op == "Loop":
+        counters = node.bodies["body"].input_infos[:2]
+        attributes["counter_ranks"] = [Tensor.of_type(info.type).rank or 0 for info in counters]
+    return stored.ControlFlow(
+        op=node.op,  # type: ignore[arg-type]
+        inputs=list(node.inputs),
+        outputs=list(node.outputs),
+        attributes=attributes,
+    )

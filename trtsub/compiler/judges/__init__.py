@@ -1,0 +1,1 @@
+"""Each judge looks at a Candidate, and returns the Decisions that would mend it, or none."""

@@ -1,0 +1,27 @@
+"""The judge of engines that the parser or the builder has refused."""
+
+from collections.abc import Callable
+from functools import partial
+
+from trtsub.compiler.builder import Failure
+from trtsub.compiler.candidate import Candidate
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.recovery import Recovery
+from trtsub.graph.index import Graph
+from trtsub.partition.segments import Segment
+
+
+def refused(candidate: Candidate) -> Decisions:
+    found = Decisions()
+    for segment, result in candidate.engines.items():
+        if isinstance(result, Failure):
+            # The search goes only as far as the stage that failed, since parsing is much quicker.
+            attempt = partial(_try_part, candidate, result.was_parsed)
+            found |= Recovery(candidate, attempt).decisions(segment)
+    return found
+
+
+def _try_part(
+    candidate: Candidate, in_builder: bool, part: Segment, make_graph: Callable[[], Graph]
+) -> Failure | None:
+    return candidate.builder.failure_of(candidate.passes.source(make_graph), in_builder)

@@ -1,0 +1,136 @@
+"""The judge of engines that build, but do not compute what their nodes do."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from trtsub.backends.failures import FailureKind, kind_of
+from trtsub.bundle.draft import Draft
+from trtsub.bundle.manifest import Checked, SegmentEntry
+from trtsub.checks.engine_check import Relation
+from trtsub.checks.recording import Recording
+from trtsub.compiler.builder import Built, Failure
+from trtsub.compiler.candidate import Candidate
+from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.drafting import segment_names
+from trtsub.compiler.recovery import Recovery
+from trtsub.graph.cutting import cut
+from trtsub.graph.index import Graph, walk
+from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
+from trtsub.partition.segments import Program, Segment
+from trtsub.store import Store
+
+_log = logging.getLogger("trtsub")
+
+
+def wrong(candidate: Candidate) -> Decisions:
+    found, check = Decisions(), _EngineCheck(candidate)
+    if candidate.builder.makes_plans and candidate.options.check:
+        for segment, result in check.results().items():
+            if isinstance(result, Failure) and (cases := check.cases_of(segment)):
+                attempt = partial(check.try_part, segment, cases)
+                found |= Recovery(candidate, attempt).decisions(segment)
+    return found
+
+
+def check_results(candidate: Candidate) -> dict[Segment, Checked | Failure]:
+    return _EngineCheck(candidate).results()
+
+
+class _EngineCheck:
+    """It records the reference's answers only if some engine has not been checked before."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self._candidate, self._builder = candidate, candidate.builder
+        self._names = segment_names(candidate.program)
+
+    def results(self) -> dict[Segment, Checked | Failure]:
+        return {
+            segment: self._builder.check_once(
+                built, self._requests_digest, partial(self._check_engine, segment, number)
+            )
+            for number, (segment, built) in enumerate(self._candidate.built.items(), 1)
+            # With no GPU, a user's converter can still be checked, on ONNX Runtime.
+            if self._builder.runs_plans or not all(each.is_built_in for each in segment.converters)
+        }
+
+    def cases_of(self, segment: Segment) -> Path | None:
+        return self._recording.files.get(self._names[segment])
+
+    def try_part(
+        self, whole: Segment, cases: Path, part: Segment, make_graph: Callable[[], Graph]
+    ) -> Failure | None:
+        """Builds some nodes of a wrong engine, and checks them on that engine's requests."""
+        with self._builder.trial_plans({part: self._candidate.passes.source(make_graph)}) as plans:
+            if isinstance(built := plans[part], Failure):
+                return built
+            check = partial(self._check_part, whole, cases, part, built, make_graph)
+            result = self._builder.check_once(built, self._requests_digest, check)
+        if isinstance(result, Checked):
+            return None
+        return replace(result, kind=kind_of(result.message, FailureKind.WRONG))
+
+    def _check_engine(self, segment: Segment, number: int) -> Checked | Failure:
+        _log.info("Checking engine %d of %d", number, len(self._candidate.built))
+        entry, candidate = self._entries[self._names[segment]], self._candidate
+        relation = self._relation(segment, candidate.graph(segment))
+        cpu = candidate.prepared.cpu
+        return self._builder.check(self._draft, entry, self._recording, relation, cpu)
+
+    def _check_part(
+        self,
+        whole: Segment,
+        cases: Path,
+        part: Segment,
+        built: Built,
+        make_graph: Callable[[], Graph],
+    ) -> Checked | Failure:
+        # The original nodes before the part compute its inputs.
+        earlier = whole.units[: whole.units.index(part.units[0])]
+        before = Segment.of(whole.graph, earlier, set(part.inputs).__contains__)
+        program = Program(whole.inputs, part.outputs, (before, part) if before.outputs else (part,))
+        draft = self._candidate.drafter.draft(program, {part: built}).as_a_part()
+        recording = self._candidate.recorder.cases_of_part(draft, cases)
+        entry, relation = draft.manifest.program.segments[-1], self._relation(part, make_graph())
+        return self._builder.check(draft, entry, recording, relation, self._candidate.prepared.cpu)
+
+    def _relation(self, segment: Segment, graph: Graph) -> Relation:
+        is_lowered = any(
+            node.op in QUANTIZERS or "16" in graph.tensor(node.writes[0]).dtype
+            for node in walk(graph.nodes)
+        )
+        used = segment.converters
+        is_inexact, converted = any(each.inexact for each in used), None
+        # Where the plan runs in float32, its own check covers the converters.
+        if used and not is_inexact and (is_lowered or not self._builder.runs_plans):
+            converted = cut(segment.converted, overridable=False).SerializeToString()
+        types = {segment.graph.tensor(n).dtype for node in walk(segment.nodes) for n in node.writes}
+        is_quantized = any(map(rounds_activations, walk(segment.nodes)))
+        own = "int8" if is_quantized else "fp16" if "float16" in types else "fp32"
+        return Relation(not (is_lowered or is_inexact), converted, own)
+
+    @cached_property
+    def _draft(self) -> Draft:
+        return self._candidate.draft()
+
+    @cached_property
+    def _entries(self) -> dict[str, SegmentEntry]:
+        return {each.name: each for each in self._draft.manifest.program.walk()}
+
+    @cached_property
+    def _recording(self) -> Recording:
+        return self._candidate.recorder.cases(self._draft)
+
+    @property
+    def _requests_digest(self) -> str:
+        """Of all that decides the check's requests: the model, the samples and the ranges."""
+        prepared, samples = self._candidate.prepared, self._candidate.recorder.samples_digest
+
+        def digest() -> str:
+            model = prepared.graph.weights.digest_of_model(cut(prepared.graph))
+            given = [(e.given_shapes, e.given_values) for e in prepared.ranges.profiles.values()]
+            return Store.key(model, samples, given)
+
+        return self._builder.once("the check's requests", digest)

@@ -1,0 +1,157 @@
+"""Makes each engine's graph from its segment: quantizes it, tunes it, and casts it to 16 bits."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from trtsub.backend_rules import Rules
+from trtsub.backends.failures import FailureKind
+from trtsub.backends.protocol import Limits
+from trtsub.compiler.builder import Failure
+from trtsub.compiler.drafting import Drafter
+from trtsub.compiler.engine_source import EngineSource, engine_source
+from trtsub.compiler.observing import Observations
+from trtsub.compiler.options import Options
+from trtsub.compiler.value_checks import ValueChecks
+from trtsub.errors import OptionError
+from trtsub.graph.index import NO_TF32, Graph, walk
+from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
+from trtsub.graph.opsets import OpsetError
+from trtsub.graph.work import MATRIX_OPS
+from trtsub.partition.segments import Program, Segment
+from trtsub.precision.casting_pass import SIXTEEN_BITS, CastingPass
+from trtsub.precision.fp32_form import Fp32Form, kept_by_options
+from trtsub.precision.lists import MixedPrecisionLists
+from trtsub.precision.overrides import Overrides
+from trtsub.precision.quantizing import FP8, Scheme
+from trtsub.precision.quantizing_pass import QuantizingPass
+from trtsub.settings import precision_parts
+from trtsub.shapes.prepared import Prepared
+from trtsub.shapes.profiles import NoRange, input_sizes
+from trtsub.shapes.symbolic import SymbolicShapes
+from trtsub.tuning.editor import Tuning, TuningContext, TuningError, tuned
+
+
+class Passes:
+    def __init__(
+        self, prepared: Prepared, options: Options, limits: Limits, rules: Rules, drafter: Drafter
+    ) -> None:
+        self._prepared, self._options, self._rewrites = prepared, options, rules.rewrites
+        parts = precision_parts(options.precision)
+        eight_bits, floats = ("" if part in rules.lacking else part for part in parts)
+        scheme = _scheme(eight_bits, prepared.graph, options, limits, rules)
+        self.observed = Observations(prepared, options, drafter)
+        self.fp32 = Fp32Form(prepared, options, eight_bits if scheme else "", floats)
+        self.quantizing = QuantizingPass(
+            eight_bits, scheme, self.fp32, prepared.ranked, self.observed.thresholds
+        )
+        self.casting = CastingPass(
+            floats,
+            MixedPrecisionLists(options.white_ops, options.black_ops, options.rules),
+            limits.fp32_only.get(SIXTEEN_BITS.get(floats, ""), ()),
+            self.fp32,
+            prepared.graph,
+            self.observed.magnitudes,
+        )
+        self._value_checks = ValueChecks(prepared.ranked, rules.integer_bounds)
+        self._latest: dict[Segment, tuple[Overrides, Graph]] = {}
+
+    def apply(
+        self, program: Program, overrides: Overrides
+    ) -> dict[Segment, EngineSource | Failure]:
+        """What the builder is to be given for each engine."""
+        if self.casting.precision == "fp16":
+            self.observed.measure_magnitudes(program)
+        engines = (each for each in program.segments if each.is_engine)
+        activations = [name for each in engines for name in self.quantizing.activations(each)]
+        self.observed.calibrate(program, self.fp32.graph, activations, self.quantizing.precision)
+        return {e: self.source(partial(self.graph, e, overrides)) for e in program.engines}
+
+    def source(self, make_graph: Callable[[], Graph]) -> EngineSource | Failure:
+        """A graph that cannot be made, or that has no range, fails as a refused one does."""
+        try:
+            checked = self._value_checks.of(make_graph())
+            return engine_source(checked, self._prepared, with_types=self._options.check)
+        except NoRange as error:
+            return Failure(str(error), FailureKind.NO_RANGE)
+        except (OpsetError, TuningError) as error:
+            return Failure(str(error))
+
+    def graph(self, segment: Segment, overrides: Overrides) -> Graph:
+        if segment not in self._latest or self._latest[segment][0] != overrides:
+            self._latest[segment] = overrides, self._new_graph(segment, overrides)
+        return self._latest[segment][1]
+
+    def rewrites(self, segment: Segment, overrides: Overrides) -> list[Tuning]:
+        names = {unit.node.name for unit in segment.units}
+        undone = {rewrite for rewrite, node in overrides.undone if node in names}
+        return [each for each in self._rewrites if each.__name__ not in undone]
+
+    def lowered_nodes(self, segment: Segment, overrides: Overrides) -> list[tuple[str, str]]:
+        """Each precision below fp32 that a converted node has, with the node's name."""
+        try:
+            graph = self.graph(segment, overrides)
+        except (OpsetError, TuningError):
+            return []
+        narrow = {
+            name
+            for node in walk(graph.nodes)
+            if any(graph.tensor(each).dtype == self.casting.dtype for each in node.inputs)
+            for name in node.origins
+        }
+        names = (node.name for node in walk(self.fp32.graph(segment).nodes))
+        found = [(self.casting.precision, name) for name in names if name in narrow]
+        quantized = self.quantizing.layers(segment, overrides)
+        found += [(self.quantizing.precision, name) for name in quantized]
+        return [each for each in found if each not in overrides.too_narrow]
+
+    def stays_as_exported(self, segment: Segment, overrides: Overrides) -> bool:
+        """A model in fp16 is widened only if something is to change: that copies its weights."""
+        options = self._options
+        if (
+            not self.fp32.model_is_fp16
+            or self.casting.precision != "fp16"
+            or self.quantizing.scheme
+        ):
+            return False
+        asked = options.black_ops, options.white_ops, kept_by_options(segment, options)
+        return not any((*asked, overrides.raised, overrides.too_narrow))
+
+    def _new_graph(self, segment: Segment, overrides: Overrides) -> Graph:
+        if any(unit.node.name in overrides.as_they_are for unit in segment.units):
+            return segment.converted
+        if self.stays_as_exported(segment, overrides):
+            return self._tuned(segment.converted, segment, overrides)
+        graph = self.quantizing.apply(segment, self.quantizing.layers(segment, overrides))
+        graph = self._tuned(graph, segment, overrides)
+        if self._options.precision == "tf32" and overrides.raised:
+            nodes = (n.standing_for((), NO_TF32 * (n.op in MATRIX_OPS)) for n in graph.nodes)
+            return replace(graph, nodes=tuple(nodes))
+        return self.casting.apply(graph, segment, overrides)
+
+    def _tuned(self, graph: Graph, segment: Segment, overrides: Overrides) -> Graph:
+        prepared, is_kept = self._prepared, self.fp32.keeps(segment, overrides)
+        context = TuningContext(
+            SymbolicShapes(input_sizes(graph, prepared.ranges, prepared.inputs)),
+            prepared.operators,
+            lambda node: self.casting.cannot_hold(node, overrides) or is_kept(node),
+        )
+        return tuned(graph, self.rewrites(segment, overrides), context)
+
+
+def _scheme(
+    eight_bits: str, model: Graph, options: Options, limits: Limits, rules: Rules
+) -> Scheme | None:
+    """None if no 8-bit precision is asked, or the model is quantized already."""
+    nodes = walk(model.nodes)
+    if not eight_bits or any(node.op in QUANTIZERS or rounds_activations(node) for node in nodes):
+        return None
+    dtype = FP8 if eight_bits == "fp8" else "int8"
+    if dtype not in limits.dtypes:
+        raise OptionError(f"This backend has no {eight_bits}.")
+    return Scheme(
+        dtype,
+        weight_only=options.weight_only,
+        has_unsigned=rules.has_unsigned,
+        weight_bits=8 if options.weight_only else rules.weight_bits,
+    )

@@ -1,0 +1,74 @@
+"""Has the worker record the reference's answers, to which the judges compare the engines."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from trtsub.backends.worker import Worker
+from trtsub.bundle.draft import Draft
+from trtsub.checks.recording import Recording, record, record_part, record_traces
+from trtsub.checks.reference import Reference
+from trtsub.checks.varied_requests import Hints
+from trtsub.child import Died
+from trtsub.cpu import Cpu
+from trtsub.errors import BundleError, OptionError, RequestError
+
+
+@dataclass(frozen=True)
+class Traces:
+    """The samples, or else made-up requests, with the right answer of every segment."""
+
+    reference: Reference
+    # A pickled Trace for each request.
+    files: list[Path]
+    # Why there are none.
+    problem: str = ""
+
+
+class ReferenceRecorder:
+    def __init__(
+        self, worker: Worker, cpu: Cpu, samples: Sequence[Path], hints: Hints, scratch: Path
+    ) -> None:
+        self._worker, self._cpu = worker, replace(cpu, spin=False)
+        self._samples, self._hints, self._scratch = samples, hints, scratch
+        self._latest_traces: tuple[object, Traces] | None = None
+
+    @cached_property
+    def samples_digest(self) -> list[str]:
+        return [hashlib.sha256(file.read_bytes()).hexdigest() for file in self._samples]
+
+    def cases(self, draft: Draft) -> Recording:
+        """For the engine check: what goes into each engine, and what should come out."""
+        problem = ""
+        for make_up in (True, False) if self._samples else (True,):
+            try:
+                given = self._samples, self._hints, make_up, self._scratch / "cases"
+                return self._worker.run(record, draft, self._cpu, *given)
+            except Died as death:
+                # A made-up request has brought ONNX Runtime down, which is no fault of an engine.
+                problem = f"ONNX Runtime's process ended on a request: {death}."
+        return Recording(problem=problem)
+
+    def cases_of_part(self, draft: Draft, whole: Path) -> Recording:
+        """For a draft that takes the inputs of the engine whose cases are in the file `whole`."""
+        given = self._hints, whole, self._scratch / "part"
+        return self._worker.run(record_part, draft, self._cpu, *given)
+
+    def traces(self, cuts: object, draft: Draft) -> Traces:
+        """For the accuracy guard. They are recorded again only when the `cuts` have changed."""
+        if self._latest_traces is None or self._latest_traces[0] != cuts:
+            self._latest_traces = cuts, self._new_traces(draft)
+        return self._latest_traces[1]
+
+    def _new_traces(self, draft: Draft) -> Traces:
+        files, problem = [], "The model takes no made-up request. Give samples."
+        try:
+            given = self._samples, self._hints, self._scratch / "traces"
+            files = self._worker.run(record_traces, draft, self._cpu, *given)
+        except RequestError as error:
+            raise OptionError(f"The model fails on the samples: {error}") from error
+        except (BundleError, Died) as error:
+            problem = f"ONNX Runtime cannot run the original: {str(error).rstrip('.')}."
+        return Traces(Reference(draft, self._cpu), files, "" if files else problem)
