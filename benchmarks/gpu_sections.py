@@ -18,10 +18,9 @@ from benchmarks.gpu_report import ROOT, SITE
 from tests.conformance import cases
 from tests.support import model, normal
 from trtsub.backends import AUTOMATIC
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 from trtsub.backends.protocol import NoDevice
 from trtsub.cli.doctor import doctor
-from trtsub.runtime.session import parts_of
 
 SAMPLE = 120
 _PYTEST = "-m", "gpu", "-v", "-rfEs", "--tb=short"
@@ -65,7 +64,7 @@ def sharing():
                 continue
             with trtsub.load(f"{folder}/b", fallback="silent", concurrency=2) as session:
                 failures = session.warmup({"x": normal(4)})
-                (engine,) = parts_of(session)[2]._engines
+                (engine,) = session.core.runtime._engines
                 how = "share a profile" if engine.shares_profiles else "need an engine each"
         print(f"{backend.name}: two contexts {how}.", *failures)
         failed |= bool(failures)

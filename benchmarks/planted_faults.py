@@ -17,6 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
+from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Mismatch, plain_error
 from trtsub.checks.engine_check import compare_closely
 from trtsub.checks.error import TOLERANCES, Measure
@@ -24,7 +25,6 @@ from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.builder import Builder
-from trtsub.cpu import Cpu
 from trtsub.errors import RequestError
 
 NAMES = "minilm gpt2 gpt2-cache resnet vit ocr-det ocr-rec ocr-cls whisper-encoder whisper-decoder"

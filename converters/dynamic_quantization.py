@@ -91,3 +91,20 @@ class IntegerLayers(Converter):
             operands.append(graph.op("Sub", values, zero_point))
         sums = graph.op(node.op.removesuffix("Integer"), *operands, **node.attrs)
         return graph.cast(graph.op("Round", sums), np.int32)
+
+
+class MatMulIntegerToFloat(Converter):
+    """Undoes ONNX Runtime's fusion, so that the converters of dynamic quantization apply."""
+
+    ops = ("com.microsoft::MatMulIntegerToFloat",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        quantizer = graph.producer(node.inputs[0], "DynamicQuantizeLinear")
+        return [quantizer] if quantizer else []
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        a, b, a_scale, b_scale = node.inputs[:4]
+        a_zero, b_zero, bias = (optional(node.inputs, n) for n in range(4, 7))
+        sums = graph.cast(graph.op("MatMulInteger", a, b, a_zero, b_zero), a_scale.dtype)
+        y = graph.op("Mul", sums, graph.op("Mul", a_scale, b_scale))
+        return y if bias is None else graph.op("Add", y, bias)

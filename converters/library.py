@@ -7,10 +7,9 @@ from trtsub.converters.base import BaseConverter
 from trtsub.converters.col2im import GatheredCol2Im
 from trtsub.converters.deform_conv import SampledDeformConv
 from trtsub.converters.dft import MatrixDft
-from trtsub.converters.dynamic_quantization import IntegerLayers
+from trtsub.converters.dynamic_quantization import IntegerLayers, MatMulIntegerToFloat
 from trtsub.converters.functions import ExpandFunction
 from trtsub.converters.group_query import GroupQueryAttention
-from trtsub.converters.integer_products import MatMulIntegerToFloat
 from trtsub.converters.nbits import MatMulNBits
 from trtsub.converters.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
 from trtsub.converters.pools import DilatedPool

@@ -2,8 +2,7 @@
 
 from trtsub.graph.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
-from trtsub.tellers.col_dims import ColDimsTeller
-from trtsub.tellers.matmul_rank import MatMulRankTeller
+from trtsub.tellers.matrix_products import ColDimsTeller, MatMulRankTeller
 from trtsub.tellers.op_type import OpTypeTeller
 from trtsub.tellers.padding import PaddingTeller
 from trtsub.tellers.skip_quant import SkipQuantTeller

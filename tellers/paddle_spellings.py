@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import QUANTIZERS
-from trtsub.tellers.fully_connected import is_fully_connected
+from trtsub.tellers.matrix_products import is_fully_connected
 from trtsub.tellers.neighbours import original, source, users
 
 _LAYER_NORM = "ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div"

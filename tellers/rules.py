@@ -4,8 +4,7 @@ from trtsub.backends.protocol import Limits
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.tellers.base import Teller
-from trtsub.tellers.col_dims import ColDimsTeller
-from trtsub.tellers.matmul_rank import MatMulRankTeller
+from trtsub.tellers.matrix_products import ColDimsTeller, MatMulRankTeller
 from trtsub.tellers.op_type import OpTypeTeller
 from trtsub.tellers.padding import PaddingTeller
 from trtsub.tellers.paddle_ops import PaddleOps

@@ -10,7 +10,7 @@ import trtsub
 from tests import standin
 from tests.standin import builds
 from tests.support import assert_same, random_feed, reference
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 from trtsub.backends.protocol import NoDevice
 
 if find_spec("hypothesis"):

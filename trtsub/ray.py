@@ -10,12 +10,12 @@ import numpy as np
 
 from trtsub.bundle.reading import Bundle, PathLike, read_manifest
 from trtsub.errors import Error, OptionError, printable
-from trtsub.feeds import Signature
+from trtsub.options.readers import path_of, whole_number
+from trtsub.requests.feeds import Signature
 from trtsub.runtime.engines import needs_gpu
 from trtsub.runtime.loading import load
 from trtsub.serving.batching import Arrays, groups, run_group
 from trtsub.serving.row_mixing import why_not_to_join
-from trtsub.settings import path_of, whole_number
 
 try:
     from ray import serve

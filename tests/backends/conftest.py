@@ -6,7 +6,7 @@ import pytest
 
 import trtsub
 from tests import standin
-from trtsub.backends.cuda import device
+from trtsub.backends.cuda import drivers
 from trtsub.backends.protocol import NoDevice
 
 
@@ -45,18 +45,18 @@ class Rig:
         "cuda-bindings/stand-in for RTX",
         "cuda-bindings/stand-in for standard TensorRT",
         "pycuda/stand-in for standard TensorRT",
-        *(pytest.param(f"{driver}/real", marks=pytest.mark.gpu) for driver in device.DRIVERS),
+        *(pytest.param(f"{driver}/real", marks=pytest.mark.gpu) for driver in drivers.DRIVERS),
     ]
 )
 def rig(request, monkeypatch, bundle):
     driver, kind = request.param.split("/")
     gpu = None if kind == "real" else standin.install(monkeypatch, rtx="RTX" in kind)
-    opener = device.open_device
+    opener = drivers.open_device
     try:
         opener(driver, 0)
     except (NoDevice, trtsub.EngineError) as absent:
         pytest.skip(f"needs a GPU through {driver}: {absent}")
     made = Rig(driver, gpu, bundle)
-    monkeypatch.setattr(device, "open_device", lambda *how: Counting(opener(*how), made.calls))
+    monkeypatch.setattr(drivers, "open_device", lambda *how: Counting(opener(*how), made.calls))
     yield made
     assert gpu is None or not gpu.leaks

@@ -8,7 +8,7 @@ import pytest
 from tests.backends.device_memory import DeviceMemory
 from tests.support import assert_same, layout, model, normal, reference, runs
 from trtsub.backends import BACKENDS
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 from trtsub.backends.protocol import RunSettings
 
 INPUTS = "(float[1,2,8,8] past, float[1,2,1,8] new, int64[1] at)"

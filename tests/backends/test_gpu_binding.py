@@ -5,7 +5,7 @@ import pytest
 
 from tests.backends.device_memory import DeviceMemory
 from tests.support import assert_same, model, normal, runs
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 
 PROTO = model("(float[N,4] x) => (float[N,4] y, float[N,4] z) { y = Tanh(x)  z = Neg(x) }")
 X = normal(3, 4)

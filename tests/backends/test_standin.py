@@ -10,7 +10,7 @@ from cuda.bindings import driver, runtime
 
 from tests.standin import context, cudart, tensorrt
 from tests.standin.gpu import POISON, Violation
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 
 
 def public_methods(kind):

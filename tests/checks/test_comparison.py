@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tests.support import model, normal
+from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Inconclusive, Match, Mismatch, compare
 from trtsub.checks.error import Measure
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
-from trtsub.cpu import Cpu
 
 
 @pytest.fixture

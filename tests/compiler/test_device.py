@@ -26,12 +26,12 @@ def test_the_builder_works_on_the_gpu_that_was_chosen(gpu, monkeypatch, tmp_path
     monkeypatch.setattr(CudaDriver, "cuDeviceGet", context_of)
     pushes = Mock(side_effect=cuda_driver.driver.cuCtxPushCurrent)
     monkeypatch.setattr(cuda_driver.driver, "cuCtxPushCurrent", pushes)
-    settings = Options.read({"device": 1}).build_settings
+    settings = Options.for_compile({"device": 1}).build_settings
     builder = TensorRTBuilder(RTX.name, load_library(RTX.module), settings)
     assert not builder.attempt(Job(PROTO.SerializeToString(), tmp_path, {}, {})).failure
     assert (contexts, pushes.call_count, settings.for_running.device) == ([1], 2, 1)
     with pytest.raises(trtsub.EngineError, match="no GPU 2"):
-        RTX.builder(Options.read({"device": 2}).build_settings)
+        RTX.builder(Options.for_compile({"device": 2}).build_settings)
 
 
 def test_openvino_has_no_gpu_to_choose():

@@ -14,9 +14,9 @@ from onnx.backend.test.case.node import collect_testcases
 
 import trtsub
 from tests.network import Untranslated, parsed_session
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.simulation import simulated_session
-from trtsub.cpu import Cpu
 from trtsub.report.text import flattened
 
 # A few tests ask for none, which ONNX Runtime misses by a hair. This keeps them in the run.

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import trtsub
 from tests.network import Undefined, Untranslated, parsed_session
+from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Inconclusive, Mismatch, compare
 from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
-from trtsub.cpu import Cpu
 
 OUTCOMES = ("ok", "wrong", "crash", "refused", "fell back", "untranslated")
 LANES = {

@@ -7,9 +7,9 @@ import hashlib
 
 from tests.network.interpreter import Network
 from tests.network.layers import Undefined, Untranslated
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import HostLane
 from trtsub.bundle.reading import Bundle
-from trtsub.cpu import Cpu
 from trtsub.runtime.session import Session
 
 __all__ = ["Network", "Undefined", "Untranslated", "parsed_session"]

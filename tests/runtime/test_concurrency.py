@@ -12,7 +12,6 @@ import pytest
 
 import trtsub
 from tests.support import model, normal, runs
-from trtsub.runtime.session import watched_run
 
 PROTO = model("(float[N,4] x) => (float[N,4] y) { a = Neg(x)  c = Floor(a)  y = Add(a, c) }")
 OPTIONS = {"shapes": {"x": ((1, 4), (4, 4), (8, 4))}, "cpu_ops": "Floor", "offload": "all"}
@@ -62,7 +61,7 @@ def test_requests_overlap_and_close_waits_for_them(compiled):
 
     session = trtsub.load(compiled, concurrency=2)
     with ThreadPoolExecutor(4) as pool:
-        requests = [pool.submit(watched_run, session, feed_of(n), Pause()) for n in (1, 2)]
+        requests = [pool.submit(session.core.run_watched, feed_of(n), Pause()) for n in (1, 2)]
         inside.wait()
         closers = [pool.submit(session.close) for _ in range(2)]
         assert not wait(closers, 0.2).done

@@ -5,7 +5,6 @@ import pytest
 import trtsub
 from tests.runtime.test_concurrency import OPTIONS, PROTO, ask, feed_of
 from tests.support import layout, model, normal, runs
-from trtsub.runtime.session import watched_run
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,7 @@ def test_a_lane_that_ran_out_of_memory_is_the_last_choice(bundle, gpu):
                 step.run(values, executor)
 
         # The first lane is held while the second takes all the memory that there is.
-        first = threading.Thread(target=watched_run, args=(session, feed_of(1), Holder()))
+        first = threading.Thread(target=session.core.run_watched, args=(feed_of(1), Holder()))
         first.start()
         entered.wait()
         assert ask(session, 1)

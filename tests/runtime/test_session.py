@@ -7,7 +7,6 @@ import pytest
 
 import trtsub
 from tests.support import assert_same, model, normal, reference, runs
-from trtsub.runtime.session import watched_run
 
 PROTO = model(
     "(float[N,4] x) => (float[N,4] y, float[N,4] c) { a = Exp(x)  c = Cos(a)  y = Neg(c) }"
@@ -124,5 +123,5 @@ def test_each_intermediate_is_released_after_its_last_reader(session):
             held.append({name for name, slot in step.slots.items() if values[slot] is not None})
             step.run(values, executor)
 
-    watched_run(session, FEED, Watcher())
+    session.core.run_watched(FEED, Watcher())
     assert held == [{"x"}, {"x", "a"}, {"x", "c"}]

@@ -37,7 +37,7 @@ def test_its_key_has_the_cpu_and_the_installed_plugins(tmp_path, monkeypatch):
     keys = [key()]
     monkeypatch.setitem(bundle_cache.__cpu_features__, "ANOTHER", True)
     keys.append(key())
-    point = trtsub.settings.EntryPoint("mine", "my_rules:Mine", "trtsub.tellers")
+    point = trtsub.options.readers.EntryPoint("mine", "my_rules:Mine", "trtsub.tellers")
     monkeypatch.setattr(bundle_cache, "installed_plugins", lambda: [point])
     monkeypatch.syspath_prepend(tmp_path)
     for text in "one = 1", "two = 2":

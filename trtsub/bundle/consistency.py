@@ -7,7 +7,7 @@ import numpy as np
 
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import REFERENCE_FILE, EngineEntry, Manifest, ProgramEntry, SegmentEntry
-from trtsub.feeds import CONTAINERS
+from trtsub.requests.feeds import CONTAINERS
 
 _BODIES = {"If": {"then_branch", "else_branch"}, "Loop": {"body"}, "Scan": {"body"}}
 

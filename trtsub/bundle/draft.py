@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
-from trtsub.feeds import Port
+from trtsub.requests.feeds import Port
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from trtsub.backends.protocol import Kernels, Points
-from trtsub.feeds import Port
+from trtsub.requests.feeds import Port
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"

@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from trtsub.bundle.consistency import find_inconsistency
 from trtsub.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from trtsub.errors import BundleError
-from trtsub.formats import other_format
-from trtsub.settings import path_of
+from trtsub.graph.formats import other_format
+from trtsub.options.readers import path_of
 
 PathLike = str | os.PathLike[str]
 # The key of the notice that stands in for a manifest while its files are replaced one by one.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.checks.comparison import (
@@ -22,11 +23,10 @@ from trtsub.checks.draft_sessions import open_draft
 from trtsub.checks.original import Values
 from trtsub.checks.reference import Trace
 from trtsub.checks.tolerances import Tolerances
-from trtsub.cpu import Cpu
 from trtsub.errors import EngineError
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Step
-from trtsub.runtime.session import Session, fallbacks_of, watched_run
+from trtsub.runtime.session import Session
 
 _RAN = "engine", "cpu"
 
@@ -49,7 +49,7 @@ def answer(session: Session, trace: Trace) -> Answers:
     names, feed = [port.name for port in session.get_outputs()], trace.whole.inputs
     watcher = _Watcher(trace)
     results = session.run(None, feed) if trace.segments else None
-    watched = watched_run(session, feed, watcher)
+    watched = session.core.run_watched(feed, watcher)
     return Answers(dict(zip(names, results or watched, strict=True)), dict(watcher.runs))
 
 
@@ -58,7 +58,7 @@ def save_answers(draft: Draft, cpu: Cpu, settings: RunSettings, files: Mapping[P
     with open_draft(draft, cpu, settings, fallback="silent") as session:
         for trace, answers in files.items():
             answers.write_bytes(pickle.dumps(answer(session, pickle.loads(trace.read_bytes()))))
-            if failure := fallbacks_of(session).latest_failure:
+            if failure := session.core.fallbacks.latest_failure:
                 raise EngineError(failure)
 
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from trtsub.backends.cpu import complaint
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import PathLike
 from trtsub.checks.requests import requests_for
-from trtsub.cpu import complaint
 from trtsub.errors import EngineError
+from trtsub.options.readers import positive_number, whole_number
 from trtsub.report.layout import lines_of, table
 from trtsub.runtime.loading import load_for_timing
-from trtsub.runtime.session import Session, parts_of
-from trtsub.settings import positive_number, whole_number
+from trtsub.runtime.session import Session
 from trtsub.shapes.samples import SamplesLike
 
 Action = Callable[[], object]
@@ -70,7 +70,7 @@ def bench(
     seconds, warmup = positive_number("seconds", seconds), whole_number("warmup", warmup, least=0)
     notes = ["The request was made up, at the opt shapes."] if feeds is None else []
     with load_for_timing(bundle, **options) as session:
-        requests = list(requests_for(parts_of(session)[0].manifest, feeds))
+        requests = list(requests_for(session.core.manifest, feeds))
         contenders = {"trtsub": _cycling(session, requests), **_peers(session, requests, notes)}
         latencies = race(contenders, seconds, max(warmup, warmup and len(requests)))
     stats = session.stats().values()
@@ -105,7 +105,7 @@ def _cycling(session: Any, requests: Sequence[Any]) -> Action:
 
 
 def _peers(session: Session, requests: Sequence[Any], notes: list[str]) -> dict[str, Action]:
-    bundle, cpu, runtime = parts_of(session)
+    bundle, cpu, runtime = session.core.bundle, session.core.cpu, session.core.runtime
     peers = {}
     for label, providers in _PROVIDERS.items():
         if providers[0] not in onnxruntime.get_available_providers():

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from trtsub.backends import BACKENDS
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Manifest
-from trtsub.cpu import Cpu
 from trtsub.errors import EngineError
 from trtsub.runtime.session import Session
 

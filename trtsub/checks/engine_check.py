@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trtsub.backends import BACKENDS
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
@@ -17,7 +18,6 @@ from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original, Values
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
-from trtsub.cpu import Cpu
 from trtsub.errors import RequestError, listing
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 

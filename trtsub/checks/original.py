@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trtsub.cpu import Cpu, complaint
+from trtsub.backends.cpu import Cpu, complaint
 from trtsub.errors import RequestError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trtsub.bundle.reading import PathLike
-from trtsub.files import replacing
+from trtsub.options.readers import path_of
 from trtsub.report.layout import lines_of, plural, share, table
-from trtsub.settings import path_of
+from trtsub.store.files import replacing
 
 
 @dataclass

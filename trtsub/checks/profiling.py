@@ -14,11 +14,10 @@ from trtsub.checks.original import Case
 from trtsub.checks.profile import Profile, Span
 from trtsub.checks.reference import Reference
 from trtsub.checks.requests import requests_for
+from trtsub.options.readers import whole_number
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.loading import load_for_timing
 from trtsub.runtime.schedule import Step
-from trtsub.runtime.session import parts_of, watched_run
-from trtsub.settings import whole_number
 from trtsub.shapes.samples import SamplesLike
 
 _WARM_UP_RUNS = 2
@@ -36,18 +35,18 @@ def profile(
     runs = whole_number("runs", runs, least=1)
     timer = _Timer()
     with load_for_timing(bundle, **options) as session:
-        opened, cpu, _ = parts_of(session)
+        opened, cpu = session.core.bundle, session.core.cpu
         requests = list(requests_for(opened.manifest, feeds))
         for feed in requests:
             for _ in range(_WARM_UP_RUNS):
                 session.run(None, feed)
             for _ in range(runs):
                 with timer.request():
-                    watched_run(session, feed, timer)
+                    session.core.run_watched(feed, timer)
         described = None
         if values:
             watcher = _Watcher(Reference(opened, cpu).cases(requests[0]))
-            watched_run(session, requests[0], watcher)
+            session.core.run_watched(requests[0], watcher)
             described = watcher.described
     return Profile(opened.manifest.build.backend, timer.spans, described)
 

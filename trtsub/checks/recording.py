@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
 from trtsub.checks.budget import Budget, Shapes
 from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints, Requests
-from trtsub.cpu import Cpu
 from trtsub.errors import BundleError, RequestError
-from trtsub.feeds import Feed
+from trtsub.requests.feeds import Feed
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.original import Case, Original, Values
-from trtsub.cpu import Cpu
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Step
-from trtsub.runtime.session import Session, watched_run
+from trtsub.runtime.session import Session
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Reference:
     def cases(self, feed: Mapping[str, Any], is_made_up: bool = False) -> dict[str, list[Case]]:
         """Each segment's, from one run of the original segments, one after the other."""
         recorder = _Recorder(is_made_up)
-        watched_run(self._session, feed, recorder)
+        self._session.core.run_watched(feed, recorder)
         for name, cases in recorder.cases.items():
             for case in cases:
                 case.original = self.original(name)

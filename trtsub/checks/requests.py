@@ -5,8 +5,8 @@ from typing import Any
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError
-from trtsub.feeds import Signature, made_up
-from trtsub.request_files import with_names
+from trtsub.requests.feeds import Signature, made_up
+from trtsub.requests.files import with_names
 from trtsub.shapes.samples import SamplesLike, each_feed
 
 

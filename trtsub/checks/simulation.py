@@ -9,17 +9,17 @@ from typing import Any
 
 import onnx
 
+from trtsub.backends.cpu import Cpu, complaint
 from trtsub.backends.protocol import HostLane, Wiring
 from trtsub.bundle.reading import Bundle
-from trtsub.cpu import Cpu, complaint
 from trtsub.errors import EngineError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
 from trtsub.graph.normalize import index_model
 from trtsub.graph.weights import Weights
+from trtsub.options.readers import precision_parts
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
-from trtsub.settings import precision_parts
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.checks.draft_sessions import open_draft
-from trtsub.cpu import Cpu
 from trtsub.errors import BundleError, RequestError
 from trtsub.runtime.session import Session
 

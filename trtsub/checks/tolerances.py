@@ -13,7 +13,7 @@ from trtsub.bundle.manifest import Manifest
 from trtsub.checks.error import ATOL, TOLERANCES, Measure, floor_for
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
-from trtsub.settings import many, positive_number
+from trtsub.options.readers import many, positive_number
 
 # From the outputs and the original's, both by name, to one error.
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]

@@ -9,7 +9,7 @@ import numpy as np
 
 from trtsub.bundle.manifest import GivenRange
 from trtsub.checks.budget import Budget, Cost, Shapes
-from trtsub.feeds import CONTAINERS, Feed, Port, made_up
+from trtsub.requests.feeds import CONTAINERS, Feed, Port, made_up
 from trtsub.shapes.formulas import Formula
 
 _Span = tuple[int, int]

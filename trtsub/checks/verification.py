@@ -31,11 +31,11 @@ from trtsub.checks.tolerances import (
     read_tolerance,
     stored_tolerances,
 )
+from trtsub.options.readers import positive_number, yes_or_no
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import BY_DESIGN
-from trtsub.runtime.loading import read_run_options
+from trtsub.runtime.loading import LoadOptions
 from trtsub.runtime.session import Session
-from trtsub.settings import positive_number, yes_or_no
 from trtsub.shapes.samples import SamplesLike
 
 _STATUSES = {Match: PASSED, Inconclusive: NOT_COMPARABLE, Mismatch: FAILED}
@@ -59,7 +59,9 @@ def verify(
     manifest = opened.manifest
     allowed = _tolerances(manifest, tolerance, metric, atol)
     require_plans = yes_or_no("require_plans", require_plans)
-    cpu, settings = read_run_options(device, driver, 0, op_libraries, plugin_libraries, None)
+    libraries = {"op_libraries": op_libraries, "plugin_libraries": plugin_libraries}
+    machine = LoadOptions.read({"device": device, "driver": driver, "concurrency": 1} | libraries)
+    cpu, settings = machine.cpu, machine.run_settings
     has_engines = any(segment.engine for segment in manifest.program.walk())
     passes, requests = for_all_kernels(manifest, settings), list(requests_for(manifest, feeds))
     real = open_runtime(opened, passes[0], "silent") if has_engines else None

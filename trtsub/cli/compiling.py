@@ -12,9 +12,9 @@ import trtsub
 from trtsub.cli.output import flags, json_flag, narration, show
 from trtsub.cli.shape_flags import read_dims, read_shape_values, read_shapes
 from trtsub.errors import printable
-from trtsub.files import replacing
 from trtsub.report.layout import plural
 from trtsub.report.text import kernel_list
+from trtsub.store.files import replacing
 
 
 def several(
@@ -132,8 +132,9 @@ def _naming_config(path: Path | None) -> contextlib.AbstractContextManager[None]
 @model_flags
 def compile(model: str, output: str, as_json: bool, **given: Any) -> None:
     """Compile an ONNX model into a bundle."""
-    with narration(), _naming_config(given["config"]):
-        report = trtsub.compile(model, output, **model_options(given))
+    config, options = given["config"], model_options(given)
+    with narration(), _naming_config(config):
+        report = trtsub.compile(model, output, **options)
     show(report, as_json)
 
 
@@ -162,8 +163,9 @@ def explain(
         timings = profile and json.loads(profile.expanduser().read_bytes())
     except ValueError as error:
         raise trtsub.OptionError(f"The profile '{profile}' is not JSON: {error}.") from error
-    with narration(), _naming_config(given["config"]):
-        report = trtsub.explain(model, build=build or kernels, **model_options(given))
+    config, options = given["config"], model_options(given)
+    with narration(), _naming_config(config):
+        report = trtsub.explain(model, build=build or kernels, **options)
     if html:
         with replacing(html.expanduser()) as draft:
             draft.write_text(report.to_html(timings), "utf-8")

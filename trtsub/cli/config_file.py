@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.checks.tolerances import read_tolerance
-from trtsub.compiler.options import read_option
+from trtsub.compiler.options import Options
 from trtsub.compiler.plugins import plugin_names
-from trtsub.errors import OptionError
+from trtsub.errors import OptionError, listing
 
 _RANGES = "dims", "shapes", "shape_values"
 _PATHS = "samples", "scales", "save_scales", "cache_dir", "op_libraries", "plugin_libraries"
@@ -34,14 +34,12 @@ def with_config(path: Path, flags: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def naming_config(path: Path) -> Iterator[None]:
-    """For the faults that show only once the model is read. Their messages start with the key."""
+    """For the faults that show only once the model is read, when the file may be forgotten."""
     try:
         yield
     except OptionError as error:
-        key = re.split(r"\W", str(error))[0]
-        if key in map(_spelled, _load(path)):
-            raise OptionError(f"{error}\nThe file '{path}' sets {key}.") from error
-        raise
+        keys = listing(map(_spelled, _load(path)))
+        raise OptionError(f"{error}\nThe file '{path}' sets {keys}.") from error
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -61,7 +59,7 @@ def _read(path: Path) -> dict[str, Any]:
         try:
             _add(options, typed, value, path.parent)
             key = _spelled(typed)
-            read_option(key, options[key])
+            Options.read({key: options[key]})
         except OptionError as error:
             raise OptionError(f"In '{path}', at the key '{typed}': {error}") from error
     return options

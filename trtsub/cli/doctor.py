@@ -12,7 +12,7 @@ import click
 
 import trtsub
 from trtsub.backends import AUTOMATIC, BACKENDS
-from trtsub.backends.cuda.device import DRIVERS, open_device
+from trtsub.backends.cuda.drivers import DRIVERS, open_device
 from trtsub.backends.protocol import Backend, NoDevice
 from trtsub.backends.trivial_engine import trivial_model
 from trtsub.cli.output import json_flag, narration

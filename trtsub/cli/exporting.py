@@ -7,7 +7,7 @@ import click
 from trtsub.cli.compiling import given_options, library_flags
 from trtsub.cli.output import narration
 from trtsub.errors import printable
-from trtsub.settings import library_paths, path_of, whole_number
+from trtsub.options.readers import library_paths, path_of, whole_number
 
 
 @click.command()
@@ -24,12 +24,12 @@ def export(
 ) -> None:
     """Write a model for Triton Inference Server's Python backend."""
     from trtsub.bundle.reading import Bundle
-    from trtsub.runtime.loading import read_load_options
+    from trtsub.runtime.loading import LoadOptions
     from trtsub.serving import triton_export
 
     options = given_options(given)
     # A mistake is told now, and not when the server starts.
-    read_load_options(**options)
+    LoadOptions.read(options)
     for option in options.keys() & {"op_libraries", "plugin_libraries"}:
         options[option] = library_paths(option, options[option])
     count = whole_number("instances", instances, least=1, most=1024)

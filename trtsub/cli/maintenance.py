@@ -9,8 +9,8 @@ import trtsub
 from trtsub.cli.compiling import builder_flags, cache_flags, given_options, library_flags
 from trtsub.cli.output import json_flag, narration, show
 from trtsub.errors import printable
+from trtsub.options.readers import cache_folder, size_in_bytes
 from trtsub.report.layout import amount
-from trtsub.settings import cache_folder, size_in_bytes
 from trtsub.store import Store
 
 

@@ -48,8 +48,7 @@ def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
 @json_flag
 def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
     """Answer one request, and say what served it."""
-    from trtsub.feeds import write_npz
-    from trtsub.request_files import read_request, requests_at, with_names
+    from trtsub.requests.files import read_request, requests_at, with_names, write_npz
 
     path, *others = requests_at(inputs.expanduser())
     if others:

@@ -68,8 +68,9 @@ class AccuracyEvaluator:
         engines = self._program.engines
         is_inexact = any(each.inexact for segment in engines for each in segment.converters)
         can_change = engines and (self._allowed.usual > TOLERANCES["fp32"] or is_inexact)
+        options = self._candidate.options
         return bool(
-            (can_change or self._candidate.options.tolerance is not None)
+            (can_change or options.tolerance is not None or options.metric)
             and (self._builder.makes_plans or self._candidate.prepared.samples)
             and not self._allowed.are_off
         )

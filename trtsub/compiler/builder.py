@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Kernels, Outcome
 from trtsub.backends.worker import Worker
@@ -16,7 +17,6 @@ from trtsub.checks.engine_check import Relation, check_engine
 from trtsub.checks.recording import Recording
 from trtsub.compiler.build_cache import BuildCache
 from trtsub.compiler.engine_source import EngineSource
-from trtsub.cpu import Cpu
 from trtsub.graph.weights import Weights
 
 _Key = TypeVar("_Key")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.comparison import Inconclusive, Mismatch, compare
 from trtsub.checks.original import Case
@@ -17,12 +18,11 @@ from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.pipeline import compile
 from trtsub.compiler.plugins import instances
 from trtsub.converters import Converter, Decline
-from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
 from trtsub.graph.loading import ModelLike
 from trtsub.graph.op_facts import CONTROL_FLOW
+from trtsub.options.readers import library_paths, many
 from trtsub.report import Report
-from trtsub.settings import library_paths, many
 from trtsub.shapes.samples import SamplesLike, each_feed
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import onnx
 
 from trtsub.backend_rules import Rules
+from trtsub.backends.cpu import complaint
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
 from trtsub.compiler.accuracy import AccuracyEvaluator
@@ -16,7 +17,6 @@ from trtsub.compiler.describing import describe
 from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.judges.wrong import check_results
 from trtsub.compiler.placing import weighs_cost
-from trtsub.cpu import complaint
 from trtsub.errors import ModelError, listing
 from trtsub.graph.weights import DRAFTS_FILE, Weights, is_draft
 from trtsub.report.shortfalls import unchecked_engines

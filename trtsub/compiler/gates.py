@@ -2,32 +2,32 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from decimal import ROUND_FLOOR, Decimal
-from typing import Any
+from typing import Annotated
 
 from trtsub.bundle.manifest import Manifest, NodeEntry
 from trtsub.errors import CompileError, OptionError
+from trtsub.options import OptionsModel, read_by
+from trtsub.options.readers import whole_number, yes_or_no
 from trtsub.report import Report
 from trtsub.report.layout import plural
 from trtsub.report.shortfalls import share_below_fp32
 
 
-@dataclass(frozen=True)
-class Gates:
-    require_full: bool = False
-    min_offload: float | None = None
-    max_engines: int | None = None
-    min_lowered: float | None = None
-
-
-def read_share(option: str, value: Any) -> float:
+def _read_share(option: str, value: object) -> float:
     typed = str(value).strip()
     with contextlib.suppress(ArithmeticError):
         share = Decimal(typed.removesuffix("%")) / (100 if typed.endswith("%") else 1)
         if 0 <= share <= 1:
             return float(share)
     raise OptionError(f"{option} is a share from 0 to 1, such as 0.99 or 99%. Got {value!r}.")
+
+
+class Gates(OptionsModel):
+    require_full: Annotated[bool, read_by(yes_or_no)] = False
+    min_offload: Annotated[float | None, read_by(_read_share)] = None
+    max_engines: Annotated[int | None, read_by(whole_number, 0)] = None
+    min_lowered: Annotated[float | None, read_by(_read_share)] = None
 
 
 def enforce(gates: Gates, manifest: Manifest) -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from trtsub.checks.reference import Reference
 from trtsub.compiler.drafting import Drafter
 from trtsub.errors import BundleError, OptionError, RequestError
-from trtsub.feeds import Feed
 from trtsub.graph.index import Graph
 from trtsub.graph.patch import Patch
 from trtsub.partition.segments import Program, Segment
@@ -18,6 +17,7 @@ from trtsub.precision.calibration import (
     usual_observer,
 )
 from trtsub.precision.options import PrecisionOptions
+from trtsub.requests.feeds import Feed
 from trtsub.shapes.prepared import Prepared
 
 

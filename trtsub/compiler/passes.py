@@ -18,6 +18,7 @@ from trtsub.graph.index import NO_TF32, Graph, walk
 from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.options.readers import precision_parts
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.casting_pass import SIXTEEN_BITS, CastingPass
 from trtsub.precision.fp32_form import Fp32Form, kept_by_options
@@ -25,7 +26,6 @@ from trtsub.precision.lists import MixedPrecisionLists
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.quantizing import FP8, Scheme
 from trtsub.precision.quantizing_pass import QuantizingPass
-from trtsub.settings import precision_parts
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import NoRange, input_sizes
 from trtsub.shapes.symbolic import SymbolicShapes

@@ -3,7 +3,6 @@
 import logging
 import os
 import tempfile
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +24,19 @@ from trtsub.compiler.judges.refused import refused
 from trtsub.compiler.judges.slow import slow
 from trtsub.compiler.judges.unprofitable import unprofitable
 from trtsub.compiler.judges.wrong import wrong
-from trtsub.compiler.options import Options, read_option
+from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.placing import marker_for, partition
 from trtsub.compiler.preparing import prepare
 from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.errors import OptionError, listing
-from trtsub.formats import other_format
+from trtsub.graph.formats import other_format
 from trtsub.graph.loading import ModelLike, digests_of_files
 from trtsub.graph.weights import Weights
+from trtsub.options.readers import path_of
 from trtsub.precision.calibration import save_scales
 from trtsub.precision.widening import is_in_fp16
 from trtsub.report import Report
-from trtsub.settings import path_of
 from trtsub.shapes.prepared import Prepared
 
 _log = logging.getLogger("trtsub")
@@ -45,7 +44,7 @@ _log = logging.getLogger("trtsub")
 
 def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
     """Compiles a model into the folder `bundle`, in place of any older bundle there."""
-    chosen = Options.read(options)
+    chosen = Options.for_compile(options)
     destination = path_of("bundle", bundle).resolve()
     with staging(destination) as folder:
         weights = Weights(folder)
@@ -61,7 +60,7 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
     path = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
     if path and path.is_dir() and (is_bundle(path) or not other_format(path)):
         return _explain_bundle(path, options)
-    chosen = Options.read(options)
+    chosen = Options.for_compile(options)
     with tempfile.TemporaryDirectory(prefix="trtsub-") as holder:
         folder = Path(holder, "bundle")
         folder.mkdir()
@@ -73,11 +72,11 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
 
 
 def _explain_bundle(path: Path, options: dict[str, Any]) -> Report:
-    manifest, gates = read_manifest(path), {each.name for each in fields(Gates)}
+    manifest = read_manifest(path)
     given = {name: value for name, value in options.items() if value is not None}
-    if others := [name for name in given if name not in gates]:
+    if others := [name for name in given if name not in Gates.model_fields]:
         raise OptionError(f"'{path}' is a compiled bundle, so {listing(others)} cannot apply.")
-    enforce(Gates(**{name: read_option(name, value) for name, value in given.items()}), manifest)
+    enforce(Gates.read(given), manifest)
     return Report(manifest)
 
 
@@ -88,8 +87,8 @@ def _compile_with_backend(
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
-        if not options.has_precision and is_in_fp16(prepared.graph):
-            options = replace(options, precision="fp16")
+        if "precision" not in options.model_fields_set and is_in_fp16(prepared.graph):
+            options = options.model_copy(update={"precision": "fp16"})
         # A tolerance for a misspelt output is refused before anything is built.
         tolerances_for(prepared, options, usual=1)
         builder = Builder(choice.worker(), weights, scratch, options.cache_dir, makes_plans)

@@ -11,7 +11,7 @@ from typing import Any
 
 from trtsub.converters import Converter
 from trtsub.errors import OptionError
-from trtsub.settings import installed_plugins, many
+from trtsub.options.readers import installed_plugins, many
 from trtsub.tellers import Teller
 
 Plugins = tuple[tuple[Teller, ...], tuple[Converter, ...]]

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import onnx
 
+from trtsub.backends.cpu import Cpu
 from trtsub.compiler.options import Options
-from trtsub.compiler.ports import describe_ports
 from trtsub.compiler.ranging import Ranging
 from trtsub.converters import Converter
 from trtsub.converters.conversions import Conversions
-from trtsub.cpu import Cpu
 from trtsub.errors import ModelError, suggestion
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
@@ -21,6 +20,7 @@ from trtsub.graph.normalize import index_model
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
+from trtsub.requests.feeds import Port
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.prepared import Prepared
@@ -31,10 +31,8 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     operators = Operators(options.op_libraries)
     graph, lenient = typed_graph(model, weights, operators, options.converters)
 
-    inputs = describe_ports(model.graph.input, graph.inputs, graph)
-    defaults = describe_ports(model.graph.input, sorted(graph.defaults), graph)
-    cpu = Cpu(op_libraries=options.op_libraries)
-    ranges, samples = Ranging(graph, inputs, defaults, operators, cpu).ranges(options, scratch)
+    ranging = ranging_for(model, graph, operators, options)
+    ranges, samples = ranging.ranges(options, scratch)
     ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph))
     return Prepared(
         model=model,
@@ -42,13 +40,21 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         ranked=ranked,
         ranges=ranges,
         samples=samples,
-        inputs=inputs,
+        inputs=ranging.inputs,
         outputs=describe_ports(model.graph.output, graph.outputs, graph),
-        defaults=defaults,
+        defaults=ranging.defaults,
         operators=operators,
-        cpu=cpu,
+        cpu=ranging.cpu,
         lenient=lenient,
     )
+
+
+def ranging_for(
+    model: onnx.ModelProto, graph: Graph, operators: Operators, options: Options
+) -> Ranging:
+    inputs = describe_ports(model.graph.input, graph.inputs, graph)
+    defaults = describe_ports(model.graph.input, sorted(graph.defaults), graph)
+    return Ranging(graph, inputs, defaults, operators, Cpu(op_libraries=options.op_libraries))
 
 
 def typed_graph(
@@ -128,3 +134,41 @@ def _unknown_op(node: Node, excuses: Iterable[str]) -> str:
         f"Runtime library (--op-library).{''.join(excuses)}"
         f"{'' if node.domain else suggestion(node.op, standard)}"
     )
+
+
+def describe_ports(
+    infos: Iterable[onnx.ValueInfoProto], names: Iterable[str], graph: Graph
+) -> list[Port]:
+    declared = {info.name: info.type for info in infos}
+    return [_port(name, declared[name], graph.tensor(name)) for name in names]
+
+
+def _port(name: str, declared: onnx.TypeProto, inferred: Tensor) -> Port:
+    tensor = Tensor.of_type(declared)
+    known = tensor if tensor.dtype else inferred
+    shape: list[int | str | None] | None = None if inferred.shape is None else [*inferred.shape]
+    if tensor.shape is not None and inferred.rank in (None, tensor.rank):
+        dims = zip(declared.tensor_type.shape.dim, tensor.shape, shape or tensor.shape, strict=True)
+        shape = [
+            next((each for each in (found, size) if each is not None), dim.dim_param or None)
+            for dim, size, found in dims
+        ]
+    if known.container is not None:
+        shape = []
+    return Port(name=name, type=_type_name(known.to_type()), dtype=known.dtype, shape=shape)
+
+
+def _type_name(proto: onnx.TypeProto) -> str:
+    match proto.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_type_name(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_type_name(proto.optional_type.elem_type)})"
+        case "map_type":
+            entry = proto.map_type
+            return f"map({_element(entry.key_type)},{_type_name(entry.value_type)})"
+    return f"tensor({_element(proto.tensor_type.elem_type)})"
+
+
+def _element(elem_type: int) -> str:
+    return str(onnx.TensorProto.DataType.Name(elem_type)).lower()

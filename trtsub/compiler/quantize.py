@@ -8,14 +8,11 @@ from typing import Any
 
 import onnx
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import PathLike
 from trtsub.compiler.options import Options
-from trtsub.compiler.ports import describe_ports
-from trtsub.compiler.preparing import typed_graph
-from trtsub.cpu import Cpu
+from trtsub.compiler.preparing import describe_ports, typed_graph
 from trtsub.errors import OptionError
-from trtsub.feeds import Signature
-from trtsub.files import replacing
 from trtsub.graph.cutting import cut
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph
@@ -23,11 +20,13 @@ from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.patterns import matching_glob
 from trtsub.graph.weights import Weights
+from trtsub.options.readers import path_of, whole_number, yes_or_no
 from trtsub.precision import calibration
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
-from trtsub.settings import path_of, whole_number, yes_or_no
+from trtsub.requests.feeds import Signature
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.samples import Samples, SamplesLike
+from trtsub.store.files import replacing
 from trtsub.tellers.skip_quant import SkipQuantTeller
 
 _LARGEST_PROTOBUF = 2**31 - 2**24
@@ -49,7 +48,7 @@ def quantize(
     fp32_nodes: Iterable[str] = (),
 ) -> list[str]:
     """Returns the names of the quantized layers. `fake` writes float arithmetic, not Q/DQ."""
-    options = Options.read(
+    options = Options.for_compile(
         {
             "precision": precision,
             "weight_only": weight_only,

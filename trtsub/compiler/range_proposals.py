@@ -14,8 +14,7 @@ import numpy as np
 import onnx
 
 from trtsub.compiler.options import Options
-from trtsub.compiler.ports import describe_ports
-from trtsub.compiler.preparing import prepare, typed_graph
+from trtsub.compiler.preparing import describe_ports, ranging_for, typed_graph
 from trtsub.errors import OptionError
 from trtsub.graph.index import Graph
 from trtsub.graph.loading import ModelLike, load_model
@@ -51,20 +50,23 @@ def propose_ranges(
     `earlier` holds the ends of an earlier proposal. They stay in range, and get no further room.
     It is empty if a compile would take no such ranges.
     """
-    chosen, samples = Options.read(options), {"samples": options.get("samples") or seen}
+    samples = {"samples": options.get("samples") or seen}
+    chosen = Options.for_compile({**options, **samples})
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         weights, operators = Weights(folder), Operators(chosen.op_libraries)
         proto = load_model(model, weights)
         graph, _ = typed_graph(proto, weights, operators, chosen.converters)
         search, refused = _Search(graph, proto, operators, seen, earlier), list[ProposedRanges]()
-        # The search follows shapes. Only a compile sees a position run past the end of its table.
+        ranging = ranging_for(proto, graph, operators, chosen)
+        # The search follows only shapes. Deriving the ranges as a compile does also sees a position
+        # run past the end of its table.
         for factor, length in _HEADROOMS:
             ranges = search.ranges(factor, length)
             if ranges and ranges not in refused:
-                shapes = {"shapes": {**options.get("shapes", {}), **ranges}}
+                shapes = {"shapes": {**(chosen.shapes or {}), **ranges}}
                 with contextlib.suppress(OptionError):
-                    prepare(model, Options.read({**options, **samples, **shapes}), weights, folder)
+                    ranging.ranges(chosen.model_copy(update=shapes), folder)
                     return ranges
                 refused.append(ranges)
     return {}

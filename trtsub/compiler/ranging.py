@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtsub.compiler.options import Options
-from trtsub.compiler.profile_options import ProfileOptions
-from trtsub.cpu import Cpu
+from trtsub.backends.cpu import Cpu
+from trtsub.compiler.options import Options, ProfileOptions
 from trtsub.errors import OptionError
-from trtsub.feeds import Port, Signature
 from trtsub.graph.index import Graph
+from trtsub.requests.feeds import Port, Signature
 from trtsub.shapes.data_sizes import DataSizes
 from trtsub.shapes.dimensions import read_dims
 from trtsub.shapes.input_ranges import Given, NoInputRange, input_ranges, read_ranges
@@ -46,7 +45,7 @@ class Ranging:
         files = dict.fromkeys(file for each in (*samples, common) for file in each.files)
         return Ranges(profiles), replace(samples[0], files=tuple(files))
 
-    def _given(self, options: Options | ProfileOptions) -> Given:
+    def _given(self, options: ProfileOptions) -> Given:
         return Given(
             read_dims(options.dims, self.inputs),
             read_ranges("shapes", options.shapes, self.graph),

@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from trtsub.backends import AUTOMATIC, BACKENDS
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import Kernels
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE, Checked
@@ -23,7 +24,6 @@ from trtsub.compiler.hints import cost_by_manifest, hints_for
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.compiler.recorder import ReferenceRecorder
-from trtsub.cpu import Cpu
 from trtsub.errors import CompileError, OptionError
 from trtsub.graph.weights import Weights
 from trtsub.report import Report
@@ -54,7 +54,9 @@ def rebuild(bundle: PathLike, **options: Any) -> Report:
     kept = was.model_dump(include={"precision", "workspace", "optimization_level"})
     is_automatic = BACKENDS.get(was.backend) in AUTOMATIC
     given = {name: value for name, value in options.items() if value is not None}
-    chosen = Options.read(kept | {"backend": "auto" if is_automatic else was.backend} | given)
+    chosen = Options.for_compile(
+        kept | {"backend": "auto" if is_automatic else was.backend} | given
+    )
     with (
         staging(old.path.resolve()) as folder,
         BackendChoice(chosen.backend, chosen.build_settings, chosen.build_timeout) as choice,

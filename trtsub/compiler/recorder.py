@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
 from trtsub.checks.recording import Recording, record, record_part, record_traces
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints
 from trtsub.child import Died
-from trtsub.cpu import Cpu
 from trtsub.errors import BundleError, OptionError, RequestError
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from trtsub.cpu import Cpu, complaint
+from trtsub.backends.cpu import Cpu, complaint
 from trtsub.errors import OptionError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph

@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 
 from trtsub.errors import ModelError
-from trtsub.files import digest_of
 from trtsub.graph.limits import check_structure
 from trtsub.graph.model_files import read_model
 from trtsub.graph.weights import Weights
+from trtsub.store.files import digest_of
 
 # A path, a file's bytes, an onnx.ModelProto, or an onnx_graphsurgeon.Graph.
 ModelLike = Any

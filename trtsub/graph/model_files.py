@@ -8,7 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from trtsub.errors import ModelError
-from trtsub.formats import other_format
+from trtsub.graph.formats import other_format
 
 _TEXT_SUFFIXES = ".onnxtxt", ".onnxtext"
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, choose
-from trtsub.files import replacing
+from trtsub.options.readers import path_of
 from trtsub.precision.histograms import LeastSquaredError, Percentile
 from trtsub.precision.observers import (
     AbsMax,
@@ -19,8 +19,8 @@ from trtsub.precision.observers import (
     Observer,
     RangeAbsMax,
 )
-from trtsub.settings import path_of
 from trtsub.shapes.samples import Samples
+from trtsub.store.files import replacing
 
 OBSERVERS: dict[str, type[Observer]] = {
     "mse": LeastSquaredError,

@@ -5,8 +5,8 @@ from abc import abstractmethod
 import numpy as np
 
 from trtsub.graph.tensors import Array
+from trtsub.options.readers import positive_number
 from trtsub.precision.observers import Observer
-from trtsub.settings import positive_number
 
 _BUCKETS = 4096
 _CANDIDATES = 128

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnx import defs
 
 from trtsub.errors import OptionError, choose, listing, suggestion
-from trtsub.settings import words
+from trtsub.options.readers import words
 
 _WHITE = "Conv ConvTranspose Einsum Gemm MatMul"
 _BLACK = """

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtsub.errors import OptionError
 from trtsub.graph.tensors import Array
-from trtsub.settings import positive_number, whole_number
+from trtsub.options.readers import positive_number, whole_number
 
 # A scale below this is no longer a normal float32, and TensorRT refuses it.
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)

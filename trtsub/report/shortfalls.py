@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from trtsub.backends.protocol import Kernels
 from trtsub.bundle.manifest import Checked, Manifest, SegmentEntry
 from trtsub.errors import listing
+from trtsub.options.readers import precision_parts
 from trtsub.report.layout import plural, share
-from trtsub.settings import precision_parts
 
 _USUAL = "TensorRT gives no reason. Any op on the scores but a scale or a mask can prevent it."
 _BY_SIZE = "It fuses at the sizes of another profile."

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from trtsub.backends.cpu import Cpu, complaint
 from trtsub.backends.protocol import Wiring
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle
-from trtsub.cpu import Cpu, complaint
 from trtsub.errors import BundleError
 from trtsub.runtime.control_flow import ControlFlowStep, read_on_host, state_on_device
 from trtsub.runtime.fallbacks import Fallbacks

@@ -25,7 +25,7 @@ _ONNX_TYPES = dict(
 
 
 @dataclass(frozen=True)
-class Device:
+class BindingDevice:
     """What a binding needs of its session."""
 
     synchronize: Callable[[], None]
@@ -35,7 +35,7 @@ class Device:
 class IOBinding:
     """Made by `Session.io_binding`. Bound memory is read and written when a request runs."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: BindingDevice) -> None:
         self._device = device
         self.inputs: dict[str, Any] = {}
         # The caller's memory, or else "cpu" or "cuda" for trtsub to allocate there.
@@ -124,7 +124,8 @@ class IOBinding:
             raise RequestError("There are no outputs yet. Call run_with_iobinding first.")
         return self._results
 
-    def _run(self, request: Callable[[dict[str, Any], Wanted], Results]) -> None:
+    def run_on(self, request: Callable[[dict[str, Any], Wanted], Results]) -> None:
+        """Has `request` answer the bound inputs, and writes the results to the bound outputs."""
         outputs, self._results = dict(self._outputs), None
         if not outputs:
             raise RequestError("No output is bound. Call bind_output for at least one.")
@@ -154,7 +155,7 @@ def as_ort_value(array: Any) -> Any:
 class DeviceValue:
     """An OrtValue's methods for a tensor on the GPU, since a CPU build of ONNX Runtime has none."""
 
-    def __init__(self, tensor: ForeignTensor, device: Device) -> None:
+    def __init__(self, tensor: ForeignTensor, device: BindingDevice) -> None:
         self._tensor, self._device = tensor, device
         self._array = DeviceArray(tensor.view, tensor.ordinal or 0, tensor)
         self.__dlpack__ = self._array.__dlpack__

@@ -60,7 +60,7 @@ class Dispatcher:
             with (claim := threading.Lock()):
                 return action(self._pool.take(claim))
         finally:
-            self._pool.ring()
+            self._pool.notify()
 
     def check_process(self) -> None:
         if os.getpid() != self.pid:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from trtsub.errors import RequestError
 from trtsub.runtime.executor import Claim, Executor
 
-# Only a request that was interrupted fails to ring.
+# A waiting request looks again this often, since an interrupted one does not call `notify`.
 _LOOK_AGAIN_SECONDS = 0.05
 
 
@@ -47,7 +47,7 @@ class Pool:
         with self._lock:
             return [] if self._closed else list(iter(lambda: self._lend(claim), None))
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         """Tells those who wait that a claim has been released."""
         if self._waiting or self._closed:
             self._bell.put(None)

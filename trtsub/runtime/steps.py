@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from trtsub.backends.cpu import complaint
 from trtsub.backends.protocol import DeviceFault, Runner, Wiring
 from trtsub.bundle.manifest import SegmentEntry
-from trtsub.cpu import complaint
 from trtsub.errors import EngineError, RequestError
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor

@@ -7,7 +7,7 @@ from typing import Any
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, RequestError
-from trtsub.feeds import made_up
+from trtsub.requests.feeds import made_up
 from trtsub.runtime import engines
 from trtsub.runtime.dispatch import Dispatcher, Wanted
 from trtsub.runtime.executor import Executor

@@ -9,7 +9,7 @@ import numpy as np
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import Error, RequestError
-from trtsub.feeds import Port
+from trtsub.requests.feeds import Port
 
 Arrays = dict[str, Any]
 

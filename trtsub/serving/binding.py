@@ -23,7 +23,9 @@ class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
     def __init__(self, session: Any) -> None:
         super().__init__(session)
         self._owner, tensors = weakref.ref(session), session._trtsub.device_tensors
-        self.for_engines = binding.IOBinding(binding.Device(tensors.synchronize, tensors.download))
+        self.for_engines = binding.IOBinding(
+            binding.BindingDevice(tensors.synchronize, tensors.download)
+        )
         # Each output, and whether it still needs memory.
         self._outputs: dict[str, bool] = {}
         # The inputs, and then the outputs, that only one of the two bindings holds.

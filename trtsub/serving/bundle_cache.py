@@ -21,12 +21,12 @@ from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[impor
 from trtsub.bundle.manifest import MANIFEST_FILE, REFERENCE_FILE
 from trtsub.bundle.reading import Bundle, read_manifest
 from trtsub.errors import Error
-from trtsub.files import digest_of
 from trtsub.graph.weights import WEIGHTS_FILE
+from trtsub.options.readers import installed_plugins, many
 from trtsub.serving import shared_weights
 from trtsub.serving.model_source import ModelSource
-from trtsub.settings import installed_plugins, many
 from trtsub.store import Store, own_version
+from trtsub.store.files import digest_of
 
 # These stand for the weights in an entry.
 _PIECES, _REST = "weights.json", "weights.rest"

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trtsub.backends.cuda import device
+from trtsub.backends.cuda import drivers
 from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.cuda.exchange import Exchange
 from trtsub.backends.cuda.stream import Stream
@@ -55,7 +55,7 @@ class DeviceTensors:
         with self._lock:
             if self._opened is None:
                 try:
-                    stream = Stream(device.open_device(*self._settings.gpu))
+                    stream = Stream(drivers.open_device(*self._settings.gpu))
                 except NoDevice as absent:
                     raise RequestError(f"A tensor is bound on the GPU, but {absent}.") from None
                 self._opened = stream, Exchange(stream)

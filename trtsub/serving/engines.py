@@ -171,7 +171,7 @@ class Engines:
                 return None
             if uses_gpu:
                 machine.claim_gpu()
-            session = load_without_fallbacks(bundle, **self._settings.of_load)
+            session = load_without_fallbacks(bundle, self._settings.load_options)
         except (NoDevice, Error) as error:
             self._note_load_failure(found, error)
             return None

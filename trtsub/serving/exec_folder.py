@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.child import EXEC_VARIABLE
-from trtsub.files import replacing
 from trtsub.serving.model_source import ModelSource
+from trtsub.store.files import replacing
 
 _OPTIONS = "options"
 _COUNTS_BYTES = 16

@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 
-from trtsub.backends.cuda import device
+from trtsub.backends.cuda import drivers
 from trtsub.backends.protocol import NoDevice
 from trtsub.child import Child, environment
 
@@ -46,6 +46,6 @@ def _asked_of_a_child(driver: str, ordinal: int, variables: object) -> tuple[str
 
 def _name_or_absence(driver: str, ordinal: int) -> tuple[str, str]:
     try:
-        return device.open_device(driver, ordinal).name, ""
+        return drivers.open_device(driver, ordinal).name, ""
     except NoDevice as absent:
         return "", str(absent)

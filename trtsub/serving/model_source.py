@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.errors import ModelError, printable
-from trtsub.files import digest_of
+from trtsub.store.files import digest_of
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 

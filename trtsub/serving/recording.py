@@ -16,10 +16,10 @@ from typing import Any
 
 from trtsub.child import Child, Died
 from trtsub.errors import Error, FallbackWarning, OptionError, RequestError
-from trtsub.feeds import read_npz, write_npz
-from trtsub.files import digest_of, is_as_written, write_stamped
+from trtsub.requests.files import read_npz, write_npz
 from trtsub.serving.kept_requests import Feed, KeptRequests
 from trtsub.serving.model_source import ModelSource
+from trtsub.store.files import digest_of, is_as_written, write_stamped
 
 MODEL, OPTIONS, _SAMPLES = "model.onnx", "options.toml", "samples"
 _MOST_REQUESTS = 32

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
 from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original, Values
 from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
 from trtsub.child import Died
-from trtsub.cpu import Cpu
 from trtsub.errors import Error, OptionError, RequestError
 from trtsub.runtime.fallbacks import Refused
-from trtsub.runtime.session import Session, parts_of, uncounted_run
+from trtsub.runtime.session import Session
 from trtsub.serving.background import BackgroundTask
 from trtsub.serving.bundle_finder import FoundBundle
 from trtsub.serving.counts import DropInCounts
@@ -66,7 +66,7 @@ class ComparedSession:
         self.next_comparison = 0.0
         self._tolerances = stored_tolerances(found.bundle.manifest, metric)
         self._run_caller, self._task, self._counts = run_caller, task, counts
-        self._cpu = parts_of(session)[1]
+        self._cpu = session.core.cpu
 
     @property
     def has_agreed(self) -> bool:
@@ -86,7 +86,7 @@ class ComparedSession:
 
     def unequal_answers(self, feed: Feed) -> _Answers | None:
         """None if they are within the tolerance, apart from outputs that are random."""
-        started, got = time.monotonic(), uncounted_run(self.session, feed)
+        started, got = time.monotonic(), self.session.core.run_uncounted(feed)
         case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
         try:
             if beyond := set(_mismatches(got, case, self._tolerances)):

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE, Manifest
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.comparison import Mismatch, compare, plain_error
 from trtsub.checks.error import TOLERANCES, Measure
 from trtsub.checks.original import Case, Original, Values
 from trtsub.checks.tolerances import Tolerances
-from trtsub.cpu import Cpu
 from trtsub.errors import OptionError, RequestError
-from trtsub.feeds import made_up
+from trtsub.options.readers import library_paths
+from trtsub.requests.feeds import made_up
 from trtsub.serving.batching import port_without_a_batch_axis
-from trtsub.settings import library_paths
 
 # Each try has rows of these sizes. Large ones move a shared mean, maximum or scale the most.
 _SIZES = (1, 100), (1, -100), (-1, 3), (1, 1), (1, 0)

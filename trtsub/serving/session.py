@@ -16,10 +16,11 @@ from onnxruntime.capi import onnxruntime_inference_collection as onnxruntime
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import read_manifest
 from trtsub.errors import ModelError, RequestError
-from trtsub.formats import other_format
+from trtsub.graph.formats import other_format
+from trtsub.options.readers import library_paths
 from trtsub.runtime.binding import as_ort_value
 from trtsub.runtime.dispatch import Results, Wanted
-from trtsub.runtime.session import Session, bound_request
+from trtsub.runtime.session import Session
 from trtsub.serving.binding import IOBinding
 from trtsub.serving.counts import NO_ENGINE
 from trtsub.serving.engines import Engines
@@ -29,7 +30,6 @@ from trtsub.serving.providers import Providers
 from trtsub.serving.request_screen import OTHER_INTERFACE, RequestScreen
 from trtsub.serving.router import Router
 from trtsub.serving.settings import OF_ONNX_RUNTIME
-from trtsub.settings import library_paths
 
 _ORIGINAL = onnxruntime.InferenceSession
 
@@ -137,12 +137,12 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
         is_ours = isinstance(iobinding, IOBinding)
 
         def on_engines(session: Session, _: Feed) -> None:
-            iobinding.for_engines._run(partial(bound_request, session))
+            iobinding.for_engines.run_on(session.core.run)
             iobinding.keep_new_outputs(by_onnx_runtime=False)
 
         def on_onnx_runtime() -> None:
             if is_through_the_host := is_ours and iobinding.has_gpu_memory:
-                iobinding.for_engines._run(partial(_run_through_the_host, self, run_options))
+                iobinding.for_engines.run_on(partial(_run_through_the_host, self, run_options))
             else:
                 _ORIGINAL.run_with_iobinding(self, iobinding, run_options)
             if is_ours:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from trtsub.backends import BACKENDS
 from trtsub.errors import OptionError, choose
-from trtsub.runtime.loading import load, read_load_options
-from trtsub.settings import cache_folder, path_of, yes_or_no
+from trtsub.options.machine import MachineOptions
+from trtsub.options.readers import cache_folder, path_of, yes_or_no
+from trtsub.runtime.loading import LoadOptions
 from trtsub.store import Store
 
 _OWN = {"bundles", "record", "wait"}
-_OF_LOAD = inspect.signature(load).parameters.keys() - {"bundle"}
-_OF_BOTH = {"cache_dir", "device", "op_libraries", "plugin_libraries"}
+_OF_LOAD, _OF_BOTH = LoadOptions.model_fields.keys(), MachineOptions.model_fields.keys()
 OF_ONNX_RUNTIME = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 RANGES = "dims", "profiles", "samples", "shapes"
 
@@ -61,11 +62,11 @@ class Settings:
             raise OptionError(f"record names '{record}', which is a file. Name a folder.")
         of_load = {k: v for k, v in given.items() if k in _OF_LOAD}
         of_compile = {k: v for k, v in given.items() if k in _OF_BOTH or k not in _OF_LOAD | _OWN}
-        cpu, run, _ = read_load_options(**of_load)
-        # They must hold wherever the program goes.
+        run = LoadOptions.read(of_load)
+        # These are made absolute, since the program may change its working folder.
         paths = {
             "cache_dir": run.cache_dir or False,
-            "op_libraries": cpu.op_libraries,
+            "op_libraries": run.op_libraries,
             "plugin_libraries": run.plugin_libraries,
         }
         for options_of in of_load, of_compile:
@@ -73,12 +74,12 @@ class Settings:
         of_compile["backend"] = choose("backend", given.get("backend", "auto"), ("auto", *BACKENDS))
         if of_compile.keys() - _OF_BOTH - {"backend"}:
             # Late, since the compiler takes a second to import. A typo must not wait for a compile.
-            from trtsub.compiler.options import Options, read_option
+            from trtsub.compiler.options import Options
             from trtsub.shapes.samples import each_feed
 
-            Options.read({"samples": ()} | of_compile)
+            plugins = Options.for_compile(of_compile).plugin
             if "plugin" in of_compile:
-                of_compile["plugin"] = read_option("plugin", of_compile["plugin"])
+                of_compile["plugin"] = plugins
             if "samples" in of_compile:
                 of_compile["samples"] = list(each_feed(of_compile["samples"]))
         wait = yes_or_no("wait", given.get("wait", False))
@@ -98,12 +99,15 @@ class Settings:
         folder = cache_folder(self.of_compile.get("cache_dir"))
         return Store(folder) if folder else None
 
+    @cached_property
+    def load_options(self) -> LoadOptions:
+        return LoadOptions.read(self.of_load)
+
     @property
     def fallback(self) -> str:
-        return read_load_options(**self.of_load)[2]
+        return self.load_options.fallback
 
     @property
     def gpu(self) -> tuple[str, int]:
         """The driver, and the device."""
-        _, settings, _ = read_load_options(**self.of_load)
-        return settings.driver, settings.device
+        return self.load_options.driver, self.load_options.device

@@ -6,7 +6,7 @@ from typing import Any
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, printable
-from trtsub.feeds import Port
+from trtsub.requests.feeds import Port
 from trtsub.runtime.engines import needs_gpu
 from trtsub.serving.batching import port_without_a_batch_axis
 

@@ -10,9 +10,9 @@ from typing import Any
 from trtsub.bundle.reading import Bundle
 from trtsub.bundle.writing import publish, replaceable_files, staging
 from trtsub.errors import OptionError, printable
-from trtsub.files import is_as_written, write_stamped
 from trtsub.serving.row_mixing import why_not_to_join
 from trtsub.serving.triton_config import BUNDLE_FOLDER, config_text
+from trtsub.store.files import is_as_written, write_stamped
 
 _CONFIG, _SOURCE, _BUNDLE = "config.pbtxt", "1/model.py", f"1/{BUNDLE_FOLDER}"
 _COMMAND = "trtsub export"

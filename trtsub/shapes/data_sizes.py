@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trtsub.cpu import Cpu
+from trtsub.backends.cpu import Cpu
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs

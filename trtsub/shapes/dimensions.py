@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, listing, suggestion
-from trtsub.feeds import Port
+from trtsub.requests.feeds import Port
 from trtsub.shapes.formulas import Formula
 
 # The min, opt and max of one dimension.

@@ -5,7 +5,7 @@ Shape inference cannot see that, and it is how a mask or a table of positions pr
 
 from collections.abc import Mapping
 
-from trtsub.cpu import Cpu
+from trtsub.backends.cpu import Cpu
 from trtsub.errors import OptionError
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, listing, suggestion
-from trtsub.feeds import Port
 from trtsub.graph.index import Graph
 from trtsub.graph.patterns import matching_glob
 from trtsub.graph.tensors import Tensor
+from trtsub.requests.feeds import Port
 from trtsub.shapes.dimensions import (
     LARGEST_SIZE,
     Derivation,

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trtsub.errors import OptionError, listing
-from trtsub.feeds import Port
 from trtsub.graph.patterns import matching_glob
+from trtsub.requests.feeds import Port
 from trtsub.shapes.dimensions import Dimensions, MinOptMax, formula_in, labels_of
 from trtsub.shapes.formulas import Formula
 from trtsub.shapes.input_ranges import Given, Range, sizes_by_label

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper, shape_inference
 
-from trtsub.cpu import Cpu, complaint
+from trtsub.backends.cpu import Cpu, complaint
 from trtsub.graph.index import Node
 from trtsub.graph.op_facts import size_inputs
 from trtsub.graph.opsets import make_model, shape_schema_of

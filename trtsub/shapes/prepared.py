@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 import onnx
 
-from trtsub.cpu import Cpu
-from trtsub.feeds import Port
+from trtsub.backends.cpu import Cpu
 from trtsub.graph.index import Graph, Node
+from trtsub.requests.feeds import Port
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.ranges import Ranges
 from trtsub.shapes.samples import Samples

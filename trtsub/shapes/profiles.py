@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from trtsub.backends.protocol import Points
-from trtsub.feeds import Port
 from trtsub.graph.index import Graph
+from trtsub.requests.feeds import Port
 from trtsub.shapes.input_ranges import equal_dimensions
 from trtsub.shapes.polynomials import unknown
 from trtsub.shapes.ranges import ProfileRanges, Ranges

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.protocol import Points
-from trtsub.feeds import Port
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.tensors import Tensor
+from trtsub.requests.feeds import Port
 from trtsub.shapes.data_sizes import DataSizes
 from trtsub.shapes.input_ranges import Range, pinned_by_samples
 from trtsub.shapes.operators import Operators

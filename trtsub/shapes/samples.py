@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.errors import OptionError, RequestError
-from trtsub.feeds import Signature
-from trtsub.request_files import SavedRequest, read_request, requests_at, with_names
+from trtsub.requests.feeds import Signature
+from trtsub.requests.files import SavedRequest, read_request, requests_at, with_names
 
 # Feeds, paths of saved requests or of folders that hold them, or just one of those.
 SamplesLike = Any

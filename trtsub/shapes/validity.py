@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trtsub.cpu import Cpu
+from trtsub.backends.cpu import Cpu
 from trtsub.errors import OptionError, listing
-from trtsub.feeds import Port, made_up
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, Node, walk
+from trtsub.requests.feeds import Port, made_up
 from trtsub.shapes.indices import Indices
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.operators import OperatorError

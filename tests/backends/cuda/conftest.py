@@ -4,7 +4,7 @@ import pytest
 
 import trtsub
 from tests.backends.device_memory import DeviceMemory
-from trtsub.backends.cuda.device import DRIVERS, open_device
+from trtsub.backends.cuda.drivers import DRIVERS, open_device
 from trtsub.backends.protocol import NoDevice
 
 

@@ -8,7 +8,7 @@ from cuda.bindings.runtime import cudaError_t
 
 import trtsub
 from trtsub.backends.cuda import cuda_driver
-from trtsub.backends.cuda.device import DRIVERS, open_device
+from trtsub.backends.cuda.drivers import DRIVERS, open_device
 from trtsub.backends.tensorrt import library
 
 PROJECT = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]

@@ -8,7 +8,7 @@ from cuda import bindings
 import trtsub
 from tests.support import assert_same, model, normal
 from trtsub.backends.cuda import cuda_driver
-from trtsub.backends.cuda.device import DRIVERS
+from trtsub.backends.cuda.drivers import DRIVERS
 
 ANOTHER_CONTEXT = 77
 

@@ -1,7 +1,6 @@
 """The little of CUDA that the runtime needs. Addresses and streams are integers."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
 
 from trtsub.backends.protocol import NoDevice
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
 
 # The stream that PyTorch, CuPy and pycuda work in, unless they are told another.
 DEFAULT_STREAM = 1
-DRIVERS = ("cuda-bindings", "pycuda")
 FOR_CUDA_12 = "Update the driver to 580 or later, or install trtsub's `cuda12` extra."
 RESTART = "CUDA does not recover from this: restart the process to use the GPU again"
 # The errors that CUDA documents as lasting. pycuda and TensorRT pass on only their words.
@@ -84,20 +82,6 @@ class CudaGraph(Protocol):
     def launch(self, stream: int) -> None: ...
 
     def destroy(self) -> None: ...
-
-
-def open_device(driver: str, ordinal: int) -> Device:
-    if driver == "pycuda":
-        if find_spec("pycuda") is None:
-            raise EngineError("pycuda is not installed. Install trtsub's `pycuda` extra.")
-        from trtsub.backends.cuda.pycuda_driver import PyCudaDevice
-
-        return PyCudaDevice(ordinal)
-    if find_spec("cuda") is None:
-        raise NoDevice("cuda-bindings is not available on this platform")
-    from trtsub.backends.cuda.cuda_driver import CudaDevice
-
-    return CudaDevice(ordinal)
 
 
 def cuda_failure(message: str) -> EngineError:

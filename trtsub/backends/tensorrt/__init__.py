@@ -47,7 +47,7 @@ class TensorRT:
         return TensorRTBuilder(self.name, load_library(self.module), settings)
 
     def runtime(self, settings: RunSettings) -> Runtime:
-        from trtsub.backends.cuda.device import open_device
+        from trtsub.backends.cuda.drivers import open_device
         from trtsub.backends.tensorrt.library import load_library
         from trtsub.backends.tensorrt.runtime import TensorRTRuntime
 

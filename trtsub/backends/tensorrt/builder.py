@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from trtsub.backends.cuda.device import open_device
+from trtsub.backends.cuda.drivers import open_device
 from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import (
     BuildSettings,

@@ -20,7 +20,8 @@ def inaccurate(candidate: Candidate) -> Decisions:
     optional = [each for each in inexact if not each.last_resort]
     counts_inconclusive = bool(optional)
     if max(worst_multiples(errors, counts_inconclusive), default=0) <= 1:
-        return Decisions()
+        is_comparable = any(error.is_conclusive for each in errors for error in each)
+        return Decisions() if is_comparable else _around_an_exact_form(candidate)
     try:
         return Decisions() | layers_to_raise(candidate, evaluator, counts_inconclusive)
     except Unreachable as left:
@@ -38,6 +39,16 @@ def inaccurate(candidate: Candidate) -> Decisions:
         "float32 rounding or a fault of the backend. "
         "Compile with tolerance=inf, and `verify` shows the segment."
     )
+
+
+def _around_an_exact_form(candidate: Candidate) -> Decisions:
+    """A model that needed a converter's exact form amplifies every rounding that comes before it.
+
+    So if nothing can be compared in 16 bits, its other layers go back to float32 too.
+    """
+    decisions, casting = candidate.decisions, candidate.passes.casting
+    engines = candidate.program.engines if decisions.dropped_converters else ()
+    return Decisions(raised=frozenset(n for e in engines for n in casting.layers(e, decisions)))
 
 
 def _products_in_tf32(candidate: Candidate) -> frozenset[str]:

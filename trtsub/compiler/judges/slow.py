@@ -15,9 +15,9 @@ from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.placing import weighs_cost
 from trtsub.errors import Error
-from trtsub.feeds import Feed, made_up
 from trtsub.graph.evaluating import evaluate
 from trtsub.partition.refusals import Refusal
+from trtsub.requests.feeds import Feed, made_up
 from trtsub.shapes.prepared import Prepared
 
 # An engine also makes the CPU nodes around it two segments instead of one.

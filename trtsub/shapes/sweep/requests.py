@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.feeds import Port
 from trtsub.graph.tensors import Array
+from trtsub.requests.feeds import Port
 from trtsub.shapes.input_ranges import Range, equal_dimensions
 
 Bounds = tuple[float, float]

@@ -3,6 +3,8 @@
 import logging
 import re
 import tokenize
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, RequestError, listing
-from trtsub.feeds import read_npz
+from trtsub.store.files import replacing
 
 # Arrays by their names, or by the positions of their inputs where they have none.
 SavedRequest = Mapping[Any, Any]
@@ -124,3 +126,27 @@ def _read_data_set(folder: Path) -> SavedRequest:
             raise RequestError(f"Two tensors in '{folder}' are named '{tensor.name}'.")
         request[tensor.name or position] = array
     return request
+
+
+def read_npz(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error
+    except (zipfile.BadZipFile, zlib.error, NotImplementedError, ValueError, EOFError) as error:
+        raise RequestError(
+            f"'{path}' is not an .npz file of plain arrays, nor an .npy file. Write it with "
+            f"numpy.savez(file, input_name=array). ({error})"
+        ) from error
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise RequestError(f"'{name}' is not a tensor, so an .npz file cannot hold it.")
+    # numpy.savez would take a tensor named "file" for its own argument.
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array)

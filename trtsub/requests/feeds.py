@@ -1,9 +1,6 @@
-"""Checks requests against a model's inputs, and reads and writes them as .npz files."""
+"""Checks requests against a model's inputs, and makes up plain ones."""
 
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (it registers bfloat16 and its kin with NumPy)
@@ -13,7 +10,6 @@ from pydantic import BaseModel, ConfigDict
 from trtsub.backends.cuda.device_arrays import ForeignTensor, is_on_gpu
 from trtsub.backends.protocol import HostLane
 from trtsub.errors import OptionError, RequestError, listing, suggestion
-from trtsub.files import replacing
 
 
 class Port(BaseModel):
@@ -125,27 +121,3 @@ def made_up(ports: Iterable[Port], opt: Mapping[tuple[str, str], Sequence[Any]])
             shape
         )
     return feed
-
-
-def read_npz(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return dict(archive)
-    except OSError as error:
-        raise RequestError(f"Cannot read '{path}': {error.strerror or error}.") from error
-    except (zipfile.BadZipFile, zlib.error, NotImplementedError, ValueError, EOFError) as error:
-        raise RequestError(
-            f"'{path}' is not an .npz file of plain arrays, nor an .npy file. Write it with "
-            f"numpy.savez(file, input_name=array). ({error})"
-        ) from error
-
-
-def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
-    for name, array in arrays.items():
-        if not isinstance(array, np.ndarray):
-            raise RequestError(f"'{name}' is not a tensor, so an .npz file cannot hold it.")
-    # numpy.savez would take a tensor named "file" for its own argument.
-    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import trtsub
-from trtsub.feeds import read_npz, write_npz
+from trtsub.requests.files import read_npz, write_npz
 
 
 def test_a_write_that_fails_leaves_the_earlier_file(tmp_path, monkeypatch):

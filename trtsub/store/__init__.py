@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import filelock
 
-from trtsub.files import digest_of
+from trtsub.store.files import digest_of
 
 _DEFAULT_LIMIT = 8 * 10**9
 _LIMIT_FILE = "trtsub-limit"
@@ -152,7 +152,7 @@ class Store:
 @cache
 def own_version() -> str:
     """A digest of trtsub's source, since an install from a clone keeps its version number."""
-    package = Path(__file__).parent
+    package = Path(__file__).parent.parent
     files = sorted({*package.rglob("*.py"), *package.glob("*/*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Reads the kinds of option that both `compile` and `load` take."""
+"""Reads the kinds of value that options have, as users type them."""
 
 import contextlib
 import operator
@@ -46,6 +46,10 @@ def size_in_bytes(option: str, value: Any) -> int:
 
 def words(option: str, value: Any) -> tuple[str, ...]:
     return tuple(word for each in many(value) for word in re.split(r"[,;\s]+", str(each)) if word)
+
+
+def globs(option: str, value: Any) -> tuple[str, ...]:
+    return tuple(filter(None, (part.strip() for e in many(value) for part in str(e).split(","))))
 
 
 def yes_or_no(option: str, value: Any) -> bool:

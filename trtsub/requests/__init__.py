@@ -1,0 +1,1 @@
+"""Requests: checking them against a model's inputs, making them up, and their files."""
