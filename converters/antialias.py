@@ -8,7 +8,7 @@ import onnx_graphsurgeon as gs
 from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 
 class MatrixResize(Converter):

@@ -1,5 +1,6 @@
 """Runs a converter on a node, and turns what it made into indexed, typed nodes."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,10 @@ class Conversion:
     nodes: tuple[Node, ...] = ()
     claimed: tuple[Node, ...] = ()
     excuse: str = ""
+
+
+class _InvalidResult(Exception):
+    """A converter's nodes cannot take the place of the node."""
 
 
 class Conversions:
@@ -49,7 +54,8 @@ class Conversions:
             except Decline as reason:
                 self._done[key] = Conversion(excuse=f"{label} declines it: {reason}")
             except Exception as error:
-                what = f"{type(error).__name__}: {error}"
+                is_ours = isinstance(error, _InvalidResult)
+                what = str(error) if is_ours else f"{type(error).__name__}: {error}"
                 if not converter.is_built_in:
                     warning = f"{label} failed on node '{node.name}': {what}"
                     self.warnings.setdefault(label, warning)
@@ -87,7 +93,7 @@ class Conversions:
         allowed = free_tensors([*claimed, node])
         for name in free_tensors(live):
             if name not in allowed and not graph.is_constant(name):
-                raise ValueError(f"its nodes read '{name}', which the claimed nodes do not")
+                raise _InvalidResult(f"its nodes read '{name}', which the claimed nodes do not")
         return Conversion(live, tuple(claimed))
 
 
@@ -103,15 +109,18 @@ def _without_idle_cast(node: Node, graph: Graph) -> Node:
 def _check(node: Node, nodes: Sequence[Node], inference: Inference, graph: Graph) -> None:
     for each in walk(nodes):
         if each.name in inference.failures and not each.domain:
-            raise ValueError(f"its {each.op} is invalid: {inference.failures[each.name]}")
+            why = re.sub(r"^\[\w+Error\] ", "", inference.failures[each.name])
+            raise _InvalidResult(f"its {each.op} is invalid: {why}")
     for name in node.writes:
         before, after = graph.tensor(name), inference.tensors[name]
         if before.dtype and after.dtype and before.dtype != after.dtype:
-            raise TypeError(f"its result for '{name}' is {after.dtype}, and must be {before.dtype}")
+            raise _InvalidResult(
+                f"its result for '{name}' is {after.dtype}, and must be {before.dtype}"
+            )
         if before.shape is not None and after.shape is not None:
             pairs = zip(before.shape, after.shape, strict=False)
             if before.rank != after.rank or any(None not in p and p[0] != p[1] for p in pairs):
-                raise ValueError(
+                raise _InvalidResult(
                     f"its result for '{name}' has shape {after.shape}, not {before.shape}"
                 )
 

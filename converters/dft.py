@@ -5,7 +5,7 @@ import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 # Its complex matrix takes 64 MB.
 _LONGEST = 2048

@@ -4,7 +4,7 @@ import onnx_graphsurgeon as gs
 from trtsub.converters.base import Converter
 from trtsub.converters.nbits import unpacked
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 
 class GatherBlockQuantized(Converter):

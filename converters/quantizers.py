@@ -15,7 +15,7 @@ from trtsub.converters.base import Converter
 from trtsub.converters.bytes import OFFSET, as_float, as_int8, from_float, from_int8
 from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 _QUANTIZERS = "DequantizeLinear", "QuantizeLinear"
 

@@ -8,7 +8,7 @@ from trtsub.converters.bytes import as_int8
 from trtsub.converters.quantizers import Grid, has_constant_grid, is_shifted
 from trtsub.converters.surgery import Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 
 class ShiftedLayers(Converter):

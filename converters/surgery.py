@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from trtsub.graph.index import WIDE, WIDTH, Graph, Node
-from trtsub.graph.tensors import Array, onnx_dtype
+from trtsub.graph.tensors import onnx_dtype
+from trtsub.values import Array
 
 # An input of a new node. Python ints become int64, and None omits the input.
 Operand = gs.Tensor | Array | np.generic | int | Sequence[int] | None

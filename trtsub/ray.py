@@ -16,6 +16,7 @@ from trtsub.runtime.engines import needs_gpu
 from trtsub.runtime.loading import load
 from trtsub.serving.batching import Arrays, groups, run_group
 from trtsub.serving.row_mixing import why_not_to_join
+from trtsub.values import Value
 
 try:
     from ray import serve
@@ -96,7 +97,7 @@ class _Replica:
     def stats(self) -> dict[str, Any]:
         return self._predictor.session.stats()
 
-    async def _answer(self, feed: Mapping[str, Any]) -> Arrays:
+    async def _answer(self, feed: Mapping[str, Value]) -> Arrays:
         feed = self._signature.check(feed)
         if self._most_rows == 1:
             return await asyncio.to_thread(self._predictor, feed)

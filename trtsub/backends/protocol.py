@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
+from trtsub.values import Value
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -170,11 +171,11 @@ class Runner(Protocol):
     Each value is a NumPy array, or something that `Lane.to_host` turns into one.
     """
 
-    def send(self, inputs: Sequence[Any], profile: int) -> None: ...
+    def send(self, inputs: Sequence[Value], profile: int) -> None: ...
 
     def launch(self) -> None: ...
 
-    def collect(self) -> list[Any]: ...
+    def collect(self) -> list[Value]: ...
 
 
 class Lane(Protocol):
@@ -182,24 +183,24 @@ class Lane(Protocol):
 
     def runner(self, engine: Any, wiring: Wiring) -> Runner: ...
 
-    def to_host(self, value: Any) -> Any: ...
+    def to_host(self, value: Value) -> Value: ...
 
-    def take(self, name: str, foreign: Any) -> Any:
+    def take(self, name: str, foreign: Value) -> Value:
         """A caller's device tensor, as a value that runners and `to_host` accept."""
 
-    def give(self, name: str, value: Any) -> Any:
+    def give(self, name: str, value: Value) -> Value:
         """A value, as a device tensor that belongs to the caller."""
 
     def store(self, size: int) -> Any:
         """A place that keeps a value from one run to the next. It starts at that size."""
 
-    def put(self, name: str, value: Any, place: Any) -> Any:
+    def put(self, name: str, value: Value, place: Any) -> Value:
         """A value, as it is in a store or in a caller's device tensor."""
 
     def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
         """Starts a request, with the outputs to download and those to write straight to a place."""
 
-    def is_on_host(self, value: Any) -> bool: ...
+    def is_on_host(self, value: Value) -> bool: ...
 
     def wait(self) -> None:
         """Returns when all the work that was started has finished."""
@@ -215,28 +216,28 @@ class Lane(Protocol):
 class HostLane:
     """All of a Lane but `runner`, for engines that work on host memory and finish in `launch`."""
 
-    def to_host(self, value: Any) -> Any:
+    def to_host(self, value: Value) -> Value:
         return value
 
-    def take(self, name: str, foreign: Any) -> Any:
+    def take(self, name: str, foreign: Value) -> Value:
         raise RequestError(f"'{name}' is to be on the GPU, which this session does not use.")
 
-    def give(self, name: str, value: Any) -> Any:
+    def give(self, name: str, value: Value) -> Value:
         return self.take(name, value)
 
-    def admit(self, name: str, value: Any) -> Any:
+    def admit(self, name: str, value: Value) -> Value:
         return self.take(name, value)
 
     def store(self, size: int) -> None:
         """An array keeps itself."""
 
-    def put(self, name: str, value: Any, place: Any) -> Any:
+    def put(self, name: str, value: Value, place: Any) -> Value:
         return self.take(name, value) if place else value
 
     def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
         """Every output is on the host."""
 
-    def is_on_host(self, value: Any) -> bool:
+    def is_on_host(self, value: Value) -> bool:
         return True
 
     def synchronize(self) -> None:
@@ -277,7 +278,7 @@ class Runtime(Protocol):
 
     def lane(self) -> Lane: ...
 
-    def admit(self, name: str, value: Any) -> Any:
+    def admit(self, name: str, value: Value) -> Value:
         """Another library's device tensor, for `Lane.take`. It needs the caller's own thread."""
 
     def store(self, size: int) -> Any:
@@ -286,7 +287,7 @@ class Runtime(Protocol):
     def synchronize(self) -> None:
         """Waits for all the work on the device, the caller's too."""
 
-    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
+    def bare(self, plan: bytes, feed: Mapping[str, Value]) -> Callable[[], Any]:
         """Runs the plan on this feed as a user would by hand, for `bench` to compare with."""
 
     def close(self) -> None: ...

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import RunSettings
@@ -20,22 +19,22 @@ from trtsub.checks.comparison import (
     compare_outputs,
 )
 from trtsub.checks.draft_sessions import open_draft
-from trtsub.checks.original import Values
 from trtsub.checks.reference import Trace
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import EngineError
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Step
 from trtsub.runtime.session import Session
+from trtsub.values import Feed, Value
 
 _RAN = "engine", "cpu"
 
 
 @dataclass(frozen=True)
 class Answers:
-    whole: Values
+    whole: Feed
     # For each run of a segment: what served it, and its outputs on the reference's inputs.
-    segments: dict[str, list[tuple[str, Values]]]
+    segments: dict[str, list[tuple[str, Feed]]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
     outputs = compare_outputs(answers.whole, trace.whole, tolerances)
     all_match = not any(isinstance(each, Mismatch) for each in outputs.values())
 
-    def of_run(segment: str, turn: int, got: Values) -> dict[str, Comparison]:
+    def of_run(segment: str, turn: int, got: Feed) -> dict[str, Comparison]:
         if trace.segments:
             found = compare(got, trace.segments[segment][turn], by_tensor)
         else:
@@ -109,9 +108,9 @@ class _Watcher:
 
     def __init__(self, trace: Trace) -> None:
         self._cases = trace.segments
-        self.runs: dict[str, list[tuple[str, Values]]] = defaultdict(list)
+        self.runs: dict[str, list[tuple[str, Feed]]] = defaultdict(list)
 
-    def run(self, step: Step, values: list[Any], executor: Executor) -> None:
+    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
         name, slots = step.segment.name, step.slots
         step.run(values, executor)
         got = {n: copy.copy(executor.to_host(values[slots[n]])) for n in step.segment.outputs}

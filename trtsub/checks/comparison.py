@@ -7,7 +7,6 @@ has when it rounds in another way. Those excuse the values that they change, and
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -20,17 +19,17 @@ from trtsub.checks.error import (
     parts,
     worst_part,
 )
-from trtsub.checks.original import Case, Values
+from trtsub.checks.original import Case
 from trtsub.checks.rows import error_of_matched_rows
 from trtsub.checks.tolerances import Tolerances
-from trtsub.graph.tensors import Array
+from trtsub.values import Array, Feed, Value
 
 # A value may be this many times as far off as rounding alone takes it.
 _MARGIN = 3
 # A few runs cannot show every value that rounding moves. Where they show this share of a part,
 # the part is judged as a whole.
 _MANY = 0.25
-_Pick = Callable[[Sequence[Values]], list[Array]]
+_Pick = Callable[[Sequence[Feed]], list[Array]]
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class Mismatch(Comparison):
     pass
 
 
-def compare(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+def compare(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
     return {name: _compare_output(name, value, case, tolerances) for name, value in got.items()}
 
 
-def compare_outputs(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+def compare_outputs(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
     """For all of a model's own outputs, some of which the user's metric may judge."""
     plain = {name: value for name, value in got.items() if not tolerances.is_by_metric(name)}
     found = compare(plain, case, tolerances.without_metric())
@@ -69,7 +68,7 @@ def compare_outputs(got: Values, case: Case, tolerances: Tolerances) -> dict[str
     return found
 
 
-def plain_error(got: Any, expected: Any, measure: Measure) -> float:
+def plain_error(got: Value, expected: Value, measure: Measure) -> float:
     """With nothing excused. A sequence's is that of its worst tensor."""
     ours, theirs = _tensors(got), _tensors(expected)
     if len(ours) != len(theirs):
@@ -77,7 +76,7 @@ def plain_error(got: Any, expected: Any, measure: Measure) -> float:
     return max(map(measure.error, ours, theirs), default=0.0)
 
 
-def _compare_output(name: str, got: Any, case: Case, tolerances: Tolerances) -> Comparison:
+def _compare_output(name: str, got: Value, case: Case, tolerances: Tolerances) -> Comparison:
     measure = tolerances.measure_of(name)
     if (error := _error_in_domain(got, case.expected[name], case, measure)) <= measure.tolerance:
         is_void = _is_all_nan(case.expected[name])
@@ -95,7 +94,7 @@ def _compare_output(name: str, got: Any, case: Case, tolerances: Tolerances) -> 
         return Mismatch(error, f"has {len(ours)} tensors where ONNX Runtime gives {len(theirs)}")
 
     def compare_tensor(position: int) -> Comparison:
-        def pick(answers: Sequence[Values]) -> list[Array]:
+        def pick(answers: Sequence[Feed]) -> list[Array]:
             each_answer = (_tensors(each[name]) for each in answers)
             return [each[position] for each in each_answer if len(each) == len(theirs)]
 
@@ -170,7 +169,7 @@ def _unexplained(errors: Array, noise: Array, tolerance: float, are_amounts: boo
     return worst
 
 
-def _tensors(value: Any) -> list[Array]:
+def _tensors(value: Value) -> list[Array]:
     if isinstance(value, list | tuple):
         return [tensor for each in value for tensor in _tensors(each)]
     if isinstance(value, dict):
@@ -178,7 +177,7 @@ def _tensors(value: Any) -> list[Array]:
     return [np.asarray(value)]
 
 
-def _is_all_nan(value: Any) -> bool:
+def _is_all_nan(value: Value) -> bool:
     is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
     return is_real and value.size > 0 and bool(np.isnan(value).all())
 
@@ -192,7 +191,7 @@ def _in_domain(got: Array, wanted: Array, case: Case) -> Array:
     return got
 
 
-def _error_in_domain(got: Any, expected: Any, case: Case, measure: Measure) -> float:
+def _error_in_domain(got: Value, expected: Value, case: Case, measure: Measure) -> float:
     if isinstance(got, np.ndarray) and isinstance(expected, np.ndarray):
         got = _in_domain(got, expected, case)
     return plain_error(got, expected, measure)

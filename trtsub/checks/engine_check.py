@@ -15,11 +15,12 @@ from trtsub.bundle.manifest import Checked
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare, plain_error
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
 from trtsub.checks.error import TOLERANCES
-from trtsub.checks.original import Case, Original, Values
+from trtsub.checks.original import Case, Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import RequestError, listing
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
+from trtsub.values import Feed
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
@@ -81,7 +82,7 @@ def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
     return Tolerances(min(usual, TOLERANCES["bf16"]), usual=usual, most_noise=most_noise)
 
 
-def compare_closely(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+def compare_closely(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
     found = compare(got, case, tolerances)
     for name, each in found.items() if tolerances.usual == TOLERANCES["fp32"] else ():
         if isinstance(each, Match) and not each.note and each.error > _SMALL_FAULT:

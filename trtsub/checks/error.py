@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 TOLERANCES = {"fp32": 1e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1e-1}
 TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")}

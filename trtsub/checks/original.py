@@ -12,11 +12,11 @@ import numpy as np
 
 from trtsub.backends.cpu import Cpu, complaint
 from trtsub.errors import RequestError
+from trtsub.values import Feed, Value
 
 if TYPE_CHECKING:
     from trtsub.graph.index import Graph
 
-Values = dict[str, Any]
 # Each run gives the direction of its nudges, and the seed for those that differ by value.
 _NUDGES = [(sign, seed) for seed in (1.1e6, 2.3e6, 3.7e6) for sign in (1, -1)]
 _JITTERED_RUNS = 4
@@ -33,13 +33,13 @@ class Original:
         self._sessions: dict[object, Any] = {}
         self._perturbed: dict[tuple[Graph, bool], Graph] = {}
 
-    def run(self, inputs: Mapping[str, Any], optimize: bool = True) -> Values:
+    def run(self, inputs: Mapping[str, Value], optimize: bool = True) -> Feed:
         try:
             return self._run(optimize, lambda: self._model, inputs, optimize)
         except Exception as error:
             raise RequestError(f"The original model fails: {complaint(error)}") from error
 
-    def variants(self, inputs: Values) -> Iterator[Values]:
+    def variants(self, inputs: Feed) -> Iterator[Feed]:
         """What it gives when each number is rounded in another way."""
         from trtsub.checks.noise import JITTER
 
@@ -52,7 +52,7 @@ class Original:
             # A nudge takes all the values near a step to one side of it. Jitter alone parts them.
             yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
 
-    def near_choices(self, inputs: Values, share: float) -> Iterator[Values]:
+    def near_choices(self, inputs: Feed, share: float) -> Iterator[Feed]:
         """What it gives when the scores behind its choices are off by that share."""
         return self._nudged(self._graphs[0], inputs, share, len(_NUDGES), with_jitter=False)
 
@@ -99,8 +99,8 @@ class Original:
         return [with_explicit_rounding(typed_graph(e, self._folder, self._cpu)) for e in models]
 
     def _nudged(
-        self, graph: "Graph", inputs: Values, share: float, runs: int, with_jitter: bool
-    ) -> Iterator[Values]:
+        self, graph: "Graph", inputs: Feed, share: float, runs: int, with_jitter: bool
+    ) -> Iterator[Feed]:
         from trtsub.checks.noise import perturbed
 
         if (key := (graph, with_jitter)) not in self._perturbed:
@@ -116,7 +116,7 @@ class Original:
         ]
         return self._answers(form, feeds)
 
-    def _answers(self, graph: "Graph", feeds: list[Values]) -> Iterator[Values]:
+    def _answers(self, graph: "Graph", feeds: list[Feed]) -> Iterator[Feed]:
         from trtsub.graph.cutting import cut
 
         for feed in feeds:
@@ -125,8 +125,8 @@ class Original:
                 yield self._run(graph, lambda: cut(graph).SerializeToString(), feed, False)
 
     def _run(
-        self, key: object, model: Callable[[], bytes], inputs: Mapping[str, Any], optimize: bool
-    ) -> Values:
+        self, key: object, model: Callable[[], bytes], inputs: Mapping[str, Value], optimize: bool
+    ) -> Feed:
         if key not in self._sessions:
             # From the folder: ONNX Runtime takes no weights from memory for a subgraph.
             self._sessions[key] = replace(self._cpu, optimize=optimize).open(model(), self._folder)
@@ -140,18 +140,18 @@ class Original:
 class Case:
     """A request and its right answer. Other right answers are computed when first needed."""
 
-    inputs: Values
-    expected: Values
+    inputs: Feed
+    expected: Feed
     is_made_up: bool = False
     # Without one, nothing but `expected` is right. It is not pickled.
     original: Original | None = None
-    answers: dict[object, list[Values]] = field(default_factory=dict)
+    answers: dict[object, list[Feed]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"original": None}
 
     @property
-    def as_written(self) -> Values:
+    def as_written(self) -> Feed:
         """The answer with ONNX Runtime's optimizer off. Some models do not run that way."""
         try:
             found = self._once("as written", lambda e: iter([e.run(self.inputs, optimize=False)]))
@@ -160,10 +160,10 @@ class Case:
         return found[0] if found else self.expected
 
     @property
-    def variants(self) -> list[Values]:
+    def variants(self) -> list[Feed]:
         return self._once("variants", lambda original: original.variants(self.inputs))
 
-    def near_choices(self, name: str, share: float) -> list[Values]:
+    def near_choices(self, name: str, share: float) -> list[Feed]:
         if not (self.original and name in self.original.chosen):
             return []
         return self._once(share, lambda original: original.near_choices(self.inputs, share))
@@ -189,7 +189,7 @@ class Case:
                 return True
         return False
 
-    def _once(self, key: object, compute: Callable[[Original], Iterator[Values]]) -> list[Values]:
+    def _once(self, key: object, compute: Callable[[Original], Iterator[Feed]]) -> list[Feed]:
         if key not in self.answers:
             self.answers[key] = list(compute(self.original)) if self.original else []
         return self.answers[key]

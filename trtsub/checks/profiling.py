@@ -19,6 +19,7 @@ from trtsub.runtime.executor import Executor
 from trtsub.runtime.loading import load_for_timing
 from trtsub.runtime.schedule import Step
 from trtsub.shapes.samples import SamplesLike
+from trtsub.values import Value
 
 _WARM_UP_RUNS = 2
 
@@ -62,7 +63,7 @@ class _Timer:
     def request(self) -> contextlib.AbstractContextManager[Span]:
         return self._span("request")
 
-    def run(self, step: Step, values: list[Any], executor: Executor) -> None:
+    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
         outer = executor.lap
 
         def lap(phase: str) -> None:
@@ -93,7 +94,7 @@ class _Watcher:
         self.described: dict[str, dict[str, Any]] = {}
         self._cases = cases
 
-    def run(self, step: Step, values: list[Any], executor: Executor) -> None:
+    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
         segment, slots = step.segment, step.slots
         # In a loop, each shows its last turn. The reference may have taken another branch.
         expected = self._cases[segment.name][-1].expected if segment.name in self._cases else {}
@@ -107,7 +108,7 @@ class _Watcher:
         }
 
 
-def _statistics(value: Any) -> dict[str, Any] | None:
+def _statistics(value: Value) -> dict[str, Any] | None:
     if not isinstance(value, np.ndarray) or value.dtype == object:
         return None
     numbers = value.astype(np.float64)

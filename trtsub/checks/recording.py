@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints, Requests
 from trtsub.errors import BundleError, RequestError
-from trtsub.requests.feeds import Feed
+from trtsub.values import Feed, Value
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
@@ -158,6 +157,6 @@ def _shapes(feed: Feed) -> Shapes:
     return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: Value) -> bool:
     is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
     return not is_real or bool(np.isfinite(value).all())

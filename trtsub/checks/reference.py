@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.original import Case, Original, Values
+from trtsub.checks.original import Case, Original
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Step
 from trtsub.runtime.session import Session
+from trtsub.values import Feed, Value
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Reference:
         self._segments = {each.name: each for each in bundle.manifest.program.walk()}
         self._originals: dict[str | None, Original] = {}
 
-    def cases(self, feed: Mapping[str, Any], is_made_up: bool = False) -> dict[str, list[Case]]:
+    def cases(self, feed: Mapping[str, Value], is_made_up: bool = False) -> dict[str, list[Case]]:
         """Each segment's, from one run of the original segments, one after the other."""
         recorder = _Recorder(is_made_up)
         self._session.core.run_watched(feed, recorder)
@@ -44,7 +44,7 @@ class Reference:
                 case.original = self.original(name)
         return dict(recorder.cases)
 
-    def trace(self, feed: Mapping[str, Any], is_made_up: bool = False) -> Trace:
+    def trace(self, feed: Mapping[str, Value], is_made_up: bool = False) -> Trace:
         """With the answer of the uncut model. A lone segment that is all of it needs no other."""
         original = self.original(None)
         whole = Case(dict(feed), original.run(feed), is_made_up, original)
@@ -77,8 +77,8 @@ class _Recorder:
         self._is_made_up = is_made_up
         self.cases: dict[str, list[Case]] = defaultdict(list)
 
-    def run(self, step: Step, values: list[Any], executor: Executor) -> None:
-        def read(names: Iterable[str]) -> Values:
+    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
+        def read(names: Iterable[str]) -> Feed:
             return {name: values[step.slots[name]] for name in names}
 
         segment = step.segment

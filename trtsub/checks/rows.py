@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtsub.checks.error import Measure, differences
-from trtsub.graph.tensors import Array
+from trtsub.values import Array
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
+from trtsub.values import Value
 
 
 def typed_graph(model: bytes, folder: Path, cpu: Cpu) -> Graph:
@@ -67,7 +68,7 @@ class SourceRuntime(HostLane):
             # ONNX Runtime 1.30 opens some fp16 models only with its optimizer.
             return replace(self._cpu, optimize=True).open(engine, self._bundle.weights)
 
-    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
+    def bare(self, plan: bytes, feed: Mapping[str, Value]) -> Callable[[], Any]:
         raise EngineError("a simulation says nothing of an engine's speed")
 
 
@@ -75,9 +76,9 @@ class _SourceRunner:
     def __init__(self, session: Callable[[], Any], wiring: Wiring) -> None:
         self._session, self._wiring = session, wiring
         self._feed: dict[str, Any] = {}
-        self._results: list[Any] = []
+        self._results: list[Value] = []
 
-    def send(self, inputs: Sequence[Any], profile: int) -> None:
+    def send(self, inputs: Sequence[Value], profile: int) -> None:
         self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
 
     def launch(self) -> None:
@@ -86,7 +87,7 @@ class _SourceRunner:
         except Exception as error:
             raise EngineError(f"ONNX Runtime fails on its source: {complaint(error)}") from error
 
-    def collect(self) -> list[Any]:
+    def collect(self) -> list[Value]:
         return self._results
 
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import RunSettings
@@ -13,12 +12,13 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.draft_sessions import open_draft
 from trtsub.errors import BundleError, RequestError
 from trtsub.runtime.session import Session
+from trtsub.values import Value
 
 _ROUNDS, _TURN_SECONDS, _MOST_RUNS_A_TURN = 3, 0.03, 50
 
 
 def time_engine(
-    draft: Draft, cpu: Cpu, settings: RunSettings, feed: Mapping[str, Any]
+    draft: Draft, cpu: Cpu, settings: RunSettings, feed: Mapping[str, Value]
 ) -> tuple[float, float] | None:
     """The engine's seconds and the CPU's. None if the CPU cannot run the nodes on this feed."""
     # As a service runs by default, once the kernels for this shape have been compiled.

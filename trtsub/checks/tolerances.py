@@ -14,6 +14,7 @@ from trtsub.checks.error import ATOL, TOLERANCES, Measure, floor_for
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
 from trtsub.options.readers import many, positive_number
+from trtsub.values import Feed, Value
 
 # From the outputs and the original's, both by name, to one error.
 Metric = Callable[[dict[str, Any], dict[str, Any]], float]
@@ -22,7 +23,7 @@ _REST = "*"
 UNBOUNDED = sys.float_info.max
 
 
-def read_tolerance(option: str, value: Any) -> dict[str, float]:
+def read_tolerance(option: str, value: Value) -> dict[str, float]:
     """By glob, from a number, a mapping, or the command line's NAME=NUMBER."""
     if not isinstance(value, Mapping):
         given = (p for e in many(value) for p in (e.split(",") if isinstance(e, str) else [e]))
@@ -38,7 +39,7 @@ def read_tolerance(option: str, value: Any) -> dict[str, float]:
     return read
 
 
-def read_metric(option: str, value: Any) -> Any:
+def read_metric(option: str, value: Value) -> Any:
     if not callable(value):
         raise OptionError(f"{option} is a function of (outputs, reference). Got {value!r}.")
     return value
@@ -90,7 +91,7 @@ class Tolerances:
     def is_by_metric(self, output: str) -> bool:
         return self.metric is not None and output not in self.named
 
-    def by_metric(self, outputs: dict[str, Any], reference: dict[str, Any]) -> float:
+    def by_metric(self, outputs: Feed, reference: Feed) -> float:
         assert self.metric is not None
         try:
             # It may sort its arrays in place.

@@ -9,8 +9,9 @@ import numpy as np
 
 from trtsub.bundle.manifest import GivenRange
 from trtsub.checks.budget import Budget, Cost, Shapes
-from trtsub.requests.feeds import CONTAINERS, Feed, Port, made_up
+from trtsub.requests.feeds import CONTAINERS, Port, made_up
 from trtsub.shapes.formulas import Formula
+from trtsub.values import Feed
 
 _Span = tuple[int, int]
 _Sizes = dict[tuple[str, str], list[Any]]

@@ -17,8 +17,8 @@ from trtsub.precision.calibration import (
     usual_observer,
 )
 from trtsub.precision.options import PrecisionOptions
-from trtsub.requests.feeds import Feed
 from trtsub.shapes.prepared import Prepared
+from trtsub.values import Feed
 
 
 class Observations:

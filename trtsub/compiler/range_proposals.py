@@ -22,6 +22,7 @@ from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
+from trtsub.values import Value
 
 InputShapes = Mapping[str, tuple[int, ...]]
 ProposedRanges = dict[str, tuple[tuple[int, ...], ...]]
@@ -41,7 +42,7 @@ _MOST_NAMES = 6
 
 def propose_ranges(
     model: ModelLike,
-    seen: Sequence[Mapping[str, Any]],
+    seen: Sequence[Mapping[str, Value]],
     options: Mapping[str, Any],
     earlier: Sequence[InputShapes] = (),
 ) -> ProposedRanges:
@@ -78,7 +79,7 @@ class _Search:
         graph: Graph,
         model: onnx.ModelProto,
         operators: Operators,
-        requests: Sequence[Mapping[str, Any]],
+        requests: Sequence[Mapping[str, Value]],
         ends: Sequence[InputShapes],
     ) -> None:
         self._graph, self._operators = graph, operators

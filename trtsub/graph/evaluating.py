@@ -7,10 +7,11 @@ from trtsub.backends.cpu import Cpu, complaint
 from trtsub.errors import OptionError
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
+from trtsub.values import Value
 
 
 def evaluate(
-    cpu: Cpu, graph: Graph, feeds: Iterable[Mapping[str, Any]]
+    cpu: Cpu, graph: Graph, feeds: Iterable[Mapping[str, Value]]
 ) -> Iterator[dict[str, Any]]:
     """The graph's outputs for each feed."""
     session, names = None, list(graph.outputs)

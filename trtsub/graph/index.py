@@ -19,8 +19,9 @@ from onnx import helper, numpy_helper
 
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.names import Names
-from trtsub.graph.tensors import SMALL, Array, Tensor, dtype_name
+from trtsub.graph.tensors import SMALL, Tensor, dtype_name
 from trtsub.graph.weights import Weights
+from trtsub.values import Array
 
 _UNKNOWN = Tensor()
 # Keys of a node's metadata_props, which follow it into the engine's file.

@@ -8,7 +8,8 @@ import numpy as np
 from onnx import helper
 
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.tensors import Array, Shape, Tensor, onnx_dtype
+from trtsub.graph.tensors import Shape, Tensor, onnx_dtype
+from trtsub.values import Array
 
 # An input of a new node: a tensor's name, or a constant. A list of ints is int64.
 Operand = str | Array | np.generic | Sequence[int]

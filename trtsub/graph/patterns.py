@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 from trtsub.errors import suggestion
-from trtsub.graph.index import Node
+
+if TYPE_CHECKING:
+    # The checks use globs too, and must not wait for onnx to load.
+    from trtsub.graph.index import Node
 
 
 def matching_glob(name: str, globs: Iterable[str]) -> str | None:
@@ -12,11 +16,11 @@ def matching_glob(name: str, globs: Iterable[str]) -> str | None:
     return next((glob for glob in globs if name == glob or fnmatchcase(name, glob)), None)
 
 
-def names_op(ops: Iterable[str], node: Node) -> bool:
+def names_op(ops: Iterable[str], node: "Node") -> bool:
     return any(op.casefold() in (node.op.casefold(), node.qualified_op.casefold()) for op in ops)
 
 
-def unmatched_ops(option: str, ops: Iterable[str], nodes: Sequence[Node]) -> list[str]:
+def unmatched_ops(option: str, ops: Iterable[str], nodes: Sequence["Node"]) -> list[str]:
     return [
         f"{option} lists '{op}', which no node of the model is."
         + suggestion(op, {node.op for node in nodes})

@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper
 
-Array = NDArray[Any]
+from trtsub.values import Array
+
 Shape = tuple[int | None, ...]
 
 # Values of up to this many elements are tracked, folded and stored inline.

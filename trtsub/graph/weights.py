@@ -9,7 +9,8 @@ import onnx
 from onnx import numpy_helper
 
 from trtsub.errors import ModelError
-from trtsub.graph.tensors import SMALL, Array, dtype_name
+from trtsub.graph.tensors import SMALL, dtype_name
+from trtsub.values import Array
 
 WEIGHTS_FILE = "weights.bin"
 # What converters make lands here first, because most attempts are thrown away.

@@ -21,6 +21,7 @@ from trtsub.precision.observers import (
 )
 from trtsub.shapes.samples import Samples
 from trtsub.store.files import replacing
+from trtsub.values import Value
 
 OBSERVERS: dict[str, type[Observer]] = {
     "mse": LeastSquaredError,
@@ -65,7 +66,7 @@ def read_observer(option: str, value: Any, bits: int = 8) -> Observer:
 
 
 def calibrate(
-    observer: Observer, names: Iterable[str], batches: Iterable[Mapping[str, Any]]
+    observer: Observer, names: Iterable[str], batches: Iterable[Mapping[str, Value]]
 ) -> dict[str, float]:
     """Holds one sample's tensors at a time."""
     observers = {name: copy.deepcopy(observer) for name in names}
@@ -88,7 +89,7 @@ def shown(samples: Samples) -> Iterator[dict[str, Any]]:
         yield feed
 
 
-def refuse_nan(number: int, sample: Mapping[str, Any]) -> None:
+def refuse_nan(number: int, sample: Mapping[str, Value]) -> None:
     for name, values in sample.items():
         if isinstance(values, np.ndarray) and values.dtype.kind == "f" and np.isnan(values).any():
             raise OptionError(f"Sample {number} holds NaN in '{name}'.")

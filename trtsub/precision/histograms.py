@@ -4,9 +4,9 @@ from abc import abstractmethod
 
 import numpy as np
 
-from trtsub.graph.tensors import Array
 from trtsub.options.readers import positive_number
 from trtsub.precision.observers import Observer
+from trtsub.values import Array
 
 _BUCKETS = 4096
 _CANDIDATES = 128

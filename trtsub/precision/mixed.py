@@ -10,8 +10,9 @@ from onnx import TensorProto, defs
 from trtsub.graph.index import NARROW, WIDE, WIDTH, Graph, Node
 from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.graph.opsets import schema_of
-from trtsub.graph.tensors import Array, onnx_dtype
+from trtsub.graph.tensors import onnx_dtype
 from trtsub.precision.lists import ARITHMETIC, MOVEMENT, MixedPrecisionLists
+from trtsub.values import Array
 
 # A request may be this many times larger than the samples.
 _HEADROOM = 2

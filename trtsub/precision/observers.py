@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from trtsub.errors import OptionError
-from trtsub.graph.tensors import Array
 from trtsub.options.readers import positive_number, whole_number
+from trtsub.values import Array
 
 # A scale below this is no longer a normal float32, and TensorRT refuses it.
 _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)

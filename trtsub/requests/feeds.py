@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (it registers bfloat16 and its kin with NumPy)
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor, is_on_gpu
 from trtsub.backends.protocol import HostLane
 from trtsub.errors import OptionError, RequestError, listing, suggestion
+from trtsub.values import Value
 
 
 class Port(BaseModel):
@@ -24,9 +24,6 @@ class Port(BaseModel):
     shape: list[int | str | None] | None
 
 
-# The value of an input or output: an array, a list or map of those, or a tensor on the GPU.
-Value = Any
-Feed = dict[str, Value]
 CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
 _NO_DEVICE = HostLane()
 
@@ -40,13 +37,16 @@ class Signature:
     ) -> None:
         """`admit` takes in a tensor that is on the GPU."""
         self._admit = admit
+        if any(port.dtype not in (*np.sctypeDict, *CONTAINERS) for port in (*inputs, *defaults)):
+            # It registers bfloat16 and its kin with NumPy. That takes a second, so only at need.
+            import ml_dtypes  # noqa: F401
         self.input_names = [port.name for port in inputs]
         self._required = {port.name for port in inputs if port.dtype != "optional"}
         self._ports = {port.name: port for port in (*inputs, *defaults)}
         # The dtype and shape last accepted for each input, which most requests repeat.
         self._accepted: dict[str, tuple[Any, tuple[int, ...]]] = {}
 
-    def check(self, feed: Mapping[str, Any], state: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def check(self, feed: Mapping[str, Value], state: Mapping[str, Value] = {}) -> dict[str, Any]:
         """The feed, with each list turned into an array, on top of a sequence's state."""
         if not isinstance(feed, Mapping):
             raise RequestError(f"A request maps input names to arrays; got {type(feed).__name__}.")
@@ -65,7 +65,7 @@ class Signature:
             raise RequestError(f"The request lacks input {listing(missing)}.")
         return checked
 
-    def _check_input(self, name: str, value: Any) -> Any:
+    def _check_input(self, name: str, value: Value) -> Value:
         port = self._ports.get(name)
         if port is None:
             raise RequestError(

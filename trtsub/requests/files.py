@@ -13,6 +13,7 @@ import numpy as np
 
 from trtsub.errors import OptionError, RequestError, listing
 from trtsub.store.files import replacing
+from trtsub.values import Value
 
 # Arrays by their names, or by the positions of their inputs where they have none.
 SavedRequest = Mapping[Any, Any]
@@ -141,7 +142,7 @@ def read_npz(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_npz(path: Path, arrays: Mapping[str, Value]) -> None:
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):
             raise RequestError(f"'{name}' is not a tensor, so an .npz file cannot hold it.")

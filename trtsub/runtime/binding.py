@@ -13,6 +13,7 @@ from trtsub.backends.cuda.device_arrays import DeviceArray, ForeignTensor, check
 from trtsub.backends.cuda.dlpack import View
 from trtsub.errors import RequestError, choose
 from trtsub.runtime.dispatch import Results, Wanted
+from trtsub.values import Feed, Value
 
 # By their numbers in onnx.TensorProto, which the runtime does not import.
 _ONNX_TYPES = dict(
@@ -37,7 +38,7 @@ class IOBinding:
 
     def __init__(self, device: BindingDevice) -> None:
         self._device = device
-        self.inputs: dict[str, Any] = {}
+        self.inputs: Feed = {}
         # The caller's memory, or else "cpu" or "cuda" for trtsub to allocate there.
         self._outputs: dict[str, Any] = {}
         self._results: dict[str, Any] | None = None
@@ -107,7 +108,7 @@ class IOBinding:
             for each in self._finished().values()
         ]
 
-    def _as_value(self, name: str, result: Any) -> Any:
+    def _as_value(self, name: str, result: Value) -> Any:
         from onnxruntime import OrtValue
 
         if type(result) is ForeignTensor:
@@ -188,7 +189,7 @@ def _kind(device_type: str) -> str:
     return choose("device_type", "cuda" if device_type == "gpu" else device_type, ("cpu", "cuda"))
 
 
-def _of_value(name: str, value: Any) -> Any:
+def _of_value(name: str, value: Value) -> Any:
     if not hasattr(value, "device_name"):
         raise RequestError(f"'{name}' must be an OrtValue, and is a {type(value).__name__}.")
     described = value.element_type(), value.shape(), value.data_ptr()

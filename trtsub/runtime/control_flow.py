@@ -11,6 +11,7 @@ from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.schedule import Schedule
 from trtsub.runtime.steps import CpuStep, Slots
+from trtsub.values import Value
 
 # Runs the named body on these inputs.
 Turn = Callable[[str, Sequence[Any]], list[Any]]
@@ -48,19 +49,19 @@ class ControlFlowStep:
         self._on_device = state_on_device(self.segment)
         self._drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[self._node.op]
 
-    def run(self, values: list[Any], executor: Executor) -> None:
+    def run(self, values: list[Value], executor: Executor) -> None:
         slots, lane, stores = self.slots, executor.lane, executor.stores
         given = (values[slots[name]] if name else None for name in self._node.inputs)
         inputs = [v if n - 2 in self._on_device else lane.to_host(v) for n, v in enumerate(given)]
 
-        def kept(position: int, value: Any) -> Any:
+        def kept(position: int, value: Value) -> Any:
             if position not in self._on_device:
                 return lane.to_host(value)
             if (key := (self.segment.name, position)) not in stores:
                 stores[key] = lane.store(0)
             return lane.put("", value, stores[key])
 
-        def finish(outputs: list[Any]) -> list[Any]:
+        def finish(outputs: list[Value]) -> list[Any]:
             return [kept(position, value) for position, value in enumerate(outputs, -1)]
 
         def turn(key: str, fed: Sequence[Any]) -> list[Any]:
@@ -75,10 +76,10 @@ class ControlFlowStep:
                     values[slots[name]] = result
         executor.trail.append((self.segment.name, "cpu", ""))
 
-    def _if(self, inputs: list[Any], turn: Turn) -> list[Any] | None:
+    def _if(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
         return turn("then_branch" if inputs[0].all() else "else_branch", ())
 
-    def _loop(self, inputs: list[Any], turn: Turn) -> list[Any] | None:
+    def _loop(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
         count, condition, *carried = inputs
         ranks = self._list("counter_ranks", [0, 0])
         going = np.full((1,) * ranks[1], True if condition is None else condition.all())
@@ -93,7 +94,7 @@ class ControlFlowStep:
             return None
         return [*carried, *(self._stack(column, 0) for column in zip(*scanned, strict=True))]
 
-    def _scan(self, inputs: list[Any], turn: Turn) -> list[Any] | None:
+    def _scan(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
         count = self._list("num_scan_inputs", [])[0]
         carried = inputs[:-count]
         tapes = [

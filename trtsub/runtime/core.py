@@ -11,7 +11,7 @@ from trtsub.backends.protocol import Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError, listing, suggestion
-from trtsub.requests.feeds import Feed, Signature, Value
+from trtsub.requests.feeds import Signature
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
@@ -19,6 +19,7 @@ from trtsub.runtime.executor import Executor, NoEngines, Watcher
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.pool import Pool
+from trtsub.values import Feed, Value
 
 
 class SessionCore:

@@ -15,6 +15,7 @@ from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.executor import Executor, Watcher
 from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
 from trtsub.runtime.pool import Pool
+from trtsub.values import Value
 
 Results = tuple[list[Any], dict[str, Any]]
 _T = TypeVar("_T")
@@ -42,7 +43,7 @@ class Dispatcher:
         self._has_defaults = bool(manifest.defaults)
 
     def request(
-        self, feed: Mapping[str, Any], wanted: Wanted, watcher: Watcher | None = None
+        self, feed: Mapping[str, Value], wanted: Wanted, watcher: Watcher | None = None
     ) -> Results:
         """Returns the named outputs, and the value that each place now holds."""
 
@@ -71,7 +72,7 @@ class Dispatcher:
 
     def answer(
         self,
-        feed: Mapping[str, Any],
+        feed: Mapping[str, Value],
         wanted: Wanted,
         executor: Executor,
         watcher: Watcher | None = None,
@@ -95,14 +96,16 @@ class Dispatcher:
         with executor.lane if wanted.places else contextlib.nullcontext():
             return self._run_program(feed, wanted, executor)
 
-    def _run_program(self, feed: Mapping[str, Any], wanted: Wanted, executor: Executor) -> Results:
+    def _run_program(
+        self, feed: Mapping[str, Value], wanted: Wanted, executor: Executor
+    ) -> Results:
         assembly, lane, on_device = self.assembly, executor.lane, wanted.on_device
         assert assembly is not None
         executor.trail.clear()
         on_host = [name for name in wanted.names if name not in on_device]
         lane.expect(on_host, wanted.places)
 
-        def finish(outputs: list[Any]) -> Results:
+        def finish(outputs: list[Value]) -> Results:
             found = dict(zip(self._outputs, outputs, strict=True))
             for name in self._echoed:
                 is_hosts = lane.is_on_host(found[name])

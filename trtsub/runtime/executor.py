@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from trtsub.backends.protocol import HostLane, Lane, Runner, Wiring
 from trtsub.errors import EngineError
+from trtsub.values import Value
 
 __all__ = ["Claim", "Executor", "NoEngines", "Served", "Watcher"]
 
@@ -16,7 +17,7 @@ Served = tuple[str, str, str]
 
 
 class Watcher(Protocol):
-    def run(self, step: Any, values: list[Any], executor: "Executor") -> None:
+    def run(self, step: Any, values: list[Value], executor: "Executor") -> None:
         """Runs the step, and watches it."""
 
 
@@ -34,7 +35,7 @@ class Executor:
         self.claim = threading.Lock()
         # For the latest request. Its trail is counted once it has been answered.
         self.trail: list[Served] = []
-        self.overrides: Mapping[str, Any] = {}
+        self.overrides: Mapping[str, Value] = {}
         self.engines_off = self.has_failed = False
         self.watcher: Watcher | None = None
         # A profiler's hook, called as each phase of a step ends.

@@ -7,6 +7,7 @@ from typing import Any
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import EngineEntry, ProfileEntry
 from trtsub.errors import listing
+from trtsub.values import Value
 
 _Shapes = list[tuple[int, ...]]
 
@@ -27,7 +28,9 @@ class Profiles:
         # Most requests have the shapes of the last.
         self._latest: tuple[_Shapes | None, list[Miss | None]] = None, []
 
-    def first_that_holds(self, inputs: Sequence[Any], to_host: Callable[[Any], Any]) -> int | Miss:
+    def first_that_holds(
+        self, inputs: Sequence[Value], to_host: Callable[[Any], Any]
+    ) -> int | Miss:
         shapes, (latest, misses) = [value.shape for value in inputs], self._latest
         if shapes != latest:
             misses = [self._by_shape(*each, shapes) for each in self._profiles]

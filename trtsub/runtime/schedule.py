@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.steps import Slots
+from trtsub.values import Value
 
 _T = TypeVar("_T")
 
@@ -15,7 +16,7 @@ class Step(Protocol):
     segment: SegmentEntry
     slots: Slots
 
-    def run(self, values: list[Any], executor: Executor) -> None: ...
+    def run(self, values: list[Value], executor: Executor) -> None: ...
 
 
 class Schedule:
@@ -38,8 +39,8 @@ class Schedule:
 
     def run(
         self,
-        inputs: Sequence[Any],
-        values: list[Any],
+        inputs: Sequence[Value],
+        values: list[Value],
         executor: Executor,
         finish: Callable[[list[Any]], _T],
     ) -> _T:

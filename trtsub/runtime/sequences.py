@@ -11,6 +11,7 @@ import numpy as np
 
 from trtsub.bundle.manifest import Manifest, TensorEntry
 from trtsub.errors import OptionError, RequestError, listing, suggestion
+from trtsub.values import Value
 
 _MOST_RESERVED = 1 << 20
 # TensorRT may ask for a little more than an output holds.
@@ -80,7 +81,7 @@ class Steps:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        input_feed: Mapping[str, Value],
         *,
         device_outputs: bool | Sequence[str] = False,
     ) -> list[Any]:

@@ -19,7 +19,7 @@ from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError
 from trtsub.options.readers import many
-from trtsub.requests.feeds import Port, Value
+from trtsub.requests.feeds import Port
 from trtsub.runtime.binding import BindingDevice, IOBinding
 from trtsub.runtime.core import SessionCore
 from trtsub.runtime.dispatch import Results, Wanted
@@ -28,6 +28,7 @@ from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.sequences import Steps, Stores, carried_pairs, first_size
 from trtsub.runtime.stats import Counts
 from trtsub.runtime.warming import made_up_requests, warm
+from trtsub.values import Value
 
 
 class Session:

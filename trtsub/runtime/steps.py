@@ -12,6 +12,7 @@ from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.profiles import Miss, Profiles
+from trtsub.values import Value
 
 Slots = Mapping[str, int]
 
@@ -38,11 +39,11 @@ class CpuStep:
                 self._session = session
         return self._session
 
-    def run(self, values: list[Any], executor: Executor) -> None:
+    def run(self, values: list[Value], executor: Executor) -> None:
         self.compute(values, executor)
         executor.trail.append(self._served)
 
-    def compute(self, values: list[Any], executor: Executor) -> None:
+    def compute(self, values: list[Value], executor: Executor) -> None:
         session = self._session or self.open()
         to_host = executor.to_host
         feed = {name: to_host(values[slot]) for name, slot in self._inputs}
@@ -92,7 +93,7 @@ class EngineStep:
             executor.runners[name] = executor.lane.runner(self.engine, self._wiring)
         return executor.runners[name]
 
-    def run(self, values: list[Any], executor: Executor) -> None:
+    def run(self, values: list[Value], executor: Executor) -> None:
         inputs = [values[slot] for slot in self._inputs]
         profile, cause = self._route(inputs, executor)
         for slot, low, high in () if cause else self._index_ranges:
@@ -120,7 +121,7 @@ class EngineStep:
             self._allowed(cause, "it would not compute this request's integers exactly")
         executor.trail.append((self.segment.name, cause, ""))
 
-    def _launch(self, inputs: Sequence[Any], profile: int, executor: Executor) -> list[Any]:
+    def _launch(self, inputs: Sequence[Value], profile: int, executor: Executor) -> list[Any]:
         runner, lap = self.runner(executor), executor.lap
         runner.send(inputs, profile)
         if lap:
@@ -133,7 +134,7 @@ class EngineStep:
             lap("transfer")
         return results
 
-    def _route(self, inputs: Sequence[Any], executor: Executor) -> tuple[int, str]:
+    def _route(self, inputs: Sequence[Value], executor: Executor) -> tuple[int, str]:
         """The profile that takes the request, or else the cause of its fallback."""
         if self.engine is None:
             return 0, self.absence

@@ -12,6 +12,7 @@ from trtsub.runtime import engines
 from trtsub.runtime.dispatch import Dispatcher, Wanted
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
+from trtsub.values import Value
 
 
 def made_up_requests(manifest: Manifest) -> list[dict[str, Any]]:
@@ -22,7 +23,7 @@ def made_up_requests(manifest: Manifest) -> list[dict[str, Any]]:
 
 def warm(
     executors: Sequence[Executor],
-    requests: Sequence[Mapping[str, Any]],
+    requests: Sequence[Mapping[str, Value]],
     is_real: bool,
     dispatcher: Dispatcher,
     fallbacks: Fallbacks,

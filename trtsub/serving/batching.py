@@ -10,6 +10,7 @@ import numpy as np
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import Error, RequestError
 from trtsub.requests.feeds import Port
+from trtsub.values import Value
 
 Arrays = dict[str, Any]
 
@@ -58,5 +59,5 @@ def _run_joined(run: Callable[[Arrays], Arrays], feeds: Sequence[Arrays]) -> lis
     return [{n: a[i:j] for n, a in joined.items()} for i, j in itertools.pairwise(edges)]
 
 
-def _rows(feed: Mapping[str, Any]) -> int:
+def _rows(feed: Mapping[str, Value]) -> int:
     return len(next(iter(feed.values())))

@@ -18,7 +18,7 @@ from trtsub.serving import machine
 from trtsub.serving.background_compiler import BackgroundCompiler, State
 from trtsub.serving.bundle_cache import BundleCache
 from trtsub.serving.compile_job import CompileOrder
-from trtsub.serving.kept_requests import Feed, KeptRequests
+from trtsub.serving.kept_requests import KeptRequests, Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.settings import Settings
 
@@ -111,14 +111,14 @@ class BundleFinder:
         if self._cache and (key := self._cache.key()):
             self._cache.store.remove(key)
 
-    def keep(self, feed: Feed, is_pinned: bool = False) -> None:
+    def keep(self, feed: Request, is_pinned: bool = False) -> None:
         if self.can_compile:
             try:
                 self.kept.add(feed, is_pinned) if is_pinned else self.kept.offer(feed)
             except Exception as error:
                 self._fail(f"its requests cannot be copied for the process that compiles: {error}")
 
-    def note_miss(self, feed: Feed, is_out_of_range: bool) -> None:
+    def note_miss(self, feed: Request, is_out_of_range: bool) -> None:
         """For a request that was out of range, or else beyond the tolerance."""
         if self.can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
             self._has_outgrown_its_ranges |= is_out_of_range

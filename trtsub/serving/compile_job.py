@@ -13,7 +13,7 @@ from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import read_manifest
 from trtsub.serving.bundle_cache import BundleCache
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
 
 
@@ -21,7 +21,7 @@ from trtsub.serving.model_source import ModelSource
 class CompileOrder:
     model: ModelSource
     options: Mapping[str, Any]
-    requests: Sequence[Feed]
+    requests: Sequence[Request]
     # Whether the ranges are to come from the requests, and not from the options.
     learns_ranges: bool
     # The bundle that has proved too narrow or too inexact, or does not load.
@@ -66,13 +66,13 @@ def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> Non
     trtsub.compile(model, bundle, **options)
 
 
-def _without_nan(feed: Feed) -> Feed:
+def _without_nan(feed: Request) -> Request:
     """A backend may lose a NaN. One stray request must not cost the model its engines for that."""
     reals = {n: e for n, e in feed.items() if isinstance(e, np.ndarray) and e.dtype.kind == "f"}
     return {**feed, **{name: np.where(np.isnan(each), 0, each) for name, each in reals.items()}}
 
 
-def _holds(manifest: Manifest, requests: Sequence[Feed]) -> bool:
+def _holds(manifest: Manifest, requests: Sequence[Request]) -> bool:
     ranges = _input_ranges(manifest).items()
     return all(within(getattr(r[n], "shape", p[1]), p) for r in requests for n, p in ranges)
 

@@ -13,6 +13,7 @@ from trtsub.backends.protocol import NoDevice
 from trtsub.errors import RequestError
 from trtsub.runtime.dispatch import Wanted
 from trtsub.serving.settings import Settings
+from trtsub.values import Value
 
 
 class DeviceTensors:
@@ -20,10 +21,10 @@ class DeviceTensors:
         self._settings, self._lock = settings, threading.Lock()
         self._opened: tuple[Stream, Exchange] | None = None
 
-    def on_host(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def on_host(self, feed: Mapping[str, Value]) -> dict[str, Any]:
         return {n: self.download(v) if type(v) is ForeignTensor else v for n, v in feed.items()}
 
-    def delivered(self, outputs: Mapping[str, Any], wanted: Wanted) -> list[Any]:
+    def delivered(self, outputs: Mapping[str, Value], wanted: Wanted) -> list[Any]:
         if not (wanted.places or wanted.on_device):
             return [outputs[name] for name in wanted.names]
         with self._in_use(wanted.places) as (_, exchange):

@@ -22,9 +22,9 @@ from trtsub.serving.background_compiler import State
 from trtsub.serving.bundle_finder import CACHED, GIVEN, BundleFinder, FoundBundle
 from trtsub.serving.counts import DropInCounts
 from trtsub.serving.exec_folder import Tally
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
-from trtsub.serving.replay import ComparedSession, Difference, RunCaller, _Answers
+from trtsub.serving.replay import ComparedSession, Difference, RunCaller, UnequalAnswers
 from trtsub.serving.settings import Settings
 
 _log = logging.getLogger("trtsub")
@@ -67,7 +67,7 @@ class Engines:
             new._unloaded = self._unloaded or new._finder.stored()
         return new
 
-    def proved_for(self, feed: Callable[[], Feed]) -> ComparedSession | None:
+    def proved_for(self, feed: Callable[[], Request]) -> ComparedSession | None:
         """The engines that may answer this request, while none have proved themselves.
 
         `feed` gives it in host memory. Raises RequestError or Refused if it is not one for them.
@@ -92,16 +92,16 @@ class Engines:
         self._comparing.wait(None if wait else 0)
         return None if trial.trials_left else self.serving
 
-    def note_unserved(self, feed: Callable[[], Feed]) -> None:
+    def note_unserved(self, feed: Callable[[], Request]) -> None:
         """For a request that ONNX Runtime has answered for want of engines."""
         if not (self.serving or self._unloaded or self._compiler.state is State.FINISHED):
             self._finder.keep(feed())
             self._reopen_or_compile()
 
-    def note_out_of_range(self, feed: Feed) -> None:
+    def note_out_of_range(self, feed: Request) -> None:
         self._finder.note_miss(feed, is_out_of_range=True)
 
-    def compare_later(self, serving: ComparedSession, feed: Callable[[], Feed]) -> None:
+    def compare_later(self, serving: ComparedSession, feed: Callable[[], Request]) -> None:
         serving.pause_comparing(since=(started := time.monotonic()))
         if not self._comparing.is_running:
             self._comparing.start(partial(self._compare, serving, copy.deepcopy(feed()), started))
@@ -205,13 +205,13 @@ class Engines:
             loaded.is_announced = True
             _log.info("Engines now serve %s, %s.", self._model.name, loaded.found.origin)
 
-    def _settle_trial(self, trial: ComparedSession, answers: _Answers) -> None:
+    def _settle_trial(self, trial: ComparedSession, answers: UnequalAnswers) -> None:
         if (difference := trial.judged(answers)) and self.serving is trial:
             self._serve(None)
             self._reject(difference, answers.feed)
         self._announce(trial)
 
-    def _compare(self, serving: ComparedSession, feed: Feed, started: float) -> None:
+    def _compare(self, serving: ComparedSession, feed: Request, started: float) -> None:
         difference = serving.difference(feed)
         serving.pause_comparing(since=started)
         if difference and difference.is_gross and self.serving is serving:
@@ -220,7 +220,7 @@ class Engines:
         elif difference:
             self._finder.note_miss(feed, is_out_of_range=False)
 
-    def _reject(self, difference: Difference, feed: Feed) -> None:
+    def _reject(self, difference: Difference, feed: Request) -> None:
         why = f"its engines are not used, since on one request {difference.description}"
         if not difference.is_callers:
             self._finder.forget_cached()

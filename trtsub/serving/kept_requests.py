@@ -8,11 +8,12 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-Feed = Mapping[str, Any]
+from trtsub.values import Value
+
+Request = Mapping[str, Value]
 _MOST_BYTES = 256 << 20
 # A tensor this small may hold sizes or choose a branch, so its values tell kinds apart too.
 _FEW = 8
@@ -20,7 +21,7 @@ _FEW = 8
 
 @dataclass(frozen=True)
 class _Kept:
-    feed: Feed
+    feed: Request
     # Equal for requests of the same shapes.
     kind: tuple[object, ...]
     # By input and axis.
@@ -38,7 +39,7 @@ class KeptRequests:
         # The garbage collector may call `clear` on a thread that holds it.
         self._lock = threading.RLock()
 
-    def offer(self, feed: Feed) -> bool:
+    def offer(self, feed: Request) -> bool:
         """Returns whether it is kept now, and was not before."""
         self._offered += 1
         kept, kind = list(self._kept.values()), _kind(feed)
@@ -46,7 +47,7 @@ class KeptRequests:
         is_wanted = is_new_kind and (len(kept) < self._most or _is_extreme(_sizes(feed), kept))
         return (is_wanted or self._random.random() < self._most / self._offered) and self.add(feed)
 
-    def add(self, feed: Feed, is_pinned: bool = False) -> bool:
+    def add(self, feed: Request, is_pinned: bool = False) -> bool:
         """One that is pinned is among the last to go."""
         key = _checksum(feed)
         if key in self._kept and not is_pinned:
@@ -62,10 +63,10 @@ class KeptRequests:
             self._kept = kept
         return True
 
-    def by_checksum(self) -> dict[str, Feed]:
+    def by_checksum(self) -> dict[str, Request]:
         return {key: each.feed for key, each in self._kept.items()}
 
-    def all(self) -> list[Feed]:
+    def all(self) -> list[Request]:
         return list(self.by_checksum().values())
 
     def clear(self) -> None:
@@ -87,12 +88,12 @@ def _is_extreme(sizes: Mapping[tuple[str, int], int], others: list[_Kept]) -> bo
     return any(not seen or not min(seen) <= size <= max(seen) for size, seen in columns)
 
 
-def _sizes(feed: Feed) -> dict[tuple[str, int], int]:
+def _sizes(feed: Request) -> dict[tuple[str, int], int]:
     shapes = ((name, getattr(value, "shape", ())) for name, value in feed.items())
     return {(name, axis): size for name, shape in shapes for axis, size in enumerate(shape)}
 
 
-def _kind(feed: Feed) -> tuple[object, ...]:
+def _kind(feed: Request) -> tuple[object, ...]:
     arrays = ((n, feed[n]) for n in sorted(feed) if isinstance(feed[n], np.ndarray))
     return tuple(
         (name, a.shape, a.tobytes() if a.size <= _FEW and a.dtype.kind in "biu" else b"")
@@ -100,7 +101,7 @@ def _kind(feed: Feed) -> tuple[object, ...]:
     )
 
 
-def _checksum(feed: Feed) -> str:
+def _checksum(feed: Request) -> str:
     total = zlib.crc32(repr(_kind(feed)).encode())
     for value in (feed[name] for name in sorted(feed)):
         is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

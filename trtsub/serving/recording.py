@@ -17,7 +17,7 @@ from typing import Any
 from trtsub.child import Child, Died
 from trtsub.errors import Error, FallbackWarning, OptionError, RequestError
 from trtsub.requests.files import read_npz, write_npz
-from trtsub.serving.kept_requests import Feed, KeptRequests
+from trtsub.serving.kept_requests import KeptRequests, Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.store.files import digest_of, is_as_written, write_stamped
 
@@ -41,7 +41,7 @@ class Recorder:
         self._finished = _samples_in(folder)
         atexit.register(self.finish)
 
-    def note(self, feed: Feed) -> None:
+    def note(self, feed: Request) -> None:
         try:
             if not self._has_failed and self._kept.offer(feed):
                 with self._lock:

@@ -12,7 +12,7 @@ from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
 from trtsub.checks.error import TOLERANCES
-from trtsub.checks.original import Case, Original, Values
+from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
 from trtsub.child import Died
 from trtsub.errors import Error, OptionError, RequestError
@@ -21,10 +21,11 @@ from trtsub.runtime.session import Session
 from trtsub.serving.background import BackgroundTask
 from trtsub.serving.bundle_finder import FoundBundle
 from trtsub.serving.counts import DropInCounts
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
+from trtsub.values import Feed
 
 # All the outputs of the caller's own session. It raises RequestError if that refuses the request.
-RunCaller = Callable[[Feed], Values]
+RunCaller = Callable[[Request], Feed]
 # A warm-up of zeros would hide wrong weights, so such requests end a trial only in numbers.
 _CONSTANT_REQUESTS_TO_PROVE = 8
 # After each comparison comes a pause 99 times as long, so that they take 1% of the time.
@@ -32,10 +33,10 @@ _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS = 99, 1.0
 
 
 @dataclass(frozen=True)
-class _Answers:
-    feed: Feed
-    of_engines: Values
-    of_caller: Values
+class UnequalAnswers:
+    feed: Request
+    of_engines: Feed
+    of_caller: Feed
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class ComparedSession:
         now = time.monotonic()
         self.next_comparison = now + max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
 
-    def difference(self, feed: Feed) -> Difference | None:
+    def difference(self, feed: Request) -> Difference | None:
         """None too for a request that either side refuses. It may take seconds."""
         try:
             answers = self.unequal_answers(feed)
@@ -84,7 +85,7 @@ class ComparedSession:
             return None
         return self.judged(answers) if answers else None
 
-    def unequal_answers(self, feed: Feed) -> _Answers | None:
+    def unequal_answers(self, feed: Request) -> UnequalAnswers | None:
         """None if they are within the tolerance, apart from outputs that are random."""
         started, got = time.monotonic(), self.session.core.run_uncounted(feed)
         case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
@@ -98,13 +99,13 @@ class ComparedSession:
         self.pause_comparing(since=started)
         if beyond:
             # The caller may write to its inputs while these are judged.
-            return _Answers(copy.deepcopy(feed), got, case.expected)
+            return UnequalAnswers(copy.deepcopy(feed), got, case.expected)
         self.trials_left = (
             max(0, self.trials_left - 1) if all(map(_is_constant, feed.values())) else 0
         )
         return None
 
-    def judged(self, answers: _Answers) -> Difference | None:
+    def judged(self, answers: UnequalAnswers) -> Difference | None:
         """None if rounding explains both answers. A child opens the model again to find out."""
         bundle = self.found.bundle
         try:
@@ -122,7 +123,9 @@ class ComparedSession:
         return found
 
 
-def _judge(answers: _Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) -> Difference | None:
+def _judge(
+    answers: UnequalAnswers, folder: Path, cpu: Cpu, tolerances: Tolerances
+) -> Difference | None:
     original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
     case = Case(dict(answers.feed), original.run(answers.feed), _has_nan(answers.feed), original)
     # ONNX Runtime's CUDA provider computes in TF32 by default.
@@ -141,7 +144,7 @@ def _judge(answers: _Answers, folder: Path, cpu: Cpu, tolerances: Tolerances) ->
     return max(differences, key=lambda each: each.is_gross, default=None)
 
 
-def _mismatches(got: Values, case: Case, tolerances: Tolerances) -> dict[str, Mismatch]:
+def _mismatches(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Mismatch]:
     found = compare_outputs(got, case, tolerances)
     return {name: each for name, each in found.items() if isinstance(each, Mismatch)}
 
@@ -151,7 +154,7 @@ def _gross_error(tolerance: float) -> float:
     return max(min(10 * tolerance, 0.5), 2 * tolerance)
 
 
-def _has_nan(feed: Feed) -> bool:
+def _has_nan(feed: Request) -> bool:
     """Such a request is compared as a made-up one is: only where the right answer is finite."""
     reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
     return any(np.isnan(each).any() for each in reals)

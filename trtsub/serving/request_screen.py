@@ -6,7 +6,7 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession, OrtValue
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
 
 # The causes, as `stats()` has them.
 OTHER_INTERFACE, PROFILING, RUN_OPTIONS = "other_interface", "profiling", "run_options"
@@ -36,11 +36,11 @@ class RequestScreen:
         # For each input, the latest shape that had the sizes which ONNX Runtime insists on.
         self._accepted: dict[str, tuple[int, ...]] = {}
 
-    def feed_for_engines(self, given: object, run_options: Any) -> tuple[Feed, str]:
+    def feed_for_engines(self, given: object, run_options: Any) -> tuple[Request, str]:
         """The request with its tensors as arrays, and why engines must not answer it, if so."""
         if not isinstance(given, dict):
             return {}, OTHER_INTERFACE
-        feed: Feed = given
+        feed: Request = given
         for name, value in given.items():
             if type(value) is not np.ndarray and type(value) is not ForeignTensor:
                 try:

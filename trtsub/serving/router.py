@@ -16,7 +16,7 @@ from trtsub.serving.counts import NO_ENGINE, DropInCounts
 from trtsub.serving.device_tensors import DeviceTensors
 from trtsub.serving.engines import Engines
 from trtsub.serving.exec_folder import SERVED, UNSERVED
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.providers import Providers
 from trtsub.serving.recording import recorder_for
@@ -77,7 +77,7 @@ class Router:
         self,
         given: object,
         run_options: Any,
-        on_engines: Callable[[Session, Feed], _Answer],
+        on_engines: Callable[[Session, Request], _Answer],
         on_onnx_runtime: Callable[[], _Answer],
     ) -> _Answer:
         """The path of every request. `given` is None for one whose inputs engines cannot read."""

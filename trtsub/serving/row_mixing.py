@@ -10,12 +10,13 @@ from trtsub.bundle.manifest import REFERENCE_FILE, Manifest
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.comparison import Mismatch, compare, plain_error
 from trtsub.checks.error import TOLERANCES, Measure
-from trtsub.checks.original import Case, Original, Values
+from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import OptionError, RequestError
 from trtsub.options.readers import library_paths
 from trtsub.requests.feeds import made_up
 from trtsub.serving.batching import port_without_a_batch_axis
+from trtsub.values import Feed
 
 # Each try has rows of these sizes. Large ones move a shared mean, maximum or scale the most.
 _SIZES = (1, 100), (1, -100), (-1, 3), (1, 1), (1, 0)
@@ -45,10 +46,10 @@ def why_not_to_join(bundle: Bundle, op_libraries: Any) -> str:
     return "" if has_run else f"no made-up request shows whether its rows mix ({why})"
 
 
-def _pairs_of_rows(manifest: Manifest) -> Iterator[tuple[Values, Values]]:
+def _pairs_of_rows(manifest: Manifest) -> Iterator[tuple[Feed, Feed]]:
     usual, random = made_up(manifest.inputs, manifest.opt_points), np.random.default_rng(0)
 
-    def row(size: int) -> Values:
+    def row(size: int) -> Feed:
         def values(like: Any) -> Any:
             shape = 1, *like.shape[1:]
             if "float" in like.dtype.name:
@@ -61,8 +62,8 @@ def _pairs_of_rows(manifest: Manifest) -> Iterator[tuple[Values, Values]]:
     return ((row(one), row(other)) for one, other in _SIZES)
 
 
-def _mixed_outputs(original: Original, one: Values, other: Values) -> Iterator[str]:
-    def joined(*rows: Values) -> Values:
+def _mixed_outputs(original: Original, one: Feed, other: Feed) -> Iterator[str]:
+    def joined(*rows: Feed) -> Feed:
         return original.run({name: np.concatenate([each[name] for each in rows]) for name in one})
 
     case = Case(one, original.run(one), is_made_up=True, original=original)

@@ -24,7 +24,7 @@ from trtsub.runtime.session import Session
 from trtsub.serving.binding import IOBinding
 from trtsub.serving.counts import NO_ENGINE
 from trtsub.serving.engines import Engines
-from trtsub.serving.kept_requests import Feed
+from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.providers import Providers
 from trtsub.serving.request_screen import OTHER_INTERFACE, RequestScreen
@@ -136,7 +136,7 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         is_ours = isinstance(iobinding, IOBinding)
 
-        def on_engines(session: Session, _: Feed) -> None:
+        def on_engines(session: Session, _: Request) -> None:
             iobinding.for_engines.run_on(session.core.run)
             iobinding.keep_new_outputs(by_onnx_runtime=False)
 
@@ -217,14 +217,14 @@ def _open_original(
 
 
 def _run_through_the_host(
-    session: InferenceSession, run_options: Any, feed: Feed, wanted: Wanted
+    session: InferenceSession, run_options: Any, feed: Request, wanted: Wanted
 ) -> Results:
     names, tensors = [*wanted.names, *wanted.places], session._trtsub.device_tensors
     outputs = _ORIGINAL.run(session, names, tensors.on_host(feed), run_options)
     return tensors.delivered(dict(zip(names, outputs, strict=True)), wanted), {}
 
 
-def _run_caller(session: weakref.ref[InferenceSession], feed: Feed) -> dict[str, Any]:
+def _run_caller(session: weakref.ref[InferenceSession], feed: Request) -> dict[str, Any]:
     """It is no method, so that the engines do not keep a session alive that nobody holds."""
     found = session()
     try:

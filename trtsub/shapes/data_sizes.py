@@ -8,9 +8,10 @@ from trtsub.backends.cpu import Cpu
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
-from trtsub.graph.tensors import Array, Tensor
+from trtsub.graph.tensors import Tensor
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.samples import Samples
+from trtsub.values import Array
 
 # A size seen in the samples may be this many times smaller or larger in a request.
 HEADROOM = 2

@@ -10,7 +10,8 @@ from trtsub.errors import OptionError
 from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import is_random
-from trtsub.graph.tensors import Array, Tensor
+from trtsub.graph.tensors import Tensor
+from trtsub.values import Array
 
 _MOST_ELEMENTS = 1 << 22
 

@@ -12,8 +12,9 @@ from onnx import helper, numpy_helper, shape_inference
 
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.opsets import shape_schema_of
-from trtsub.graph.tensors import Array, onnx_dtype
+from trtsub.graph.tensors import onnx_dtype
 from trtsub.shapes.polynomials import Size, least, quotient, unknown
+from trtsub.values import Array
 
 SymbolicShape = tuple[Size, ...]
 _Partial = Sequence[Size | None] | None

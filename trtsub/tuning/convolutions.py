@@ -3,8 +3,8 @@
 import numpy as np
 
 from trtsub.graph.index import Node
-from trtsub.graph.tensors import Array
 from trtsub.tuning.editor import Editor
+from trtsub.values import Array
 
 
 def channels_last_means(editor: Editor) -> None:

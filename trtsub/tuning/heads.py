@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtsub.graph.index import Node
-from trtsub.graph.tensors import Array
 from trtsub.tuning.editor import Editor
+from trtsub.values import Array
 
 
 @dataclass(frozen=True)

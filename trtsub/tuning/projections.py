@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.tensors import Array
 from trtsub.tuning.editor import Editor
 from trtsub.tuning.heads import Part, heads_of
+from trtsub.values import Array
 
 _PER_COLUMN_OPSET = 13
 _ONE_LAYER = 3

@@ -9,8 +9,8 @@ import numpy as np
 from trtsub.converters.uneven_resize import is_uneven, misread_axes
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import DATA_SIZED, QUANTIZERS
-from trtsub.graph.tensors import Array
 from trtsub.tellers.base import Teller, Verdict
+from trtsub.values import Array
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from trtsub.backends.cuda.device_arrays import DeviceArray, ForeignTensor, check
 from trtsub.backends.cuda.dlpack import View
 from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.errors import EngineError, RequestError
+from trtsub.values import Value
 
 Place = ForeignTensor | Buffer
 
@@ -45,7 +46,7 @@ class Exchange:
                 self._device.copy(tensor.address, view.address, tensor.nbytes, stream.handle)
         return tensor
 
-    def put(self, name: str, value: Any, place: Place) -> Any:
+    def put(self, name: str, value: Value, place: Place) -> Value:
         if isinstance(place, ForeignTensor):
             check_fit(name, value, place)
             self._copy(name, self._as_it_is_wanted(value), place.view.address)
@@ -59,7 +60,7 @@ class Exchange:
         self._copy(name, value, address := place.on_device(value.nbytes))
         return DeviceTensor(value.shape, value.dtype, address, place, value.dtype, kept=True)
 
-    def give(self, name: str, value: Any) -> Any:
+    def give(self, name: str, value: Value) -> Value:
         device, value = self._device, self._as_it_is_wanted(value)
         if not hasattr(value, "dtype") or value.dtype.kind not in "biuf":
             return value
@@ -80,11 +81,11 @@ class Exchange:
             self._awaited.add(foreign.producer)
             self._device.synchronize_foreign(foreign.producer)
 
-    def _as_it_is_wanted(self, value: Any) -> Any:
+    def _as_it_is_wanted(self, value: Value) -> Any:
         is_odd = type(value) is DeviceTensor and (not value.address or value.dtype != value.wanted)
         return self._stream.read(value) if is_odd else value
 
-    def _copy(self, name: str, value: Any, address: int) -> None:
+    def _copy(self, name: str, value: Value, address: int) -> None:
         stream = self._stream
         stream.open()
         if value.nbytes and isinstance(value, np.ndarray):

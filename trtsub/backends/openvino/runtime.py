@@ -13,6 +13,7 @@ from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import HostLane, RunSettings, Wiring
 from trtsub.errors import EngineError
+from trtsub.values import Value
 
 # Each engine that has streams has threads of its own. Later ones run on the caller's thread.
 _MOST_WITH_STREAMS = 8
@@ -68,7 +69,7 @@ class OpenVinoRuntime(HostLane):
             raise EngineError("The plan and the manifest disagree on its inputs or outputs.")
         return _Runner(self._openvino.Tensor, engine, wiring)
 
-    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> Callable[[], Any]:
+    def bare(self, plan: bytes, feed: Mapping[str, Value]) -> Callable[[], Any]:
         engine = self.load(plan)
         request = engine.compiled.create_infer_request()
         inputs = list(map(_shareable, feed.values()))
@@ -79,7 +80,9 @@ class OpenVinoRuntime(HostLane):
 class _Engine:
     """After a request that fails, OpenVINO 2026.5 may keep its shapes, and fail good ones too."""
 
-    def __init__(self, core: Any, tensor: Any, config: Mapping[str, Any], plan: memoryview) -> None:
+    def __init__(
+        self, core: Any, tensor: Value, config: Mapping[str, Any], plan: memoryview
+    ) -> None:
         self._core, self._tensor, self._config = core, tensor, config
         self._plan = _kept(plan)
         self.reload()
@@ -111,7 +114,7 @@ def _kept(plan: memoryview) -> bytearray | mmap.mmap:
 
 
 class _Runner:
-    def __init__(self, tensor: Any, engine: _Engine, wiring: Wiring) -> None:
+    def __init__(self, tensor: Value, engine: _Engine, wiring: Wiring) -> None:
         self._tensor, self._engine = tensor, engine
         self._open()
         self._outputs = [
@@ -120,7 +123,7 @@ class _Runner:
         self._inputs: list[Any] = []
         self._results: Any = None
 
-    def send(self, inputs: Sequence[Any], profile: int) -> None:
+    def send(self, inputs: Sequence[Value], profile: int) -> None:
         # OpenVINO does not keep alive the memory that it shares.
         self._inputs = list(map(_shareable, inputs))
         self._bind()
@@ -137,7 +140,7 @@ class _Runner:
             self._bind()
             self.launch()
 
-    def collect(self) -> list[Any]:
+    def collect(self) -> list[Value]:
         """The engine's own memory, unless the caller will keep it."""
         results, self._results, self._inputs = self._results.to_tuple(), None, []
         return [

@@ -10,6 +10,7 @@ from trtsub.backends.cuda.device import Device
 from trtsub.backends.cuda.stream import stage
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.errors import EngineError
+from trtsub.values import Value
 
 
 class BareLoop:
@@ -22,7 +23,7 @@ class BareLoop:
         self._inputs: list[tuple[Any, ...]] = []
         self._outputs: list[tuple[Any, ...]] = []
 
-    def set_up(self, feed: Mapping[str, Any]) -> None:
+    def set_up(self, feed: Mapping[str, Value]) -> None:
         engine, device = self._engine, self._device
         scratch = self._buffers[0].on_device(engine.scratch_size)
         self._context = context = engine.create_context(0, self._stream)

@@ -223,8 +223,15 @@ def _tidy(message: str) -> str:
     message = " ".join(message.split())
     # Without a GPU, a complaint about the driver trails the real error.
     message = re.sub(r"(?<=.) Cuda Runtime \( ?\(cudaError 35:.*", "", message)
+    message = re.sub(
+        r"^Invalid Node - \S+ (?:\w+::\w+: )?[\w ]+ Error \((.*?) ?\)$", r"\1", message
+    )
+    if "isInFlight" in message:
+        # TensorRT-RTX 1.7 fails this assertion of its own, and says no more.
+        message = "it cannot work out a size from the node's inputs"
     # The condition of an assertion says less than the words that follow it.
     message = re.sub(r"^IBuilder::\w+: [\w ]+ \((.*)\)$", r"\1", message)
+    message = re.sub(r'^.* && "(.*)"$', r"\1", message)
     message = re.sub(r"^(Assertion failed: .*?: |\[myelin.*?\) failed\. )(?=\w)", "", message)
     message = message.rstrip(". ")
     return message if len(message) <= 400 else f"{message[:300]} ... {message[-95:]}"

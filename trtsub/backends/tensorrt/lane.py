@@ -12,6 +12,7 @@ from trtsub.backends.protocol import Wiring
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.runner import EngineRunner
 from trtsub.errors import EngineError
+from trtsub.values import Value
 
 
 class GpuLane:
@@ -52,22 +53,22 @@ class GpuLane:
         self._stream.for_host, self._stream.places = frozenset(on_host), places
         self._exchange.begin(places)
 
-    def is_on_host(self, value: Any) -> bool:
+    def is_on_host(self, value: Value) -> bool:
         return type(value) is not DeviceTensor
 
-    def to_host(self, value: Any) -> Any:
+    def to_host(self, value: Value) -> Value:
         return self._stream.read(value) if type(value) is DeviceTensor else value
 
-    def take(self, name: str, foreign: Any) -> Any:
+    def take(self, name: str, foreign: Value) -> Value:
         return self._exchange.take(name, foreign)
 
-    def give(self, name: str, value: Any) -> Any:
+    def give(self, name: str, value: Value) -> Value:
         return self._exchange.give(name, value)
 
     def store(self, size: int) -> Buffer:
         return self._new_store(size)
 
-    def put(self, name: str, value: Any, place: Any) -> Any:
+    def put(self, name: str, value: Value, place: Any) -> Value:
         return self._exchange.put(name, value, place)
 
     def wait(self) -> None:

@@ -14,6 +14,7 @@ from trtsub.backends.tensorrt.allocator import output_allocator
 from trtsub.backends.tensorrt.contexts import Contexts, ExecutionContext
 from trtsub.backends.tensorrt.engine import Binding, Engine
 from trtsub.errors import EngineError, listing
+from trtsub.values import Value
 
 
 class EngineRunner:
@@ -38,7 +39,7 @@ class EngineRunner:
         self._sent: tuple[Any, ...] = ()
         self._profile = self._scratch_moves = 0
 
-    def send(self, inputs: Sequence[Any], profile: int) -> None:
+    def send(self, inputs: Sequence[Value], profile: int) -> None:
         self._sent = tuple(map(self._place, self._inputs, inputs))
         self._profile = profile
 
@@ -72,7 +73,7 @@ class EngineRunner:
         self._library.check(enqueued, "start the engine")
         context.key, context.started_at = key, stream.waits
 
-    def collect(self) -> list[Any]:
+    def collect(self) -> list[Value]:
         return [self._result(binding) for binding in self._outputs]
 
     def close(self) -> None:
@@ -93,7 +94,7 @@ class EngineRunner:
         assert self._context
         return bool(self._context.handle.execute_async_v3(self._stream.handle))
 
-    def _place(self, binding: Binding, value: Any) -> tuple[Any, ...]:
+    def _place(self, binding: Binding, value: Value) -> tuple[Any, ...]:
         """Puts an input where TensorRT reads it. Returns its shape, its address and any sizes."""
         buffer = self._buffers[binding.name]
         if type(value) is DeviceTensor:

@@ -18,6 +18,7 @@ from trtsub.backends.tensorrt.lane import GpuLane
 from trtsub.backends.tensorrt.library import Library
 from trtsub.errors import EngineError
 from trtsub.store import Store
+from trtsub.values import Value
 
 
 class TensorRTRuntime:
@@ -73,7 +74,7 @@ class TensorRTRuntime:
             for engine in self._engines:
                 engine.save_kernels()
 
-    def bare(self, plan: bytes, feed: Mapping[str, Any]) -> BareLoop:
+    def bare(self, plan: bytes, feed: Mapping[str, Value]) -> BareLoop:
         with self._device:
             self._loops.append(loop := BareLoop(self.load(plan), self._device))
             loop.set_up(feed)

@@ -17,8 +17,9 @@ from trtsub.compiler.placing import weighs_cost
 from trtsub.errors import Error
 from trtsub.graph.evaluating import evaluate
 from trtsub.partition.refusals import Refusal
-from trtsub.requests.feeds import Feed, made_up
+from trtsub.requests.feeds import made_up
 from trtsub.shapes.prepared import Prepared
+from trtsub.values import Feed
 
 # An engine also makes the CPU nodes around it two segments instead of one.
 _CUT_SECONDS = 20e-6

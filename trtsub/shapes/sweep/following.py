@@ -10,11 +10,12 @@ import numpy as np
 
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
-from trtsub.graph.tensors import Array, Tensor
+from trtsub.graph.tensors import Tensor
 from trtsub.shapes.operators import OperatorError, Operators
 from trtsub.shapes.sweep import value_rules
 from trtsub.shapes.sweep.shape_rules import Call, NotKnown, SweptSize, output_dims
 from trtsub.shapes.symbolic import named_dims
+from trtsub.values import Array
 
 _LONGEST_VALUE = 16
 # For each dimension or value, its least and most, or None.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.graph.tensors import Array
 from trtsub.requests.feeds import Port
 from trtsub.shapes.input_ranges import Range, equal_dimensions
+from trtsub.values import Array
 
 Bounds = tuple[float, float]
 _RUN = 4096
