@@ -1,4 +1,4 @@
-"""Prints the tables of docs/precision.md."""
+"""Prints the size, speed and error of three models in each precision."""
 
 import math
 import statistics

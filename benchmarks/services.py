@@ -1,4 +1,4 @@
-"""Prints the table of docs/deployment.md."""
+"""Prints the first table of services in docs/figures.md."""
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md."""
+"""Prints the speeds of docs/figures.md."""
 
 import statistics
 import tempfile

@@ -74,7 +74,7 @@ def _known_values(graph: Rewrite, sizes: gs.Tensor) -> list[int | None]:
 
 
 def _filter(attrs: Mapping[str, Any], size: int, new_size: int, scale: float) -> Array:
-    """[output, input]"""
+    """The matrix that resizes one axis, with a row for each output and a column for each input."""
     stretch = max(1 / scale, 1)
     centres = _centres(attrs, size, new_size, scale)[:, None]
     reach = int(2 * stretch) + 1

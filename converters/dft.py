@@ -52,7 +52,9 @@ def _constant(node: gs.Node, position: int, default: int) -> int:
 
 
 def _matrix(length: int, is_inverse: bool, is_half: bool) -> Array:
-    """[input, its real or imaginary part, output, its part]"""
+    """The DFT as a matrix, with the axes: input, its real or imaginary part, output,
+    and its part.
+    """
     whole, half = np.arange(length), np.arange(length // 2 + 1)
     inputs = half if is_half and is_inverse else whole
     outputs = half if is_half and not is_inverse else whole

@@ -26,7 +26,7 @@ from trtsub.converters.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
 
 
 def built_in() -> list[BaseConverter]:
-    """A backend's own come before these."""
+    """The converters for every backend. A backend's own are tried before these."""
     return [
         UnreadOutputs(),
         AdaptiveRoiAlign(),

@@ -51,7 +51,7 @@ class MatMulNBits(Converter):
 
 
 def _dequantized(graph: Rewrite, weights: Array, scales: Array, bits: int) -> gs.Tensor:
-    """Both have a row for each output, and the result has a column for each."""
+    """The real weights, with a column for each output. The arguments have a row for each."""
     block = weights.shape[1] // scales.shape[1]
     if bits <= 4:
         narrow = weights.T.astype(ml_dtypes.int4)

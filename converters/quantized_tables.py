@@ -45,7 +45,7 @@ class GatherBlockQuantized(Converter):
 
 
 def _signed(stored: Array, bits: int) -> Array:
-    """As int8, less the default zero point."""
+    """The table's values as int8, with the default zero point subtracted."""
     return (
         unpacked(stored, len(stored), bits) if stored.dtype == np.uint8 else stored.astype(np.int8)
     )

@@ -46,7 +46,7 @@ class TwoDirections(Converter):
 
 
 def _activations(node: gs.Node, side: int) -> dict[str, gs.Tensor]:
-    """The attributes that describe those of one direction."""
+    """The attributes that give one direction's activations, and their parameters."""
     if not (names := node.attrs.get("activations")):
         raise Decline("it has parameters and no activations")
     sides = names[: len(names) // 2], names[len(names) // 2 :]

@@ -58,7 +58,7 @@ def _index(node: gs.Node, position: int, default: int) -> int:
 
 
 def _pieces(graph: Rewrite, node: gs.Node) -> list[Callable[[], gs.Tensor]]:
-    """Each is made only if it is read."""
+    """A function for each piece of the split, so that only the pieces which are read get nodes."""
     x, split, axis = node.inputs[0], optional(node.inputs, 1), node.attrs.get("axis", 0)
     if not node.attrs.get("keepdims", 1):
         if split is not None:

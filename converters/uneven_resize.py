@@ -30,7 +30,7 @@ def may_keep_its_size(size: int | None, scale: float) -> bool:
 
 
 def misread_axes(node: Node, graph: Graph, is_misread: IsMisread) -> dict[int, float]:
-    """With their scales."""
+    """The axes that the backend would resize wrongly, with the scale of each."""
     if node.qualified_op not in ("Resize", "Upsample") or node.input(3):
         return {}
     scales = graph.constant(node.input(1 if node.opset < 11 else 2))

@@ -42,7 +42,7 @@ class CeilPool(Converter):
 
 
 def _pads_and_reach(attrs: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-    """Also how far past the input the last window may reach, on each axis."""
+    """For each axis: the pads, and how far past the input the last window may reach."""
     spatial = len(attrs["kernel_shape"])
     pads, strides = attrs.get("pads", [0] * 2 * spatial), attrs.get("strides", [1] * spatial)
     return pads, [pad + stride - 1 for pad, stride in zip(pads[spatial:], strides, strict=True)]

@@ -34,7 +34,9 @@ class Teller(ABC):
 
     @abstractmethod
     def tell(self, node: Node, graph: Graph) -> Verdict:
-        """Must not change the node or the graph."""
+        """Accepts the node, or refuses it with a reason. It must not change the node or
+        the graph.
+        """
 
 
 def first_refusal(tellers: Iterable[Teller], node: Node, graph: Graph) -> Verdict:

@@ -8,7 +8,7 @@ from trtsub.tellers.base import Teller, Verdict
 
 @dataclass(frozen=True)
 class ExclusionTeller(Teller):
-    """The user's `cpu_ops` and `cpu_nodes`."""
+    """Refuses the nodes that the user named in `cpu_ops` or `cpu_nodes`."""
 
     ops: Sequence[str]
     globs: Sequence[str]

@@ -26,7 +26,7 @@ _ON_SIZES = (
 
 
 def spelled_op(node: Node, graph: Graph) -> str | None:
-    """The op whose spelling the node is a part of."""
+    """The Paddle op that an exporter wrote this node as a part of, if there is one."""
     return next((op for op, is_part in _SPELLINGS.items() if is_part(node, graph)), None)
 
 
@@ -76,7 +76,7 @@ def _is_in_hard_swish(node: Node, graph: Graph) -> bool:
 
 
 def _is_in_gelu(node: Node, graph: Graph) -> bool:
-    """Erf(x / sqrt(2))."""
+    """Whether it is part of a spelled-out Gelu's Erf(x / sqrt(2))."""
     if node.qualified_op == "Div":
         return _is_near(node.inputs[1], 2**0.5, graph) and _ops_after(node, graph) == ["Erf"]
     scaled = node.qualified_op == "Erf" and source(graph, node.inputs[0], "Div")
@@ -101,7 +101,7 @@ def _is_in_layer_norm(node: Node, graph: Graph) -> bool:
 
 
 def _is_in_fully_connected(node: Node, graph: Graph) -> bool:
-    """What flattens its input into rows."""
+    """Whether it flattens the input of a fully connected layer into rows."""
     if node.qualified_op not in ("Flatten", "Reshape", "Squeeze"):
         return False
     return graph.tensor(node.outputs[0]).rank == 2 and _only_feeds_fully_connected(node, graph)
@@ -118,14 +118,14 @@ def _only_feeds_fully_connected(node: Node, graph: Graph) -> bool:
 
 
 def _is_in_matmul(node: Node, graph: Graph) -> bool:
-    """Paddle's has attributes that transpose an operand."""
+    """Whether it transposes an operand, which Paddle's matmul does by an attribute."""
     order = node.attrs.get("perm", []) if node.qualified_op == "Transpose" else []
     swapped = [*range(len(order) - 2), len(order) - 1, len(order) - 2]
     return order == swapped and set(_ops_after(node, graph)) == {"MatMul"}
 
 
 def _is_in_softmax(node: Node, graph: Graph) -> bool:
-    """Before opset 13, its axis is moved to the end and back."""
+    """Whether it moves a Softmax's axis to the end or back, as exporters do before opset 13."""
     if node.qualified_op != "Transpose":
         return False
     softmax = source(graph, node.inputs[0], "Softmax")
@@ -138,7 +138,7 @@ def _is_in_softmax(node: Node, graph: Graph) -> bool:
 
 
 def _is_in_slice(node: Node, graph: Graph) -> bool:
-    """Paddle's can drop the axes that it cuts to one entry."""
+    """Whether it drops an axis that a Slice has cut to one entry, as Paddle's slice can."""
     return node.qualified_op == "Squeeze" and source(graph, node.inputs[0], "Slice") is not None
 
 

@@ -104,4 +104,4 @@ def test_only_rows_with_nearly_equal_scores_may_swap(rows, verdict, judged):
 def test_the_original_rounds_in_other_ways_in_any_opset(opset, tmp_path):
     proto = model("(float[64] x) => (float[64] y) { y = Exp(x) }", opset=opset)
     variants = Original(proto.SerializeToString(), tmp_path, Cpu()).variants({"x": normal(64)})
-    assert len({each["y"].tobytes() for each in variants}) == 4
+    assert len({each["y"].tobytes() for each in variants}) == 5

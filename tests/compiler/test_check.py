@@ -22,7 +22,7 @@ from tests.support import (
 from trtsub.backend_rules.tensorrt.tellers import MisreadingTeller
 from trtsub.backends import worker
 from trtsub.backends.hosted_builder import attempt
-from trtsub.backends.openvino import rules
+from trtsub.backend_rules import openvino as rules
 from trtsub.checks.engine_check import check_engine
 from trtsub.child import Child
 from trtsub.cli import main

@@ -21,7 +21,7 @@ class Advice:
 
 @dataclass(frozen=True)
 class Rules:
-    """Each list is in order."""
+    """What the compiler does to a graph for one backend's sake. Each list is applied in order."""
 
     tellers: Sequence[Teller] = ()
     converters: Sequence[BaseConverter] = ()

@@ -141,7 +141,7 @@ class Outcome:
 
 
 class BackendBuilder(Protocol):
-    """Lives in the worker process."""
+    """The backend's own parser and builder. It lives in the worker process."""
 
     def identity(self) -> Identity: ...
 
@@ -229,7 +229,7 @@ class HostLane:
         return self.take(name, value)
 
     def store(self, size: int) -> None:
-        """An array keeps itself."""
+        """A NumPy array needs no place to be kept in."""
 
     def put(self, name: str, value: Value, place: Any) -> Value:
         return self.take(name, value) if place else value
@@ -253,7 +253,7 @@ class HostLane:
         """There is no device to select."""
 
     def __exit__(self, *error: object) -> None:
-        """Nor one to leave."""
+        """There is no device to leave."""
 
 
 @dataclass(frozen=True)
@@ -269,7 +269,7 @@ class RunSettings:
 
 
 class Runtime(Protocol):
-    """One device. Each failure is an EngineError."""
+    """Runs plans on one device. Each of its failures is an EngineError."""
 
     @property
     def description(self) -> str: ...
@@ -282,7 +282,7 @@ class Runtime(Protocol):
         """Another library's device tensor, for `Lane.take`. It needs the caller's own thread."""
 
     def store(self, size: int) -> Any:
-        """As a lane's, and any lane may use it."""
+        """As `Lane.store`, but any lane may use this one."""
 
     def synchronize(self) -> None:
         """Waits for all the work on the device, the caller's too."""
@@ -302,14 +302,14 @@ class NoDevice(Exception):
 
 
 class Backend(Protocol):
-    """Cheap to make. Its library is loaded only by `builder` and `runtime`."""
+    """Describes a backend. Its library is loaded only by `builder` and `runtime`."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def provider(self) -> str:
-        """What ONNX Runtime calls it."""
+        """The name of ONNX Runtime's execution provider for this backend."""
 
     @property
     def uses_gpu(self) -> bool: ...

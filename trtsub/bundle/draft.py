@@ -24,13 +24,13 @@ class Draft:
         return file if isinstance(file, bytes) else file.read_bytes()
 
     def forget(self, name: str) -> None:
-        """It holds no file open."""
+        """Does nothing, since a draft holds no file open."""
 
     def check_unchanged(self) -> None:
-        """Nobody else knows its files."""
+        """Does nothing, since no other process knows of a draft's files."""
 
     def release_pages(self) -> None:
-        """It maps none."""
+        """Does nothing, since a draft maps no file into memory."""
 
     def only(self, segment: SegmentEntry) -> "Draft":
         """One segment as a whole model."""

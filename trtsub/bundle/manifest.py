@@ -217,5 +217,5 @@ class Manifest(_Record):
 
     @property
     def opt_points(self) -> OptPoints:
-        """Those of the first profile."""
+        """The opt shapes and values of the first profile."""
         return next(iter(self.opt_points_by_profile.values()))

@@ -2,11 +2,11 @@
 
 import contextlib
 import errno
-import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +15,7 @@ from trtsub.bundle.manifest import MANIFEST_FILE, Manifest
 from trtsub.bundle.reading import is_bundle
 from trtsub.bundle.swapping import sole_writer, swap_files, swap_folders, write_durably
 from trtsub.errors import BundleError, CompileError
+from trtsub.store.files import digest_of
 
 _FULL = errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOSPC
 _PREFIX = ".trtsub-staging-"
@@ -49,11 +50,11 @@ def staging(destination: Path) -> Iterator[Path]:
 
 def publish(folder: Path, manifest: Manifest, destination: Path) -> Manifest:
     """Adds the manifest, with the checksum of each file in `folder`, and moves it into place."""
-    files = {}
-    for path in sorted(folder.iterdir()):
-        with path.open("r+b") as file:
-            files[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-            os.fsync(file.fileno())
+    paths = sorted(folder.iterdir())
+    # Plans and weights take a second for each gigabyte, so all are hashed and flushed at once.
+    with ThreadPoolExecutor() as threads:
+        flushed, digests = threads.map(_flush, paths), threads.map(digest_of, paths)
+        files = {path.name: digest for path, digest, _ in zip(paths, digests, flushed, strict=True)}
     manifest = manifest.model_copy(update={"files": files})
     write_durably(folder / MANIFEST_FILE, manifest.model_dump_json(indent=1))
     replaceable_files(destination)
@@ -62,8 +63,13 @@ def publish(folder: Path, manifest: Manifest, destination: Path) -> Manifest:
     return manifest
 
 
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def replaceable_files(destination: Path) -> list[str]:
-    """Those of the older bundle. It raises if anything else would be lost."""
+    """The files of the older bundle. Raises if the folder holds anything else."""
     if not destination.exists():
         return []
     refusal = f"'{destination}' exists and is not a bundle, so it is left alone."

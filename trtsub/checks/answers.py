@@ -97,7 +97,7 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
         if is_amplified and isinstance(last.get(name), Match):
             note = "going on from the reference's values where the model amplifies rounding"
             outputs[name] = Match(last[name].error, note)
-        is_off = isinstance(each, Mismatch) and not tolerances.is_by_metric(name)
+        is_off = not isinstance(each, Match) and not tolerances.is_by_metric(name)
         if is_off and segments_match and name in last and trace.whole.follows_nms(name):
             outputs[name] = Match(last[name].error, "going on from the reference's picks of NMS")
     return Comparisons({name: outputs[name] for name in answers.whole}, segments)

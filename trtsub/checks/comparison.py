@@ -40,7 +40,7 @@ class Comparison:
 
 
 class Match(Comparison):
-    """Its error leaves out what rounding decides."""
+    """The output is right. The error leaves out the values that rounding decides."""
 
 
 class Inconclusive(Comparison):
@@ -69,7 +69,7 @@ def compare_outputs(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, 
 
 
 def plain_error(got: Value, expected: Value, measure: Measure) -> float:
-    """With nothing excused. A sequence's is that of its worst tensor."""
+    """The error, with no value excused for rounding. A sequence's is that of its worst tensor."""
     ours, theirs = _tensors(got), _tensors(expected)
     if len(ours) != len(theirs):
         return math.inf

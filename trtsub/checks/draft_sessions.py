@@ -15,7 +15,7 @@ from trtsub.runtime.session import Session
 def open_draft(draft: Draft, cpu: Cpu, settings: RunSettings, fallback: str = "error") -> Session:
     runtime = partial(BACKENDS[draft.manifest.build.backend].runtime, settings)
     try:
-        return Session(draft, cpu, runtime, fallback, 1)
+        return Session(draft, cpu, runtime, fallback, settings.concurrency)
     except EngineError as fault:
         raise EngineError(f"its plan does not load: {fault.__cause__ or fault}") from None
 

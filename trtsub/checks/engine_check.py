@@ -1,6 +1,8 @@
 """Runs one plan as a session does, and compares it with what was recorded, all in the worker."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -111,10 +113,14 @@ def _on_the_plan(
     draft: Draft, cpu: Cpu, settings: RunSettings, cases: Sequence[Case], tolerances: Tolerances
 ) -> list[_Found] | Outcome:
     found = []
-    with open_draft(draft, cpu, settings) as session:
-        for case in cases:
+    with open_draft(draft, cpu, settings) as session, contextlib.ExitStack() as at_the_end:
+        threads = ThreadPoolExecutor(settings.concurrency)
+        at_the_end.callback(threads.shutdown, cancel_futures=True)
+        # A way of loading that serves several requests at once is given several at once.
+        answers = [threads.submit(session.run, None, case.inputs) for case in cases]
+        for case, answer in zip(cases, answers, strict=True):
             try:
-                results = session.run(None, case.inputs)
+                results = answer.result()
             except Refused as refusal:
                 if refusal.cause in BY_DESIGN:
                     continue

@@ -34,7 +34,9 @@ class Measure:
     floor: float = floor_for(TOLERANCES["fp32"])
 
     def error(self, got: Array, expected: Array) -> float:
-        """The worst part's. It is infinite for another shape or type."""
+        """The error of the worst row or channel. It is infinite if the shape or the
+        type differs.
+        """
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return math.inf
         return worst_part(differences(got, expected, self.scale(expected)), is_amount(expected))

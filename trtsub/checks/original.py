@@ -40,7 +40,7 @@ class Original:
             raise RequestError(f"The original model fails: {complaint(error)}") from error
 
     def variants(self, inputs: Feed) -> Iterator[Feed]:
-        """What it gives when each number is rounded in another way."""
+        """The model's answers when each number is rounded in another way."""
         from trtsub.checks.noise import JITTER
 
         for graph in self._graphs:
@@ -53,7 +53,7 @@ class Original:
             yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
 
     def near_choices(self, inputs: Feed, share: float) -> Iterator[Feed]:
-        """What it gives when the scores behind its choices are off by that share."""
+        """The model's answers when the scores behind its choices are off by that share."""
         return self._nudged(self._graphs[0], inputs, share, len(_NUDGES), with_jitter=False)
 
     @cached_property

@@ -127,7 +127,7 @@ class _Tape:
         return found is not None and all(map(_is_finite, outputs))
 
     def add(self, forms: Iterable[Feed], is_made_up: bool) -> None:
-        """The first of them that the model takes."""
+        """Records the first of the requests that the model takes."""
         for feed in forms:
             if (found := self._run(feed, is_made_up)) is not None:
                 self.budget.spend(_shapes(feed))

@@ -51,7 +51,7 @@ class Reference:
         return Trace(whole, self.cases(feed, is_made_up) if len(self._segments) > 1 else {})
 
     def revived(self, trace: Trace) -> Trace:
-        """A trace that was pickled, with its originals again."""
+        """Gives an unpickled trace its originals back, since those cannot be pickled."""
         for name, case in trace.cases():
             case.original = self.original(name)
         return trace

@@ -20,7 +20,7 @@ class _Rows:
     scale: Array | None
 
     def errors(self, rows: Array, at: slice = slice(None)) -> Array:
-        """Of each of its rows, against one other row or as many."""
+        """The error of each of these rows, against one other row or against as many."""
         scale = None if self.scale is None else self.scale[at]
         with np.errstate(over="ignore"):
             mean = (differences(rows, self.values[at], scale) ** 2).mean(axis=1)

@@ -107,7 +107,7 @@ class Tolerances:
 
 
 def stored_tolerances(manifest: Manifest, metric: Metric | None) -> Tolerances:
-    """Those that a bundle was compiled with. It does not store its metric."""
+    """The tolerances that a bundle was compiled with. The metric is not stored, so it is passed."""
     return Tolerances(
         rest=(manifest.metric_tolerance if metric else None) or manifest.tolerance,
         named=manifest.output_tolerances,

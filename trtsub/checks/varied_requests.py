@@ -50,7 +50,7 @@ class Hints:
 
 
 class Requests:
-    """Those of one profile."""
+    """Makes up the requests of one profile."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class Requests:
                 yield self._feed(sizes, dict.fromkeys(spans, (value, value)), "")
 
     def _spans(self, accepts: Callable[[Feed], bool]) -> dict[str, _Span]:
-        """For each integer input, the widest that the model accepts."""
+        """For each integer input, the widest span of values that the model accepts."""
         integers = [
             port
             for port in self._ports

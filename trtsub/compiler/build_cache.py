@@ -28,7 +28,7 @@ class BuildCache:
         )
 
     def key(self, *parts: object) -> str:
-        """It also covers the builder, its settings and the version of trtsub."""
+        """A key for these parts, this builder, its settings and this version of trtsub."""
         return Store.key(self._context, *parts)
 
     def outcome(self, key: str) -> Outcome | None:

@@ -68,7 +68,7 @@ class Failure:
 
 
 class Builder:
-    """With `makes_plans` off, as for `explain`, engines are only parsed."""
+    """Turns sources into engines. With `makes_plans` off, as for `explain`, it only parses them."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from trtsub.shapes.prepared import Prepared
 
 
 def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> stored.Manifest:
-    """`manifest` has the accuracy, and the warnings of the compile, already."""
+    """Adds the report's facts to a manifest that has the accuracy and the warnings already."""
     prepared, options = candidate.prepared, candidate.options
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
     describer = _Describer(candidate, [*raised, *candidate.passes.fp32.sensitive])

@@ -77,5 +77,5 @@ def _percent(share: float | Decimal) -> str:
 
 
 def _rounded_down(share: float) -> str:
-    """So that a near miss never reads as the limit itself."""
+    """The share in percent, rounded down, so that a near miss never reads as the limit itself."""
     return _percent(Decimal(str(share)).quantize(Decimal("0.0001"), ROUND_FLOOR))

@@ -12,9 +12,9 @@ from trtsub.partition.segments import Program, Segment
 from trtsub.precision.calibration import (
     calibrate,
     read_observer,
-    shown,
     unknown_tensors,
     usual_observer,
+    with_progress,
 )
 from trtsub.precision.options import PrecisionOptions
 from trtsub.shapes.prepared import Prepared
@@ -29,7 +29,9 @@ class Observations:
         self.thresholds = dict(options.scales or {})
 
     def measure_magnitudes(self, program: Program) -> None:
-        """The graph takes each maximum itself, so no tensor is kept."""
+        """Finds each tensor's largest magnitude. The graph takes the maxima, so no
+        tensor is kept.
+        """
         engines = [each.converted for each in program.segments if each.is_engine]
         wanted = {name for graph in engines for name in _floats(graph)} - self.magnitudes.keys()
         if not (wanted and self._prepared.samples):
@@ -60,7 +62,7 @@ class Observations:
         names: Iterable[str],
         precision: str,
     ) -> None:
-        """`base` gives the graph that the names are in."""
+        """Finds the thresholds of these tensors. `base` gives the graph that they are in."""
         wanted = unknown_tensors(names, self.thresholds, bool(self._prepared.samples))
         if not wanted:
             return
@@ -78,7 +80,7 @@ class Observations:
         graphs = {each: extend(each) for each in program.segments if each.is_engine}
         cpu = replace(self._prepared.cpu, optimize=False)
         reference = Reference(self._drafter.draft(program, graphs), cpu)
-        for sample in shown(self._prepared.samples):
+        for sample in with_progress(self._prepared.samples):
             try:
                 cases = (case for each in reference.cases(sample).values() for case in each)
             except (BundleError, RequestError) as error:

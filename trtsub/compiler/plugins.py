@@ -28,7 +28,7 @@ def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
 
 
 def all_plugins(names: Iterable[str]) -> Plugins:
-    """Those in the named modules or files, and then the installed ones."""
+    """The tellers and converters of the named modules or files, and then the installed ones."""
     named = (_contents(name, partial(_import, name)) for name in names)
     installed = (_contents(point.value, point.load) for point in installed_plugins())
     return _sorted(each for found in (*named, *installed) for each in found)

@@ -82,7 +82,7 @@ def typed_graph(
 
 
 def _fold_all_but(graph: Graph, spared: frozenset[Node]) -> list[Node]:
-    """Leaves these nodes, and all that they depend on, as they are."""
+    """Folds constants, except in these nodes and all that they depend on."""
     kept = set(live_nodes(graph.nodes, [name for node in spared for name in node.writes]))
     is_output = set(graph.outputs).__contains__
     return [

@@ -125,14 +125,14 @@ def _thresholds(
         return known
     cpu, watching = Cpu(optimize=False), replace(graph, outputs=tuple(wanted))
     return known | calibration.calibrate(
-        observer, wanted, evaluate(cpu, watching, calibration.shown(samples))
+        observer, wanted, evaluate(cpu, watching, calibration.with_progress(samples))
     )
 
 
 def _save(
     model: onnx.ModelProto, original: onnx.ModelProto, graph: Graph, folder: Path, path: Path
 ) -> None:
-    """With the original's own interface and metadata."""
+    """Writes the quantized model, with the original's inputs, outputs and metadata."""
     inputs = [info for info in original.graph.input if info.name in graph.inputs]
     for ports, declared in (model.graph.input, inputs), (model.graph.output, original.graph.output):
         del ports[:]

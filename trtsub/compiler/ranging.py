@@ -30,7 +30,7 @@ class Ranging:
     cpu: Cpu
 
     def ranges(self, options: Options, scratch: Path) -> tuple[Ranges, Samples]:
-        """Also returns the samples of all the profiles."""
+        """The ranges of every tensor in each profile, and the samples of all the profiles."""
         signature = Signature(self.inputs, self.defaults)
         common = Samples.gather(options.samples, signature, scratch / "samples")
         shared = self._given(options)

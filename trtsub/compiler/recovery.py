@@ -29,7 +29,7 @@ class Recovery:
     attempt: Attempt
 
     def decisions(self, segment: Segment) -> Decisions:
-        """Enough that the next round does not make this engine again."""
+        """Finds why the engine failed, and decides enough that the next round makes another."""
         if failure := self._in_either_form(segment):
             return self._blame(segment, failure)
         # A rewrite or a lower precision never costs a node its place in the engine.

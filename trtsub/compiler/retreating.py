@@ -19,7 +19,7 @@ def retreat(
     passes: Passes,
     attempt: Callable[[Overrides], Failure | None],
 ) -> Overrides:
-    """`attempt` tries the engine with some more overrides."""
+    """The rewrites or precisions to do without. `attempt` tries the engine with more overrides."""
     anchor = segment.units[0].node.name
     rewrites = [(each.__name__, anchor) for each in passes.rewrites(segment, overrides)]
     lowered = passes.lowered_nodes(segment, overrides)
@@ -47,7 +47,7 @@ def _least(
     giving_up: Callable[[Mapping[_Suspect, str]], Overrides],
     attempt: Callable[[Overrides], Failure | None],
 ) -> Overrides:
-    """The engine fails as it is, and passes if all the suspects are given up."""
+    """The fewest suspects to give up, for an engine that passes if all of them are given up."""
     causes = dict.fromkeys(suspects, "")
 
     def take_back(group: Sequence[_Suspect]) -> None:

@@ -128,7 +128,7 @@ class _Counter:
         self._graph, self._counts = graph, list[str]()
 
     def checking_indices(self, lookup: Lookup, may_be_negative: bool) -> Node:
-        """A converter has wrapped the negative indices of the nodes that it wrote."""
+        """Counts the lookup's bad indices. None may be negative if a converter has wrapped them."""
         node, op = lookup.node, self.patch.op
         indices = self.patch.cast(lookup.indices, "int64")
         axes = np.array(lookup.axes if node.op.endswith("ND") else lookup.axes[0])

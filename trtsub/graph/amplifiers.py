@@ -14,7 +14,7 @@ def amplified_tensors(graph: Graph) -> set[str]:
 
 
 def amplified_angles(graph: Graph) -> list[str]:
-    """The last values on which backends still agree."""
+    """The angles that go into an amplifier: the last values on which backends still agree."""
     return [node.reads[0] for node in _amplifiers(graph) if node.op != "Atan"]
 
 

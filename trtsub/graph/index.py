@@ -271,7 +271,7 @@ def live_nodes(
 
 
 def without_repeats(nodes: Iterable[Node], written: frozenset[str] = frozenset()) -> list[Node]:
-    """The nodes, less each one whose results an earlier one has written already."""
+    """The nodes, leaving out each one whose outputs an earlier node has written already."""
     kept, seen = [], set(written)
     for node in nodes:
         if not seen.issuperset(node.writes):

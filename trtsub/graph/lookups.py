@@ -44,7 +44,7 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
 
 
 def source_among(inputs: Collection[str], name: str, graph: Graph) -> str | None:
-    """The one of those that holds the very same integers."""
+    """The candidate tensor that holds the same integers as this one, if there is one."""
     while name not in inputs:
         node = graph.producer(name, "Cast", *_KEEP_EVERY_VALUE)
         if node is None or graph.tensor(name := node.inputs[0]).dtype not in ("int32", "int64"):

@@ -14,7 +14,7 @@ _TEXT_SUFFIXES = ".onnxtxt", ".onnxtext"
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:
-    """Without its external data."""
+    """Parses the model's file. Its external data is not loaded."""
     if message := other_format(source):
         raise ModelError(message)
     if isinstance(source, bytes):

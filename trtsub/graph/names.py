@@ -14,7 +14,7 @@ class Names:
         self._parts: dict[str, tuple[str, ...]] = {}
 
     def fresh(self, wanted: str) -> str:
-        """Another name at each call."""
+        """A new name that starts with `wanted`. Each call gives another one."""
         name = wanted
         while name in self._taken:
             self._suffixes[wanted] += 1

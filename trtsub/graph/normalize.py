@@ -198,7 +198,7 @@ class _Flattener:
 
 
 def ordered(nodes: Sequence[Node]) -> list[Node]:
-    """The valid order that is closest to the file's."""
+    """The nodes in a topological order, as close to the file's order as possible."""
     nodes = [n.with_bodies(lambda b: live_nodes(ordered(b.nodes), b.outputs)) for n in nodes]
     writer = {name: index for index, node in enumerate(nodes) for name in node.writes}
     followers = defaultdict(list)

@@ -85,12 +85,13 @@ class Weights:
         return numpy_helper.to_array(packed)
 
     def digest_of_model(self, model: onnx.ModelProto) -> str:
-        """A weight counts by its bytes, and not by where they lie."""
+        """A weight that this store wrote counts by its bytes, and not by where they lie."""
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
         for tensor in copy.graph.initializer:
-            if where := _whereabouts(tensor):
-                tensor.doc_string = self._digests[where["location"], int(where["offset"])]
+            where = _whereabouts(tensor)
+            if where and (digest := self._digests.get((where["location"], int(where["offset"])))):
+                tensor.doc_string = digest
                 del tensor.external_data[:]
         return hashlib.sha256(copy.SerializeToString()).hexdigest()
 

@@ -35,7 +35,7 @@ class Marker:
 
     @property
     def warnings(self) -> list[str]:
-        """About the user's converters that raised an exception."""
+        """A warning for each of the user's converters that raised an exception."""
         return list(self._conversions.warnings.values())
 
     def mark(self, placement: Placement) -> dict[str, Mark]:
@@ -107,7 +107,7 @@ class _Marking:
     def _converted(
         self, converter: BaseConverter, node: Node, graph: Graph, above: _Above
     ) -> Mark | None:
-        """None if the converter has nothing to say about the node."""
+        """The node's mark in the converter's form. None if the converter leaves the node alone."""
         conversion = self.conversions.apply(converter, node, graph)
         if conversion is None or not conversion.nodes:
             return Mark(Refusal("limit", conversion.excuse)) if conversion else None

@@ -20,7 +20,7 @@ class Refusal:
         return f"{self.text}; {self.remedy}" if self.remedy else self.text
 
     def of(self, preface: str) -> "Refusal":
-        """The same cause, for a node that it reaches through another."""
+        """This refusal, reworded for a node that is refused because another one is."""
         return Refusal(self.kind, f"{preface}: {self.text}", self.remedy)
 
 
@@ -67,7 +67,7 @@ def group_key(nodes: Iterable[Node]) -> tuple[str, ...]:
 
 
 def size_splits(graph: Graph, cause: str) -> frozenset[Split]:
-    """Parts each node that takes a size from those that compute it from data."""
+    """Starts a new engine at each node that uses a size which is computed from data."""
     sources, splits = size_sources(graph), set()
     for node in graph.nodes:
         for root in (root for name in size_inputs(node) for root in sources.get(name, ())):

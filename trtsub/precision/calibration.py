@@ -68,7 +68,7 @@ def read_observer(option: str, value: Any, bits: int = 8) -> Observer:
 def calibrate(
     observer: Observer, names: Iterable[str], batches: Iterable[Mapping[str, Value]]
 ) -> dict[str, float]:
-    """Holds one sample's tensors at a time."""
+    """The threshold of each named tensor. It holds only one sample's tensors at a time."""
     observers = {name: copy.deepcopy(observer) for name in names}
     for number, tensors in enumerate(batches):
         for name, each in observers.items():
@@ -81,7 +81,7 @@ def calibrate(
     return {name: float(each.threshold or 0) for name, each in observers.items()}
 
 
-def shown(samples: Samples) -> Iterator[dict[str, Any]]:
+def with_progress(samples: Samples) -> Iterator[dict[str, Any]]:
     """Each sample, with the progress logged."""
     for number, feed in enumerate(samples):
         _log.info("Calibrating: sample %d of %d", number + 1, len(samples))

@@ -25,7 +25,7 @@ class Overrides:
         return replace(self, **{n: getattr(self, n) | getattr(other, n) for n in names})
 
     def warnings(self, floats: str) -> list[str]:
-        """`floats` is the precision of what is not quantized."""
+        """A warning for each override. `floats` is the precision of what is not quantized."""
         nodes = defaultdict(list)
         for (precision, name), why in self.too_narrow.items():
             nodes[precision, why].append(f"'{name}'")

@@ -11,7 +11,7 @@ from trtsub.precision.casting import cast_node
 
 
 def is_in_fp16(graph: Graph) -> bool:
-    """Whether most of its layers are."""
+    """Whether most of the graph's layers compute in fp16."""
     types = [graph.tensor(n.writes[0]).dtype for n in walk(graph.nodes) if n.op in MATRIX_OPS]
     return types.count("float16") > len(types) / 2
 

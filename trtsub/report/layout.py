@@ -34,7 +34,7 @@ def amount(count: float | None, unit: str = "") -> str:
 
 
 def share(fraction: float) -> str:
-    """Never rounded to all or none."""
+    """A share in percent. It is never rounded to 100% or 0% unless it is exactly that."""
     if 0.9995 <= fraction < 1:
         return ">99.9%"
     return "<0.1%" if 0 < fraction < 0.0005 else f"{fraction:.1%}"

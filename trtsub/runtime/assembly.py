@@ -87,7 +87,7 @@ def _worth_a_pool(entry: ProgramEntry) -> set[str]:
 
 
 def _open(bundle: Bundle | Draft, cpu: Cpu, segment: SegmentEntry) -> Any:
-    """It is no method, so that no cycle keeps the engines alive after `close`."""
+    """This is a function and no method, so that no reference cycle keeps the engines alive."""
     bundle.check_unchanged()
     model = bundle.read(str(segment.original or segment.source))
     try:

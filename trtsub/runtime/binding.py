@@ -94,7 +94,7 @@ class IOBinding:
             self._device.synchronize()
 
     def synchronize_outputs(self) -> None:
-        """They are finished when the request returns."""
+        """Does nothing, since the outputs are finished when the request returns."""
 
     def get_outputs(self) -> list[Any]:
         """OrtValues. One on the GPU is trtsub's own, with the same methods."""

@@ -36,7 +36,7 @@ def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> 
             raise EngineError(f"{problem}, and fallback is 'error'.") from None
         if policy == "warn":
             message = f"{problem}. Their segments will run on the CPU, with ONNX Runtime."
-            warnings.warn(message, FallbackWarning, stacklevel=5)
+            warnings.warn(message, FallbackWarning, stacklevel=6)
         return None
 
 

@@ -1,4 +1,8 @@
-"""Keeps a forked child from freeing its parent's engines and threads, which crashes it."""
+"""Keeps a forked child from freeing its parent's engines and threads.
+
+The threads do not exist in the child, so the destructors of ONNX Runtime and OpenVINO crash or
+hang there. tests/runtime/test_processes.py forks with a session open.
+"""
 
 import ctypes
 import os

@@ -17,7 +17,7 @@ _LOOK_AGAIN_SECONDS = 0.05
 
 
 class Pool:
-    """Executors are made as they are needed."""
+    """Lends an executor to each request in flight, and makes executors as they are needed."""
 
     def __init__(self, make: Callable[[], Executor], most: int) -> None:
         self.most = most
@@ -43,12 +43,12 @@ class Pool:
             self._doze()
 
     def take_idle(self, claim: Claim) -> list[Executor]:
-        """As many as there is room for, without waiting."""
+        """Takes every executor that is free or can still be made, without waiting for others."""
         with self._lock:
             return [] if self._closed else list(iter(lambda: self._lend(claim), None))
 
     def notify(self) -> None:
-        """Tells those who wait that a claim has been released."""
+        """Wakes the requests that wait for an executor, after one has been released."""
         if self._waiting or self._closed:
             self._bell.put(None)
 
@@ -62,7 +62,9 @@ class Pool:
             self._doze()
 
     def _lend(self, claim: Claim) -> Executor | None:
-        """One whose engines failed, as for want of memory, is the last choice."""
+        """Picks a free executor. One whose engines have failed, as for lack of memory,
+        comes last.
+        """
         chosen = None
         for executor in self.made:
             if not executor.claim.locked():

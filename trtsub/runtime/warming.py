@@ -28,7 +28,7 @@ def warm(
     dispatcher: Dispatcher,
     fallbacks: Fallbacks,
 ) -> list[str]:
-    """Returns each failure of an engine."""
+    """Runs the requests in each executor, and returns a message for each engine that failed."""
     assembly = dispatcher.assembly
     assert assembly is not None
     absent = (step for step in assembly.engine_steps if step.engine is None)

@@ -76,7 +76,9 @@ class BackgroundCompiler:
                 self._fail(f"its compile failed: {error}")
 
     def _compile_in_turn(self) -> Bundle | None:
-        """None if the options alone are not enough, and no request has come yet."""
+        """Compiles when no other model is compiling. None if ranges are needed, and no request has
+        come.
+        """
         turn = _turn_of(os.getpid())
         while not turn.acquire(timeout=0.1):
             if self.task.is_stopped:

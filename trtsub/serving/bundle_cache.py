@@ -102,7 +102,7 @@ class BundleCache:
         self.store.trim()
 
     def _stored_for(self, path: Path) -> list[Path]:
-        """The files that stand for one of a bundle's in its entry."""
+        """The files that a cache entry holds in place of one of the bundle's files."""
         if path.suffix == ".plan":
             self.store.keep_file(path)
             return []

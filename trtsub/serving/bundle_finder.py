@@ -107,7 +107,7 @@ class BundleFinder:
         self._tried, self._misses = bundle.manifest, 0
 
     def forget_cached(self) -> None:
-        """A restart must not begin with engines that have given a wrong answer."""
+        """Drops the bundle from the cache, so that a restart does not begin with wrong engines."""
         if self._cache and (key := self._cache.key()):
             self._cache.store.remove(key)
 
@@ -119,7 +119,7 @@ class BundleFinder:
                 self._fail(f"its requests cannot be copied for the process that compiles: {error}")
 
     def note_miss(self, feed: Request, is_out_of_range: bool) -> None:
-        """For a request that was out of range, or else beyond the tolerance."""
+        """Keeps a request that was out of range or beyond the tolerance, for the next compile."""
         if self.can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
             self._has_outgrown_its_ranges |= is_out_of_range
             self.kept.add(feed, is_pinned=not is_out_of_range)

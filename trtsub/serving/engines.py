@@ -60,7 +60,9 @@ class Engines:
         self._put_on_trial()
 
     def for_a_fork(self, tally: Tally) -> "Engines":
-        """The parent's threads, locks and loaded engines are of no use there."""
+        """A new one for a forked process, where the parent's threads, locks and engines are
+        unusable.
+        """
         new = Engines(self._model, self._settings, self._counts, self._run_caller, tally)
         new._finder.take_over(self._finder)
         if self.serving or not self._compiler.task.is_stopped:
@@ -93,7 +95,7 @@ class Engines:
         return None if trial.trials_left else self.serving
 
     def note_unserved(self, feed: Callable[[], Request]) -> None:
-        """For a request that ONNX Runtime has answered for want of engines."""
+        """Takes note of a request that ONNX Runtime answered because no engine was loaded."""
         if not (self.serving or self._unloaded or self._compiler.state is State.FINISHED):
             self._finder.keep(feed())
             self._reopen_or_compile()

@@ -84,7 +84,9 @@ def write_options(folder: Path, options: Mapping[str, Any]) -> None:
 
 
 def install_from(folder: Path) -> None:
-    """In each process of the program, once that imports ONNX Runtime."""
+    """Installs the drop-in session. Each process of the program calls it on importing
+    ONNX Runtime.
+    """
     from trtsub.serving.installing import put_in_place
 
     put_in_place(pickle.loads((folder / _OPTIONS).read_bytes()))

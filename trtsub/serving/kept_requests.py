@@ -40,7 +40,7 @@ class KeptRequests:
         self._lock = threading.RLock()
 
     def offer(self, feed: Request) -> bool:
-        """Returns whether it is kept now, and was not before."""
+        """Keeps the request if there is room. Returns whether it was newly kept."""
         self._offered += 1
         kept, kind = list(self._kept.values()), _kind(feed)
         is_new_kind = all(each.kind != kind for each in kept)
@@ -48,7 +48,7 @@ class KeptRequests:
         return (is_wanted or self._random.random() < self._most / self._offered) and self.add(feed)
 
     def add(self, feed: Request, is_pinned: bool = False) -> bool:
-        """One that is pinned is among the last to go."""
+        """Keeps the request. Pinned requests are the last to be dropped when room runs out."""
         key = _checksum(feed)
         if key in self._kept and not is_pinned:
             return False

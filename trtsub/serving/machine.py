@@ -14,7 +14,9 @@ _gpu_user: int | None = None
 
 
 def gpu_name(driver: str, ordinal: int) -> str:
-    """Raises NoDevice. A child process asks, so that this one may still fork."""
+    """Asks a child process, so that this one never starts CUDA and may still fork.
+    Raises NoDevice.
+    """
     name, absence = _asked_of_a_child(driver, ordinal, tuple(environment().items()))
     if absence:
         raise NoDevice(absence)

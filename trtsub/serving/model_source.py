@@ -37,7 +37,7 @@ class ModelSource:
         return folder / f"{Path(self.name).stem[:50]}.trtsub"
 
     def for_compile(self) -> Any:
-        """What `trtsub.compile` takes."""
+        """The model in a form that `trtsub.compile` takes."""
         if digest_of(self.content) != self.digest:
             raise ModelError("its file has changed since the session opened it")
         usual = self.content.parent if isinstance(self.content, Path) else Path.cwd()
@@ -51,7 +51,7 @@ class ModelSource:
         return proto
 
     def has_files(self, digests: Mapping[str, str]) -> bool:
-        """`digests` is a manifest's `model_files`."""
+        """Whether the model's files have these digests, which are a manifest's `model_files`."""
         data = ((self.data_folder / name, each) for name, each in digests.items() if name)
         is_same_file = digests.get("") == self.digest
         return is_same_file and all(p.is_file() and digest_of(p) == each for p, each in data)

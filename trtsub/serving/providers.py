@@ -62,7 +62,7 @@ class Providers:
         return Providers((list(kept.items()) or None, None), tensorrt | device, has_gpu)
 
     def as_options(self, dynamic_inputs: Collection[str]) -> dict[str, Any]:
-        """As options of `compile`."""
+        """The providers' options, translated into those of `compile`."""
         given = {name: each for name, each in self.tensorrt.items() if each}
         options: dict[str, Any] = {
             option: _number(name, given[name]) for name, option in _NUMBERS.items() if name in given

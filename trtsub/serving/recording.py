@@ -109,7 +109,7 @@ def finish_recording(folder: Path, options: Mapping[str, Any]) -> None:
 
 
 def _folder_for(model: ModelSource, parent: Path) -> Path:
-    """It is named after the model, with a number if another model has that name."""
+    """The model's folder. It has the model's name, and a number if another model shares that."""
     from trtsub.graph.loading import digests_of_files, external_files
     from trtsub.graph.model_files import read_model
 
@@ -131,7 +131,7 @@ def _folder_for(model: ModelSource, parent: Path) -> Path:
 
 
 def _copy_model(model: ModelSource, data: list[str], folder: Path) -> None:
-    """The folder appears whole. If another worker's does first, that one stays."""
+    """Creates the folder atomically. If another worker creates it first, that copy is kept."""
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as holder:
         draft, content = Path(holder, "draft"), model.content
         (draft / _SAMPLES).mkdir(parents=True)

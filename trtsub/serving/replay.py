@@ -78,7 +78,9 @@ class ComparedSession:
         self.next_comparison = now + max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
 
     def difference(self, feed: Request) -> Difference | None:
-        """None too for a request that either side refuses. It may take seconds."""
+        """How the engines' answer differs from the caller's. None if either side refuses the
+        request.
+        """
         try:
             answers = self.unequal_answers(feed)
         except (RequestError, Refused):
@@ -86,7 +88,9 @@ class ComparedSession:
         return self.judged(answers) if answers else None
 
     def unequal_answers(self, feed: Request) -> UnequalAnswers | None:
-        """None if they are within the tolerance, apart from outputs that are random."""
+        """Both sides' answers, or None if all outputs that are not random are within
+        the tolerance.
+        """
         started, got = time.monotonic(), self.session.core.run_uncounted(feed)
         case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
         try:

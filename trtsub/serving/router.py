@@ -54,7 +54,7 @@ class Router:
         self._engines.open(self._bundle)
 
     def follow(self, providers: Providers) -> None:
-        """For a session whose providers have been set again."""
+        """Takes over the new providers, after the caller has set them again."""
         earlier = self._providers
         if providers.tensorrt and providers.tensorrt != earlier.tensorrt and not self._is_closed:
             self.engines.close()

@@ -158,7 +158,7 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
         return str(super().end_profiling())
 
     def get_providers(self) -> list[str]:
-        """That of the engines comes first, once they are loaded."""
+        """The engines' provider comes first, once they are loaded."""
         serving = self._trtsub.engines.serving
         ours = serving.session.get_providers()[:1] if serving else []
         return list(dict.fromkeys([*ours, *super().get_providers()]))

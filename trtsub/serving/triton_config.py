@@ -25,7 +25,7 @@ _TYPES = {
 def config_text(
     manifest: Manifest, batch: bool, instances: int, load_options: Mapping[str, Any]
 ) -> str:
-    """It names no model, so that the folder may be renamed."""
+    """The text of config.pbtxt. It names no model, so that the folder may be renamed."""
     outputs = {port.name: port for port in manifest.outputs}.values()
     kind = "GPU" if needs_gpu(manifest) else "CPU"
     # Triton would want a batch axis on a default too.
@@ -100,7 +100,7 @@ def _most_rows(manifest: Manifest) -> int:
 
 
 def _range(manifest: Manifest, port: Port) -> Sequence[Sequence[float]] | None:
-    """Its min, opt and max shapes, as given or else as derived."""
+    """The tensor's min, opt and max shapes: those that the user gave, or else the derived ones."""
     given = (r.points for r in manifest.ranges if (r.name, r.kind) == (port.name, "shape"))
     tensor = manifest.tensors.get(port.name)
     return next(given, tensor.shape if tensor else None)

@@ -36,13 +36,13 @@ def labels_of(ports: Iterable[Port]) -> list[str]:
 
 
 def formula_in(label: str) -> Formula | None:
-    """None for a plain name."""
+    """The formula that a dimension's name spells, or None if it is a plain name."""
     formula = Formula.parse(label)
     return formula if formula and formula.names and not label.isidentifier() else None
 
 
 def read_dims(given: Mapping[str, Any] | None, ports: Sequence[Port]) -> Dimensions:
-    """By the model's own spelling of each name."""
+    """Reads the `dims` option. The result's keys are spelled as the model spells them."""
     if not isinstance(given, Mapping | None):
         raise OptionError("dims maps names to ranges, as in {'batch': (min, opt, max)}.")
     labels = labels_of(ports)

@@ -51,7 +51,7 @@ class Formula:
             return np.floor(_value(ast.parse(self.text, mode="eval").body, sizes))
 
     def replacing(self, formulas: Mapping[str, "Formula"]) -> "Formula":
-        """With each of those names written out."""
+        """This formula, with each name in `formulas` replaced by its own formula."""
 
         class Writer(ast.NodeTransformer):
             def visit_Name(self, node: ast.Name) -> ast.expr:

@@ -17,7 +17,7 @@ _MOST_ELEMENTS = 1 << 22
 
 
 class Indices:
-    """It is shown the nodes in order. `tensors` are those of one request."""
+    """Follows the indices of one request, whose `tensors` it has. Give it the nodes in order."""
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
         self._graph, self._tensors = graph, tensors

@@ -44,7 +44,7 @@ class Inference:
         return self._with_values(node, outputs)
 
     def either(self, one: Tensor, other: Tensor) -> Tensor:
-        """A tensor that is one or the other."""
+        """What is known of a tensor that may be either of the two, such as an If's output."""
         if one.shape is None or other.shape is None or one.rank != other.rank:
             known = one if one.dtype else other
             return Tensor(known.dtype, container=known.container)

@@ -124,7 +124,7 @@ def input_ranges(
 
 
 def sizes_by_label(ports: Sequence[Port], ranges: Mapping[str, Range]) -> dict[str, MinOptMax]:
-    """Where inputs disagree on a name, the first one counts."""
+    """The sizes of each named dimension. Where inputs disagree, the first input counts."""
     return {
         label: sizes
         for port in reversed(ports)
@@ -186,7 +186,7 @@ def _combined(
 
 
 def pinned_by_samples(ports: Sequence[Port], ranges: Mapping[str, Range]) -> list[str]:
-    """A warning for each dimension, however many inputs have it."""
+    """One warning for each dynamic dimension that has a single size in the samples."""
     pinned = defaultdict(list)
     for port in ports:
         for axis in ranges[port.name].sampled if port.name in ranges else ():

@@ -42,7 +42,7 @@ def ask_for_ranges(
 
 
 def _offers(lacking: Sequence[Port], ports: Sequence[Port], given: Given) -> Iterator[Given]:
-    """The likeliest first."""
+    """Ranges that might fit the model, with the likeliest first."""
     unnamed = [port for port in lacking if port.shape is None or any(map(_is_blank, port.shape))]
     labels = [each for each in labels_of(lacking) if not _is_blank(each)]
     names = [name for name in _free_names(labels, given.dims) if name not in given.dims]

@@ -19,7 +19,9 @@ _Term = tuple[tuple[Variable, ...], int]
 
 @dataclass(frozen=True)
 class Polynomial:
-    """Never a constant: arithmetic gives an int for that."""
+    """A size that depends on a variable. Arithmetic that gives a constant returns an
+    int instead.
+    """
 
     terms: tuple[_Term, ...]
 
@@ -47,7 +49,7 @@ def unknown(name: str, least: int = 0, most: int = 2**62) -> Size:
 
 
 def least(size: Size) -> int:
-    """A lower bound."""
+    """A number that the size is never below."""
     return sum(
         factor * math.prod(each.least if factor > 0 else each.most for each in unknowns)
         for unknowns, factor in _terms(size)
@@ -55,7 +57,7 @@ def least(size: Size) -> int:
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:
-    """None unless it divides exactly, term by term."""
+    """The size over the divisor, or None unless each term divides exactly."""
     if len(_terms(divisor)) != 1:
         (_, top), (_, bottom) = (_terms(each)[-1] if each else ((), 0) for each in (size, divisor))
         return top // bottom if bottom and divisor * (top // bottom) == size else None

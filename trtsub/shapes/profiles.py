@@ -12,7 +12,7 @@ from trtsub.shapes.symbolic import SymbolicShape
 
 
 class NoRange(Exception):
-    """An input has none, so the nodes cannot even be handed to the backend."""
+    """An engine's input has no range, so the engine cannot be handed to the backend."""
 
 
 def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, SymbolicShape]:

@@ -52,7 +52,7 @@ class Samples:
 
 
 def each_feed(samples: SamplesLike) -> Iterator[SavedRequest]:
-    """As they were saved: `with_names` gives the unnamed arrays their inputs."""
+    """Each request as it was saved. Unnamed arrays get their names later, from `with_names`."""
     return (_read(source) for _, source in _expand(samples))
 
 

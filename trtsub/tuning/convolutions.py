@@ -25,7 +25,7 @@ def channels_last_means(editor: Editor) -> None:
 
 
 def folded_scales(editor: Editor) -> None:
-    """What scales and shifts the channels goes into the weights."""
+    """Folds the nodes that scale and shift a convolution's channels into its weights."""
     graph = editor.graph
     for node in graph.nodes:
         is_plain = node.qualified_op == "Conv" or (

@@ -37,7 +37,7 @@ class Editor:
         self._is_followed = False
 
     def dims(self, name: str) -> SymbolicShape | None:
-        """What holds for every request in the engine's range."""
+        """The tensor's sizes, as expressions that hold for every request in the engine's range."""
         if not self._is_followed:
             self._context.sizes.follow(self.graph.nodes, self.graph)
             self._is_followed = True
@@ -47,7 +47,9 @@ class Editor:
         return self.dims(one) is not None and self.dims(one) == self.dims(other)
 
     def only_reader(self, name: str, *ops: str) -> Node | None:
-        """With `ops`, only if it is one of those."""
+        """The one node that reads the tensor, if there is only one. With `ops`, it must be of
+        those.
+        """
         readers = self.graph.readers(name)
         is_alone = len(readers) == 1 and name not in self.graph.outputs
         return readers[0] if is_alone and (not ops or readers[0].qualified_op in ops) else None

@@ -36,7 +36,7 @@ class Part:
 
 
 def heads_of(editor: Editor, name: str, width: int) -> Sequence[Part]:
-    """Empty if anything reads the product in another way."""
+    """The parts of a product that are split into heads. Empty if it is read in any other way."""
     leading = len(editor.dims(name) or ()) - 1
     if leading < 1:
         return ()

@@ -15,7 +15,7 @@ from trtsub.graph.index import Graph, Node
 
 
 class UnevenSplit(Converter):
-    """Its Split fails on a size that `num_outputs` does not divide."""
+    """OpenVINO's Split fails on a size that `num_outputs` does not divide."""
 
     ops = ("Split",)
 
@@ -137,7 +137,7 @@ class NarrowLimits(Respelling):
 
 
 def _is_limit(node: Node, position: int, graph: Graph) -> bool:
-    """Whether that input is one, or is joined to others only to be one."""
+    """Whether that input is an upper limit, or is concatenated with others only to form one."""
     if node.op != "Concat":
         return position in _LIMITS.get(node.qualified_op, ())
     joined, readers = node.outputs[0], graph.readers(node.outputs[0])

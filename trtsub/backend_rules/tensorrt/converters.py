@@ -30,7 +30,7 @@ class LoopCondition(Respelling):
 
 
 class UpperTriangle(Respelling):
-    """Without the attribute, the parser takes the lower one."""
+    """Without the attribute `upper`, the parser takes the lower triangle. ONNX takes the upper."""
 
     ops = ("Trilu",)
 

@@ -53,7 +53,7 @@ class Uint8Teller(Teller):
 
 
 class TuringTeller(Teller):
-    """Spares a search for each product of the model."""
+    """Refuses fp32 products for compute capability 7.5 at once, which saves a search for each."""
 
     def tell(self, node: Node, graph: Graph) -> Verdict:
         if node.op in ("Gemm", "MatMul") and graph.tensor(node.inputs[0]).dtype == "float32":

@@ -55,11 +55,11 @@ class OpenVinoBuilder:
         )
 
     def supports(self, op: str) -> bool:
-        """It has no list to ask, so the front end is tried on the node."""
+        """OpenVINO has no list of its ops, so each node is simply tried."""
         return True
 
     def is_device_idle(self) -> bool:
-        """The host's memory is shared with everything else on the machine."""
+        """Never known, since the host's memory is shared with everything else on the machine."""
         return False
 
     def attempt(self, job: Job) -> Outcome:

@@ -13,7 +13,7 @@ from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import HostLane, RunSettings, Wiring
 from trtsub.errors import EngineError
-from trtsub.values import Value
+from trtsub.values import Array, Value
 
 # Each engine that has streams has threads of its own. Later ones run on the caller's thread.
 _MOST_WITH_STREAMS = 8
@@ -80,9 +80,7 @@ class OpenVinoRuntime(HostLane):
 class _Engine:
     """After a request that fails, OpenVINO 2026.5 may keep its shapes, and fail good ones too."""
 
-    def __init__(
-        self, core: Any, tensor: Value, config: Mapping[str, Any], plan: memoryview
-    ) -> None:
+    def __init__(self, core: Any, tensor: Any, config: Mapping[str, Any], plan: memoryview) -> None:
         self._core, self._tensor, self._config = core, tensor, config
         self._plan = _kept(plan)
         self.reload()
@@ -114,7 +112,7 @@ def _kept(plan: memoryview) -> bytearray | mmap.mmap:
 
 
 class _Runner:
-    def __init__(self, tensor: Value, engine: _Engine, wiring: Wiring) -> None:
+    def __init__(self, tensor: Any, engine: _Engine, wiring: Wiring) -> None:
         self._tensor, self._engine = tensor, engine
         self._open()
         self._outputs = [
@@ -141,7 +139,7 @@ class _Runner:
             self.launch()
 
     def collect(self) -> list[Value]:
-        """The engine's own memory, unless the caller will keep it."""
+        """Views of the engine's memory, and copies of the outputs that the caller will keep."""
         results, self._results, self._inputs = self._results.to_tuple(), None, []
         return [
             a.astype(dtype, copy=kept)
@@ -165,7 +163,7 @@ class _Runner:
             raise EngineError(f"OpenVINO refuses an input: {tidy(error)}") from error
 
 
-def _shareable(array: Any) -> Any:
+def _shareable(array: Array) -> Array:
     if array.dtype == np.int64:
         # The least int32 is left out too, since its negation wraps.
         if array.size and not -(2**31) < array.min() <= array.max() < 2**31:

@@ -65,7 +65,7 @@ class Contexts:
         return self._own.get(context.key) is context
 
     def reset(self) -> None:
-        """For when memory that they are bound to has moved."""
+        """Destroys the contexts, after memory that they are bound to has moved."""
         self._unused += self._own.values()
         self._own = {}
         for context in (*self._shared.values(), *self._unused):

@@ -102,7 +102,7 @@ class Engine:
             return context
 
     def save_kernels(self) -> None:
-        """If RTX has compiled more of them."""
+        """Saves the kernel cache, if RTX has compiled more kernels since the last time."""
         with self._creating:
             found = None if self._kernels is None else self._kernels.serialize()
             if self._saved_at and found is not None and found.nbytes != self._saved_size:

@@ -85,7 +85,7 @@ class EngineRunner:
             buffer.close()
 
     def _key(self) -> Hashable:
-        """All that a context would be set up with."""
+        """Everything that a context is set up with, so that equal keys can share one."""
         places = self._stream.places
         targets = [_identity(places.get(each.name)) for each in self._outputs] if places else ()
         return self._profile, self._sent, *targets

@@ -9,7 +9,7 @@ _SAME_ORDER = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def measured(node: Node, facts: Facts) -> Role:
-    """The result of a Shape."""
+    """The role of a Shape's output: which of its sizes count the rows of a selection."""
     rows = facts.rows(node.inputs[0])
     if rows is None:
         return Same()
@@ -20,7 +20,7 @@ def measured(node: Node, facts: Facts) -> Role:
 
 
 def from_counts(node: Node, facts: Facts) -> Role:
-    """For a node that reads counts, and no rows."""
+    """The role of the output of a node that reads counts of rows, but no rows themselves."""
     op, first = node.qualified_op, facts.counts(node.inputs[0])
     is_integer = facts.graph.tensor(node.writes[0]).dtype in ("int32", "int64")
     if op == "Concat" and facts.rank(node.writes[0]) == 1:

@@ -52,7 +52,7 @@ class Regions:
         return [node for node, masks in self._exits.items() if mask in masks]
 
     def before(self, scatter: Node) -> Sequence[Node]:
-        """The nodes between it and its selections. Empty if it ends no region."""
+        """The nodes between a scatter and its selections. Empty if the scatter ends no region."""
         found: set[Node] = set()
         pending = list(scatter.reads) if scatter in self._exits else []
         while pending:

@@ -29,14 +29,14 @@ class RowCount:
 
 @dataclass(frozen=True)
 class Same:
-    """It is computed from a selection, but would be the same for any."""
+    """A tensor that is computed from a selection, but does not depend on which rows it has."""
 
 
 Role = Rows | RowCount | Same
 
 
 class Mixes(Exception):
-    """More rows might change what the node gives for the selected ones."""
+    """Padding the selection with more rows might change this node's result for the real ones."""
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ def is_stretched(expand: Node, facts: Facts, rows: Rows) -> bool:
 
 
 def _first(node: Node, facts: Facts) -> Rows:
-    """The rows of the first input, if no other has to do with the selection."""
+    """The rows of the first input, provided that no other input depends on the selection."""
     rows = facts.rows(node.inputs[0])
     _require(rows and not rows.is_flattened and facts.is_plain(*node.inputs[1:]))
     assert rows
@@ -52,7 +52,7 @@ def _first(node: Node, facts: Facts) -> Rows:
 
 
 def _shared(names: Iterable[str], facts: Facts, rank: int) -> Rows:
-    """Of tensors that are broadcast to that rank."""
+    """The rows that these tensors have in common, once they are broadcast to that rank."""
     found = {
         Rows(rows.mask, rows.axis + rank - facts.rank(name))
         for name in names
@@ -80,7 +80,7 @@ def _listed_axes(node: Node, facts: Facts, position: int = 1) -> list[int]:
 
 
 def _beside(node: Node, facts: Facts, axes: Iterable[int]) -> Rows:
-    """For an op that works along these axes, and may drop them."""
+    """The rows of the output of an op that works along other axes, and may drop those axes."""
     rows, rank = _first(node, facts), facts.rank(node.inputs[0])
     axes = [axis % rank for axis in axes]
     _require(rows.axis not in axes)

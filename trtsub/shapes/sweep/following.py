@@ -23,7 +23,9 @@ Extremes = list[tuple[int, int] | None]
 
 
 class _Column:
-    """Equal sizes share one, so that the layers of a model are followed once."""
+    """One size, for each request. Equal sizes share a column, so repeated layers are
+    followed once.
+    """
 
     def __init__(self, size: SweptSize) -> None:
         self.size = size
@@ -62,7 +64,7 @@ class Sweep:
     def run(
         self, dims: Mapping[str, Sequence[SweptSize]], values: Mapping[str, Sequence[SweptSize]]
     ) -> None:
-        """Takes those of the inputs."""
+        """Follows the graph, given the dimensions and the values of its inputs in each request."""
         scope = _Scope(np.True_)
         for name in {*dims, *values}:
             given = self._shared(dims[name]) if name in dims else self._of(name).dims
@@ -207,7 +209,9 @@ class Sweep:
         return [self._shared(step(*(each.size for each in together)) for together in operands)]
 
     def _moved(self, node: Node) -> list[tuple[_Column, ...]]:
-        """Has ONNX Runtime move the elements' numbers."""
+        """The values after an op that only rearranges them. ONNX Runtime runs it on their
+        positions.
+        """
         pool: list[_Column] = []
         tensors = {}
         for position, name in enumerate(node.inputs):

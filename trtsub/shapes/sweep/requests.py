@@ -67,7 +67,9 @@ def _columns(variables: Mapping[Hashable, Bounds]) -> dict[Hashable, Array]:
     random, steps = np.random.default_rng(0), np.arange(_RUN)
 
     def drawn(low: float, high: float) -> Array:
-        """A quarter lie at each end, which gives the corners."""
+        """Random sizes, with a quarter at each end of the range, so that corners are
+        sampled too.
+        """
         found = np.clip(low + (high - low) * random.uniform(-0.5, 1.5, _RUN), low, high)
         rounds = isinstance(low, int) or random.random(_RUN) < 0.5
         return np.clip(np.where(rounds, found.round(), found), low, high)

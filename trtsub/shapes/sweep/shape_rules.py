@@ -28,7 +28,7 @@ class Call:
     faults: list[Any] = field(default_factory=list)
 
     def given(self, position: int, attribute: str, default: Any = None) -> Any:
-        """From the input, or from the attribute that it was in older opsets."""
+        """An argument of the op: its input, or the attribute that stood for it in older opsets."""
         is_input = self.node.input(position)
         return self.values(position) if is_input else self.node.attrs.get(attribute, default)
 
@@ -174,7 +174,7 @@ _RULES: dict[str, Callable[[Call], SweptSizes]] = {
 
 
 def output_dims(call: Call) -> list[SweptSizes]:
-    """For each output. Empty if no rule tells."""
+    """The dimensions of each of the node's outputs. Empty if there is no rule for its op."""
     op = call.node.qualified_op
     try:
         if op == "Split":
