@@ -119,3 +119,10 @@ def test_an_engine_that_onnx_runtime_cannot_stand_in_for_is_warned_of():
         opset=22,
     )
     assert "engine_0 has no fallback" in trtsub.explain(proto).to_dict()["warnings"][0]
+
+
+@pytest.mark.parametrize("name", ["tolerance", "build_timeout", "device"])
+def test_true_is_no_number(name, bundle):
+    proto = model("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    with pytest.raises(trtsub.OptionError, match=f"{name} must be a"):
+        trtsub.compile(proto, bundle, **{name: True})

@@ -19,10 +19,10 @@ from tests.support import (
     reference,
     segments,
 )
+from trtsub.backend_rules import openvino as rules
 from trtsub.backend_rules.tensorrt.tellers import MisreadingTeller
 from trtsub.backends import worker
 from trtsub.backends.hosted_builder import attempt
-from trtsub.backend_rules import openvino as rules
 from trtsub.checks.engine_check import check_engine
 from trtsub.child import Child
 from trtsub.cli import main

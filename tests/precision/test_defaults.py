@@ -101,3 +101,17 @@ def test_an_output_that_stays_silent_is_tried_on_a_loud_request(bundle):
         far=np.float32(180),
     )
     assert compiled(proto, bundle, precision="fp16")["accuracy"]["raised"] == ["a"]
+
+
+def test_a_tolerance_near_the_models_own_noise_is_still_met(bundle):
+    """In fp16, no output can be compared at this tolerance. In fp32, it matches exactly."""
+    proto = model(
+        """(float[4,32] x) => (float[4,32] y) {
+            p = MatMul(x, w)  a = MatMul(p, w)  b = Add(a, large)  c = Sub(b, larger)  y = MatMul(c, w) }""",
+        w=W,
+        large=np.full(32, 300, np.float32),
+        larger=np.full(32, 300.1, np.float32),
+    )
+    samples = [{"x": normal(4, 32)}]
+    assert compiled(proto, bundle, precision="fp16", samples=samples, tolerance=3e-4)["accuracy"]
+    assert trtsub.verify(bundle, samples).ok

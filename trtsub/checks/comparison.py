@@ -202,7 +202,7 @@ def _difference(got: Array, wanted: Array, error: float) -> str:
     if kinds[0] != kinds[1]:
         return f"is {kinds[0]} where ONNX Runtime gives {kinds[1]}"
     if error == math.inf:
-        return "differs from ONNX Runtime's in where it is finite or zero"
+        return "has NaN or infinity in other places than ONNX Runtime's"
     if is_amount(wanted):
         return f"is {error:.1%} off ONNX Runtime's"
     return f"differs from ONNX Runtime's in {np.count_nonzero(got != wanted)} of its values"

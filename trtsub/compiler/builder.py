@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -67,6 +68,13 @@ class Failure:
         return Failure(outcome.failure, outcome.kind, outcome.parsed, outcome.refused)
 
 
+class _Goal(Enum):
+    PARSE = "to know whether the parser takes it"
+    BUILD = "to know whether the builder takes it"
+    TRIAL_PLAN = "a plan that a search runs once"
+    PLAN = "a plan that may ship, and is cached"
+
+
 class Builder:
     """Turns sources into engines. With `makes_plans` off, as for `explain`, it only parses them."""
 
@@ -88,15 +96,15 @@ class Builder:
     def build(self, sources: Mapping[_Key, EngineSource | Failure]) -> dict[_Key, Built | Failure]:
         """No plan is made until all parse: that is quick, and a refusal changes the engines."""
         if len(sources) > 1 or not self.makes_plans:
-            parsed = self._attempt_each(sources, with_plans=False)
+            parsed = self._attempt_each(sources, _Goal.PARSE)
             if not self.makes_plans or any(isinstance(e, Failure) for e in parsed.values()):
                 return parsed
-        return self._attempt_each(sources, with_plans=True)
+        return self._attempt_each(sources, _Goal.PLAN)
 
     def failure_of(self, source: EngineSource | Failure, in_builder: bool) -> Failure | None:
         """For a search, which needs no plan. Unless `in_builder`, only the parser is asked."""
         with self._discarding_plans():
-            result = self._attempt(source, in_builder, needs_plan=False, keeps_plan=False)
+            result = self._attempt(source, _Goal.BUILD if in_builder else _Goal.PARSE)
         return result if isinstance(result, Failure) else None
 
     @contextlib.contextmanager
@@ -105,10 +113,7 @@ class Builder:
     ) -> Iterator[dict[_Key, Built | Failure]]:
         """Plans for a search to run. They are not cached, and are deleted afterwards."""
         with self._discarding_plans():
-            yield {
-                key: self._attempt(source, builds=True, needs_plan=True, keeps_plan=False)
-                for key, source in sources.items()
-            }
+            yield {key: self._attempt(source, _Goal.TRIAL_PLAN) for key, source in sources.items()}
 
     def check(
         self,
@@ -148,26 +153,26 @@ class Builder:
         return self.once(key, cached_or_new)
 
     def once(self, key: Hashable, measure: Callable[[], _Result]) -> _Result:
-        """Measures engines that an earlier round of the compile has not measured already."""
+        """Remembers a judge's measurement, so that later rounds and `emit` get it for free."""
         if key not in self._remembered:
             self._remembered[key] = measure()
         return cast("_Result", self._remembered[key])
 
     def _attempt_each(
-        self, sources: Mapping[_Key, EngineSource | Failure], with_plans: bool
+        self, sources: Mapping[_Key, EngineSource | Failure], goal: _Goal
     ) -> dict[_Key, Built | Failure]:
-        results, verb = {}, "Building" if with_plans else "Parsing"
+        results, verb = {}, "Parsing" if goal is _Goal.PARSE else "Building"
         for number, (key, source) in enumerate(sources.items(), 1):
             size = len(source.model.graph.node) if isinstance(source, EngineSource) else 0
             _log.info("%s engine %d of %d (%d nodes)", verb, number, len(sources), size)
-            results[key] = self._attempt(source, with_plans, with_plans, with_plans)
+            results[key] = self._attempt(source, goal)
         return results
 
-    def _attempt(
-        self, source: EngineSource | Failure, builds: bool, needs_plan: bool, keeps_plan: bool
-    ) -> Built | Failure:
+    def _attempt(self, source: EngineSource | Failure, goal: _Goal) -> Built | Failure:
         if isinstance(source, Failure):
             return source
+        builds, keeps_plan = goal is not _Goal.PARSE, goal is _Goal.PLAN
+        needs_plan = keeps_plan or goal is _Goal.TRIAL_PLAN
         key = self.cache.key(builds, self._weights.digest_of_model(source.model), source.entry)
         plan, outcome = self._scratch / f"{key}.plan", self.cache.outcome(key)
         lacks_plan = needs_plan and outcome and not (outcome.failure or plan.exists())
@@ -180,11 +185,18 @@ class Builder:
             self._kept_plans.add(plan)
         if failure := Failure.of(outcome) if outcome.failure else _misread(source, outcome):
             return failure
-        told = outcome.shape_inputs, outcome.kernels, bool(outcome.outputs)
-        return Built(key, source, plan if needs_plan else None, *told)
+        return Built(
+            key,
+            source,
+            plan=plan if needs_plan else None,
+            shape_inputs=outcome.shape_inputs,
+            kernels=outcome.kernels,
+            has_parsed_types=bool(outcome.outputs),
+        )
 
     @contextlib.contextmanager
     def _discarding_plans(self) -> Iterator[None]:
+        """At its end it deletes every plan that is not to ship, so two cannot be nested."""
         try:
             yield
         finally:

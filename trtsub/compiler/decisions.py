@@ -11,6 +11,10 @@ from trtsub.precision.overrides import Overrides
 @dataclass(frozen=True)
 class Decisions(Placement, Overrides):
     @staticmethod
+    def overriding(overrides: Overrides) -> "Decisions":
+        return Decisions(**vars(overrides))
+
+    @staticmethod
     def demoting(engines: Mapping[Segment, Refusal]) -> "Decisions":
         """Sends all the nodes of these engines to the CPU."""
         return Decisions(

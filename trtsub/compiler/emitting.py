@@ -24,7 +24,10 @@ from trtsub.shapes.prepared import Prepared
 
 
 def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> Draft:
-    """The draft, with all that the report shows in its manifest."""
+    """The draft, with all that the report shows in its manifest.
+
+    It asks again for what the judges have measured, which the builder remembers.
+    """
     builder, decisions = candidate.builder, candidate.decisions
     draft, evaluator = candidate.draft(), AccuracyEvaluator(candidate)
     checked = _checked(candidate)

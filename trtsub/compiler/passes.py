@@ -59,7 +59,11 @@ class Passes:
     def apply(
         self, program: Program, overrides: Overrides
     ) -> dict[Segment, EngineSource | Failure]:
-        """What the builder is to be given for each engine."""
+        """What the builder is to be given for each engine.
+
+        It first runs the samples, for the tensors that no earlier round has watched. `graph` needs
+        their magnitudes and thresholds, so it serves only the segments of such a program.
+        """
         if self.casting.precision == "fp16":
             self.observed.measure_magnitudes(program)
         engines = (each for each in program.segments if each.is_engine)
@@ -118,7 +122,7 @@ class Passes:
         return not any((*asked, overrides.raised, overrides.too_narrow))
 
     def _new_graph(self, segment: Segment, overrides: Overrides) -> Graph:
-        if any(unit.node.name in overrides.as_they_are for unit in segment.units):
+        if any(unit.node.name in overrides.plain_engines for unit in segment.units):
             return segment.converted
         if self.stays_as_exported(segment, overrides):
             return self._tuned(segment.converted, segment, overrides)

@@ -10,6 +10,7 @@ from trtsub.backend_rules import rules_for
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import PathLike, is_bundle, read_manifest
 from trtsub.bundle.writing import publish, staging
+from trtsub.checks.error import TOLERANCES
 from trtsub.compiler.accuracy import tolerances_for
 from trtsub.compiler.backend_choice import BackendChoice
 from trtsub.compiler.builder import Builder
@@ -33,7 +34,7 @@ from trtsub.errors import OptionError, listing
 from trtsub.graph.formats import other_format
 from trtsub.graph.loading import ModelLike, digests_of_files
 from trtsub.graph.weights import Weights
-from trtsub.options.readers import path_of
+from trtsub.options.readers import path_of, yes_or_no
 from trtsub.precision.calibration import save_scales
 from trtsub.precision.widening import is_in_fp16
 from trtsub.report import Report
@@ -60,7 +61,7 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
     path = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
     if path and path.is_dir() and (is_bundle(path) or not other_format(path)):
         return _explain_bundle(path, options)
-    chosen = Options.for_compile(options)
+    chosen, build = Options.for_compile(options), yes_or_no("build", build)
     with tempfile.TemporaryDirectory(prefix="trtsub-") as holder:
         folder = Path(holder, "bundle")
         folder.mkdir()
@@ -90,7 +91,7 @@ def _compile_with_backend(
         if "precision" not in options.model_fields_set and is_in_fp16(prepared.graph):
             options = options.model_copy(update={"precision": "fp16"})
         # A tolerance for a misspelt output is refused before anything is built.
-        tolerances_for(prepared, options, usual=1)
+        tolerances_for(prepared, options, TOLERANCES[options.precision])
         builder = Builder(choice.worker(), weights, scratch, options.cache_dir, makes_plans)
         draft = compile_model(prepared, options, builder, scratch)
     builder.cache.trim()

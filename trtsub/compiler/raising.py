@@ -49,7 +49,8 @@ def layers_to_raise(
         if not (raised or unquantized):
             return max(errors)
         _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
-        graph_of = partial(passes.graph, overrides=decisions | Overrides(unquantized, raised))
+        more = Overrides(raised=raised, unquantized=unquantized)
+        graph_of = partial(passes.graph, overrides=decisions | more)
         return max(worst_multiples(evaluator.errors_with(graph_of, followed), counts_inconclusive))
 
     def ranked(
@@ -82,21 +83,21 @@ def layers_to_raise(
         caused = ranked([n for n in quantized if n not in raised], passes.quantizing.apply_only_to)
         aim = max(aim, worst(raised, all_quantized))
         unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= aim)
-    return Overrides(unquantized, raised)
+    return Overrides(raised=raised, unquantized=unquantized)
 
 
 def fewest_to_raise(
-    caused: Mapping[str, float], passes: Callable[[frozenset[str]], bool]
+    caused: Mapping[str, float], is_enough: Callable[[frozenset[str]], bool]
 ) -> frozenset[str]:
-    """`caused` is the error that each node causes alone. Raising none fails, and all passes."""
+    """`caused` is the error that each node causes alone. Raising all of them is enough."""
     ranked = sorted(caused, key=lambda name: -caused[name])
     count = 1 + bisect.bisect(
-        range(1, len(ranked)), False, key=lambda n: passes(frozenset(ranked[:n]))
+        range(1, len(ranked)), False, key=lambda n: is_enough(frozenset(ranked[:n]))
     )
     raised = frozenset(ranked[:count])
     # The last node tipped the balance. It may have made some before it unnecessary.
     for name in ranked[: count - 1][::-1][:_MOST_SECOND_THOUGHTS]:
-        if passes(raised - {name}):
+        if is_enough(raised - {name}):
             raised -= {name}
     return raised
 

@@ -30,11 +30,13 @@ class Recovery:
 
     def decisions(self, segment: Segment) -> Decisions:
         """Finds why the engine failed, and decides enough that the next round makes another."""
-        if failure := self._in_either_form(segment):
+        if failure := self._fails_in_both_precisions(segment):
             return self._blame(segment, failure)
         # A rewrite or a lower precision never costs a node its place in the engine.
         attempt, candidate = partial(self._lowered, segment), self.candidate
-        return Decisions() | retreat(segment, candidate.decisions, candidate.passes, attempt)
+        return Decisions.overriding(
+            retreat(segment, candidate.decisions, candidate.passes, attempt)
+        )
 
     @property
     def _backend(self) -> str:
@@ -44,8 +46,8 @@ class Recovery:
         overrides = self.candidate.decisions | more
         return self.attempt(part, partial(self.candidate.passes.graph, part, overrides))
 
-    def _in_either_form(self, part: Segment) -> Failure | None:
-        """Some targets take a node only in a lower precision, and others only in fp32."""
+    def _fails_in_both_precisions(self, part: Segment) -> Failure | None:
+        """None if it passes either as exported or lowered, since some targets take only one."""
         plain = self.attempt(part, lambda: part.converted)
         return plain if plain and self._lowered(part, Overrides()) else None
 
@@ -61,7 +63,7 @@ class Recovery:
             same_op = (each for each in later if each.node.op == unit.node.op)
             alike = [each for each in same_op if signature(each.node, segment.graph) == kind]
             return found | self._alone(segment, alike)
-        cause = (self._in_either_form(segment.part([*earlier, unit])) or failure).message
+        cause = (self._fails_in_both_precisions(segment.part([*earlier, unit])) or failure).message
         if not earlier:
             refusal = Refusal("builder", f"{self._backend} fails on it now and then: {cause}")
             return Decisions(demoted={unit.node.name: refusal})
@@ -79,7 +81,7 @@ class Recovery:
         alike, groups, wrong = {}, {}, {}
         for unit in units:
             alone = segment.part([unit])
-            if not (failure := self._in_either_form(alone)):
+            if not (failure := self._fails_in_both_precisions(alone)):
                 continue
             for each in unit.mark.converters if failure.kind == FailureKind.WRONG else ():
                 if not each.is_built_in:
@@ -107,15 +109,15 @@ class Recovery:
 
     def _longest_prefix(self, segment: Segment, hint: int | None) -> int:
         """How many of the failing segment's units pass. Each try is a build: `hint` goes first."""
-        passes, fails = 0, len(segment.units)
+        passing, failing = 0, len(segment.units)
         guesses = [] if hint is None else [hint + step for step in (1, 0, 4, 16)]
-        while fails - passes > 1:
-            count = next((n for n in guesses if passes < n < fails), (passes + fails) // 2)
-            if self._in_either_form(segment.part(segment.units[:count])):
-                fails = count
+        while failing - passing > 1:
+            count = next((n for n in guesses if passing < n < failing), (passing + failing) // 2)
+            if self._fails_in_both_precisions(segment.part(segment.units[:count])):
+                failing = count
             else:
-                passes = count
-        return passes
+                passing = count
+        return passing
 
 
 def _units_named(segment: Segment, failure: Failure) -> list[Unit]:

@@ -31,7 +31,7 @@ def retreat(
         return _least(lowered, _widening, attempt)
     if rewrites and not attempt(wide | untuned):
         return _least(rewrites, _undoing, lambda more: attempt(wide | more))
-    return Overrides(as_they_are={anchor: failure.message})
+    return Overrides(plain_engines={anchor: failure.message})
 
 
 def _undoing(causes: Mapping[_Suspect, str]) -> Overrides:

@@ -93,7 +93,8 @@ class Patch:
         return self.node("Split", [x, sizes], parts, axis=axis)
 
     def reduce(self, op: str, x: str, axes: Sequence[int]) -> str:
-        return self.op(op, x, axes=axes) if self.opset < 18 else self.op(op, x, axes)
+        takes_an_input = self.opset >= (13 if op == "ReduceSum" else 18)
+        return self.op(op, x, axes) if takes_an_input else self.op(op, x, axes=axes)
 
     def _name(self, kind: str) -> str:
         self._count += 1

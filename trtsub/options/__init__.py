@@ -1,6 +1,6 @@
 """The base of every set of options: those of `compile`, of a profile, and of `load`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError
@@ -16,18 +16,22 @@ def read_by(reader: Callable[..., object], *arguments: object) -> PlainValidator
     return PlainValidator(lambda value, info: reader(info.field_name, value, *arguments))
 
 
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise OptionError(
+                f"Unknown option '{name}'.{suggestion(name, known)} "
+                f"The options are: {', '.join(known)}."
+            )
+
+
 class OptionsModel(BaseModel):
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, defer_build=True)
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> Self:
         """An option that is None has its default."""
-        for name in given:
-            if name not in (known := cls.model_fields):
-                raise OptionError(
-                    f"Unknown option '{name}'.{suggestion(name, known)} "
-                    f"The options are: {', '.join(known)}."
-                )
+        refuse_unknown(given, cls.model_fields)
         try:
             return cls.model_validate({k: v for k, v in given.items() if v is not None})
         except ValidationError as errors:

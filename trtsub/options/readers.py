@@ -11,6 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 
 from trtsub.errors import OptionError
@@ -23,14 +24,14 @@ def whole_number(option: str, value: Any, least: int, most: int | None = None) -
         number = operator.index(value)
     except TypeError:
         raise refusal from None
-    if number < least or (most is not None and number > most):
+    if isinstance(value, bool) or number < least or (most is not None and number > most):
         raise refusal
     return number
 
 
 def positive_number(option: str, value: Any, most: float = sys.float_info.max) -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if 0 < float(value) <= most:
+        if 0 < float(value) <= most and not isinstance(value, bool):
             return float(value)
     bound = f" and at most {most:g}" if most < sys.float_info.max else ""
     raise OptionError(f"{option} must be a number above 0{bound}. Got {value!r}.")
@@ -53,7 +54,7 @@ def globs(option: str, value: Any) -> tuple[str, ...]:
 
 
 def yes_or_no(option: str, value: Any) -> bool:
-    if value not in (True, False):
+    if np.ndim(value) or value not in (True, False):
         raise OptionError(f"{option} is True or False. Got {value!r}.")
     return bool(value)
 
@@ -61,7 +62,8 @@ def yes_or_no(option: str, value: Any) -> bool:
 def path_of(option: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise OptionError(f"{option} must be a path. Got {value!r}.")
-    return Path(value).expanduser()
+    # Unlike Path's own method, this leaves "~name" as it is if there is no such user.
+    return Path(os.path.expanduser(value))  # noqa: PTH111
 
 
 def many(value: Any) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ class Overrides:
     # By a rewrite's name and a node: why that node's engine does without the rewrite.
     undone: Mapping[tuple[str, str], str] = field(default_factory=dict)
     # By a node: why its engine has no rewrite and no lower precision at all.
-    as_they_are: Mapping[str, str] = field(default_factory=dict)
+    plain_engines: Mapping[str, str] = field(default_factory=dict)
 
     def __or__(self, other: "Overrides") -> Self:
         names = (each.name for each in fields(other))
@@ -41,6 +41,6 @@ class Overrides:
             ),
             *(
                 f"The engine that starts at '{node}' is neither tuned nor lowered: {why}"
-                for node, why in self.as_they_are.items()
+                for node, why in self.plain_engines.items()
             ),
         ]

@@ -172,6 +172,8 @@ def _accuracy(report: Json) -> Iterator[str]:
             f"Error {found['error']:.2g}{where} on {requests}, for "
             f"a tolerance of {found['tolerance']:g}. "
             f"Checked by {by or 'the ' + found['checked_by']}."
+            + " Give samples, to check it on values like your own."
+            * found["made_up"]
         )
         if found["raised"]:
             yield "Raised to a wider precision, each with what follows it up to the next layer"

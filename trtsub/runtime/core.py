@@ -92,8 +92,8 @@ class SessionCore:
         return dict(zip(wanted.names, self.dispatcher.with_executor(run)[0], strict=True))
 
     def check_output_names(self, names: Sequence[str]) -> list[str]:
-        if isinstance(names, str):
-            raise RequestError(f"output_names is a list or None. Write ['{names}'].")
+        if isinstance(names, str) or not hasattr(names, "__iter__"):
+            raise RequestError(f"output_names is a list of names, or None. Write [{names!r}].")
         names, known = list(names), self._known_outputs
         for name in names:
             if name not in known:

@@ -1,5 +1,6 @@
 """`trtsub.load`, and its options."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
@@ -43,13 +44,25 @@ class LoadOptions(MachineOptions):
         )
 
 
-def load(bundle: PathLike, **options: Any) -> Session:
+def load(
+    bundle: PathLike,
+    *,
+    fallback: str | None = None,
+    device: int | None = None,
+    driver: str | None = None,
+    threads: int | None = None,
+    concurrency: int | None = None,
+    cuda_graphs: bool | None = None,
+    op_libraries: Iterable[PathLike] | None = None,
+    plugin_libraries: Iterable[PathLike] | None = None,
+    cache_dir: PathLike | bool | None = None,
+) -> Session:
     """Opens a bundle. A plan is native code: load only bundles that you trust.
 
-    The options are fallback, device, driver, threads, concurrency, cuda_graphs, op_libraries,
-    plugin_libraries and cache_dir.
+    An option that is None has its default, which `LoadOptions` gives.
     """
-    chosen = LoadOptions.read(options)
+    given = locals()
+    chosen = LoadOptions.read({name: given[name] for name in LoadOptions.model_fields})
     return _session(Bundle(bundle), chosen, chosen.run_settings)
 
 

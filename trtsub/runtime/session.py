@@ -180,9 +180,10 @@ class Session:
         return self.core.dispatcher.with_executor(download)
 
     def _wanted(self, names: Sequence[str] | None, on_device: bool | Sequence[str]) -> Wanted:
-        if not (names or on_device):
+        if names is None and not on_device:
             return self.core.all_outputs
-        names = self.core.check_output_names(names) if names else self.core.all_outputs.names
+        names = self.core.check_output_names(() if names is None else names)
+        names = names or self.core.all_outputs.names
         if on_device in (True, False, None):
             return Wanted(names, frozenset(names if on_device else ()))
         return Wanted(names, frozenset(self.core.check_output_names(many(on_device))))

@@ -11,6 +11,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from trtsub.backends import BACKENDS
 from trtsub.errors import OptionError, choose
+from trtsub.options import refuse_unknown
 from trtsub.options.machine import MachineOptions
 from trtsub.options.readers import cache_folder, path_of, yes_or_no
 from trtsub.runtime.loading import LoadOptions
@@ -77,6 +78,7 @@ class Settings:
             from trtsub.compiler.options import Options
             from trtsub.shapes.samples import each_feed
 
+            refuse_unknown(given, [*Options.model_fields, *_OF_LOAD - _OF_BOTH, *sorted(_OWN)])
             plugins = Options.for_compile(of_compile).plugin
             if "plugin" in of_compile:
                 of_compile["plugin"] = plugins

@@ -84,12 +84,13 @@ class Editor:
 
     def _rewrite(self, name: str, new: Tensor) -> None:
         old = self.graph.tensor(name)
-        if (
-            name in self._rewritten
-            or old.dtype != new.dtype
-            or len({old.rank, new.rank} - {None}) > 1
-        ):
-            raise ValueError(f"it writes '{name}' twice, or with another type or rank")
+        if name in self._rewritten:
+            raise ValueError(f"it writes '{name}' twice")
+        if old.dtype != new.dtype or len({old.rank, new.rank} - {None}) > 1:
+            raise ValueError(
+                f"it makes '{name}' {new.dtype or 'an invalid result'} of rank {new.rank}, "
+                f"where it was {old.dtype} of rank {old.rank}"
+            )
         self._rewritten.add(name)
 
     def result(self) -> Graph:

@@ -16,20 +16,23 @@ def inaccurate(candidate: Candidate) -> Decisions:
         return Decisions()
     errors, engines = evaluator.errors(), candidate.program.engines
     inexact = [each for segment in engines for each in segment.converters if each.inexact]
-    # An exact form stays in the engine, so even an inconclusive comparison is reason to use it.
-    optional = [each for each in inexact if not each.last_resort]
-    counts_inconclusive = bool(optional)
+    # These can be dropped at no cost in placement, since the node has another form that builds.
+    droppable = [each for each in inexact if not each.last_resort]
+    # `verify` passes no bundle that it cannot compare at all.
+    is_blind = not any(error.is_conclusive for each in errors for error in each)
+    counts_inconclusive = bool(droppable) or is_blind
     if max(worst_multiples(errors, counts_inconclusive), default=0) <= 1:
-        is_comparable = any(error.is_conclusive for each in errors for error in each)
-        return Decisions() if is_comparable else _around_an_exact_form(candidate)
+        return Decisions()
     try:
-        return Decisions() | layers_to_raise(candidate, evaluator, counts_inconclusive)
+        return Decisions.overriding(layers_to_raise(candidate, evaluator, counts_inconclusive))
     except Unreachable as left:
         times = f"{left.multiple:.3g} times the tolerance"
+    if is_blind and not droppable:
+        return _all_raised_if_sensitive(candidate)
     if products := _products_in_tf32(candidate):
         return Decisions(raised=products)
     if inexact:
-        name = type((optional or inexact)[0]).__name__
+        name = type((droppable or inexact)[0]).__name__
         return Decisions(dropped_converters={name: f"with it, the error is {times}"})
     worst = max((error for each in errors for error in each), key=lambda each: each.multiple)
     cause = "the metric, which may give NaN or more than 0 for equal outputs, "
@@ -41,10 +44,11 @@ def inaccurate(candidate: Candidate) -> Decisions:
     )
 
 
-def _around_an_exact_form(candidate: Candidate) -> Decisions:
-    """A model that needed a converter's exact form amplifies every rounding that comes before it.
+def _all_raised_if_sensitive(candidate: Candidate) -> Decisions:
+    """For a model whose outputs cannot be compared in any precision, as when they are random.
 
-    So if nothing can be compared in 16 bits, its other layers go back to float32 too.
+    It keeps its precision, unless an inexact converter had to be dropped. That shows that the
+    model amplifies small errors, so all its layers go back to float32.
     """
     decisions, casting = candidate.decisions, candidate.passes.casting
     engines = candidate.program.engines if decisions.dropped_converters else ()
