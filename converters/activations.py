@@ -10,6 +10,8 @@ from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 
 class GeluFamily(Converter):
+    """ONNX Runtime's Gelu, BiasGelu, FastGelu and QuickGelu, as plain ops."""
+
     ops = tuple(f"com.microsoft::{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu"))
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
@@ -29,6 +31,8 @@ class GeluFamily(Converter):
 
 
 class FusedLayers(Converter):
+    """ONNX Runtime's FusedConv and FusedGemm, as the layer and its activation."""
+
     ops = "com.microsoft::FusedConv", "com.microsoft::FusedGemm"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
@@ -53,6 +57,8 @@ class FusedLayers(Converter):
 
 
 class FusedMatMul(Converter):
+    """ONNX Runtime's FusedMatMul, as a MatMul with its transposes and its scale."""
+
     ops = "com.microsoft::FusedMatMul", "com.microsoft::TransposeMatMul"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

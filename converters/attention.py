@@ -9,6 +9,8 @@ from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, option
 
 
 class Attention(Converter):
+    """ONNX Runtime's Attention, with masks, biases and a cache, but no shared cache buffer."""
+
     ops = ("com.microsoft::Attention",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
@@ -36,6 +38,8 @@ class Attention(Converter):
 
 
 class MultiHeadAttention(Converter):
+    """ONNX Runtime's MultiHeadAttention, with masks, biases and a cache, but no packed inputs."""
+
     ops = ("com.microsoft::MultiHeadAttention",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

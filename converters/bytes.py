@@ -53,6 +53,8 @@ def _lowered(graph: Rewrite, values: gs.Tensor) -> gs.Tensor:
 
 
 class Uint8Cast(Converter):
+    """TensorRT casts uint8 only to and from floats, so other casts go by way of float32."""
+
     ops = ("Cast",)
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:

@@ -11,6 +11,8 @@ _UNDER_ONE = np.float32(1 - 2**-21)
 
 
 class ExactDivision(Converter):
+    """Div and Mod of integers, exact within 32 bits. OpenVINO divides them as floats."""
+
     ops = "Div", "Mod"
     last_resort = True
 

@@ -67,6 +67,8 @@ def _is_per_output(layer: Node, scale: str, graph: Graph) -> bool:
 
 
 class IntegerLayers(Converter):
+    """ConvInteger and MatMulInteger, as the same layers in float32."""
+
     ops = "ConvInteger", "MatMulInteger"
     last_resort = True
     inexact = "sums are taken in float32, which rounds those above 2**24"

@@ -33,6 +33,8 @@ class _Places:
 
 
 class GroupQueryAttention(Converter):
+    """Spells it out, with rotary angles, windows, softcap, biases, sinks and packed inputs."""
+
     ops = ("com.microsoft::GroupQueryAttention",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

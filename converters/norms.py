@@ -10,6 +10,8 @@ _EPSILON = 1e-12
 
 
 class RmsNorm(Converter):
+    """ONNX Runtime's simplified layer normalization, as plain ops."""
+
     ops = ("SimplifiedLayerNormalization",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
@@ -20,6 +22,8 @@ class RmsNorm(Converter):
 
 
 class SkipLayerNorm(Converter):
+    """ONNX Runtime's Add and normalization in one, without its outputs for training."""
+
     ops = "com.microsoft::SkipLayerNormalization", "com.microsoft::SkipSimplifiedLayerNormalization"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
@@ -41,6 +45,8 @@ class SkipLayerNorm(Converter):
 
 
 class EmbedLayerNorm(Converter):
+    """ONNX Runtime's fused embedding, as lookups, their sum and a LayerNormalization."""
+
     ops = ("com.microsoft::EmbedLayerNormalization",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

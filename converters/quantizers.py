@@ -81,6 +81,8 @@ def _quantized(node: Node | gs.Node) -> Any:
 
 
 class SymmetricQuantizers(Converter):
+    """Moves Q/DQ with uint8, a zero point or an int32 bias onto TensorRT's symmetric int8 grid."""
+
     ops = _QUANTIZERS
     last_resort = True
     opset = 19
@@ -109,6 +111,8 @@ class SymmetricQuantizers(Converter):
 
 
 class ShiftedRounding(SymmetricQuantizers):
+    """Rounds onto the shifted grid of a quantizer that has a zero point."""
+
     inexact = "a value halfway between two steps may round the other way"
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:

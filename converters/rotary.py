@@ -5,6 +5,8 @@ from trtsub.converters.surgery import Decline, Results, Rewrite
 
 
 class RotaryEmbedding(Converter):
+    """ONNX Runtime's RotaryEmbedding, as lookups of the angles and arithmetic."""
+
     ops = ("com.microsoft::RotaryEmbedding",)
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

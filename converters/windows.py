@@ -49,6 +49,8 @@ def _pads_and_reach(attrs: Mapping[str, Any]) -> tuple[list[int], list[int]]:
 
 
 class ExplicitPads(Converter):
+    """Spells out the pads of a ConvTranspose, which backends work out in their own ways."""
+
     ops = ("ConvTranspose",)
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:

@@ -24,6 +24,7 @@ class Scheme:
     # Float arithmetic that rounds to the grid, in place of Q/DQ nodes.
     fake: bool = False
     # Whether a tensor that is never negative may be uint8, which halves its step.
+    # Whether an activation that is never negative is stored as uint8, which halves its step.
     has_unsigned: bool = False
     # The most that a weight may have, whatever `bits` is.
     weight_bits: int = 8

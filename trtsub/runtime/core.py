@@ -93,7 +93,7 @@ class SessionCore:
 
     def check_output_names(self, names: Sequence[str]) -> list[str]:
         if isinstance(names, str) or not hasattr(names, "__iter__"):
-            raise RequestError(f"output_names is a list of names, or None. Write [{names!r}].")
+            raise RequestError(f"output_names is a list or None. Write [{names!r}].")
         names, known = list(names), self._known_outputs
         for name in names:
             if name not in known:

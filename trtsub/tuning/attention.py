@@ -70,6 +70,7 @@ def _steps(graph: Graph, name: str, budget: int) -> tuple[tuple[Node, str], ...]
 
 
 def fusible_masks(editor: Editor) -> None:
+    """Rewrites each attention's masks. A row that is all mask still gives what it gave."""
     shifted: dict[str, tuple[str, str]] = {}
     # Two Softmax nodes may share their steps.
     shared: dict[Node, str] = {}

@@ -15,6 +15,7 @@ _RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def no_idle_nodes(editor: Editor) -> None:
+    """Removes the nodes that change nothing, which exporters leave around layers."""
     for node in editor.graph.nodes:
         types = {editor.graph.tensor(name).dtype for name in (*node.reads, *node.writes)}
         if node.qualified_op in ("Cast", "Identity") and types == {"float32"}:
@@ -61,6 +62,7 @@ def direct_transposes(editor: Editor) -> None:
 
 
 def merged_transposes(editor: Editor) -> None:
+    """Makes one Transpose of several in a row."""
     for node in editor.graph.nodes:
         if node.qualified_op != "Transpose" or "perm" not in node.attrs:
             continue

@@ -12,6 +12,7 @@ _OPSET = 17
 
 
 def whole_layer_norms(editor: Editor) -> None:
+    """Makes one op of a spelled-out LayerNorm, so that the shortcuts around it stay in 16 bits."""
     graph = editor.graph
     for node in graph.nodes:
         mean = node.qualified_op == "Sub" and graph.producer(node.inputs[1], "ReduceMean")

@@ -38,6 +38,7 @@ class _Projection:
 
 
 def packed_projections(editor: Editor) -> None:
+    """Makes one product of the queries, keys and values, and one kernel of their moves."""
     groups = defaultdict(list)
     for node in editor.graph.nodes:
         if found := _projection(editor, node):
