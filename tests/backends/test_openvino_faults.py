@@ -206,3 +206,28 @@ def test_a_size_that_is_computed_in_floats(bundle):
     assert cpu_reasons(report).keys() <= {"y"}
     feeds = [random_feed(proto, H=h, W=w) for h, w in ((8, 8), (4, 16), (12, 8))]
     assert_answers(proto, bundle, feeds, fallback="silent")
+
+
+@pytest.mark.parametrize(
+    ("opset", "clip"), [(10, "Clip<min = -2.0, max = 2.0>(n)"), (13, "Clip(n, low, high)")]
+)
+def test_a_bound_is_not_rounded_to_the_grid_of_a_quantizer(opset, clip, bundle):
+    proto = model(
+        f"""(float[5,4] x) => (float[5,4] y) {{
+            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)  n = Neg(d)  y = {clip} }}""",
+        opset=opset,
+        scale=np.float32(0.0572),
+        zero=np.int8(0),
+        low=np.float32(-2),
+        high=np.float32(2),
+    )
+    assert not cpu_reasons(compiled(proto, bundle))
+    assert_answers(proto, bundle, [{"x": 3 * normal(5, 4)}])
+
+
+def test_a_convolution_of_nothing_but_pads_stays_on_the_cpu(bundle):
+    proto = model(
+        "(float[1,2,N] x) => (float[1,3,?] y) { y = Conv<pads = [1, 1]>(x, w) }", w=normal(3, 2, 1)
+    )
+    assert "only pads" in cpu_reasons(compiled(proto, bundle, dims={"N": (0, 2, 4)}))["y"]
+    assert not cpu_reasons(compiled(proto, bundle, dims={"N": (1, 2, 4)}))

@@ -17,6 +17,7 @@ from trtsub.partition.refusals import Refusal, amplifier_splits, size_splits
 from trtsub.partition.segments import Program
 from trtsub.partition.units import Mark
 from trtsub.shapes.prepared import Prepared
+from trtsub.tellers.empty_inputs import EmptyInputTeller
 from trtsub.tellers.exclusions import ExclusionTeller
 from trtsub.tellers.rules import default_rules, paddle_rules
 from trtsub.tellers.skip_quant import SkipQuantTeller
@@ -36,7 +37,7 @@ def marker_for(
         *options.tellers,
         *(paddle_rules(prepared.graph, generation) if options.rules == "paddle" else ()),
     ]
-    limits = [*rules.tellers, *default_rules(backend.limits)]
+    limits = [*rules.tellers, *default_rules(backend.limits), EmptyInputTeller(prepared.ranges)]
     padding = PaddedSelection(
         prepared.ranges, Estimator(prepared.ranges, backend.costs).worth_padding
     )

@@ -14,6 +14,7 @@ from trtsub.backends.openvino.int8 import (
     fold_first_quantizations,
     fold_unfused_scales,
     saturates,
+    spell_out_clamps,
 )
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.openvino.outputs import (
@@ -86,6 +87,7 @@ class OpenVinoBuilder:
             if b"QuantizeLinear" in job.model or b"QLinear" in job.model:
                 config = FOR_INT8
                 fold_first_quantizations(model, self._core, self._openvino)
+                spell_out_clamps(model, ops)
                 has_wide_weights = fence_layers(model, ops, self._saturates)
             try:
                 detach_sequences(model, ops)

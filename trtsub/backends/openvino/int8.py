@@ -84,6 +84,22 @@ def _as_constants(outputs: list[Any], core: Any, openvino: Any) -> list[Any]:
     return [openvino.op.Constant(each).output(0) for each in values.to_tuple()]
 
 
+def spell_out_clamps(model: Any, ops: Any) -> None:
+    """It would clamp the 8-bit values, with each bound rounded to their grid.
+
+    It makes a Clamp of any Maximum and Minimum, so the upper bound becomes a Maximum too.
+    """
+    for op in _varying(model):
+        if op.get_type_name() in ("Clamp", "Minimum") and op.get_element_type().is_real():
+            x, *others = op.input_values()
+            if op.get_type_name() == "Clamp":
+                bounds, dtype = op.get_attributes(), op.get_element_type()
+                x = ops.maximum(x, ops.constant(bounds["min"], dtype))
+                others = [ops.constant(bounds["max"], dtype)]
+            least = ops.negative(ops.maximum(ops.negative(x), ops.negative(others[0])))
+            op.output(0).replace(least.output(0))
+
+
 def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
     """Returns whether a layer may have weights of more than 7 bits."""
 
