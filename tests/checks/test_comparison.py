@@ -105,3 +105,21 @@ def test_the_original_rounds_in_other_ways_in_any_opset(opset, tmp_path):
     proto = model("(float[64] x) => (float[64] y) { y = Exp(x) }", opset=opset)
     variants = Original(proto.SerializeToString(), tmp_path, Cpu()).variants({"x": normal(64)})
     assert len({each["y"].tobytes() for each in variants}) == 5
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(0.1, Match), (0.125, Mismatch)])
+def test_a_value_at_half_a_step_may_round_up_only_if_the_division_is_inexact(
+    scale, verdict, judged
+):
+    proto = model(
+        "(float[8] x) => (int8[8] y) { y = QuantizeLinear(x, scale, zero) }",
+        scale=np.float32(scale),
+        zero=np.int8(0),
+    )
+
+    def round_up(y):
+        y[0] += 1
+
+    assert (
+        judged(proto, {"x": np.float32([2.5, *range(7)]) * np.float32(scale)}, round_up) is verdict
+    )

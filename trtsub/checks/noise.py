@@ -103,13 +103,19 @@ class _Perturbing:
         rounded = [
             position
             for position, name in enumerate(node.inputs)
-            if name in self._rounded and tensor(name).dtype == "float32"
+            if (name in self._rounded or self._divides_inexactly(node))
+            and tensor(name).dtype == "float32"
         ]
         if node.op in _ORDERING:
             return [position for position in rounded if position < _ORDERING[node.op]]
         is_truncating = node.op == "Cast" and "float" not in tensor(node.outputs[0]).dtype
         is_step = self._with_jitter and (node.op in _STEPS or is_truncating)
         return rounded[:1] if is_step or node.op in _COMPARING else []
+
+    def _divides_inexactly(self, node: Node) -> bool:
+        """A quantizer may multiply by 1 / scale, which is exact only for a power of 2."""
+        scale = self._graph.constant(node.inputs[1]) if node.op == "QuantizeLinear" else None
+        return scale is not None and bool((np.frexp(scale.astype(float))[0] != 0.5).any())
 
     def _narrow_type(self, node: Node) -> str:
         """For a Cast from float32 to 16 bits. Explicit rounding leaves only Casts with those."""
