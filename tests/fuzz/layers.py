@@ -77,6 +77,9 @@ def channel_norm(g):
 
 def recurrent(g):
     x = g.pick(ranks=[3], where=lambda value: 0 < (value.dims[2] or 0) <= 16)
+    if not all(array.size for array in x.arrays):
+        # ONNX Runtime 1.32 aborts its process on an empty batch.
+        raise Unfit
     op, gates = g.choose(("LSTM", 4), ("GRU", 3), ("RNN", 1))
     direction, hidden = g.choose("forward", "reverse", "bidirectional"), g.between(2, 4)
     ways, rows = 1 + (direction == "bidirectional"), gates * hidden

@@ -97,7 +97,8 @@ class Requests:
             fits = self._budget.fits_at_need if turn < _FEWEST_ORDINARY else self._budget.fits
             if fits(shapes):
                 self._budget.spend(shapes)
-                yield self._feed(sizes, tables, style)
+                # Beside token ids, real numbers are a cache or a state, and no smooth signal.
+                yield self._feed(sizes, tables, "" if tables else style)
 
     def loud(self) -> Iterator[Feed]:
         """Strong noise, for a model such as a detector that finds nothing in ordinary requests."""

@@ -75,6 +75,9 @@ def layers_to_raise(
         fused = {name for each in engines for name in attention_products(each.converted)}
         if worst(frozenset(narrow) - fused, all_quantized) <= 1:
             narrow = [name for name in narrow if name not in fused]
+        elif fused:
+            # A margin is not worth the fused attention that it would cost.
+            aim = 1
         if (least := worst(frozenset(narrow), all_quantized)) > 1:
             raise Unreachable(least)
         caused, aim = ranked(narrow, passes.casting.apply_only_to), max(aim, least)
