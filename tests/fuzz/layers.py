@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from tests.fuzz.draft import Unfit
+
 
 def matmul(g):
     x = g.pick()
