@@ -1,9 +1,12 @@
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
 from trtsub.converters.nbits import unpacked
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
+from trtsub.graph.index import Graph, Node
 from trtsub.values import Array
 
 
@@ -12,8 +15,16 @@ class GatherBlockQuantized(Converter):
 
     ops = ("com.microsoft::GatherBlockQuantized",)
 
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        """A table that is tied to the last product is that product's weight, in another shape."""
+        reshape = graph.producer(node.inputs[0], "Reshape")
+        return [reshape] if reshape and all(map(graph.is_constant, reshape.reads)) else ()
+
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         table, indices, scales = node.inputs[:3]
+        if (reshape := graph.nodes[0]) is not node:
+            shape = [graph.fixed(table, axis) for axis in range(graph.rank(table))]
+            table = gs.Constant("table", reshape.inputs[0].values.reshape(shape))
         zero_points = optional(node.inputs, 3)
         stored = [each for each in (table, scales, zero_points) if each is not None]
         if not all(isinstance(each, gs.Constant) for each in stored):

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
-from trtsub.values import Value
+from trtsub.values import Array, Value
 
 # The min, opt and max of a shape, or of a shape tensor's values.
 Points = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
@@ -98,6 +98,8 @@ class Job:
     profiles: Sequence[OptimizationProfile] = ()
     # False if the accuracy guard has found the precision tf32 too coarse.
     allows_tf32: bool = True
+    # The outputs that become the engine's own state, each with the input that it extends.
+    states: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,11 @@ class Wiring:
     # The outputs that a later step reads on the host, and those that outlive their program.
     for_host: frozenset[str]
     for_caller: frozenset[str]
+    # A decoder's caches, as outputs with their inputs, and the inputs that are held beside them.
+    # The fields above leave these out.
+    caches: Mapping[str, str] = field(default_factory=dict)
+    held: tuple[str, ...] = ()
+    room: int = 0
 
 
 class Runner(Protocol):
@@ -176,6 +183,25 @@ class Runner(Protocol):
     def launch(self) -> None: ...
 
     def collect(self) -> list[Value]: ...
+
+
+class CacheRunner(Runner, Protocol):
+    """Runs an engine that extends a decoder's caches in place.
+
+    A `memory` has all the caches of one sequence, each [batch, heads, room, depth]. Any lane's
+    runner may use it, and it is given back when nothing refers to it.
+    """
+
+    def new_memory(self, caches: Sequence[Array]) -> Any: ...
+
+    def copied(self, memory: Any, rows: Sequence[int], length: int | None) -> Any:
+        """New memory with these rows of the batch: whole, or only up to that length."""
+
+    def read(self, memory: Any, position: int, length: int) -> Array:
+        """One of the caches, in the engine's own type."""
+
+    def use(self, memory: Any, held: Sequence[Array]) -> None:
+        """For the next launch. A held array never changes, so it needs to be sent only once."""
 
 
 class Lane(Protocol):

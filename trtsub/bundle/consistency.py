@@ -64,7 +64,7 @@ def _profile_faults(name: str, engine: EngineEntry) -> Iterator[str]:
 def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
     engine, control = segment.engine, segment.control_flow
     files = [segment.source, *((segment.plan, segment.original) if engine else ())]
-    for file in files:
+    for file in (*files, *segment.files):
         if file not in manifest.files:
             yield f"gives {segment.name} the file '{file}', which is not one of the bundle's"
     if not {*segment.inputs, *segment.outputs} <= manifest.tensors.keys():
@@ -73,11 +73,9 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         yield f"gives {segment.name} the wrong kind"
     if engine:
         ranges = (*engine.shapes.values(), *engine.values.values())
-        if (
-            not {*engine.values, *engine.index_ranges}
-            <= engine.shapes.keys()
-            <= set(segment.inputs)
-        ):
+        # An engine with a cache also reads what the host makes for it.
+        readable = {*segment.inputs, *(engine.shapes if engine.cache else ())}
+        if not {*engine.values, *engine.index_ranges} <= engine.shapes.keys() <= readable:
             yield f"gives {segment.name} a range for a tensor that it does not read"
         for name, axis in (place for group in engine.equal for place in group):
             if name not in engine.shapes or not 0 <= axis < len(engine.shapes[name][0]):
@@ -85,6 +83,13 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         if any(len(set(map(len, points))) > 1 for points in ranges):
             yield f"gives {segment.name} a range whose min, opt and max differ in length"
         yield from _profile_faults(segment.name, engine)
+        if engine.cache and not (
+            manifest.decoder
+            and segment.host
+            and {*engine.cache.caches} <= {*segment.outputs}
+            and {*engine.cache.caches.values()} <= manifest.decoder.axes.keys() & segment.inputs
+        ):
+            yield f"gives {segment.name} a cache that the model lacks"
     if segment.bodies.keys() != (_BODIES[control.op] if control else set()):
         yield f"gives {segment.name} the wrong bodies"
     if control and not (

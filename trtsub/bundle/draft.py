@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from trtsub.bundle.manifest import Manifest, ProgramEntry, SegmentEntry
 from trtsub.requests.feeds import Port
@@ -35,12 +36,12 @@ class Draft:
     def only(self, segment: SegmentEntry) -> "Draft":
         """One segment as a whole model."""
         program = ProgramEntry(inputs=segment.inputs, outputs=segment.outputs, segments=[segment])
-        names = filter(None, (segment.source, segment.plan, segment.original))
         # A draft goes to the worker once for each engine, so it holds nothing of the others.
         used = {name for each in program.walk() for name in (*each.inputs, *each.outputs)}
         tensors = {name: self.manifest.tensors[name] for name in used}
         manifest = self.manifest.model_copy(update={"program": program, "tensors": tensors})
-        return Draft(manifest, self.path, {name: self.files[name] for name in names}).as_a_part()
+        files = {name: self.files[name] for name in segment.files}
+        return Draft(manifest, self.path, files).as_a_part()
 
     def as_a_part(self) -> "Draft":
         """With the inputs and outputs of its program, which are inner tensors of the model."""
@@ -49,5 +50,12 @@ class Draft:
             [Port(name=name, type="", dtype=tensors[name].dtype, shape=None) for name in names]
             for names in (program.inputs, program.outputs)
         )
-        manifest = self.manifest.model_copy(update={"inputs": inputs, "outputs": outputs})
+        changes: dict[str, Any] = {"inputs": inputs, "outputs": outputs}
+        if decoder := self.manifest.decoder:
+            # In a branch, the caches leave their engine under names of their own.
+            engines = (each.engine for each in program.segments if each.engine)
+            caches = next((each.cache.caches for each in engines if each.cache), {})
+            own: dict[str, Any] = {"caches": caches, "held": [], "first_step": {}, "switch": None}
+            changes["decoder"] = decoder.model_copy(update=own)
+        manifest = self.manifest.model_copy(update=changes)
         return replace(self, manifest=manifest)

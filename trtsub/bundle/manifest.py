@@ -13,6 +13,10 @@ MANIFEST_FILE = "manifest.json"
 REFERENCE_FILE = "model.onnx"
 # One request: each tensor's shape or values, by its name and "shape" or "values".
 OptPoints = dict[tuple[str, str], list[int | float]]
+# What a dimension of a decoder's input counts: the rows of the batch, the new tokens, the earlier
+# ones, both of those, or the encoder's positions.
+Length = Literal["batch", "new", "past", "total", "source"]
+Axis = int | Length
 
 
 class _Record(BaseModel):
@@ -26,6 +30,8 @@ class NodeEntry(_Record):
     reason: str | None
     reason_kind: str | None = None
     flops: int
+    # At the opt shapes of the profiles after the first.
+    later_flops: list[int] = []
     converters: list[str] = []
     # For convolutions and matrix products.
     precision: str | None = None
@@ -55,6 +61,48 @@ class ProfileEntry(_Record):
     values: dict[str, Points] = {}
 
 
+class DecoderEntry(_Record):
+    """What `context` found out about a model that generates a sequence, step by step."""
+
+    context: int
+    # For each input that is understood: what each of its dimensions counts.
+    axes: dict[str, list[Axis]]
+    # The input of the new tokens.
+    tokens: str
+    # The length of the table that its ids look up, if the graph tells.
+    vocabulary: int | None = None
+    # For each output that is a cache: the input that it becomes in the next step.
+    caches: dict[str, str]
+    # The inputs that come from an encoder, and so stay the same through a sequence.
+    held: list[str] = []
+    # For a merged decoder: the outputs of its first step that become held inputs, and the input
+    # that says whether a step has a cache.
+    first_step: dict[str, str] = {}
+    switch: str | None = None
+
+
+class CacheEntry(_Record):
+    """How an engine keeps a decoder's cache to itself, and extends it in place."""
+
+    # For each output of the segment that is a cache: its input.
+    caches: dict[str, str]
+    # The other inputs that stay on the device from step to step.
+    held: list[str]
+    # How many tokens the cache has room for. With 0, it grows by itself.
+    room: int
+    # The model that makes each step's masks and positions on the host: how many nodes it has, and
+    # its inputs that are lengths, by what they count.
+    host_nodes: int
+    host_lengths: dict[str, str]
+    # Its outputs that must be all true, each with why the engine cannot take the request otherwise.
+    conditions: dict[str, str] = {}
+    # For the report: whether no attention reads past the sequence's end, and the sizes of the plan
+    # and of the weights that it was built from.
+    by_lengths: bool = False
+    plan_bytes: int = 0
+    weight_bytes: int = 0
+
+
 class EngineEntry(_Record):
     """The engine's own inputs, with their ranges. The original nodes may read more."""
 
@@ -74,6 +122,7 @@ class EngineEntry(_Record):
     index_ranges: dict[str, tuple[int, int]] = {}
     # The plan's last output, if it counts the values of a request that it computes wrongly.
     unsafe_count: str | None = None
+    cache: CacheEntry | None = None
 
 
 class Checked(_Record):
@@ -104,11 +153,19 @@ class SegmentEntry(_Record):
     source: str | None = None
     plan: str | None = None
     original: str | None = None
+    # For an engine with a cache: the files of the host's model, and of the engine's ONNX with the
+    # segment's own inputs and outputs, which the checks run.
+    host: str | None = None
+    whole: str | None = None
     engine: EngineEntry | None = None
     kernels: Kernels | None = None
     checked: Checked | None = None
     control_flow: ControlFlow | None = None
     bodies: dict[str, "ProgramEntry"] = {}
+
+    @property
+    def files(self) -> list[str]:
+        return list(filter(None, (self.source, self.plan, self.original, self.host, self.whole)))
 
 
 class ProgramEntry(_Record):
@@ -180,6 +237,7 @@ class Manifest(_Record):
     ranges: list[GivenRange] = []
     # If the user named some: the ranges given for each optimization profile. The above span them.
     profiles: dict[str, list[GivenRange]] = {}
+    decoder: DecoderEntry | None = None
     # How offload="profitable" judged the engines.
     placement: Literal["all", "estimated", "measured"] = "all"
     # For each converter whose rewrite is not exact, how it differs.

@@ -1,7 +1,8 @@
 """Runs one plan as a session does, and compares it with what was recorded, all in the worker."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import RequestError, listing
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
+from trtsub.runtime.session import Session
 from trtsub.values import Feed
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
@@ -57,7 +59,7 @@ def check_engine(
             return failure
     if settings is None:
         return Checked(by=None)
-    lowered = None if relation.is_exact else draft.read(str(segment.source))
+    lowered = None if relation.is_exact else draft.read(str(segment.whole or segment.source))
     original = Original(model, draft.path, cpu, lowered)
     cases = [replace(case, original=original, answers={}) for case in cases]
     found: list[_Found] = []
@@ -66,6 +68,11 @@ def check_engine(
         if isinstance(served, Outcome):
             return served
         found += served
+    if segment.engine and segment.engine.cache:
+        with open_draft(draft, cpu, settings) as session:
+            steps = _in_a_sequence(session, segment.engine.cache.caches, cases)
+            if failure := _first_failure(steps):
+                return failure
     return _summary(found)
 
 
@@ -135,6 +142,29 @@ def _on_the_plan(
             if failure := _first_failure(iter(found[-1:])):
                 return failure
     return found
+
+
+def _in_a_sequence(
+    session: Session, caches: Mapping[str, str], cases: Sequence[Case]
+) -> Iterator[_Found]:
+    """With the cache left in the engine, steps must give what they give when it is passed on."""
+    present, past = next(iter(caches.items()))
+    pairs = itertools.pairwise(cases)
+    follow = [b for a, b in pairs if np.array_equal(a.expected[present], b.inputs[past])]
+    own = {name: follow[0].inputs[name] for name in caches.values()} if follow else {}
+    with session.sequence(caches) as steps, contextlib.suppress(Refused):
+        for case in follow:
+            if case.inputs[past].shape != own[past].shape:
+                return
+            rest = {name: value for name, value in case.inputs.items() if name not in own}
+            expected = dict(zip(case.expected, session.run(None, rest | own), strict=True))
+            results = steps.run(None, rest | own if case is follow[0] else rest)
+            got, own = (
+                dict(zip(expected, results, strict=True)),
+                {caches[n]: expected[n] for n in caches},
+            )
+            alone = Case(case.inputs, expected, case.is_made_up)
+            yield alone, compare(got, alone, Tolerances(TOLERANCES["fp16"]))
 
 
 def _on_the_cpu(

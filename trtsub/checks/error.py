@@ -14,7 +14,7 @@ import numpy as np
 from trtsub.values import Array
 
 TOLERANCES = {"fp32": 1e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1e-1}
-TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")}
+TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")} | {"int4+fp16": 0.5}
 ATOL = 1e-5
 # A part with fewer values has no typical size, and its error is spread over this many.
 FEWEST = 8

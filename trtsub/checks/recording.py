@@ -3,9 +3,10 @@
 It runs in the worker, because a made-up request may bring ONNX Runtime down.
 """
 
+import contextlib
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
 from trtsub.checks.budget import Budget, Shapes
+from trtsub.checks.conversations import conversation
 from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints, Requests
@@ -56,6 +58,10 @@ def record(
         else:
             tape.add([feed], is_made_up=False)
     profiles = draft.manifest.ranges_by_profile.values() if make_up else ()
+    if make_up and draft.manifest.decoder:
+        profiles = ()
+        for feed in _conversation(draft, cpu):
+            tape.add([feed], is_made_up=True)
     made = [Requests(draft.manifest.inputs, e, hints, first, tape.budget) for e in profiles]
     for turn, requests in enumerate(
         zip(*(each.varied(tape.accepts) for each in made), strict=True)
@@ -100,6 +106,10 @@ def record_traces(
 
     for file in samples:
         add(pickle.loads(file.read_bytes()))
+    if draft.manifest.decoder and not samples:
+        for feed in _conversation(draft, cpu):
+            add(feed)
+        return files
     for ranges in () if samples else draft.manifest.ranges_by_profile.values():
         requests = Requests(draft.manifest.inputs, ranges, hints, {}, Budget(hints.cost))
         for feed in requests.ordinary():
@@ -107,6 +117,12 @@ def record_traces(
         for feed in requests.loud() if min(strengths.values(), default=1) < _SILENT else ():
             add(feed)
     return files
+
+
+def _conversation(draft: Draft, cpu: Cpu) -> Iterator[Feed]:
+    """It ends at a step that the model refuses, which the caller has seen by then."""
+    with contextlib.suppress(RequestError):
+        yield from conversation(draft.manifest, Reference(draft, cpu).original(None).run)
 
 
 class _Tape:

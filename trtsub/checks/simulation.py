@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from trtsub.backends.cpu import Cpu, complaint
@@ -22,7 +23,7 @@ from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
-from trtsub.values import Value
+from trtsub.values import Array, Value
 
 
 def typed_graph(model: bytes, folder: Path, cpu: Cpu) -> Graph:
@@ -77,18 +78,43 @@ class _SourceRunner:
         self._session, self._wiring = session, wiring
         self._feed: dict[str, Any] = {}
         self._results: list[Value] = []
+        self._memory: list[Array] = []
+        self._held: Sequence[Array] = ()
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
         self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
 
     def launch(self) -> None:
+        wiring = self._wiring
         try:
-            self._results = self._session().run(list(self._wiring.outputs), self._feed)
+            session = self._session()
+            halves = {each.name for each in session.get_inputs() if each.type == "tensor(float16)"}
+            names, arrays = (*wiring.caches.values(), *wiring.held), (*self._memory, *self._held)
+            staying = {
+                name: each.astype(np.float16 if name in halves else each.dtype)
+                for name, each in zip(names, arrays, strict=True)
+            }
+            results = session.run([*wiring.outputs, *wiring.caches], self._feed | staying)
         except Exception as error:
             raise EngineError(f"ONNX Runtime fails on its source: {complaint(error)}") from error
+        count = len(wiring.outputs)
+        self._results, self._memory[:] = results[:count], results[count:]
 
     def collect(self) -> list[Value]:
         return self._results
+
+    def new_memory(self, caches: Sequence[Array]) -> list[Array]:
+        empty = self._wiring.room - caches[0].shape[2]
+        return [np.pad(each, [(0, 0), (0, 0), (0, empty), (0, 0)]) for each in caches]
+
+    def copied(self, memory: list[Array], rows: Sequence[int], length: int | None) -> list[Array]:
+        return self.new_memory([each[list(rows), :, :length] for each in memory])
+
+    def read(self, memory: list[Array], position: int, length: int) -> Array:
+        return memory[position][:, :, :length].copy()
+
+    def use(self, memory: list[Array], held: Sequence[Array]) -> None:
+        self._memory, self._held = memory, held
 
 
 def simulated_session(bundle: Bundle, cpu: Cpu) -> Session:

@@ -11,6 +11,7 @@ from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.checks.answers import Comparisons, answer, compare_answers
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch
+from trtsub.checks.conversations import conversation
 from trtsub.checks.draft_sessions import for_all_kernels
 from trtsub.checks.error import ATOL
 from trtsub.checks.findings import (
@@ -63,11 +64,15 @@ def verify(
     machine = LoadOptions.read({"device": device, "driver": driver, "concurrency": 1} | libraries)
     cpu, settings = machine.cpu, machine.run_settings
     has_engines = any(segment.engine for segment in manifest.program.walk())
-    passes, requests = for_all_kernels(manifest, settings), list(requests_for(manifest, feeds))
+    reference, passes = Reference(opened, cpu), for_all_kernels(manifest, settings)
+    if manifest.decoder and feeds is None:
+        requests = list(conversation(manifest, reference.original(None).run))
+    else:
+        requests = list(requests_for(manifest, feeds))
     real = open_runtime(opened, passes[0], "silent") if has_engines else None
     runtime: Runtime = real or SourceRuntime(opened, cpu)
     ran = "plan" if real else "onnx" if has_engines else "cpu"
-    reference, findings = Reference(opened, cpu), _Findings(manifest, ran)
+    findings = _Findings(manifest, ran)
     passes = passes if real else passes[:1]
     for each in passes:
         first = each is passes[0]
@@ -84,7 +89,9 @@ def verify(
         "ONNX that the builder was given.",
         "cpu": "The bundle has no engine. ONNX Runtime ran its segments.",
     }[ran]
-    if feeds is None:
+    if feeds is None and manifest.decoder:
+        description += " The steps of a sequence were made up."
+    elif feeds is None:
         description += (
             " A request was made up for each profile, at its opt shapes."
             if manifest.profiles

@@ -54,6 +54,7 @@ _quantization_flags = flags(
 )
 model_flags = flags(
     click.option("--config", type=Path, metavar="FILE.toml", help="Any options. Flags win."),
+    click.option("--context", type=int, metavar="N", help="A decoder's longest sequence."),
     several("--dim", "--dims", "dims", metavar="NAME=MIN:OPT:MAX", help="A named dimension."),
     several("--shapes", metavar="x:1x3,...", help="One shape for each dynamic input."),
     several("--min-shapes", metavar="x:1x3,...", help="The smallest shapes that engines take."),
@@ -63,7 +64,7 @@ model_flags = flags(
     click.option(
         "--precision",
         metavar="NAME",
-        help="fp32 (default), tf32, fp16, bf16, int8, fp8, int8+fp16, fp8+fp16.",
+        help="fp32 (default), tf32, fp16, bf16, int8, fp8, int8+fp16, fp8+fp16, int4+fp16.",
     ),
     several(
         "--tolerance",

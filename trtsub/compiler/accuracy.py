@@ -131,6 +131,7 @@ class AccuracyEvaluator:
             return None
         worst = max(compared, key=lambda each: each.multiple)
         nodes = (node.name for each in self._program.engines for node in walk(each.converted.nodes))
+        raised = decisions.raised | decisions.unquantized | decisions.in_8_bits
         return Accuracy(
             tolerance=worst.tolerance,
             error=worst.multiple * worst.tolerance,
@@ -139,7 +140,7 @@ class AccuracyEvaluator:
             samples=len(measured),
             made_up=not self._candidate.prepared.samples,
             checked_by="engines" if self._builder.runs_plans else "simulation",
-            raised=[n for n in nodes if n in decisions.raised or n in decisions.unquantized],
+            raised=list(filter(raised.__contains__, nodes)),
         )
 
     def alerts(self) -> Iterator[str]:

@@ -173,7 +173,8 @@ class Builder:
             return source
         builds, keeps_plan = goal is not _Goal.PARSE, goal is _Goal.PLAN
         needs_plan = keeps_plan or goal is _Goal.TRIAL_PLAN
-        key = self.cache.key(builds, self._weights.digest_of_model(source.model), source.entry)
+        digests = [self._weights.digest_of_model(e) for e in (source.model, source.host) if e]
+        key = self.cache.key(builds, *digests, source.entry)
         plan, outcome = self._scratch / f"{key}.plan", self.cache.outcome(key)
         lacks_plan = needs_plan and outcome and not (outcome.failure or plan.exists())
         if outcome is None or (lacks_plan and not self.cache.fetch_plan(key, plan)):

@@ -37,6 +37,11 @@ class Candidate:
     def built(self) -> dict[Segment, Built]:
         return {segment: each for segment, each in self.engines.items() if isinstance(each, Built)}
 
+    def may_go(self, segment: Segment) -> bool:
+        """Whether it is weighed by one request. A decoder's cache saves its time over many."""
+        decoder = self.prepared.decoder
+        return not (decoder and any(each.node in segment.nodes for each in decoder.caches))
+
     def graph(self, segment: Segment) -> Graph:
         """What the segment's engine was built from."""
         return self.passes.graph(segment, self.decisions)

@@ -8,16 +8,20 @@ from trtsub.bundle import manifest as stored
 from trtsub.compiler.accuracy import tolerances_for
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.drafting import segment_names
+from trtsub.compiler.in_place import why_not_in_place
 from trtsub.compiler.kernels import attention_nodes, in_the_models_names
 from trtsub.compiler.options import Options
 from trtsub.graph.index import Node, walk
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
+from trtsub.graph.weights import byte_count
 from trtsub.graph.work import MATRIX_OPS, flops
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.fp32_form import kept_by_options
 from trtsub.precision.shares import precisions
+from trtsub.shapes.decoders import find_caches
 from trtsub.shapes.prepared import Prepared
+from trtsub.shapes.ranges import Ranges
 
 
 def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> stored.Manifest:
@@ -60,6 +64,7 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
                 for op in substituted
             ),
             *_unmatched(prepared, options),
+            *_about_the_cache(candidate),
         ],
         "alerts": [
             *manifest.alerts,
@@ -78,6 +83,8 @@ class _Describer:
         # A node that is repeated is listed once: where it is placed, or else first repeated.
         self._home = {n: s for s in reversed(self._segments.values()) for n in s.nodes}
         self._home |= {unit.node: s for s in self._segments.values() for unit in s.units}
+        later = list(candidate.prepared.ranges.profiles.items())[1:]
+        self._later_profiles = [Ranges({name: each}).typical for name, each in later]
         self._precisions: dict[str, str] = {}
         self._kept_wide = set(raised)
         for segment in candidate.built:
@@ -101,7 +108,14 @@ class _Describer:
             next(name for name in node.origins if name in own)
             for node in attention_nodes(self._candidate.graph(segment))
         ]
-        engine = {"split_cause": next(filter(None, splits), None), "attention": attention}
+        engine: dict[str, Any] = {
+            "split_cause": next(filter(None, splits), None),
+            "attention": attention,
+        }
+        if (cache := entry.engine.cache) and built.plan:
+            weights = sum(map(byte_count, built.source.model.graph.initializer))
+            sizes = {"plan_bytes": built.plan.stat().st_size, "weight_bytes": weights}
+            engine["cache"] = cache.model_copy(update=sizes)
         return {
             "nodes": nodes,
             "engine": entry.engine.model_copy(update=engine),
@@ -119,6 +133,7 @@ class _Describer:
                 reason=(str(refusal) if each is node else inside) if refusal else None,
                 reason_kind=(refusal.kind if each is node else "neighbour") if refusal else None,
                 flops=0 if each.bodies else flops(each, self._prepared.ranges.typical),
+                later_flops=[0 if each.bodies else flops(each, at) for at in self._later_profiles],
                 converters=list(dict.fromkeys(converters)) if each is node else [],
                 precision=self._precision(each, mark),
                 kept_wide=each.name in self._kept_wide,
@@ -130,6 +145,20 @@ class _Describer:
         if node.op not in MATRIX_OPS:
             return None
         return "cpu" if mark.refusal else self._precisions.get(node.name)
+
+
+def _about_the_cache(candidate: Candidate) -> list[str]:
+    prepared, engines = candidate.prepared, candidate.program.engines
+    if prepared.decoder is None:
+        advice = (
+            "The model is a decoder, and each step copies its whole cache. With --context N in "
+            "place of its ranges, an engine extends the cache in place."
+        )
+        return [advice] if find_caches(prepared.graph) else []
+    causes = [why_not_in_place(each, prepared.decoder, prepared.graph) for each in engines]
+    own = (why for each, why in zip(engines, causes, strict=True) if not candidate.may_go(each))
+    why = next(own, "the layers that extend it are on the CPU")
+    return [f"Each step copies the whole cache, since {why}."] if why else []
 
 
 def _unmatched(prepared: Prepared, options: Options) -> list[str]:

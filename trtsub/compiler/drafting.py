@@ -68,6 +68,10 @@ class Drafter:
                 files[own["original"]] = model.SerializeToString()
                 if form.plan:
                     files[own["plan"]] = form.plan
+                for role, each in ("host", form.source.host), ("whole", form.source.whole):
+                    if each is not None:
+                        own[role] = f"{name}.{role}.onnx"
+                        files[own[role]] = each.SerializeToString()
                 model, own["engine"] = form.source.model, form.entry
             files[own["source"]] = model.SerializeToString()
             reads = {*(n for node in segment.nodes for n in node.reads), *segment.outputs}
@@ -97,6 +101,7 @@ class Drafter:
             tensors={name: self._tensor(name) for name in crossing},
             ranges=_spanned(given.values()),
             profiles={name: each for name, each in given.items() if name},
+            decoder=prepared.decoder.entry if prepared.decoder else None,
             tolerance=tolerance,
             usual_tolerance=tolerance,
         )

@@ -1,18 +1,24 @@
 """Writes an engine's graph as the ONNX model, and the ranges, that its backend is given."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
-from trtsub.backends.protocol import Job, OptimizationProfile
+from trtsub.backend_rules.base import CausalAttention
+from trtsub.backends.protocol import Job, OptimizationProfile, Points
 from trtsub.bundle.manifest import EngineEntry, ProfileEntry
+from trtsub.compiler.parting import Parted
 from trtsub.compiler.value_checks import CheckedGraph
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import NO_TF32, WIDTH, Graph, walk
 from trtsub.graph.tensors import Tensor
+from trtsub.shapes.decoders import Decoder
+from trtsub.shapes.dimensions import MinOptMax
+from trtsub.shapes.polynomials import evaluated, unknown, variables
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import engine_shapes, equal_inputs
 from trtsub.shapes.ranges import Ranges
@@ -25,48 +31,104 @@ class EngineSource:
     entry: EngineEntry
     # For each output, the types and ranks that ONNX gives it. The parser must agree with them.
     output_types: Mapping[str, Collection[tuple[str, int]]] = field(default_factory=dict)
+    # For an engine with a cache: the models that its entry calls `host` and `whole`.
+    host: onnx.ModelProto | None = None
+    whole: onnx.ModelProto | None = None
 
     def job(self, weights: Path, plan: Path | None) -> Job:
         """Without a path for the `plan`, the backend only parses the model."""
         entry, model = self.entry, self.model.SerializeToString()
         profiles = [OptimizationProfile(e.shapes, e.values) for e in entry.profiles.values()]
-        return Job(model, weights, entry.shapes, entry.values, plan, profiles, entry.allows_tf32)
+        states = entry.cache.caches if entry.cache and not entry.cache.room else {}
+        ranges = entry.shapes, entry.values
+        return Job(model, weights, *ranges, plan, profiles, entry.allows_tf32, states)
 
 
 def engine_source(checked: CheckedGraph, prepared: Prepared, with_types: bool) -> EngineSource:
     """Raises NoRange if an input of the engine has none."""
     part, ranges = checked.graph, prepared.ranges
     shapes = engine_shapes(part, ranges)
+    # Only the parser knows which inputs are shape tensors, so it gets every range of values.
+    values = {name: points for name in shapes if (points := ranges.values(name))}
+    # A merged decoder's first step is its own engine, which needs no profile for later tokens.
+    is_merged = prepared.decoder and prepared.decoder.choice
+    profiles = {} if is_merged else _profiles(part, ranges, values)
+    entry = EngineEntry(shapes=shapes, values=values, profiles=profiles)
+    source = _source(checked, entry, equal_inputs(part, ranges, prepared.inputs))
+    outputs = part.outputs if with_types else ()
+    return replace(source, output_types={name: _types_of(name, prepared) for name in outputs})
+
+
+def source_with_cache(
+    checked: CheckedGraph,
+    parts: Parted,
+    whole: Graph,
+    decoder: Decoder,
+    causal: CausalAttention | None,
+) -> EngineSource:
+    """`checked` is of `parts.engine`, and `whole` is the graph that the parts were made from."""
+    last = decoder.entry.context - 1
+    lengths = {str(name): each for name, each in decoder.lengths.items()} | {
+        "past": (0, last, last)
+    }
+
+    def shapes_for(new: MinOptMax) -> dict[str, Points]:
+        points = ({n: each[at] for n, each in (lengths | {"new": new}).items()} for at in range(3))
+        low, usual, high = (
+            {
+                name: tuple(evaluated(size, at) for size in dims)
+                for name, dims in parts.sizes.items()
+            }
+            for at in points
+        )
+        return {name: (low[name], usual[name], high[name]) for name in low}
+
+    # TensorRT shares keys among heads without a copy only where there is exactly one new token.
+    profiles = {"decode": ProfileEntry(shapes=shapes_for((1, 1, 1)))}
+    if lengths["new"][2] > 1:
+        profiles["prompt"] = ProfileEntry(shapes=shapes_for(lengths["new"]))
+    spanning = shapes_for((1, 1, lengths["new"][2]))
+    entry = EngineEntry(shapes=spanning, profiles=profiles, cache=parts.entry)
+    equal = defaultdict(list)
+    for name, dims in parts.sizes.items():
+        for axis, size in enumerate(dims):
+            for length in (each for each in variables(size) if size == unknown(each)):
+                equal[length].append((name, axis))
+    models = (cut(each, overridable=False) for each in (parts.host, whole))
+    source = _source(checked, entry, {label: each for label, each in equal.items() if each[1:]})
+    if causal and any(each.domain == causal.definition.domain for each in parts.engine.nodes):
+        source.model.functions.append(causal.definition)
+        source.model.functions[0].opset_import[0].version = source.model.opset_import[0].version
+    return replace(source, host=next(models), whole=next(models))
+
+
+def _source(
+    checked: CheckedGraph, ranges: EngineEntry, equal: Mapping[str, list[tuple[str, int]]]
+) -> EngineSource:
+    part = checked.graph
     declared = {
         name: Tensor(
             part.tensor(name).dtype,
             tuple(low if low == high else None for low, _, high in zip(*points, strict=True)),
         )
-        for name, points in shapes.items()
+        for name, points in ranges.shapes.items()
     }
     model = cut(part, declared, overridable=False)
     # An input that only a rewrite has made idle stays, because the rewrite relied on its range.
     del model.graph.input[:]
     model.graph.input.extend(helper.make_value_info(n, t.to_type()) for n, t in declared.items())
     dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    equal = equal_inputs(part, ranges, prepared.inputs)
     for label, places in equal.items():
         for name, axis in places:
             dims[name][axis].dim_param = label
-    # Only the parser knows which inputs are shape tensors, so it gets every range of values.
-    values = {name: points for name in shapes if (points := ranges.values(name))}
-    entry = EngineEntry(
-        shapes=shapes,
-        values=values,
-        profiles=_profiles(part, ranges, values),
-        equal=[*equal.values()],
+    rest = {
+        "equal": [*equal.values()],
         # TensorRT has one switch for a whole engine.
-        allows_tf32=not any(node.annotations.get(WIDTH) == NO_TF32 for node in walk(part.nodes)),
-        index_ranges=checked.index_ranges,
-        unsafe_count=checked.unsafe_count,
-    )
-    outputs = part.outputs if with_types else ()
-    return EngineSource(model, entry, {name: _types_of(name, prepared) for name in outputs})
+        "allows_tf32": not any(n.annotations.get(WIDTH) == NO_TF32 for n in walk(part.nodes)),
+        "index_ranges": checked.index_ranges,
+        "unsafe_count": checked.unsafe_count,
+    }
+    return EngineSource(model, ranges.model_copy(update=rest))
 
 
 def _profiles(part: Graph, ranges: Ranges, with_values: Collection[str]) -> dict[str, ProfileEntry]:

@@ -36,7 +36,8 @@ from trtsub.tellers.rules import RULES
 # The options that mean nothing at other precisions.
 _ONLY_FOR = {
     **dict.fromkeys(("white_ops", "black_ops"), ("fp16", "bf16")),
-    **dict.fromkeys(("weight_only", "observer", "scales", "save_scales"), ("int8", "fp8")),
+    **dict.fromkeys(("observer", "scales", "save_scales"), ("int8", "fp8")),
+    "weight_only": ("int4", "int8", "fp8"),
 }
 
 
@@ -74,6 +75,7 @@ def _read_targets(option: str, value: object) -> tuple[str, ...]:
 
 class Options(Gates, PrecisionOptions, ProfileOptions, MachineOptions):
     profiles: Annotated[Mapping[str, ProfileOptions] | None, read_by(_read_profiles)] = None
+    context: Annotated[int | None, read_by(whole_number, 2, 2**24)] = None
 
     backend: Annotated[str, read_by(choose, ("auto", *BACKENDS))] = "auto"
     target: Annotated[tuple[str, ...], read_by(_read_targets)] = ()
@@ -106,6 +108,8 @@ class Options(Gates, PrecisionOptions, ProfileOptions, MachineOptions):
                 precision_parts(options.precision)
             ):
                 raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
+        if options.context and options.profiles:
+            raise OptionError("context derives a decoder's profiles, so give it or profiles.")
         MixedPrecisionLists(options.white_ops, options.black_ops)
         tellers, converters = all_plugins(options.plugin)
         loaded = {

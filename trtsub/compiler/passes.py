@@ -9,9 +9,11 @@ from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Limits
 from trtsub.compiler.builder import Failure
 from trtsub.compiler.drafting import Drafter
-from trtsub.compiler.engine_source import EngineSource, engine_source
+from trtsub.compiler.engine_source import EngineSource, engine_source, source_with_cache
+from trtsub.compiler.in_place import why_not_in_place
 from trtsub.compiler.observing import Observations
 from trtsub.compiler.options import Options
+from trtsub.compiler.parting import parted
 from trtsub.compiler.value_checks import ValueChecks
 from trtsub.errors import OptionError
 from trtsub.graph.index import NO_TF32, Graph, walk
@@ -29,6 +31,7 @@ from trtsub.precision.quantizing_pass import QuantizingPass
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import NoRange, input_sizes
 from trtsub.shapes.symbolic import SymbolicShapes
+from trtsub.tuning.cached_attention import cached_attention, is_cached_attention
 from trtsub.tuning.editor import Tuning, TuningContext, TuningError, tuned
 
 
@@ -36,7 +39,7 @@ class Passes:
     def __init__(
         self, prepared: Prepared, options: Options, limits: Limits, rules: Rules, drafter: Drafter
     ) -> None:
-        self._prepared, self._options, self._rewrites = prepared, options, rules.rewrites
+        self._prepared, self._options, self._rules = prepared, options, rules
         parts = precision_parts(options.precision)
         eight_bits, floats = ("" if part in rules.lacking else part for part in parts)
         scheme = _scheme(eight_bits, prepared.graph, options, limits, rules)
@@ -74,7 +77,12 @@ class Passes:
     def source(self, make_graph: Callable[[], Graph]) -> EngineSource | Failure:
         """A graph that cannot be made, or that has no range, fails as a refused one does."""
         try:
-            checked = self._value_checks.of(make_graph())
+            graph, decoder = make_graph(), self._prepared.decoder
+            if decoder and any(map(is_cached_attention, graph.nodes)):
+                parts = parted(graph, decoder, self._rules, self._prepared.cpu)
+                checked, causal = self._value_checks.of(parts.engine), self._rules.causal_attention
+                return source_with_cache(checked, parts, graph, decoder, causal)
+            checked = self._value_checks.of(graph)
             return engine_source(checked, self._prepared, with_types=self._options.check)
         except NoRange as error:
             return Failure(str(error), FailureKind.NO_RANGE)
@@ -89,7 +97,10 @@ class Passes:
     def rewrites(self, segment: Segment, overrides: Overrides) -> list[Tuning]:
         names = {unit.node.name for unit in segment.units}
         undone = {rewrite for rewrite, node in overrides.undone if node in names}
-        return [each for each in self._rewrites if each.__name__ not in undone]
+        decoder = self._prepared.decoder
+        has_cache = decoder and not why_not_in_place(segment, decoder, self._prepared.graph)
+        wanted = [*([cached_attention] if has_cache else ()), *self._rules.rewrites]
+        return [each for each in wanted if each.__name__ not in undone]
 
     def lowered_nodes(self, segment: Segment, overrides: Overrides) -> list[tuple[str, str]]:
         """Each precision below fp32 that a converted node has, with the node's name."""
@@ -126,7 +137,7 @@ class Passes:
             return segment.converted
         if self.stays_as_exported(segment, overrides):
             return self._tuned(segment.converted, segment, overrides)
-        graph = self.quantizing.apply(segment, self.quantizing.layers(segment, overrides))
+        graph = self.quantizing.apply(segment, overrides)
         graph = self._tuned(graph, segment, overrides)
         if self._options.precision == "tf32" and overrides.raised:
             nodes = (n.standing_for((), NO_TF32 * (n.op in MATRIX_OPS)) for n in graph.nodes)
@@ -135,12 +146,19 @@ class Passes:
 
     def _tuned(self, graph: Graph, segment: Segment, overrides: Overrides) -> Graph:
         prepared, is_kept = self._prepared, self.fp32.keeps(segment, overrides)
+        rewrites, caches = self.rewrites(segment, overrides), []
+        if prepared.decoder and cached_attention in rewrites:
+            # The runtime lets a request into such an engine only if its lengths agree.
+            sizes, caches = prepared.decoder.shapes_from(graph.inputs), [*prepared.decoder.caches]
+        else:
+            sizes = SymbolicShapes(input_sizes(graph, prepared.ranges, prepared.inputs))
         context = TuningContext(
-            SymbolicShapes(input_sizes(graph, prepared.ranges, prepared.inputs)),
+            sizes,
             prepared.operators,
             lambda node: self.casting.cannot_hold(node, overrides) or is_kept(node),
+            caches,
         )
-        return tuned(graph, self.rewrites(segment, overrides), context)
+        return tuned(graph, rewrites, context)
 
 
 def _scheme(
@@ -153,9 +171,11 @@ def _scheme(
     dtype = FP8 if eight_bits == "fp8" else "int8"
     if dtype not in limits.dtypes:
         raise OptionError(f"This backend has no {eight_bits}.")
+    weight_only = options.weight_only or eight_bits == "int4"
     return Scheme(
         dtype,
-        weight_only=options.weight_only,
+        weight_only=weight_only,
         has_unsigned=rules.has_unsigned,
-        weight_bits=8 if options.weight_only else rules.weight_bits,
+        weight_bits=8 if weight_only else rules.weight_bits,
+        has_negative_scales=rules.takes_negative_scales,
     )

@@ -25,6 +25,9 @@ from trtsub.tellers.skip_quant import SkipQuantTeller
 _FOR_THE_CPU = Mark(
     Refusal("cost", "it computes sizes that the host needs", "offload=all keeps it in an engine")
 )
+_CHOOSES_A_STEP = Mark(
+    Refusal("limit", "it chooses between a decoder's first step and its later ones, each an engine")
+)
 
 
 def marker_for(
@@ -60,6 +63,8 @@ def partition(
     backend: Backend,
     rules: Rules,
 ) -> Program:
+    if prepared.decoder and (choice := prepared.decoder.choice):
+        marks = {**marks, choice.name: _CHOOSES_A_STEP}
     estimator = Estimator(prepared.ranges, backend.costs)
     in_file_order = options.order == "file"
     partitioner = Partitioner(
@@ -70,7 +75,8 @@ def partition(
     size_writers = {name for split in for_sizes for name in split.after}
     while True:
         program = partitioner.partition(prepared.ranked, marks, splits)
-        weighs = weighs_cost(program, options)
+        # A decoder's engine has a model of its own for what the host does.
+        weighs = weighs_cost(program, options) and not prepared.decoder
         moved = estimator.sizes_for_the_cpu(program, size_writers) if weighs else []
         if not moved:
             return program

@@ -46,6 +46,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         operators=operators,
         cpu=ranging.cpu,
         lenient=lenient,
+        decoder=ranging.decoder(options),
     )
 
 

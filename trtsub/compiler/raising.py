@@ -45,11 +45,11 @@ def layers_to_raise(
     followed = [n for n in sorted(range(len(errors)), key=lambda n: -errors[n]) if errors[n] > aim]
 
     @cache
-    def worst(raised: _Layers, unquantized: _Layers) -> float:
-        if not (raised or unquantized):
+    def worst(raised: _Layers, unquantized: _Layers, in_8_bits: _Layers = frozenset()) -> float:
+        if not (count := len(raised | unquantized | in_8_bits)):
             return max(errors)
-        _log.info("Checking the accuracy, with %d nodes raised", len(raised | unquantized))
-        more = Overrides(raised=raised, unquantized=unquantized)
+        _log.info("Checking the accuracy, with %d nodes raised", count)
+        more = Overrides(raised=raised, unquantized=unquantized, in_8_bits=in_8_bits)
         graph_of = partial(passes.graph, overrides=decisions | more)
         return max(worst_multiples(evaluator.errors_with(graph_of, followed), counts_inconclusive))
 
@@ -82,11 +82,22 @@ def layers_to_raise(
             raise Unreachable(least)
         caused, aim = ranked(narrow, passes.casting.apply_only_to), max(aim, least)
         raised = fewest_to_raise(caused, lambda some: worst(some, all_quantized) <= aim)
-    if worst(raised, unquantized) > 1:
-        caused = ranked([n for n in quantized if n not in raised], passes.quantizing.apply_only_to)
+    # Then 8 bits must meet it, and what is left goes to the weights in 4 bits.
+    narrowest = [name for each in engines for name in passes.quantizing.in_4_bits(each, decisions)]
+    in_8_bits, all_in_8 = frozenset[str](), frozenset(narrowest)
+    if worst(raised, unquantized, all_in_8) > 1:
+        lower_only = partial(
+            passes.quantizing.apply_only_to, in_8_bits=all_in_8 | decisions.in_8_bits
+        )
+        caused = ranked([n for n in quantized if n not in raised], lower_only)
         aim = max(aim, worst(raised, all_quantized))
-        unquantized = fewest_to_raise(caused, lambda some: worst(raised, some) <= aim)
-    return Overrides(raised=raised, unquantized=unquantized)
+        unquantized = fewest_to_raise(caused, lambda some: worst(raised, some, all_in_8) <= aim)
+    left = [name for name in narrowest if name not in raised | unquantized]
+    if left and worst(raised, unquantized, in_8_bits) > 1:
+        caused = ranked(left, passes.quantizing.apply_only_to)
+        aim = max(aim, worst(raised, unquantized, all_in_8))
+        in_8_bits = fewest_to_raise(caused, lambda some: worst(raised, unquantized, some) <= aim)
+    return Overrides(raised=raised, unquantized=unquantized, in_8_bits=in_8_bits)
 
 
 def fewest_to_raise(

@@ -11,6 +11,7 @@ from trtsub.errors import OptionError
 from trtsub.graph.index import Graph
 from trtsub.requests.feeds import Port, Signature
 from trtsub.shapes.data_sizes import DataSizes
+from trtsub.shapes.decoders import Decoder, find_caches, find_decoder
 from trtsub.shapes.dimensions import read_dims
 from trtsub.shapes.input_ranges import Given, NoInputRange, input_ranges, read_ranges
 from trtsub.shapes.offering import ask_for_ranges
@@ -34,6 +35,8 @@ class Ranging:
         signature = Signature(self.inputs, self.defaults)
         common = Samples.gather(options.samples, signature, scratch / "samples")
         shared = self._given(options)
+        if decoder := self.decoder(options):
+            return self._for_a_decoder(decoder, shared, common), common
         wanted: Mapping[str, ProfileOptions] = options.profiles or {"": ProfileOptions()}
         profiles, samples = {}, []
         for number, (name, profile) in enumerate(wanted.items()):
@@ -44,6 +47,33 @@ class Ranging:
                 profiles[name] = self._profile(given, samples[-1])
         files = dict.fromkeys(file for each in (*samples, common) for file in each.files)
         return Ranges(profiles), replace(samples[0], files=tuple(files))
+
+    def decoder(self, options: Options) -> Decoder | None:
+        if options.context is None:
+            return None
+        dims = read_dims(options.dims, self.inputs)
+        return find_decoder(self.graph, self.inputs, options.context, dims)
+
+    def _for_a_decoder(self, decoder: Decoder, given: Given, samples: Samples) -> Ranges:
+        def profiles(longest_turn: int) -> dict[str, Given]:
+            found = decoder.profiles(min(longest_turn, decoder.lengths["new"][2])).items()
+            return {n: replace(given, shapes={**own, **given.shapes}) for n, own in found}
+
+        context = decoder.entry.context
+        if named := sorted(given.shapes.keys() & decoder.entry.axes.keys()):
+            raise OptionError(
+                f"context decides the shapes of '{named[0]}', so leave it out of shapes. dims can "
+                "still give a batch."
+            )
+        wanted = profiles(context - 1)
+        # A profile's max has both its longest turn and its longest past. A model with a table of
+        # positions does not take that.
+        if "turn" in wanted and self._fault_in(wanted["turn"]):
+            wanted = profiles(context // 2)
+        try:
+            return Ranges({name: self._profile(each, samples) for name, each in wanted.items()})
+        except OptionError as error:
+            raise OptionError(f"With a context of {context}: {error}") from error
 
     def _given(self, options: ProfileOptions) -> Given:
         return Given(
@@ -56,6 +86,11 @@ class Ranging:
         try:
             inputs = input_ranges(self.graph, self.inputs, given, samples)
         except NoInputRange as lack:
+            if not (given.dims or given.shapes) and find_caches(self.graph):
+                raise OptionError(
+                    "The model is a decoder with a cache, whose inputs have no ranges. Give the "
+                    "length of its longest sequence (context= in Python):\n  --context 512"
+                ) from None
             raise ask_for_ranges(lack.inputs, self.inputs, given, self._fault_in) from None
         sizes = self._sizes(given, samples)
         return derive_ranges(self.graph, self.inputs, inputs, sizes, self.operators)

@@ -51,10 +51,10 @@ class Weights:
             data = np.frombuffer(tensor.raw_data, np.uint8)
         else:
             data = np.frombuffer(numpy_helper.from_array(_decode(tensor)).raw_data, np.uint8)
-        if data.size != _byte_count(tensor):
+        if data.size != byte_count(tensor):
             raise ModelError(
                 f"Weight '{tensor.name}' holds {data.size} bytes, "
-                f"but its shape and type need {_byte_count(tensor)}."
+                f"but its shape and type need {byte_count(tensor)}."
             )
         if inline:
             stored.raw_data = data.tobytes()
@@ -130,7 +130,7 @@ def _decode(tensor: onnx.TensorProto) -> Array:
         raise ModelError(f"Weight '{tensor.name}' is damaged: {error}") from error
 
 
-def _byte_count(tensor: onnx.TensorProto) -> int:
+def byte_count(tensor: onnx.TensorProto) -> int:
     name = dtype_name(tensor.data_type)
     packed = (bits for bits in (2, 4, 6) if name.removeprefix("u").split("_")[0] in _PACKED[bits])
     return -(-math.prod(tensor.dims) * next(packed, np.dtype(name).itemsize * 8) // 8)
@@ -151,7 +151,7 @@ def _external_bytes(tensor: onnx.TensorProto, model_path: Path) -> Array:
     if not path.is_file():
         raise ModelError(f"{about} is missing. Put that file beside the model.")
     try:
-        offset, length = int(where.get("offset", 0)), int(where.get("length", _byte_count(tensor)))
+        offset, length = int(where.get("offset", 0)), int(where.get("length", byte_count(tensor)))
         if length == 0:
             return np.empty(0, np.uint8)
         return np.memmap(path, np.uint8, "r", offset, length)

@@ -96,6 +96,6 @@ def cache_folder(cache_dir: Any) -> Path | None:
 
 
 def precision_parts(precision: str) -> tuple[str, str]:
-    """The 8-bit type, which may be "", and the type of all that is not quantized."""
+    """The quantized type, which may be "", and the type of all that is not quantized."""
     first, _, rest = precision.partition("+")
-    return (first, rest or "fp32") if first in ("int8", "fp8") else ("", first)
+    return (first, rest or "fp32") if first in ("int4", "int8", "fp8") else ("", first)

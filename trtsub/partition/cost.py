@@ -39,7 +39,14 @@ class Estimator:
         return work / (_CPU_FLOPS * self.costs.speedup) < cuts + _WORTH_A_SEGMENT
 
     def losses(self, program: Program) -> dict[Segment, Refusal]:
-        """The engines that do not pay, each with the reason."""
+        """The engines that pay in no profile, each with the reason."""
+        profiles = self.ranges.profiles.items()
+        first, *others = (
+            Estimator(Ranges({name: each}), self.costs)._losses(program) for name, each in profiles
+        )
+        return {each: why for each, why in first.items() if all(each in lost for lost in others)}
+
+    def _losses(self, program: Program) -> dict[Segment, Refusal]:
         found = {}
         for engine, crossing, spared in transfers(program):
             cost = self.costs.launch_seconds + self._transfer_seconds(crossing)
@@ -90,7 +97,10 @@ class Estimator:
         for node in nodes:
             work = flops(node, self.ranges.typical)
             written = sum(self.ranges.typical(name).nbytes for name in node.writes) if work else 0
-            seconds += _CPU_NODE_SECONDS + work / _CPU_FLOPS + 2 * written / _CPU_BYTES_PER_SECOND
+            # A product with few rows, as in a decoder's step, takes as long as reading its weights.
+            weights = self.ranges.typical(node.input(1)).nbytes * (node.op in MATRIX_OPS)
+            computing = max(work / _CPU_FLOPS, weights / _CPU_BYTES_PER_SECOND)
+            seconds += _CPU_NODE_SECONDS + computing + 2 * written / _CPU_BYTES_PER_SECOND
         return seconds
 
 

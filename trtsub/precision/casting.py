@@ -34,9 +34,10 @@ def in_low_precision(graph: Graph, low: Collection[str], dtype: str) -> Graph:
         held = graph.names.derived(name, f"{dtype}{' scale' * is_scale}")
         if not graph.is_constant(held):
             values = clamped(graph.weights.array(graph.initializers[name]), dtype)
-            # TensorRT wants every scale above zero.
-            least = np.finfo(np.float16).smallest_subnormal
-            graph.add_constant(held, np.asarray(np.maximum(values, least) if is_scale else values))
+            if is_scale:
+                # TensorRT takes no scale of zero.
+                values = np.where(values == 0, np.finfo(np.float16).smallest_subnormal, values)
+            graph.add_constant(held, np.asarray(values))
         return held
 
     def rewrite(

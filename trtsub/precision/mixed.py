@@ -61,7 +61,8 @@ class WidthChoice:
         lists, op = self.lists, node.qualified_op
         reads = [node.inputs[n] for n in data_positions(node, graph, self.dtype)]
         follows_low = not self._low_tensors.isdisjoint(reads)
-        is_asked = node.annotations.get(WIDTH) == NARROW and follows_low
+        # An Attention stands for two products, which start low.
+        is_asked = node.annotations.get(WIDTH) == NARROW and (follows_low or op == "Attention")
         is_root = starts_low(node, graph, lists)
         if (not is_asked and self._is_unsafe(node, graph, reads)) or self.is_kept(node):
             self._black_tensors.update(node.writes)
@@ -107,7 +108,7 @@ class WidthChoice:
             and node.op not in self.unsupported_ops
             and scale is not None
             and scale.dtype == np.float32
-            and _SCALES[0] <= scale.max(initial=0) <= _SCALES[1]
+            and _SCALES[0] <= np.abs(scale).max(initial=0) <= _SCALES[1]
             and graph.tensor(node.inputs[0]).dtype != "int32"
             and not (self.is_kept(node) or self.is_passed_over(node))
         ):

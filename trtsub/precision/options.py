@@ -10,7 +10,7 @@ from trtsub.options.readers import globs, words, yes_or_no
 from trtsub.precision.calibration import read_observer, read_scales
 from trtsub.precision.observers import Observer
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int8+fp16", "fp8+fp16")
+PRECISIONS = "fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int8+fp16", "fp8+fp16", "int4+fp16"
 _SYNONYMS = {
     "float": "fp32",
     "float32": "fp32",

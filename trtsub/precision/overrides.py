@@ -13,6 +13,8 @@ class Overrides:
     # The layers that the accuracy guard took out of 8 bits, and those that it raised to fp32.
     unquantized: frozenset[str] = frozenset()
     raised: frozenset[str] = frozenset()
+    # The layers whose weights it raised from 4 bits to 8.
+    in_8_bits: frozenset[str] = frozenset()
     # By a precision and a node: why that node cannot have it.
     too_narrow: Mapping[tuple[str, str], str] = field(default_factory=dict)
     # By a rewrite's name and a node: why that node's engine does without the rewrite.

@@ -1,18 +1,20 @@
-"""The pass that puts an engine's layers into int8 or fp8."""
+"""The pass that puts an engine's layers into int8 or fp8, or their weights into int4."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import onnx
 
 from trtsub.graph.index import Graph
 from trtsub.partition.segments import Segment
 from trtsub.precision.fp32_form import Fp32Form
 from trtsub.precision.overrides import Overrides
-from trtsub.precision.quantizing import Scheme, layers, quantized, watched
+from trtsub.precision.quantizing import Scheme, layers, quantized, takes_int4, watched
 
 
 @dataclass(frozen=True)
 class QuantizingPass:
-    # "int8" or "fp8".
+    # "int8", "fp8" or "int4". With the last, `scheme` is for the layers that have 8 bits.
     precision: str
     # None if nothing is to be quantized.
     scheme: Scheme | None
@@ -21,6 +23,8 @@ class QuantizingPass:
     top_graph: Graph
     # Where each activation is clipped. Calibration fills it in.
     thresholds: Mapping[str, float]
+    # The guard makes many graphs of the same weights.
+    _stored: dict[str, list[onnx.TensorProto]] = field(default_factory=dict)
 
     def layers(self, segment: Segment, overrides: Overrides) -> list[str]:
         """The names of the layers to quantize."""
@@ -41,10 +45,27 @@ class QuantizingPass:
             return []
         return list(watched(self.fp32.graph(segment), self.layers(segment, Overrides())))
 
-    def apply(self, segment: Segment, chosen: Collection[str]) -> Graph:
+    def in_4_bits(self, segment: Segment, overrides: Overrides) -> list[str]:
         graph = self.fp32.graph(segment)
-        return quantized(graph, set(chosen), self.thresholds, self.scheme) if self.scheme else graph
+        chosen = {*(self.layers(segment, overrides) if self.precision == "int4" else ())}
+        chosen -= overrides.in_8_bits
+        return [
+            node.name for node in graph.nodes if node.name in chosen and takes_int4(node, graph)
+        ]
 
-    def apply_only_to(self, names: Collection[str], segment: Segment) -> Graph:
+    def apply(self, segment: Segment, overrides: Overrides) -> Graph:
+        graph = self.fp32.graph(segment)
+        if self.scheme is None:
+            return graph
+        chosen, narrowest = (
+            {*self.layers(segment, overrides)},
+            {*self.in_4_bits(segment, overrides)},
+        )
+        return quantized(graph, chosen, self.thresholds, self.scheme, narrowest, self._stored)
+
+    def apply_only_to(
+        self, names: Collection[str], segment: Segment, in_8_bits: frozenset[str] = frozenset()
+    ) -> Graph:
         """Shows the error that these layers cause by themselves."""
-        return self.apply(segment, set(names).intersection(self.layers(segment, Overrides())))
+        others = frozenset(self.layers(segment, Overrides())).difference(names)
+        return self.apply(segment, Overrides(unquantized=others, in_8_bits=in_8_bits))

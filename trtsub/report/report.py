@@ -11,6 +11,7 @@ from trtsub.report.shortfalls import (
     too_little_lowered,
     unchecked_engines,
     work_by_precision,
+    worst_share,
 )
 from trtsub.report.text import render
 
@@ -41,6 +42,7 @@ class Report:
         offloaded = [node for node in nodes if node.reason is None]
         total = sum(node.flops for node in nodes)
         share_of_nodes = len(offloaded) / len(nodes) if nodes else 0.0
+        share_of_flops = worst_share(manifest, lambda node: node.reason is None)
         reasons = defaultdict(list)
         for node in nodes:
             if node.reason is not None:
@@ -60,7 +62,7 @@ class Report:
             "nodes": len(nodes),
             "flops": total,
             "offloaded_nodes": share_of_nodes,
-            "offloaded_flops": sum(n.flops for n in offloaded) / total if total else share_of_nodes,
+            "offloaded_flops": share_of_nodes if share_of_flops is None else share_of_flops,
             "work_by_precision": work_by_precision(manifest),
             "segments": self._segments(manifest.program),
             "cpu_reasons": [
@@ -75,6 +77,7 @@ class Report:
                 label: [each.model_dump(mode="json") for each in ranges]
                 for label, ranges in manifest.profiles.items()
             },
+            "context": manifest.decoder and manifest.decoder.context,
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
             "warnings": [*manifest.warnings, *kernel_warnings(manifest), *alerts],

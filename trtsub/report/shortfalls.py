@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from trtsub.backends.protocol import Kernels
-from trtsub.bundle.manifest import Checked, Manifest, SegmentEntry
+from trtsub.bundle.manifest import Checked, Manifest, NodeEntry, ProgramEntry, SegmentEntry
 from trtsub.errors import listing
 from trtsub.options.readers import precision_parts
 from trtsub.report.layout import plural, share
@@ -13,9 +13,10 @@ from trtsub.report.layout import plural, share
 _USUAL = "TensorRT gives no reason. Any op on the scores but a scale or a mask can prevent it."
 _BY_SIZE = "It fuses at the sizes of another profile."
 _ENOUGH = 0.9
-_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8}
+_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
 # A label starts with its type: "bf16", or a quantized model's own, such as "uint8".
 _NARROW = r"[a-z]+(4|8|16)(?!\d)"
+_Test = Callable[[NodeEntry], bool]
 _PRODUCTS = "attention", "convolution", "gemm"
 
 
@@ -26,9 +27,40 @@ def work_by_precision(manifest: Manifest) -> dict[str, float]:
 
 def share_below_fp32(manifest: Manifest) -> float:
     """Work on the CPU does not count, nor fp32 with narrow weights. With no work, it is all."""
-    work = _work(manifest)
-    lowered = sum(part for label, part in work.items() if re.match(_NARROW, label))
-    return lowered / work.total() if work else 1.0
+
+    def is_lowered(node: NodeEntry) -> bool:
+        return bool(re.match(_NARROW, str(node.precision)))
+
+    found = worst_share(manifest, is_lowered, lambda node: bool(node.precision))
+    return 1.0 if found is None else found
+
+
+def worst_share(
+    manifest: Manifest, counts: _Test, among: _Test = lambda node: True
+) -> float | None:
+    """The share of the FLOPs that count, in the worst profile and the worst branch of each If.
+
+    A branch or a profile may serve nearly all requests, however little work one of those is.
+    """
+
+    def sums(program: ProgramEntry, profile: int, share: float) -> tuple[int, int]:
+        """The part and the whole, along the branches that fall furthest short of that share."""
+        pairs = []
+        for segment in program.segments:
+            for node in filter(among, segment.nodes):
+                work = (node.flops, *node.later_flops)[min(profile, len(node.later_flops))]
+                pairs.append((work * counts(node), work))
+            bodies = [sums(body, profile, share) for body in segment.bodies.values()]
+            pairs += sorted(bodies, key=lambda each: each[0] - share * each[1])[:1]
+        return sum(part for part, _ in pairs), sum(whole for _, whole in pairs)
+
+    found = []
+    for profile in range(len(manifest.ranges_by_profile)):
+        # Each round takes the branches that are worst at the last round's share, until none is.
+        share = 2.0
+        while (pair := sums(manifest.program, profile, share))[1] and pair[0] / pair[1] < share:
+            found.append(share := pair[0] / pair[1])
+    return min(found, default=None)
 
 
 def _work(manifest: Manifest) -> Counter[str]:

@@ -25,6 +25,7 @@ def render(report: Json) -> str:
         _summary,
         _segments,
         _kernels,
+        _cache,
         _checked,
         _cpu_nodes,
         _splits,
@@ -63,10 +64,12 @@ def _summary(report: Json) -> Iterator[str]:
         f"{report['backend']} {report['backend_version']}, {report['precision']}, "
         f"for {', '.join(report['target'])}"
     )
+    has_cases = len(report["profiles"]) > 1 or any(e["bodies"] for e in report["segments"])
+    worst = ", in the worst branch and profile" * (has_cases and report["offloaded_flops"] < 1)
     yield (
         f"{plural(report['engines'], 'engine')}, with {share(report['offloaded_nodes'])} of "
         f"{plural(report['nodes'], 'node')} and {share(report['offloaded_flops'])} of an estimated "
-        f"{amount(report['flops'], 'FLOP')}."
+        f"{amount(report['flops'], 'FLOP')}{worst}."
     )
     if work := report["work_by_precision"]:
         parts = (f"{share(part)} {'on the CPU' if n == 'cpu' else n}" for n, part in work.items())
@@ -107,6 +110,27 @@ def _kernels(report: Json) -> list[str]:
             scratch = amount(kernels["scratch_bytes"], "B")
             rows.append((title, kernels["count"], attention, scratch))
     return table([("Engine", "Kernels", "Fused attention", "Scratch"), *rows]) if rows else []
+
+
+def _cache(report: Json) -> Iterator[str]:
+    for segment in flattened(report["segments"]):
+        if not (cache := segment["engine"] and segment["engine"]["cache"]):
+            continue
+        size = f"with room for {cache['room']} tokens" if cache["room"] else "as its own state"
+        yield f"{segment['name']} keeps the {len(cache['caches'])} caches in place, {size}."
+        yield (
+            f"For each step, {plural(cache['host_nodes'], 'node')} on the host make its masks and "
+            "positions."
+        )
+        if cache["room"] and not cache["by_lengths"]:
+            yield "Its attention takes a mask, so a short sequence reads the whole room too."
+        if cache["plan_bytes"] and cache["room"] and len(segment["engine"]["profiles"]) > 1:
+            plan, weights = (amount(cache[key], "B") for key in ("plan_bytes", "weight_bytes"))
+            extra = amount(max(0, cache["plan_bytes"] - cache["weight_bytes"]), "B")
+            yield (
+                f"Its plan is {plan}, for {weights} of weights. Most of the other {extra} is a "
+                "second copy of weights, for the profile that is pinned to one token."
+            )
 
 
 def _checked(report: Json) -> Iterator[str]:

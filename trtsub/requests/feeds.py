@@ -57,9 +57,10 @@ class Signature:
             else:
                 checked[name] = self._check_input(name, value)
         for name in state.keys() - checked.keys() if state else ():
-            checked[name], shape = state[name], self._ports[name].shape
-            if shape is not None and self._ports[name].dtype not in CONTAINERS:
-                _check_shape(name, state[name].shape, shape)
+            checked[name] = value = state[name]
+            # A container has no shape, and neither has a cache that an engine keeps.
+            if hasattr(value, "shape") and (shape := self._ports[name].shape) is not None:
+                _check_shape(name, value.shape, shape)
         if not self._required <= checked.keys():
             missing = (f"'{n}'" for n in self._ports if n in self._required and n not in checked)
             raise RequestError(f"The request lacks input {listing(missing)}.")
@@ -94,15 +95,16 @@ class Signature:
 
 
 def _check_shape(name: str, shape: tuple[int, ...], declared: Sequence[Any]) -> None:
+    if len(shape) == len(declared) and all(
+        want == got or not isinstance(want, int) for want, got in zip(declared, shape, strict=True)
+    ):
+        return
     expected = "[" + ", ".join("?" if size is None else str(size) for size in declared) + "]"
     if len(shape) != len(declared):
         raise RequestError(
             f"Input '{name}' has rank {len(shape)}, and must have rank {len(declared)}: {expected}."
         )
-    if any(
-        isinstance(want, int) and want != got for want, got in zip(declared, shape, strict=True)
-    ):
-        raise RequestError(f"Input '{name}' has shape {list(shape)}, and must have {expected}.")
+    raise RequestError(f"Input '{name}' has shape {list(shape)}, and must have {expected}.")
 
 
 def made_up(ports: Iterable[Port], opt: Mapping[tuple[str, str], Sequence[Any]]) -> dict[str, Any]:

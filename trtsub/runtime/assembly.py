@@ -11,6 +11,7 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError
+from trtsub.runtime.cached_steps import CachedEngineStep
 from trtsub.runtime.control_flow import ControlFlowStep, read_on_host, state_on_device
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.schedule import Schedule, Step
@@ -47,7 +48,10 @@ class Assembly:
 
     def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
         settings = self._cpu if segment.name in self._pooled else replace(self._cpu, threads=1)
-        cpu = CpuStep(segment, self.slots, partial(_open, self.bundle, settings, segment))
+        file = str(segment.original or segment.source)
+        cpu = CpuStep(
+            segment, self.slots, partial(_open, self.bundle, settings, segment.name, file)
+        )
         if segment.control_flow:
             self.standby.append(cpu)
             state = state_on_device(segment)
@@ -64,13 +68,28 @@ class Assembly:
         self.standby.append(cpu)
         tensors = self.bundle.manifest.tensors
         extra = dict.fromkeys(filter(None, [segment.engine.unsafe_count]), "float32")
+        cache = segment.engine.cache
+        caches, held = (cache.caches, tuple(cache.held)) if cache else ({}, ())
+        staying = {*caches.values(), *held}
         wiring = Wiring(
-            inputs=tuple(name for name in segment.inputs if name in segment.engine.shapes),
-            outputs={name: tensors[name].dtype for name in segment.outputs} | extra,
+            inputs=tuple(name for name in segment.engine.shapes if name not in staying),
+            outputs={n: tensors[n].dtype for n in segment.outputs if n not in caches} | extra,
             for_host=frozenset(host.intersection(segment.outputs)).union(extra),
             for_caller=frozenset(kept.intersection(segment.outputs)),
+            caches=caches,
+            held=held,
+            room=cache.room if cache else 0,
         )
-        self.engine_steps.append(EngineStep(segment, self.slots, wiring, cpu, self._fallbacks))
+        common = segment, self.slots, wiring, cpu, self._fallbacks
+        if cache is None:
+            self.engine_steps.append(EngineStep(*common))
+        else:
+            # The engine also reads what the host's model makes.
+            for name in wiring.inputs:
+                self.slots.setdefault(name, len(self.slots))
+            light = replace(self._cpu, threads=1)
+            open_host = partial(_open, self.bundle, light, segment.name, str(segment.host))
+            self.engine_steps.append(CachedEngineStep(*common, self.bundle.manifest, open_host))
         return self.engine_steps[-1]
 
 
@@ -86,15 +105,15 @@ def _worth_a_pool(entry: ProgramEntry) -> set[str]:
     return names
 
 
-def _open(bundle: Bundle | Draft, cpu: Cpu, segment: SegmentEntry) -> Any:
+def _open(bundle: Bundle | Draft, cpu: Cpu, segment: str, file: str) -> Any:
     """This is a function and no method, so that no reference cycle keeps the engines alive."""
     bundle.check_unchanged()
-    model = bundle.read(str(segment.original or segment.source))
+    model = bundle.read(file)
     try:
         return cpu.open(model, bundle.weights)
     except Exception as error:
         raise BundleError(
-            f"ONNX Runtime cannot open {segment.name} of '{bundle.path}': "
+            f"ONNX Runtime cannot open {segment} of '{bundle.path}': "
             f"{complaint(error)} If the model has custom ops, name their op_libraries."
         ) from error
     finally:

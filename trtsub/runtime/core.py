@@ -11,6 +11,7 @@ from trtsub.backends.protocol import Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError, listing, suggestion
+from trtsub.options.readers import many
 from trtsub.requests.feeds import Signature
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
@@ -90,6 +91,14 @@ class SessionCore:
                 executor.clock = executor.seconds
 
         return dict(zip(wanted.names, self.dispatcher.with_executor(run)[0], strict=True))
+
+    def wanted(self, names: Sequence[str] | None, on_device: bool | Sequence[str]) -> Wanted:
+        if names is None and not on_device:
+            return self.all_outputs
+        names = self.check_output_names(() if names is None else names) or self.all_outputs.names
+        if on_device in (True, False, None):
+            return Wanted(names, frozenset(names if on_device else ()))
+        return Wanted(names, frozenset(self.check_output_names(many(on_device))))
 
     def check_output_names(self, names: Sequence[str]) -> list[str]:
         if isinstance(names, str) or not hasattr(names, "__iter__"):

@@ -12,6 +12,7 @@ from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import EngineError, RequestError, listing
 from trtsub.runtime.assembly import Assembly
+from trtsub.runtime.cached_steps import KeptCache
 from trtsub.runtime.executor import Executor, Watcher
 from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
 from trtsub.runtime.pool import Pool
@@ -28,7 +29,10 @@ class Wanted:
     names: Sequence[str]
     # Those of `names` that are returned as new tensors on the device.
     on_device: Collection[str] = ()
+    # An output whose place is None is kept on the host.
     places: Mapping[str, Any] = field(default_factory=dict)
+    # Whether it is a step of a sequence that carries all of a decoder's caches.
+    in_sequence: bool = False
 
 
 class Dispatcher:
@@ -40,6 +44,7 @@ class Dispatcher:
         self._pool, self._fallbacks = pool, fallbacks
         self._inputs, self._outputs = manifest.program.inputs, manifest.program.outputs
         self._echoed = set(self._inputs).intersection(self._outputs)
+        self._caches = manifest.decoder.caches if manifest.decoder else {}
         self._has_defaults = bool(manifest.defaults)
 
     def request(
@@ -102,6 +107,7 @@ class Dispatcher:
         assembly, lane, on_device = self.assembly, executor.lane, wanted.on_device
         assert assembly is not None
         executor.trail.clear()
+        executor.in_sequence = wanted.in_sequence
         on_host = [name for name in wanted.names if name not in on_device]
         lane.expect(on_host, wanted.places)
 
@@ -110,7 +116,13 @@ class Dispatcher:
             for name in self._echoed:
                 is_hosts = lane.is_on_host(found[name])
                 found[name] = copy.deepcopy(found[name]) if is_hosts else found[name]
-            kept = {name: lane.put(name, found[name], at) for name, at in wanted.places.items()}
+            kept = {
+                name: lane.put(name, found[name], at) if at else lane.to_host(found[name])
+                for name, at in wanted.places.items()
+            }
+            for name in wanted.names if wanted.in_sequence else ():
+                if type(found[name]) is KeptCache:
+                    found[name] = found[name].read(self._caches[name], executor)
             return [
                 lane.give(name, found[name]) if name in on_device else lane.to_host(found[name])
                 for name in wanted.names

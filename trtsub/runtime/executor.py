@@ -37,6 +37,8 @@ class Executor:
         self.trail: list[Served] = []
         self.overrides: Mapping[str, Value] = {}
         self.engines_off = self.has_failed = False
+        # Whether a decoder's cache may stay in the engine's memory after it.
+        self.in_sequence = False
         self.watcher: Watcher | None = None
         # A profiler's hook, called as each phase of a step ends.
         self.lap: Callable[[str], None] | None = None

@@ -5,21 +5,20 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from trtsub.bundle.manifest import Manifest, TensorEntry
 from trtsub.errors import OptionError, RequestError, listing, suggestion
-from trtsub.values import Value
+from trtsub.runtime.decoding import Decoding, shared
+from trtsub.values import Feed, Value
 
 _MOST_RESERVED = 1 << 20
 # TensorRT may ask for a little more than an output holds.
 _MARGIN = 256
 # For each carried output, two places: a step reads one, and writes the other.
 Stores = tuple[dict[str, Any], dict[str, Any]]
-# Takes the names, the feed, the state, the places and `device_outputs`.
-_RunStep = Callable[..., tuple[list[Any], dict[str, Any]]]
 
 
 def carried_pairs(carry: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
@@ -66,17 +65,37 @@ def _filled(glob: str, matched: Sequence[str]) -> str:
     return re.sub(r"\*", lambda _: next(parts), glob)
 
 
+class Stepper(Protocol):
+    """What a sequence needs of its session."""
+
+    def step(
+        self,
+        output_names: Sequence[str] | None,
+        feed: Mapping[str, Value],
+        state: Feed,
+        places: Mapping[str, Any],
+        device_outputs: bool | Sequence[str],
+    ) -> tuple[list[Value], Feed]:
+        """Returns the outputs, and the value of each output that has a place."""
+
+    def on_host(self, state: Feed) -> Feed:
+        """The state, with no tensor that lies in a sequence's places."""
+
+    def stores(self, names: tuple[str, ...]) -> tuple[Stores, Callable[[], None]]:
+        """Places for these outputs, and a function that gives them back."""
+
+
 class Steps:
     """Made by `Session.sequence`. Any thread may take the next step."""
 
     def __init__(
-        self, step: _RunStep, pairs: Mapping[str, str], stores: Stores, spare: list[Stores]
+        self, stepper: Stepper, pairs: Mapping[str, str], decoding: Decoding | None
     ) -> None:
-        self._step, self._pairs, self._stores = step, pairs, stores
-        self._state: dict[str, Any] = {}
+        self._stepper, self._pairs, self._decoding = stepper, pairs, decoding
+        self._stores, give_back = stepper.stores(tuple(pairs))
+        self._state: Feed = {}
         self._turn = threading.Lock()
-        # Freeing device memory waits for the whole GPU, so the next sequence gets it.
-        self._release = weakref.finalize(self, spare.append, stores)
+        self._release = weakref.finalize(self, give_back)
 
     def run(
         self,
@@ -87,15 +106,40 @@ class Steps:
     ) -> list[Any]:
         """As `Session.run`. The feed wins over the state. A step that fails changes nothing."""
         with self._turn:
-            if not self._release.alive:
-                raise RequestError("The sequence is closed.")
-            written, read = self._stores
-            outputs, kept = self._step(
-                output_names, input_feed, self._state, written, device_outputs
+            self._check_is_open()
+            (written, read), state, decoding = self._stores, self._state, self._decoding
+            places, carried = written, self._pairs
+            if decoding:
+                input_feed, state, first = decoding.before_a_step(input_feed, state)
+                places = written | dict.fromkeys(first) if first else written
+                carried = {**carried, **first} if first else carried
+            outputs, kept = self._stepper.step(
+                output_names, input_feed, state, places, device_outputs
             )
-            state = {self._pairs[name]: value for name, value in kept.items()}
-            self._state, self._stores = state, (read, written)
+            held = decoding.held(state) if decoding else {}
+            self._state = held | {carried[name]: value for name, value in kept.items()}
+            self._stores = read, written
             return outputs
+
+    def reorder(self, rows: Sequence[int]) -> None:
+        """Makes these rows of the batch the new batch, as beam search does. They may repeat."""
+        with self._turn:
+            decoding = self._decoding_for("reorder")
+            self._state = decoding.reordered(self._stepper.on_host(self._state), rows)
+
+    def rewind(self, count: int) -> None:
+        """Forgets the last `count` tokens."""
+        with self._turn:
+            decoding = self._decoding_for("rewind")
+            self._state = decoding.rewound(self._stepper.on_host(self._state), count)
+
+    def fork(self) -> "Steps":
+        """Another sequence that goes on from here. Neither sees the other's later steps."""
+        with self._turn:
+            self._check_is_open()
+            other = Steps(self._stepper, self._pairs, self._decoding)
+            self._state = other._state = shared(self._stepper.on_host(self._state))
+            return other
 
     def close(self) -> None:
         with self._turn:
@@ -107,3 +151,16 @@ class Steps:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _check_is_open(self) -> None:
+        if not self._release.alive:
+            raise RequestError("The sequence is closed.")
+
+    def _decoding_for(self, action: str) -> Decoding:
+        self._check_is_open()
+        if self._decoding is None:
+            raise RequestError(
+                f"{action} must know the axes of the state, so it needs a bundle that was compiled "
+                "with context, and a sequence that carries just its caches."
+            )
+        return self._decoding

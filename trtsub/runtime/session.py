@@ -4,10 +4,8 @@ import asyncio
 import copy
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any, Self
 
 from trtsub.backends import BACKENDS
@@ -18,15 +16,14 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError
-from trtsub.options.readers import many
 from trtsub.requests.feeds import Port
 from trtsub.runtime.binding import BindingDevice, IOBinding
 from trtsub.runtime.core import SessionCore
-from trtsub.runtime.dispatch import Results, Wanted
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.forks import never_free_in_a_child
-from trtsub.runtime.sequences import Steps, Stores, carried_pairs, first_size
+from trtsub.runtime.sequences import Steps
 from trtsub.runtime.stats import Counts
+from trtsub.runtime.stepping import Stepping
 from trtsub.runtime.warming import made_up_requests, warm
 from trtsub.values import Value
 
@@ -46,7 +43,7 @@ class Session:
         self.core = core = SessionCore(bundle, cpu, open_runtime, fallback, concurrency)
         self.stats_source = Counts(core.manifest.program, core.pool.made, core.fallbacks)
         self._has_engines = core.runtime is not None
-        self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
+        self._stepping = Stepping(core)
         self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
         self._closing = threading.Lock()
         never_free_in_a_child(self)
@@ -60,7 +57,7 @@ class Session:
         device_outputs: bool | Sequence[str] = False,
     ) -> list[Value]:
         """The named outputs, or all of them. They belong to the caller."""
-        wanted = self._wanted(output_names, device_outputs)
+        wanted = self.core.wanted(output_names, device_outputs)
         return self.core.dispatcher.request(self.core.signature.check(input_feed), wanted)[0]
 
     async def run_async(
@@ -72,7 +69,7 @@ class Session:
     ) -> list[Value]:
         """`run`, on one of the session's own threads, so that `close` knows of those that wait."""
         self.core.dispatcher.check_process()
-        wanted = self._wanted(output_names, device_outputs)
+        wanted = self.core.wanted(output_names, device_outputs)
         feed = self.core.signature.check(input_feed)
         try:
             answer = self._async_threads.submit(self.core.dispatcher.request, feed, wanted)
@@ -86,18 +83,12 @@ class Session:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         iobinding.run_on(self.core.run)
 
-    def sequence(self, carry: Mapping[str, str]) -> Steps:
-        """Steps that carry outputs to inputs: a glob of outputs maps to one of inputs."""
-        self.core.check_is_open()
-        pairs = carried_pairs(carry, self.core.manifest)
-        spare = self._spare_stores[tuple(pairs)]
-        try:
-            stores = spare.pop()
-        except IndexError:
-            sizes = {name: first_size(self.core.manifest.tensors[name]) for name in pairs}
-            one, other = ({n: self.core.device.store(sizes[n]) for n in pairs} for _ in range(2))
-            stores = one, other
-        return Steps(self._step, pairs, stores, spare)
+    def sequence(self, carry: Mapping[str, str] | None = None) -> Steps:
+        """Steps that carry outputs to inputs: a glob of outputs maps to one of inputs.
+
+        A bundle that was compiled with `context` knows what is carried.
+        """
+        return self._stepping.sequence(carry)
 
     def warmup(
         self, feed: Mapping[str, Value] | None = None, *, fallbacks: bool = False
@@ -157,20 +148,6 @@ class Session:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _step(
-        self,
-        output_names: Sequence[str] | None,
-        feed: Mapping[str, Value],
-        state: Mapping[str, Value],
-        places: Mapping[str, Value],
-        device_outputs: bool | Sequence[str],
-    ) -> Results:
-        wanted = replace(self._wanted(output_names, device_outputs), places=places)
-        outputs, kept = self.core.dispatcher.request(self.core.signature.check(feed, state), wanted)
-        # The caller may write to its outputs, so the state must not be the same arrays.
-        pairs = zip(wanted.names, outputs, strict=True)
-        return [copy.deepcopy(each) if each is kept.get(n) else each for n, each in pairs], kept
-
     def _download(self, tensor: ForeignTensor) -> Value:
         def download(executor: Executor) -> Value:
             with executor.lane:
@@ -178,12 +155,3 @@ class Session:
                 return executor.to_host(executor.lane.take("", tensor))
 
         return self.core.dispatcher.with_executor(download)
-
-    def _wanted(self, names: Sequence[str] | None, on_device: bool | Sequence[str]) -> Wanted:
-        if names is None and not on_device:
-            return self.core.all_outputs
-        names = self.core.check_output_names(() if names is None else names)
-        names = names or self.core.all_outputs.names
-        if on_device in (True, False, None):
-            return Wanted(names, frozenset(names if on_device else ()))
-        return Wanted(names, frozenset(self.core.check_output_names(many(on_device))))

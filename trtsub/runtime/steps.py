@@ -80,11 +80,11 @@ class EngineStep:
         self.absence, self.load_error = causes.NO_DEVICE, "there is no device to run it on"
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
-        self._outputs = [slots[name] for name in segment.outputs]
+        self._outputs = [slots[name] for name in segment.outputs if name in wiring.outputs]
         self._counts_unsafe = segment.engine.unsafe_count is not None
         ranges = segment.engine.index_ranges.items()
         self._index_ranges = [(slots[name], low, high) for name, (low, high) in ranges]
-        self._profiles = Profiles(segment.engine, wiring.inputs)
+        self._profiles = Profiles(segment.engine, (*wiring.inputs, *wiring.held))
         self._served = [(segment.name, "engine", name) for name in segment.engine.profiles or [""]]
 
     def runner(self, executor: Executor) -> Runner:
@@ -94,61 +94,74 @@ class EngineStep:
         return executor.runners[name]
 
     def run(self, values: list[Value], executor: Executor) -> None:
+        if cause := self._on_the_engine(values, executor):
+            self._fall_back(values, executor)
+            if cause == causes.UNSAFE_VALUES:
+                # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
+                self._allowed(cause, "it would not compute this request's integers exactly")
+            executor.trail.append((self.segment.name, cause, ""))
+
+    def _on_the_engine(self, values: list[Value], executor: Executor) -> str:
+        """Writes the outputs into `values`, or returns the cause of a fallback."""
+        may_be_unusable = self.engine is None or executor.engines_off or executor.overrides
+        if may_be_unusable and (cause := self._why_unusable(executor)):
+            return cause
         inputs = [values[slot] for slot in self._inputs]
-        profile, cause = self._route(inputs, executor)
-        for slot, low, high in () if cause else self._index_ranges:
+        profile = self._profiles.first_that_holds(inputs, executor.to_host)
+        if isinstance(profile, Miss):
+            return self._missed(profile)
+        return self._launch(inputs, profile, values, executor)
+
+    def _fall_back(self, values: list[Value], executor: Executor) -> None:
+        self.cpu.compute(values, executor)
+
+    def _launch(
+        self, inputs: Sequence[Value], profile: int, values: list[Value], executor: Executor
+    ) -> str:
+        for slot, low, high in self._index_ranges:
             indices = executor.to_host(values[slot])
             if indices.size and not low <= indices.min() <= indices.max() <= high:
-                cause = causes.UNSAFE_VALUES
-        if not cause:
-            try:
-                results = self._launch(inputs, profile, executor)
-            except DeviceFault:
-                raise
-            except EngineError as error:
-                executor.has_failed = True
-                cause = self._allowed(causes.RUN_FAILED, str(error))
-            else:
-                if not (self._counts_unsafe and executor.to_host(results.pop())):
-                    for slot, result in zip(self._outputs, results, strict=True):
-                        values[slot] = result
-                    executor.trail.append(self._served[profile])
-                    return
-                cause = causes.UNSAFE_VALUES
-        self.cpu.compute(values, executor)
-        if cause == causes.UNSAFE_VALUES:
-            # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
-            self._allowed(cause, "it would not compute this request's integers exactly")
-        executor.trail.append((self.segment.name, cause, ""))
+                return causes.UNSAFE_VALUES
+        try:
+            runner = executor.runners.get(self.segment.name) or self.runner(executor)
+            runner.send(inputs, profile)
+            if lap := executor.lap:
+                lap("transfer")
+            runner.launch()
+            if lap:
+                lap("compute")
+            results = runner.collect()
+            if lap:
+                lap("transfer")
+        except EngineError as error:
+            return self._failed(error, executor)
+        if self._counts_unsafe and executor.to_host(results.pop()):
+            return causes.UNSAFE_VALUES
+        for slot, result in zip(self._outputs, results, strict=True):
+            values[slot] = result
+        executor.trail.append(self._served[profile])
+        return ""
 
-    def _launch(self, inputs: Sequence[Value], profile: int, executor: Executor) -> list[Any]:
-        runner, lap = self.runner(executor), executor.lap
-        runner.send(inputs, profile)
-        if lap:
-            lap("transfer")
-        runner.launch()
-        if lap:
-            lap("compute")
-        results = runner.collect()
-        if lap:
-            lap("transfer")
-        return results
-
-    def _route(self, inputs: Sequence[Value], executor: Executor) -> tuple[int, str]:
-        """The profile that takes the request, or else the cause of its fallback."""
+    def _why_unusable(self, executor: Executor) -> str:
         if self.engine is None:
-            return 0, self.absence
+            return self.absence
         if executor.engines_off:
-            return 0, causes.RUN_FAILED
-        if executor.overrides and (names := executor.overrides.keys() & self.segment.defaults):
+            return causes.RUN_FAILED
+        if names := executor.overrides.keys() & self.segment.defaults:
             detail = f"the request overrides '{min(names)}', which is built into the engine"
-            return 0, self._allowed(causes.OVERRIDDEN, detail)
-        found = self._profiles.first_that_holds(inputs, executor.to_host)
-        if not isinstance(found, Miss):
-            return found, ""
-        for name, kind, seen in found.inputs:
+            return self._allowed(causes.OVERRIDDEN, detail)
+        return ""
+
+    def _missed(self, miss: Miss) -> str:
+        for name, kind, seen in miss.inputs:
             self._fallbacks.record_miss(self.segment.name, name, kind, seen)
-        return 0, self._allowed(causes.OUT_OF_RANGE, found.detail)
+        return self._allowed(causes.OUT_OF_RANGE, miss.detail)
+
+    def _failed(self, error: EngineError, executor: Executor) -> str:
+        if isinstance(error, DeviceFault):
+            raise error
+        executor.has_failed = True
+        return self._allowed(causes.RUN_FAILED, str(error))
 
     def _allowed(self, cause: str, detail: str) -> str:
         self._fallbacks.allow(self.segment.name, cause, detail)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -19,9 +19,7 @@ _Term = tuple[tuple[Variable, ...], int]
 
 @dataclass(frozen=True)
 class Polynomial:
-    """A size that depends on a variable. Arithmetic that gives a constant returns an
-    int instead.
-    """
+    """A size that depends on a variable. Arithmetic that gives a constant returns an int."""
 
     terms: tuple[_Term, ...]
 
@@ -52,6 +50,17 @@ def least(size: Size) -> int:
     """A number that the size is never below."""
     return sum(
         factor * math.prod(each.least if factor > 0 else each.most for each in unknowns)
+        for unknowns, factor in _terms(size)
+    )
+
+
+def variables(size: Size) -> set[str]:
+    return {each.name for unknowns, _ in _terms(size) for each in unknowns}
+
+
+def evaluated(size: Size, values: Mapping[str, int]) -> int:
+    return sum(
+        factor * math.prod(values[each.name] for each in unknowns)
         for unknowns, factor in _terms(size)
     )
 

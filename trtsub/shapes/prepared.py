@@ -5,6 +5,7 @@ import onnx
 from trtsub.backends.cpu import Cpu
 from trtsub.graph.index import Graph, Node
 from trtsub.requests.feeds import Port
+from trtsub.shapes.decoders import Decoder
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.ranges import Ranges
 from trtsub.shapes.samples import Samples
@@ -29,3 +30,5 @@ class Prepared:
     cpu: Cpu
     # Nodes that break their schema. ONNX Runtime runs some, unless it can see their shapes.
     lenient: frozenset[Node]
+    # With the option `context`.
+    decoder: Decoder | None

@@ -29,7 +29,9 @@ class SymbolicShapes:
     shapes depend on values. A size that neither gives is a new unknown, equal only to itself.
     """
 
-    def __init__(self, inputs: Mapping[str, SymbolicShape]) -> None:
+    def __init__(self, inputs: Mapping[str, SymbolicShape], slack: Size = 0) -> None:
+        """`slack` is never negative, although the bounds of its variables do not show that."""
+        self._slack = slack
         self._dims: dict[str, SymbolicShape | None] = dict(inputs)
         self._values: dict[str, list[Size]] = {}
         self._inferred: dict[Any, list[_Partial]] = {}
@@ -38,6 +40,10 @@ class SymbolicShapes:
         if name not in self._dims:
             self._dims[name] = _completed(name, graph.tensor(name).shape, None)
         return self._dims[name]
+
+    def values(self, name: str) -> list[Size] | None:
+        """Those of a small tensor of sizes, which a node that was followed has computed."""
+        return self._values.get(name)
 
     def follow(self, nodes: Iterable[Node], graph: Graph) -> None:
         for node in nodes:
@@ -62,7 +68,7 @@ class SymbolicShapes:
     def _value(self, name: str, graph: Graph) -> list[Size] | None:
         value = graph.tensor(name).value if graph.is_constant(name) else None
         if value is None or value.dtype.kind not in "biu" or value.ndim > 1:
-            return self._values.get(name)
+            return [] if self._dims.get(name) == (0,) else self._values.get(name)
         return list(value.ravel().tolist())
 
     def _computed(self, node: Node, graph: Graph) -> Sequence[Any] | None:
@@ -75,6 +81,10 @@ class SymbolicShapes:
             return None
         if op in _SAME_VALUES and graph.tensor(node.writes[0]).dtype == "int64":
             return list(given[0])
+        if op in _SAME_VALUES and all(
+            abs(least(each * s)) < 2**31 for each in given[0] for s in (1, -1)
+        ):
+            return list(given[0]) if graph.tensor(node.writes[0]).dtype == "int32" else None
         if op == "Concat":
             return [each for part in given for each in part]
         if op == "Gather" and all(
@@ -84,7 +94,7 @@ class SymbolicShapes:
         if op == "Slice" and len(given) > 2 and all(isinstance(e[0], int) for e in given[1:]):
             step = given[4][0] if len(given) > 4 else 1
             return given[0][given[1][0] : given[2][0]] if step == 1 else None
-        if op in _ELEMENTWISE:
+        if op in _ELEMENTWISE and graph.tensor(node.writes[0]).dtype != "int32":
             arrays = np.broadcast_arrays(*(np.array(each, object) for each in given))
             return list(map(_ELEMENTWISE[op], *arrays))
         return None
@@ -104,8 +114,10 @@ class SymbolicShapes:
         if op == "Range" and values[0] and values[1] and values[2] == [1]:
             count = values[1][0] - values[0][0]
             return [[count if least(count) >= 0 else None]]
+        if op == "Tile" and values[1:] and values[1] is not None and len(values[1]) == len(dims):
+            return [list(map(operator.mul, dims, values[1]))]
         if op == "Slice":
-            return [_sliced(dims, values)]
+            return [_sliced(dims, values, self._slack)]
         if op == "Concat":
             parts = [self.dims(name, graph) for name in node.inputs]
             axis, joined = node.attrs["axis"], list(dims)
@@ -185,7 +197,7 @@ def _completed(name: str, static: _Partial, found: _Partial) -> SymbolicShape | 
 
 def _may_hold_sizes(dtype: str, dims: SymbolicShape | None) -> bool:
     is_short = dims == () or (dims is not None and len(dims) == 1 and dims[0] in _LENGTHS)
-    return dtype in ("int64", "bool") and is_short
+    return dtype in ("int64", "int32", "bool") and is_short
 
 
 def _reshaped(dims: SymbolicShape, target: Sequence[Size], allow_zero: int) -> _Partial:
@@ -208,27 +220,30 @@ def _remainder(dims: SymbolicShape, others: Sequence[Size]) -> Size | None:
     return quotient(math.prod(left), math.prod(divisors))
 
 
-def _sliced(dims: SymbolicShape, values: Sequence[list[Size] | None]) -> _Partial:
+def _sliced(dims: SymbolicShape, values: Sequence[list[Size] | None], slack: Size) -> _Partial:
     if len(values) < 4 or values[3] is None or not all(isinstance(n, int) for n in values[3]):
         return None
     sizes: list[Size | None] = list(dims)
     starts, ends, axes, steps = (*values[1:], [1] * len(values[3]))[:4]
     for n, axis in enumerate(axes or ()):
         assert isinstance(axis, int)
-        first, last = (_position(each[n], dims[axis]) if each else None for each in (starts, ends))
+        first, last = (
+            _position(each[n], dims[axis], slack) if each else None for each in (starts, ends)
+        )
         count = None if first is None or last is None or not steps else last - first
         is_known = count is not None and least(count) >= 0 and steps and steps[n] == 1
         sizes[axis] = count if is_known else None
     return sizes
 
 
-def _position(index: Size, size: Size) -> Size | None:
+def _position(index: Size, size: Size, slack: Size) -> Size | None:
     """Where Slice takes that index to be, once it is wrapped and clamped."""
     if least(index - size) >= 0:
         return size
     if least(index * -1) > 0:
         index += size
-    return index if least(index) >= 0 and least(size - index) >= 0 else None
+    room = max(least(size - index), least(size - index - slack))
+    return index if least(index) >= 0 and room >= 0 else None
 
 
 def _broadcast(one: Size, other: Size) -> Size | None:
@@ -243,12 +258,24 @@ def _equal(one: Size, other: Size) -> bool | None:
     return False if least(one - other) > 0 or least(other - one) > 0 else None
 
 
+def _divided(size: Size, divisor: Size) -> Size | None:
+    if isinstance(size, int) and isinstance(divisor, int) and size >= 0 < divisor:
+        return size // divisor
+    return quotient(size, divisor)
+
+
+def _largest(*sizes: Size) -> Size | None:
+    return next((one for one in sizes if all(least(one - other) >= 0 for other in sizes)), None)
+
+
 _LENGTHS = range(1, _LONGEST_VALUE)
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
-    "Div": quotient,
+    "Div": _divided,
     "Equal": _equal,
+    "Max": _largest,
     "Mul": operator.mul,
+    "Neg": lambda size: size * -1,
     "Sub": operator.sub,
     "Where": lambda condition, one, other: one if condition else other,
 }

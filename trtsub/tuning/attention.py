@@ -21,7 +21,7 @@ _MOST_STEPS = 12
 # In float32, adding this leaves nothing of any score that 16 bits can hold.
 _ABSORBS_ALL = -(2.0**40)
 # Adding this leaves nothing of a score below 16, and only rounding noise of a larger one.
-_ABSORBS = -(2.0**29)
+ABSORBS = -(2.0**29)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def fusible_masks(editor: Editor) -> None:
         steps = [(n, scores) for n, scores in attention.steps if not _only_scales(editor, n)]
         last = attention.steps[-1] if attention.steps and steps == [attention.steps[-1]] else None
         selection = last and _as_selection(editor, *last)
-        guard = _guard(editor, attention.softmax)
+        guard = nan_guard(editor, attention.softmax)
         # Without -inf, the guard has nothing to catch.
         if guard and (not steps or (selection and math.isfinite(selection.fill))):
             editor.instead_of(guard).op("Identity", guard.inputs[2], into=guard.outputs[0])
@@ -184,17 +184,20 @@ def _add_in_16_bits(
         top = patch.reduce("ReduceMax", mask, [-1])
         lowest = np.finfo(np.float32).min
         level = patch.op("Where", patch.op("Less", top, lowest), lowest, top)
-        shifted[mask] = patch.op("Greater", top, np.float32(_ABSORBS)), patch.op("Sub", mask, level)
+        shifted[mask] = patch.op("Greater", top, np.float32(ABSORBS)), patch.op("Sub", mask, level)
     counts, offsets = shifted[mask]
     counted = patch.op("Where", counts, scores, np.float32(0))
     patch.op("Add", counted, offsets, into=node.outputs[0], width=NARROW)
 
 
-def _guard(editor: Editor, softmax: Node) -> Node | None:
+def nan_guard(editor: Editor, softmax: Node) -> Node | None:
     weights = softmax.outputs[0]
     for node in editor.graph.readers(weights):
-        test = node.op == "Where" and editor.graph.producer(node.inputs[0], "IsNaN")
-        if test and test.inputs[0] == weights == node.inputs[2]:
+        test = node.op == "Where" and editor.graph.producer(node.inputs[0], "IsNaN", "Not")
+        if test and test.op == "Not":
+            # A converter may have spelled it as a number that is not equal to itself.
+            test = editor.graph.producer(test.inputs[0], "Equal")
+        if test and test.reads == (weights,) and node.inputs[2] == weights:
             is_plain = editor.scalar(node.inputs[1]) == 0
             return node if is_plain and editor.is_shaped_like(weights, node.outputs[0]) else None
     return None

@@ -8,13 +8,14 @@ from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.normalize import ordered
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import Tensor
+from trtsub.shapes.decoders import Cache
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
 
 
 class TuningError(Exception):
-    """A fault of trtsub's own, which costs the engine that rewrite."""
+    """A rewrite cannot be done, or has a fault. The engine does without that rewrite."""
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,15 @@ class TuningContext:
     operators: Operators
     # Whether a node must stay in fp32, so that it cannot be merged with others.
     is_pinned: Callable[[Node], bool]
+    # A decoder's caches, if the engine is to keep them in place.
+    caches: Sequence[Cache] = ()
 
 
 class Editor:
     """`graph` stays as it was while one rewrite runs. Its changes show in `result`."""
 
     def __init__(self, graph: Graph, context: TuningContext, label: str) -> None:
-        self.graph, self.is_pinned = graph, context.is_pinned
+        self.graph, self.is_pinned, self.caches = graph, context.is_pinned, context.caches
         self._context, self._label = context, label
         self._added: dict[Node, list[Node]] = defaultdict(list)
         self._patches: Counter[Node] = Counter()
@@ -47,9 +50,7 @@ class Editor:
         return self.dims(one) is not None and self.dims(one) == self.dims(other)
 
     def only_reader(self, name: str, *ops: str) -> Node | None:
-        """The one node that reads the tensor, if there is only one. With `ops`, it must be of
-        those.
-        """
+        """The node that reads the tensor, if there is only one, and it is one of any `ops`."""
         readers = self.graph.readers(name)
         is_alone = len(readers) == 1 and name not in self.graph.outputs
         return readers[0] if is_alone and (not ops or readers[0].qualified_op in ops) else None
@@ -128,6 +129,8 @@ def tuned(graph: Graph, rewrites: Collection[Tuning], context: TuningContext) ->
             try:
                 rewrite(editor)
                 part = editor.result()
+            except TuningError:
+                raise
             except Exception as error:
                 raise TuningError(f"{type(error).__name__}: {error}") from error
         return part

@@ -6,6 +6,8 @@ the layer with what follows.
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from trtsub.graph.index import Node
 from trtsub.shapes.polynomials import least
 from trtsub.shapes.symbolic import SymbolicShape
@@ -31,16 +33,21 @@ def unflattened_products(editor: Editor) -> None:
         if not (flatten and back) or node.attrs.get("transA") or editor.is_pinned(node):
             continue
         before, after = editor.dims(flatten.inputs[0]), editor.dims(back.outputs[0])
-        weight = graph.constant(node.inputs[1])
-        if not (before and after and len(after) > 1) or weight is None:
+        weight, shape = graph.constant(node.inputs[1]), graph.tensor(node.inputs[1]).dims
+        is_narrow = graph.producer(node.inputs[1], "DequantizeLinear") and not (
+            node.attrs.get("transB") or graph.producer(node.inputs[0], "DequantizeLinear")
+        )
+        if not (before and after and len(after) > 1 and shape) or (
+            weight is None and not is_narrow
+        ):
             continue
         is_plain = node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
         has_row_bias = not node.input(2) or graph.tensor(node.inputs[2]).rank == 1
-        leading, (depth, width) = after[:-1], weight.shape[:: -1 if node.attrs.get("transB") else 1]
+        leading, (depth, width) = after[:-1], shape[:: -1 if node.attrs.get("transB") else 1]
         if is_plain and has_row_bias and (*before[: len(leading)], width) == after:
             patch = editor.instead_of(node)
             x = patch.op("Reshape", flatten.inputs[0], [*[0] * len(leading), depth])
-            matrix = weight.T if node.attrs.get("transB") else node.inputs[1]
+            matrix = np.asarray(weight).T if node.attrs.get("transB") else node.inputs[1]
             y = patch.op("MatMul", x, matrix)
             y = patch.op("Add", y, node.inputs[2]) if node.input(2) else y
             patch.op("Identity", y, into=back.outputs[0])

@@ -8,6 +8,7 @@ result is transposed whole, and split by heads, which makes one kernel of all th
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -22,10 +23,16 @@ _ONE_LAYER = 3
 
 @dataclass(frozen=True)
 class _Weight:
-    """A matrix with a column for each output. With a `scale` for each column, it is quantized."""
+    """A matrix with a column for each output. With a `scale`, it is quantized."""
 
     values: Array
+    # One for each column, or for each block of rows in each column.
     scale: Array | None
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Weights of one kind can stand side by side."""
+        return self.values.dtype, self.scale is None or self.scale.shape[:-1]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ def packed_projections(editor: Editor) -> None:
     for node in editor.graph.nodes:
         if found := _projection(editor, node):
             depth = found.parts[0].heads.shape[1]
-            groups[node.inputs[0], found.weight.values.dtype, depth].append(found)
+            groups[node.inputs[0], found.weight.kind, depth].append(found)
     for (x, _, depth), group in groups.items():
         parts = [part for each in group for part in each.parts]
         if len(parts) > 1:
@@ -60,11 +67,13 @@ def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
     patch = editor.instead_of(*(each.product for each in group))
     values = joined([each.weight.values for each in group])
     if scales := [each.weight.scale for each in group if each.weight.scale is not None]:
-        zeros = np.zeros(values.shape[1], values.dtype)
-        opset = (editor.graph.producer(group[0].product.inputs[1]) or group[0].product).opset
-        weight = replace(patch, opset=max(opset, _PER_COLUMN_OPSET)).op(
-            "DequantizeLinear", values, joined(scales), zeros, axis=1
-        )
+        scale, source = joined(scales), editor.graph.producer(group[0].product.inputs[1])
+        opset = max(source.opset if source else 0, _PER_COLUMN_OPSET)
+        dequantize = partial(replace(patch, opset=opset).op, "DequantizeLinear", values, scale)
+        if scale.ndim == 1:
+            weight = dequantize(np.zeros(scale.shape, values.dtype), axis=1)
+        else:
+            weight = dequantize(axis=0, block_size=len(values) // len(scale))
         product = patch.op("MatMul", x, weight)
     else:
         product = patch.op("MatMul", x, values)
@@ -117,12 +126,15 @@ def _weight(graph: Graph, name: str) -> _Weight | None:
         return _Weight(values, None)
     source = graph.producer(name, "DequantizeLinear", "Transpose")
     values = None if source is None else graph.constant(source.inputs[0])
-    if source is None or values is None or source.attrs.get("block_size"):
+    if source is None or values is None:
         return None
     if source.op == "Transpose":
         return _Weight(values.transpose(source.attrs.get("perm")), None)
     scale, zero = graph.constant(source.inputs[1]), graph.constant(source.input(2))
     if scale is None or (source.input(2) and (zero is None or zero.any())):
         return None
+    if block := source.attrs.get("block_size"):
+        is_whole = source.attrs.get("axis", 1) % 2 == 0 and len(scale) * block == len(values)
+        return _Weight(values, scale) if is_whole else None
     is_per_column = scale.size == 1 or source.attrs.get("axis", 1) % 2 == 1
     return _Weight(values, np.broadcast_to(scale, values.shape[1:])) if is_per_column else None

@@ -4,17 +4,19 @@ from collections.abc import Callable
 
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.tensorrt import converters, tellers
+from trtsub.backend_rules.tensorrt.attention import BY_LENGTHS
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
 from trtsub.converters.dynamic_quantization import DynamicQuantization
+from trtsub.converters.nbits import BlockedWeights, ExpandedBlocks, MatMulNBits
 from trtsub.converters.non_finite import KeptNan
 from trtsub.converters.onnx_attention import OnnxAttention
 from trtsub.converters.quantizers import ShiftedRounding, SymmetricQuantizers
 from trtsub.converters.shifted_layers import ShiftedLayers
 from trtsub.converters.uneven_resize import UnevenResize, is_uneven
 from trtsub.converters.zeros import AddZeros
-from trtsub.tuning import attention, convolutions, movement, norms, projections, widths
+from trtsub.tuning import attention, convolutions, movement, norms, projections, weights, widths
 
 _FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it from data"
 
@@ -27,12 +29,15 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         tellers=[
             *([tellers.DataSizeTeller()] if is_rtx else []),
             tellers.ParserTeller(identity.backend, supports, bool(settings.plugin_libraries)),
-            tellers.SymmetricQuantizationTeller(),
+            tellers.SymmetricQuantizationTeller(takes_negative_scales=is_rtx),
             tellers.Uint8Teller(),
             tellers.MisreadingTeller(),
             *([tellers.TuringTeller()] if lacks_products else []),
         ],
         converters=[
+            BlockedWeights(takes_negative_scales=is_rtx),
+            MatMulNBits(takes_negative_scales=is_rtx),
+            ExpandedBlocks(),
             DynamicQuantization(),
             ShiftedLayers(),
             SymmetricQuantizers(),
@@ -59,6 +64,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             movement.direct_transposes,
             movement.constant_reshapes,
             projections.packed_projections,
+            weights.scales_after_products,
             movement.merged_transposes,
             convolutions.folded_scales,
             convolutions.channels_last_means,
@@ -69,6 +75,9 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             for target in identity.target
             for part, first in missing_types(target, settings.precision).items()
         },
+        takes_negative_scales=is_rtx,
+        caches_need_room=True,
+        causal_attention=BY_LENGTHS if supports(BY_LENGTHS.definition.name) else None,
         fixed_sizes=_FIXED_SIZES if is_rtx else "",
         advice=_for_rtx(settings, identity) if is_rtx else (),
     )

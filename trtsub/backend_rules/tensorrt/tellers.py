@@ -64,6 +64,10 @@ class TuringTeller(Teller):
 class SymmetricQuantizationTeller(Teller):
     """TensorRT's Q/DQ has no zero point. Its parser would read uint8 as int8, and only warn."""
 
+    def __init__(self, takes_negative_scales: bool = False) -> None:
+        """TensorRT-RTX does for blocks of int4, which onnxruntime-genai's models for it rely on."""
+        self._takes_negative_scales = takes_negative_scales
+
     def tell(self, node: Node, graph: Graph) -> Verdict:
         if node.op not in QUANTIZERS:
             return Verdict.accept()
@@ -75,6 +79,8 @@ class SymmetricQuantizationTeller(Teller):
         if node.input(2) and (zero_point is None or zero_point.astype(float).any()):
             return Verdict.refuse("its zero point is not a constant 0")
         scale = graph.constant(node.inputs[1])
+        if self._takes_negative_scales and dtype == "int4" and node.attrs.get("block_size"):
+            scale = None if scale is None else np.abs(scale)
         if scale is not None and not (scale.astype(float) > 0).all():
             return Verdict.refuse(f"its scale {scale.min()} is not positive")
         if scale is not None and scale.size > 1 and "axis" not in node.attrs:

@@ -25,19 +25,19 @@ class Buffer:
         self._device, self._least = device, least
         # How often its device memory has been allocated.
         self.moves = 0
-        self._address = self._size = 0
+        self.address = self.size = 0
         self._pinned: Any = None
 
     def holds(self, size: int) -> bool:
-        return bool(self._address) and size <= self._size
+        return bool(self.address) and size <= self.size
 
     def on_device(self, size: int) -> int:
-        if size > self._size or not self._address:
-            size = _with_room(max(size, self._least), self._size)
+        if size > self.size or not self.address:
+            size = _with_room(max(size, self._least), self.size)
             self.moves += 1
             self._free_device()
-            self._address, self._size = self._device.allocate(size), size
-        return self._address
+            self.address, self.size = self._device.allocate(size), size
+        return self.address
 
     def pinned(self, size: int) -> Any:
         had = 0 if self._pinned is None else self._pinned.size
@@ -51,7 +51,7 @@ class Buffer:
         self._free_pinned()
 
     def _free_device(self) -> None:
-        address, self._address, self._size = self._address, 0, 0
+        address, self.address, self.size = self.address, 0, 0
         if address:
             self._device.free(address)
 

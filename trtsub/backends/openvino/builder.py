@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.backends.failures import FailureKind, kind_of
+from trtsub.backends.openvino.decoders import keep_weights_narrow, make_stateful
 from trtsub.backends.openvino.int8 import (
     FOR_INT8,
     NEEDS_EXACT_SUMS,
@@ -90,6 +91,10 @@ class OpenVinoBuilder:
                 spell_out_clamps(model, ops)
                 has_wide_weights = fence_layers(model, ops, self._saturates)
             try:
+                if job.states:
+                    make_stateful(model, job.states, self._openvino)
+                if job.states and "fp16" in self.identity().emulated:
+                    keep_weights_narrow(model, ops)
                 detach_sequences(model, ops)
                 keep_results_of_branches(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)

@@ -10,9 +10,13 @@ from trtsub.errors import EngineError
 
 # The model conversion tool. `import openvino` imports it if it can, and it reports that to Intel.
 _TOOL = "openvino.tools.ovc"
-# Left to itself, it takes bf16 where the CPU has it, and quantizes some activations. A plan does
-# not remember these, so they are given again when it is loaded.
-AS_WRITTEN = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+# Left to itself, it takes bf16 where the CPU has it, and quantizes some activations and caches.
+# A plan does not remember these, so they are given again when it is loaded.
+AS_WRITTEN = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+    "KV_CACHE_PRECISION": "f32",
+}
 _importing = threading.Lock()
 
 

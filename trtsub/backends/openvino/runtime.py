@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -65,9 +66,9 @@ class OpenVinoRuntime(HostLane):
     def runner(self, engine: "_Engine", wiring: Wiring) -> "_Runner":
         # The builder may add outputs after the model's own.
         inputs, outputs = len(engine.compiled.inputs), len(engine.compiled.outputs)
-        if inputs != len(wiring.inputs) or outputs < len(wiring.outputs):
+        if inputs != len(wiring.inputs) + bool(wiring.caches) or outputs < len(wiring.outputs):
             raise EngineError("The plan and the manifest disagree on its inputs or outputs.")
-        return _Runner(self._openvino.Tensor, engine, wiring)
+        return (_CacheRunner if wiring.caches else _Runner)(self._openvino.Tensor, engine, wiring)
 
     def bare(self, plan: bytes, feed: Mapping[str, Value]) -> Callable[[], Any]:
         engine = self.load(plan)
@@ -161,6 +162,52 @@ class _Runner:
                 self._request.set_input_tensor(index, self._tensor(array, True))
         except RuntimeError as error:
             raise EngineError(f"OpenVINO refuses an input: {tidy(error)}") from error
+
+
+class _Memory:
+    """A sequence's caches are the state of a request of its own."""
+
+    def __init__(self, request: Any, batch: int) -> None:
+        self.request, self.rows = request, np.arange(batch, dtype=np.int32)
+        self.states = sorted(request.query_state(), key=lambda each: int(each.name))
+        # Two sequences that were forked may both copy it.
+        self.reading = threading.Lock()
+
+
+class _CacheRunner(_Runner):
+    def new_memory(self, caches: Sequence[Array]) -> _Memory:
+        try:
+            memory = _Memory(self._engine.compiled.create_infer_request(), len(caches[0]))
+            for state, array in zip(memory.states, caches, strict=True):
+                if array.size:
+                    dtype = state.state.element_type.to_dtype()
+                    state.state = self._tensor(np.array(array, dtype, order="C"))
+        except RuntimeError as error:
+            raise EngineError(f"OpenVINO refuses a cache: {tidy(error)}") from error
+        return memory
+
+    def copied(self, memory: _Memory, rows: Sequence[int], length: int | None) -> _Memory:
+        positions = range(len(memory.states))
+        return self.new_memory([self.read(memory, n, length)[list(rows)] for n in positions])
+
+    def read(self, memory: _Memory, position: int, length: int | None) -> Array:
+        with memory.reading:
+            return np.array(memory.states[position].state.data[:, :, :length])
+
+    def use(self, memory: _Memory, held: Sequence[Array]) -> None:
+        self._request, self._compiled = memory.request, self._engine.compiled
+        self._rows = memory.rows
+
+    def send(self, inputs: Sequence[Value], profile: int) -> None:
+        super().send([*inputs, self._rows], profile)
+
+    def launch(self) -> None:
+        try:
+            self._results = self._request.infer(share_outputs=True)
+        except RuntimeError as error:
+            # A second try would extend some of the caches twice.
+            self._engine.reload()
+            raise EngineError(f"OpenVINO failed to run: {tidy(error)}") from error
 
 
 def _shareable(array: Array) -> Array:

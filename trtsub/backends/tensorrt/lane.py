@@ -9,6 +9,7 @@ from trtsub.backends.cuda.device import Device
 from trtsub.backends.cuda.exchange import Exchange
 from trtsub.backends.cuda.stream import Stream
 from trtsub.backends.protocol import Wiring
+from trtsub.backends.tensorrt.caches import Blocks, GpuCacheRunner
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.runner import EngineRunner
 from trtsub.errors import EngineError
@@ -23,10 +24,11 @@ class GpuLane:
         device: Device,
         cuda_graphs: bool,
         new_store: Callable[[int], Buffer],
+        blocks: Blocks,
         after_use: Callable[[], None],
     ) -> None:
         self._device, self._cuda_graphs = device, cuda_graphs
-        self._new_store, self._after_use = new_store, after_use
+        self._new_store, self._blocks, self._after_use = new_store, blocks, after_use
         self._scratch = Buffer(device)
         self._runners: list[EngineRunner] = []
         self._stream = Stream(device)
@@ -43,7 +45,8 @@ class GpuLane:
 
     def runner(self, engine: Engine, wiring: Wiring) -> EngineRunner:
         self._stream.open()
-        runner = EngineRunner(engine, wiring, self._stream, self._scratch, self._cuda_graphs)
+        shared = engine, wiring, self._stream, self._scratch, self._cuda_graphs
+        runner = GpuCacheRunner(*shared, self._blocks) if wiring.caches else EngineRunner(*shared)
         self._runners.append(runner)
         return runner
 

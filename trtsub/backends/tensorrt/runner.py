@@ -1,8 +1,8 @@
 """Runs one engine in one lane. A request that a context is set up for changes nothing in it."""
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,21 @@ from trtsub.errors import EngineError, listing
 from trtsub.values import Value
 
 
+class Resident(NamedTuple):
+    """The tensors that stay on the device from run to run. Equal keys mean the same tensors."""
+
+    key: Hashable = None
+    inputs: Sequence[tuple[Binding, tuple[int, ...], int]] = ()
+    # The address of each output, which is that of the input that it extends.
+    outputs: Mapping[str, int] = {}
+
+
 class EngineRunner:
     def __init__(
         self, engine: Engine, wiring: Wiring, stream: Stream, scratch: Buffer, cuda_graphs: bool
     ) -> None:
-        if odd := engine.bindings.keys() ^ {*wiring.inputs, *wiring.outputs}:
+        staying = *wiring.caches, *wiring.caches.values(), *wiring.held
+        if odd := engine.bindings.keys() ^ {*wiring.inputs, *wiring.outputs, *staying}:
             raise EngineError(f"The plan and the manifest disagree on {listing(sorted(odd))}.")
         self._library, self._stream, self._scratch = engine.library, stream, scratch
         self._wiring, self._aliases = wiring, engine.aliases
@@ -37,6 +47,7 @@ class EngineRunner:
         self._contexts = Contexts(engine, stream, may_capture)
         self._context: ExecutionContext | None = None
         self._sent: tuple[Any, ...] = ()
+        self.resident = Resident()
         self._profile = self._scratch_moves = 0
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
@@ -88,7 +99,7 @@ class EngineRunner:
         """Everything that a context is set up with, so that equal keys can share one."""
         places = self._stream.places
         targets = [_identity(places.get(each.name)) for each in self._outputs] if places else ()
-        return self._profile, self._sent, *targets
+        return self._profile, self._sent, self.resident.key, *targets
 
     def _enqueue(self) -> bool:
         assert self._context
@@ -119,7 +130,10 @@ class EngineRunner:
     def _set_up(self, context: ExecutionContext) -> None:
         context.reset()
         handle, check = context.handle, self._library.check
-        for binding, (shape, address, *_) in zip(self._inputs, self._sent, strict=True):
+        sent = ((b, each[0], each[1]) for b, each in zip(self._inputs, self._sent, strict=True))
+        for name, address in self.resident.outputs.items():
+            check(handle.set_tensor_address(name, address), f"bind '{name}'")
+        for binding, shape, address in (*sent, *self.resident.inputs):
             if binding.dynamic:
                 check(handle.set_input_shape(binding.name, shape), f"shape '{binding.name}'")
             check(handle.set_tensor_address(binding.name, address), f"bind '{binding.name}'")

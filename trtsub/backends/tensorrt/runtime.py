@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from trtsub.backends.cuda.buffers import Buffer
@@ -13,6 +14,7 @@ from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
 from trtsub.backends.protocol import RunSettings
 from trtsub.backends.tensorrt.bare import BareLoop
+from trtsub.backends.tensorrt.caches import Blocks
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.lane import GpuLane
 from trtsub.backends.tensorrt.library import Library
@@ -29,6 +31,7 @@ class TensorRTRuntime:
         self._engines: list[Engine] = []
         self._loops: list[BareLoop] = []
         self._stores: list[Buffer] = []
+        self._blocks = Blocks(partial(_new_store, self._stores, device))
         self._settings = settings
         self._requests = itertools.count(1)
         # Other libraries make it wait for their tensors, before a lane is chosen for those.
@@ -46,7 +49,8 @@ class TensorRTRuntime:
         return engine
 
     def lane(self) -> GpuLane:
-        return GpuLane(self._device, self._settings.cuda_graphs, self.store, self._note_request)
+        graphs = self._settings.cuda_graphs
+        return GpuLane(self._device, graphs, self.store, self._blocks, self._note_request)
 
     def admit(self, name: str, value: Any) -> ForeignTensor:
         check_ordinal(name, ordinal_of(value), self._device)
@@ -61,8 +65,7 @@ class TensorRTRuntime:
         return tensor
 
     def store(self, size: int) -> Buffer:
-        self._stores.append(buffer := Buffer(self._device, size))
-        return buffer
+        return _new_store(self._stores, self._device, size)
 
     def synchronize(self) -> None:
         with self._device:
@@ -91,3 +94,8 @@ class TensorRTRuntime:
                 with contextlib.suppress(EngineError):
                     close()
             self._runtime = None
+
+
+def _new_store(stores: list[Buffer], device: Device, size: int) -> Buffer:
+    stores.append(buffer := Buffer(device, size))
+    return buffer

@@ -41,7 +41,7 @@ def slow(candidate: Candidate) -> Decisions:
         return _loss(candidate, whole.only(entries[name]), values())
 
     losses = {}
-    for number, segment in enumerate(candidate.built, 1):
+    for number, segment in enumerate(filter(candidate.may_go, candidate.built), 1):
         key = "timing", *(node.name for node in segment.nodes)
         if loss := candidate.builder.once(key, partial(time, names[segment], number)):
             losses[segment] = loss

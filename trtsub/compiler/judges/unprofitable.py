@@ -11,4 +11,5 @@ def unprofitable(candidate: Candidate) -> Decisions:
     if candidate.builder.runs_plans or not weighs_cost(candidate.program, candidate.options):
         return Decisions()
     estimator = Estimator(candidate.prepared.ranges, candidate.builder.backend.costs)
-    return Decisions.demoting(estimator.losses(candidate.program))
+    losses = estimator.losses(candidate.program).items()
+    return Decisions.demoting({each: why for each, why in losses if candidate.may_go(each)})

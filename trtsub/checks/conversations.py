@@ -1,0 +1,96 @@
+"""Makes up the steps of a decoder's sequences, each with the cache that the model itself made.
+
+A cache of noise would give attention scores that no real sequence has, and so other errors.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from trtsub.bundle.manifest import Manifest
+from trtsub.requests.feeds import made_up
+from trtsub.values import Array, Feed
+
+# The new tokens of each step of a sequence: a prompt, a token, a later turn, and a token again.
+_TURNS = 24, 1, 7, 1
+# The last request is as far into the context as a cache of this size reaches.
+_MOST_CACHE_BYTES = 100 << 20
+_SOURCE = 48
+# Where the graph does not tell, every vocabulary is taken to have this many tokens.
+_LEAST_VOCABULARY = 10
+
+
+def conversation(manifest: Manifest, run: Callable[[Feed], Feed]) -> Iterator[Feed]:
+    """`run` gives the original model's outputs, by name."""
+    return _Conversation(manifest, run).requests()
+
+
+class _Conversation:
+    def __init__(self, manifest: Manifest, run: Callable[[Feed], Feed]) -> None:
+        assert manifest.decoder
+        self._decoder, self._run, self._ports = manifest.decoder, run, manifest.inputs
+        self._random = np.random.default_rng(0)
+        self._plain = made_up(manifest.inputs, manifest.opt_points)
+        ranges = {
+            length: (low, high)
+            for each in manifest.ranges
+            if each.kind == "shape" and each.name in self._decoder.axes
+            for length, low, _, high in zip(
+                self._decoder.axes[each.name], *each.points, strict=True
+            )
+        }
+        low, high = ranges.get("source", (1, 1))
+        self._source, self._most_new = (
+            int(min(max(_SOURCE, low), high)),
+            int(ranges.get("new", (1, 1))[1]),
+        )
+        self._batch = int(min(2, ranges.get("batch", (1, 1))[1]))
+
+    def requests(self) -> Iterator[Feed]:
+        decoder, state, past = self._decoder, dict[str, Array](), 0
+        for turn in _TURNS:
+            if (
+                new := min(turn, self._most_new, max(1, decoder.context // 4))
+            ) + past > decoder.context:
+                break
+            yield (feed := self._feed(state, new, past))
+            outputs = self._run(feed)
+            carried = decoder.caches | ({} if past else decoder.first_step)
+            state = {name: feed[name] for name in decoder.held}
+            state |= {carried[name]: outputs[name] for name in carried}
+            past += new
+        token = sum(state[name].nbytes for name in decoder.caches.values()) // past
+        if (longest := min(decoder.context - 1, _MOST_CACHE_BYTES // token)) > past:
+            # The first token draws attention as no other does, so it is not repeated.
+            positions = [0, *(1 + n % (past - 1) for n in range(longest - 1))]
+            state |= {name: state[name].take(positions, 2) for name in decoder.caches.values()}
+            yield self._feed(state, 1, longest)
+
+    def _feed(self, state: Feed, new: int, past: int) -> Feed:
+        decoder, feed = self._decoder, {}
+        lengths = {"batch": self._batch, "source": self._source}
+        lengths |= {"new": new, "past": past, "total": past + new}
+        for port in self._ports:
+            name, axes = port.name, decoder.axes.get(port.name)
+            if name in state or axes is None:
+                feed[name] = state.get(name, self._plain[name])
+                continue
+            shape = [each if isinstance(each, int) else lengths[each] for each in axes]
+            values = self._values(name, port.dtype, shape, past)
+            feed[name] = np.ascontiguousarray(np.broadcast_to(values, shape), port.dtype).reshape(
+                shape
+            )
+        return feed
+
+    def _values(self, name: str, dtype: str, shape: list[int], past: int) -> Array | int:
+        decoder = self._decoder
+        if name == decoder.switch:
+            return past > 0
+        if "mask" in name.lower():
+            # One of more than two dimensions is added to the scores.
+            return len(shape) <= 2 or "float" not in dtype
+        if "float" in dtype:
+            return self._random.standard_normal(shape, np.float32)
+        if name == decoder.tokens:
+            return self._random.integers(0, decoder.vocabulary or _LEAST_VOCABULARY, shape)
+        return past + np.arange(shape[-1]) if "position" in name.lower() and shape else 0

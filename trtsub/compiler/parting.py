@@ -1,0 +1,131 @@
+"""Parts a decoder's graph into an engine that keeps the cache to itself, and a model for the host.
+
+The host makes all that depends on the length of the past: masks, positions and rotary angles. That
+is little work, and it takes the model's own nodes, so it holds for any kind of mask. The engine
+then sees only the new tokens and the cache's room, so each step has the shapes of the last.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from trtsub.backend_rules import Rules
+from trtsub.backends.cpu import Cpu
+from trtsub.bundle.manifest import CacheEntry, DecoderEntry
+from trtsub.compiler.in_place import InPlace
+from trtsub.compiler.step_sizes import with_direct_sizes
+from trtsub.graph.index import Graph, Node, free_tensors, live_nodes
+from trtsub.graph.op_facts import is_random
+from trtsub.graph.patch import Patch
+from trtsub.shapes.decoders import Decoder
+from trtsub.shapes.polynomials import variables
+from trtsub.shapes.symbolic import SymbolicShape
+from trtsub.tuning.cached_attention import is_cached_attention
+from trtsub.tuning.editor import TuningError
+
+_STEADY = "batch", "new", "source"
+
+
+@dataclass(frozen=True)
+class Parted:
+    engine: Graph
+    # The sizes of each of its inputs. Only where the cache grows do they depend on the past.
+    sizes: dict[str, SymbolicShape]
+    host: Graph
+    entry: CacheEntry
+
+
+def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
+    graph, outputs = graph.overlay(), graph.outputs
+    sizes = decoder.shapes_from(graph.inputs)
+    sizes.follow(graph.nodes, graph)
+    patch = Patch(graph, max(graph.opsets[""], 15), ("trtsub", "length"))
+    lengths = {each: patch.tensor("int64", (1,)) for each in (*_STEADY, "past")}
+    direct = with_direct_sizes(graph, sizes, lengths)
+    in_place = InPlace(direct, sizes, lengths, decoder, rules, cpu)
+    graph, conditions = in_place.result(), in_place.conditions
+
+    on_host = _made_on_the_host(graph, decoder.entry, lengths)
+    if stray := on_host.intersection(outputs) or conditions.keys() - on_host:
+        raise TuningError(f"'{min(stray)}' cannot be made apart from the engine's results")
+    engine = graph.part(live_nodes(graph.nodes, outputs, on_host), graph.inputs, outputs)
+    held = [name for name in decoder.entry.held if in_place.room and engine.readers(name)]
+    nodes = _reading_in_fp16(held, engine)
+    nodes = (*_measuring(free_tensors(nodes), graph, decoder.entry, lengths, patch), *nodes)
+    inputs = [name for name in free_tensors(nodes) if not graph.is_constant(name)]
+
+    results = [*(name for name in inputs if name in on_host), *conditions]
+    host_nodes = live_nodes(graph.nodes, results)
+    made = {name for node in host_nodes for name in node.writes}
+    read = dict.fromkeys((*free_tensors(host_nodes), *results))
+    given = [name for name in read if name not in made and not graph.is_constant(name)]
+
+    def steady_dims(name: str) -> SymbolicShape:
+        dims = in_place.dims.get(name) or sizes.dims(name, graph)
+        allowed = {*_STEADY, *(() if in_place.room else ["past"])}
+        if dims is None or not all(variables(size) <= allowed for size in dims):
+            raise TuningError(f"the size of '{name}' changes from step to step, or is not known")
+        return dims
+
+    entry = CacheEntry(
+        caches={each.extended: each.past for each in decoder.caches},
+        held=held,
+        room=in_place.room,
+        host_nodes=len(host_nodes),
+        host_lengths={each: name for each, name in lengths.items() if name in given},
+        conditions=conditions,
+        by_lengths=not any(map(is_cached_attention, nodes)),
+    )
+    return Parted(
+        graph.part(nodes, inputs, outputs),
+        {name: steady_dims(name) for name in inputs},
+        graph.part(host_nodes, given, results),
+        entry,
+    )
+
+
+def _made_on_the_host(graph: Graph, decoder: DecoderEntry, lengths: Mapping[str, str]) -> set[str]:
+    """The tensors that depend on the length of the past, and not on the tokens."""
+    at_hand = {
+        name
+        for name in graph.inputs
+        if name != decoder.tokens
+        and name not in decoder.caches.values()
+        and (name not in decoder.held or "float" not in graph.tensor(name).dtype)
+    }
+    varying = {lengths["past"], *(name for name in at_hand if "total" in decoder.axes[name])}
+    at_hand.update(lengths.values())
+    for node in graph.nodes:
+        reads = [name for name in node.reads if not graph.is_constant(name)]
+        if at_hand.issuperset(reads) and not is_random(node):
+            at_hand.update(node.writes)
+            varying.update(() if varying.isdisjoint(reads) else node.writes)
+    return varying
+
+
+def _reading_in_fp16(held: Sequence[str], engine: Graph) -> tuple[Node, ...]:
+    """An encoder's tensor that the engine would only cast to fp16 is held in that type."""
+    casts: dict[str, str] = {}
+    for name in held:
+        readers = engine.readers(name)
+        if {(e.op, engine.tensor(e.writes[0]).dtype) for e in readers} == {("Cast", "float16")}:
+            engine.tensors[name] = replace(engine.tensor(name), dtype="float16")
+            casts |= {each.writes[0]: name for each in readers}
+    direct = [node.rewired(casts.get(name, name) for name in node.inputs) for node in engine.nodes]
+    return live_nodes(direct, engine.outputs)
+
+
+def _measuring(
+    needed: Collection[str],
+    graph: Graph,
+    decoder: DecoderEntry,
+    lengths: Mapping[str, str],
+    patch: Patch,
+) -> list[Node]:
+    """The nodes with which the engine reads the lengths that it needs off its own inputs."""
+    steady = [name for name in graph.inputs if not {"past", "total"} & {*decoder.axes[name]}]
+    for length in (each for each in _STEADY if lengths[each] in needed):
+        having = [name for name in steady if length in decoder.axes[name]]
+        source = next((name for name in having if name in needed), having[0])
+        axis = [str(each) for each in decoder.axes[source]].index(length)
+        patch.op("Shape", source, into=lengths[length], start=axis, end=axis + 1)
+    return patch.nodes
