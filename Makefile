@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test test-gpu gpu-report bindings lint floors lock conformance demo models bench kernels precision services drop-in
+.PHONY: test test-gpu gpu-report bindings lint floors lock conformance demo models bench kernels decoders precision services drop-in
 
 .venv/dev: pyproject.toml locks/dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -27,6 +27,7 @@ lock:
 	$(LOCK) --extra dev --extra bench --output-file locks/dev.txt
 	$(LOCK) --extra applications --output-file locks/applications.txt
 	$(LOCK) --extra dev --resolution lowest-direct --upgrade --output-file locks/floors.txt
+	$(subst pyproject.toml,--group exporters,$(LOCK)) --output-file locks/exporters.txt
 
 # The tests, on the lowest version of each requirement that pyproject.toml admits.
 floors:
@@ -64,9 +65,16 @@ conformance: .venv/dev
 demo: .venv/dev
 	$(BIN)/python -m benchmarks.demo
 
-models: .venv/bench
+build/foreign: locks/exporters.txt benchmarks/foreign_exports.py
+	$(PYTHON) -m venv .venv/exporters
+	.venv/exporters/bin/pip install --quiet --requirement locks/exporters.txt
+	.venv/exporters/bin/python benchmarks/foreign_exports.py $@
+	touch $@
+
+models: .venv/bench build/foreign
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.large_model
+	$(BIN)/python -m benchmarks.survey
 
 services: .venv/bench
 	$(BIN)/python -m benchmarks.services
@@ -81,10 +89,13 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.compile_time
 	$(BIN)/python -m benchmarks.checking
 	$(BIN)/python -m benchmarks.planted_faults
-	$(BIN)/python examples/generate.py --backend openvino
 
 kernels: .venv/bench
 	$(BIN)/python -m benchmarks.kernels
+
+decoders: .venv/bench
+	$(BIN)/python -m benchmarks.decoders
+	$(BIN)/python examples/generate.py --backend openvino
 
 precision: .venv/bench
 	$(BIN)/python -m benchmarks.precision

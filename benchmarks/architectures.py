@@ -18,16 +18,16 @@ _SMALL = {
     "vocab_size": 500,
     "pad_token_id": 0,
 }
-_GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
-_SEQ2SEQ = {
+GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
+SEQ2SEQ = {
     "decoder_layers": 2,
     "decoder_attention_heads": 4,
     "encoder_ffn_dim": 256,
     "decoder_ffn_dim": 256,
 }
-_T5 = {"d_kv": 32, "d_ff": 256, "num_decoder_layers": 2}
-_PATCHES = {"image_size": 64, "patch_size": 8}
-_WAVE = {"conv_dim": (32, 32), "conv_stride": (5, 4), "conv_kernel": (10, 4)}
+T5 = {"d_kv": 32, "d_ff": 256, "num_decoder_layers": 2}
+PATCHES = {"image_size": 64, "patch_size": 8}
+WAVE = {"conv_dim": (32, 32), "conv_stride": (5, 4), "conv_kernel": (10, 4)}
 # For each kind of model: its inputs, with a range for each dynamic dimension.
 _INPUTS = {
     "text": {"input_ids": (_BATCH, _LENGTH), "attention_mask": (_BATCH, _LENGTH)},
@@ -37,6 +37,11 @@ _INPUTS = {
         "decoder_input_ids": (_BATCH, _LENGTH),
     },
     "image": {"pixel_values": (_BATCH, 3, 64, 64)},
+    "features": {"input_features": (_BATCH, 16, 64), "decoder_input_ids": (_BATCH, _LENGTH)},
+    "frames": {"input_features": (_BATCH, _LENGTH, 160)},
+    "spectrum": {"input_values": (_BATCH, 64, 32)},
+    "video": {"pixel_values": (_BATCH, 4, 3, 64, 64)},
+    "picture": {"pixel_values": (_BATCH, 3, 128, 128)},
     "audio": {"input_values": (_BATCH, (800, 1600, 3200))},
 }
 _NAMES = {_BATCH: "batch", _LENGTH: "length", _SOURCE: "source"}
@@ -46,12 +51,15 @@ _NAMES = {_BATCH: "batch", _LENGTH: "length", _SOURCE: "source"}
 class Architecture:
     config: str
     kind: str
+    # An ellipsis leaves one of the usual small sizes out.
     settings: dict = field(default_factory=dict)
     # None leaves the choice to transformers, which takes SDPA where the model has it.
     attention: str | None = None
     dynamo: bool = True
     # From 23 on, PyTorch writes SDPA as ONNX's Attention.
     opset: int | None = None
+    # The class of transformers that makes the model.
+    maker: str = "AutoModel"
 
     def request(self, point=1):
         """At that point of the ranges. The last sequence of a batch is padded."""
@@ -72,9 +80,13 @@ class Architecture:
 
         transformers = importlib.import_module("transformers")
         torch.manual_seed(0)
-        config = getattr(transformers, f"{self.config}Config")(**_SMALL | self.settings)
+        kind = getattr(transformers, f"{self.config}Config")
+        settings = _SMALL | self.settings
+        config = kind(**{name: each for name, each in settings.items() if each is not ...})
         config.use_cache = False
-        model = transformers.AutoModel.from_config(config, attn_implementation=self.attention)
+        model = getattr(transformers, self.maker).from_config(
+            config, attn_implementation=self.attention
+        )
         # The exporter drops a bias that is zero, and shares weights that are equal.
         with torch.no_grad():
             for parameter in model.parameters():
@@ -102,8 +114,8 @@ class Architecture:
 _A = Architecture
 _ARCHITECTURES = {
     "albert": _A("Albert", "text", {"embedding_size": 64}),
-    "bart": _A("Bart", "seq2seq", _SEQ2SEQ),
-    "beit": _A("Beit", "image", _PATCHES | {"use_relative_position_bias": True}, "eager"),
+    "bart": _A("Bart", "seq2seq", SEQ2SEQ),
+    "beit": _A("Beit", "image", PATCHES | {"use_relative_position_bias": True}, "eager"),
     "bert": _A("Bert", "text"),
     "bert-eager": _A("Bert", "text", attention="eager"),
     "bert-opset23": _A("Bert", "text", opset=23),
@@ -111,31 +123,31 @@ _ARCHITECTURES = {
     "bert-torchscript-eager": _A("Bert", "text", attention="eager", dynamo=False, opset=14),
     "bloom": _A("Bloom", "text"),
     "clip-text": _A("CLIPText", "text", {"max_position_embeddings": 128}),
-    "clip-vision": _A("CLIPVision", "image", _PATCHES),
+    "clip-vision": _A("CLIPVision", "image", PATCHES),
     "convnext": _A(
         "ConvNext", "image", {"num_stages": 2, "hidden_sizes": [32, 64], "depths": [1, 1]}
     ),
     "deberta-v2": _A(
         "DebertaV2", "text", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
     ),
-    "deit": _A("DeiT", "image", _PATCHES, attention="eager"),
-    "dinov2": _A("Dinov2", "image", _PATCHES),
+    "deit": _A("DeiT", "image", PATCHES, attention="eager"),
+    "dinov2": _A("Dinov2", "image", PATCHES),
     "distilbert": _A("DistilBert", "text", {"hidden_dim": 256}),
     "electra": _A("Electra", "text", dynamo=False),
     "falcon": _A("Falcon", "text"),
-    "gemma": _A("Gemma", "text", _GROUPED),
-    "gemma2": _A("Gemma2", "text", _GROUPED, attention="eager"),
+    "gemma": _A("Gemma", "text", GROUPED),
+    "gemma2": _A("Gemma2", "text", GROUPED, attention="eager"),
     "gpt-neox": _A("GPTNeoX", "text"),
     "gpt2": _A("GPT2", "text"),
     "gpt2-eager": _A("GPT2", "text", attention="eager"),
     "gpt2-opset23": _A("GPT2", "text", opset=23),
     "gptj": _A("GPTJ", "text", {"rotary_dim": 16}),
-    "hubert": _A("Hubert", "audio", _WAVE),
-    "llama": _A("Llama", "text", _GROUPED),
-    "llama-eager": _A("Llama", "text", _GROUPED, attention="eager"),
-    "llama-torchscript": _A("Llama", "text", _GROUPED, dynamo=False),
-    "marian": _A("Marian", "seq2seq", _SEQ2SEQ | {"decoder_start_token_id": 0}, attention="eager"),
-    "mistral": _A("Mistral", "text", _GROUPED | {"sliding_window": 32}),
+    "hubert": _A("Hubert", "audio", WAVE),
+    "llama": _A("Llama", "text", GROUPED),
+    "llama-eager": _A("Llama", "text", GROUPED, attention="eager"),
+    "llama-torchscript": _A("Llama", "text", GROUPED, dynamo=False),
+    "marian": _A("Marian", "seq2seq", SEQ2SEQ | {"decoder_start_token_id": 0}, attention="eager"),
+    "mistral": _A("Mistral", "text", GROUPED | {"sliding_window": 32}),
     "mobilenet-v2": _A(
         "MobileNetV2", "image", {"depth_multiplier": 0.35, "initializer_range": 0.2}
     ),
@@ -145,8 +157,8 @@ _ARCHITECTURES = {
     "opt": _A("OPT", "text", {"ffn_dim": 256, "word_embed_proj_dim": 128}),
     "phi": _A("Phi", "text"),
     "phi3": _A("Phi3", "text"),
-    "qwen2": _A("Qwen2", "text", _GROUPED),
-    "qwen3": _A("Qwen3", "text", _GROUPED),
+    "qwen2": _A("Qwen2", "text", GROUPED),
+    "qwen3": _A("Qwen3", "text", GROUPED),
     "roberta": _A("Roberta", "text"),
     "segformer": _A(
         "Segformer",
@@ -158,9 +170,9 @@ _ARCHITECTURES = {
             "num_attention_heads": [1, 2],
         },
     ),
-    "siglip-vision": _A("SiglipVision", "image", _PATCHES),
+    "siglip-vision": _A("SiglipVision", "image", PATCHES),
     "stablelm": _A("StableLm", "text", {"num_key_value_heads": 4}),
-    "starcoder2": _A("Starcoder2", "text", _GROUPED),
+    "starcoder2": _A("Starcoder2", "text", GROUPED),
     "swin": _A(
         "Swin",
         "image",
@@ -174,8 +186,8 @@ _ARCHITECTURES = {
         },
         attention="eager",
     ),
-    "t5": _A("T5", "seq2seq", _T5, attention="eager"),
-    "vit": _A("ViT", "image", _PATCHES),
-    "vit-torchscript": _A("ViT", "image", _PATCHES, dynamo=False),
+    "t5": _A("T5", "seq2seq", T5, attention="eager"),
+    "vit": _A("ViT", "image", PATCHES),
+    "vit-torchscript": _A("ViT", "image", PATCHES, dynamo=False),
 }
 ARCHITECTURES = {f"small-{name}": each.model(name) for name, each in _ARCHITECTURES.items()}

@@ -4,6 +4,8 @@ import numpy as np
 
 from benchmarks.downloads import export, made_once
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 
 def wrapped(model, forward):
     """A module with plain tensors for its inputs and outputs."""
@@ -102,26 +104,34 @@ def detr(path):
     export(wrapped(model, lambda m, x: m(x).to_tuple()[:2]), example, path)
 
 
-def _decoder_with_cache(name, layers, heads, path):
+def decoder_with_cache(model, path):
     import torch
-    from transformers import AutoModelForCausalLM, DynamicCache
+    from transformers import DynamicCache
 
     def forward(model, ids, *past):
         cache = DynamicCache()
-        for layer in range(layers):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
+        for layer, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(*pair, layer)
         logits = model(ids, past_key_values=cache, use_cache=True).logits
         return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    past = {f"past_{n}": np.zeros((1, heads, 5, 64), np.float32) for n in range(2 * layers)}
+    layers = model(torch.ones(1, 5, dtype=torch.int64), use_cache=True).past_key_values.layers
+    shape = tuple(layers[0].keys.shape)
+    past = {f"past_{n}": np.zeros(shape, np.float32) for n in range(2 * len(layers))}
     example = {"input_ids": np.ones((1, 3), np.int64)} | past
     export(wrapped(model, forward), example, path, dynamic_shapes=_dynamic(1, *[2] * len(past)))
 
 
+def _pretrained_decoder(name, path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    decoder_with_cache(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), path)
+
+
 @made_once
 def gpt2(path):
-    _decoder_with_cache("distilbert/distilgpt2", 6, 12, path)
+    _pretrained_decoder("distilbert/distilgpt2", path)
 
 
 @made_once
@@ -138,4 +148,4 @@ def gpt2_without_cache(path):
 
 @made_once
 def smollm2(path):
-    _decoder_with_cache("HuggingFaceTB/SmolLM2-135M-Instruct", 30, 3, path)
+    _pretrained_decoder(SMOLLM2, path)

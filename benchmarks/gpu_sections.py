@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from cuda.bindings import runtime
 
 import trtsub
+from benchmarks.generation import generation
 from benchmarks.gpu_latency import latency
 from benchmarks.gpu_report import ROOT, SITE
 from tests.conformance import cases
@@ -93,7 +94,7 @@ def conformance():
 
 SECTIONS = {
     each.__name__: each
-    for each in (card, backends, install, sharing, cuda, latency, engines, conformance)
+    for each in (card, backends, install, sharing, cuda, latency, generation, engines, conformance)
 }
 
 if __name__ == "__main__":

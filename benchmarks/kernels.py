@@ -1,15 +1,17 @@
-"""Counts the kernels of the models, or of those named, beside those of a plain cast to fp16."""
+"""The kernels and bytes of the models, or of those named, beside those of a plain cast to fp16."""
 
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import trtsub
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.measure import show
-from benchmarks.peer import build_peer
+from benchmarks.peer import SOURCE, build_peer
 from benchmarks.precision import samples
+from benchmarks.traffic import of_an_engine, traffic
 from benchmarks.zoo import MODELS
 from trtsub.report.layout import share
 from trtsub.report.text import flattened
@@ -38,6 +40,14 @@ def verdict(name, folder):
     return f"{error:.4f}", "passed" if result.ok else "FAILED"
 
 
+def _megabytes(estimates):
+    """Some models build for a range of shapes, and not for one shape alone."""
+    try:
+        return f"{sum(each().moved for each in estimates) / 1e6:.1f}"
+    except RuntimeError:
+        return "?"
+
+
 def against_the_peer(name, folder):
     """A row of the table, the ratio of kernels, and the targets that it misses."""
     report, ours = compiled(name, folder)
@@ -46,15 +56,34 @@ def against_the_peer(name, folder):
     lowered = sum(v for k, v in report["work_by_precision"].items() if k[:4] in ("fp16", "int8"))
     has_attention = any(s["engine"] and s["engine"]["attention"] for s in report["segments"])
     misses = ["work in fp16"] * (has_attention and lowered < 0.95)
-    ratio, theirs = None, ("refused", "", "")
+    ratio, theirs = None, ("refused", "", "", "")
     if peer:
         ratio, their_fused = (
             len(ours) / len(peer.launches),
             sum(each.kind == "attention" for each in peer.launches),
         )
         misses += ["kernels"] * (ratio > _MOST.get(name, 1)) + ["attention"] * (fused < their_fused)
-        theirs = len(peer.launches), their_fused, f"{ratio:.2f}"
-    row = name, report["engines"], len(ours), fused, *theirs, share(lowered), *verdict(name, folder)
+        shapes = {
+            n: e[1] if isinstance(e[0], tuple) else e for n, e in EVERY_MODEL[name].shapes.items()
+        }
+        theirs = (
+            len(peer.launches),
+            their_fused,
+            _megabytes([partial(traffic, folder / SOURCE, shapes)]),
+            f"{ratio:.2f}",
+        )
+    engines = (each for each in flattened(report["segments"]) if each["engine"])
+    moved = _megabytes([partial(of_an_engine, folder / "bundle", each) for each in engines])
+    row = (
+        name,
+        report["engines"],
+        len(ours),
+        fused,
+        moved,
+        *theirs,
+        share(lowered),
+        *verdict(name, folder),
+    )
     misses += ["verify"] * (row[-1] != "passed")
     print(*row, file=sys.stderr, flush=True)
     return row, ratio, [f"{name}: {each}" for each in misses]
@@ -75,14 +104,25 @@ def main(names):
     with tempfile.TemporaryDirectory() as holder:
         found = [against_the_peer(name, Path(holder)) for name in names or EVERY_MODEL]
         more = [quantized(*each, Path(holder)) for each in _QUANTIZED if not names]
-    header = "Model", "Engines", "Kernels", "Fused", "Peer's", "Fused", "Ratio", "16 or 8 bits"
-    title = "TensorRT-RTX, fp16, for compute capability 8.9. A count of kernels is not a time."
+    header = (
+        "Model",
+        "Engines",
+        "Kernels",
+        "Fused",
+        "MB",
+        "Peer's",
+        "Fused",
+        "MB",
+        "Ratio",
+        "Narrow",
+    )
+    title = "TensorRT-RTX, fp16, for 8.9. Bytes are estimates. Neither they nor counts are times."
     show(title, (*header, "Error", "verify"), [row for row, _, _ in found])
     misses = [miss for *_, some in (*found, *more) for miss in some]
     if ratios := [ratio for _, ratio, _ in found if ratio]:
         mean = statistics.geometric_mean(ratios)
-        print(f"The geometric mean of {len(ratios)} ratios is {mean:.3f}, for a target of 0.86.")
-        misses += ["the geometric mean"] * (mean > 0.86 and not names)
+        print(f"The geometric mean of {len(ratios)} ratios is {mean:.3f}, for a target of 0.80.")
+        misses += ["the geometric mean"] * (mean > 0.80 and not names)
     if more:
         header = "Model", "Precision", "Kernels", "Fused", "fp32 products", "Error", "verify"
         show("Quantized", header, [row for row, _ in more])

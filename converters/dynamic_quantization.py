@@ -10,12 +10,14 @@ from trtsub.converters.bytes import as_float
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node
 
+STAYS_IN_FLOAT = "activations stay in float32, where the original rounds them to 8 bits"
+
 
 class DynamicQuantization(Converter):
     """Cast(MatMulInteger(quantized x, w)) * (x's scale * w's scale), and the same for Conv."""
 
     ops = "Mul", "com.microsoft::DynamicQuantizeMatMul"
-    inexact = "activations stay in float32, where the original rounds them to 8 bits"
+    inexact = STAYS_IN_FLOAT
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         if node.op != "Mul":

@@ -151,3 +151,35 @@ class QuantizerArithmetic(Converter):
         steps = graph.op("Round", graph.op("Div", graph.cast(x, np.float32), scale))
         limits = np.float32(np.iinfo(y.dtype).min), np.float32(np.iinfo(y.dtype).max)
         return from_float(graph, y, graph.op("Clip", graph.op("Add", steps, zero_point), *limits))
+
+
+class OtherGrids(Converter):
+    """A pair of Q/DQ of 16 bits, or of 4 with a zero point, as Div, Round, Clip and Mul."""
+
+    ops = ("DequantizeLinear",)
+    last_resort = True
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        quantizer = graph.producer(
+            node.inputs[0], "QuantizeLinear", "com.microsoft::QuantizeLinear"
+        )
+        pair = [node, *([quantizer] if quantizer else ())]
+        is_known = all(
+            has_constant_grid(each, graph, ("int4", "int16", "uint4", "uint16")) for each in pair
+        )
+        return pair[1:] if is_known and (quantizer or graph.is_constant(node.inputs[0])) else None
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        stored, grid = node.inputs[0], Grid.of(node, graph)
+        if isinstance(stored, gs.Constant):
+            return grid.real(stored.values.astype(np.int64))
+        quantizer, count = graph.nodes[0], 2 ** (4 if "4" in stored.dtype.name else 16)
+        least = 0 if stored.dtype.name.startswith("u") else -count // 2
+        first = Grid.of(quantizer, graph)
+        with graph.in_fp32():
+            steps = graph.op("Round", graph.op("Div", quantizer.inputs[0], first.scale))
+            steps = graph.op("Add", steps, first.zero_point.astype(np.float32))
+            steps = graph.op("Clip", steps, np.float32(least), np.float32(least + count - 1))
+            return graph.op(
+                "Mul", graph.op("Sub", steps, grid.zero_point.astype(np.float32)), grid.scale
+            )

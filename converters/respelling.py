@@ -21,16 +21,16 @@ class Respelling(BaseConverter):
 
     def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         self.respell(node, graph, fragment := _alone(node))
-        _note_origins_in_bodies(fragment.node[0])
+        note_origins_in_bodies(fragment.node[0])
         return Fragment(fragment, node.opset)
 
 
-def _note_origins_in_bodies(node: onnx.NodeProto) -> None:
+def note_origins_in_bodies(node: onnx.NodeProto) -> None:
     """The nodes of a body get new names, and later passes must still know which they were."""
     for _, body in subgraphs(node):
         for each in body.node:
             each.metadata_props.add(key=ORIGIN, value=each.name)
-            _note_origins_in_bodies(each)
+            note_origins_in_bodies(each)
 
 
 def _alone(node: Node) -> onnx.GraphProto:

@@ -164,6 +164,10 @@ class Rewrite(gs.Graph):
                 fragment.node[-1].metadata_props.add(key=WIDTH, value=WIDE)
         return fragment
 
+    def given(self, name: str) -> gs.Tensor:
+        """A constant, or another tensor that the node's bodies read from outside."""
+        return self._tensor(name)
+
     def view(self, of: gs.Tensor, dtype: str, tensor: gs.Tensor) -> gs.Tensor:
         """Names `tensor` as the form of `of` in that type, which other conversions share."""
         tensor.name, tensor.dtype = self._source.names.view(of.name, dtype), np.dtype(dtype)

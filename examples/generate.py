@@ -1,32 +1,23 @@
-"""Generates text with SmolLM2, whose cache never leaves the engine's device.
+"""Chats with SmolLM2 for two turns, and then searches with beams. The cache stays in the engine.
 
-    python examples/generate.py "Once upon a time" [--backend openvino]
+    python examples/generate.py [--backend openvino] [--precision fp16]
 
-It downloads and exports the model, which needs the `bench` extra. It also runs ONNX Runtime's plain
-loop, to compare.
+It downloads and exports the model, which needs the `bench` extra.
 """
 
 import argparse
-import statistics
 import tempfile
-import time
 
 import numpy as np
-import onnxruntime
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import trtsub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = 64
 CACHE = [f"{layer}.{part}" for layer in range(30) for part in ("key", "value")]
-EMPTY = {f"past.{each}": np.zeros((1, 3, 0, 64), np.float32) for each in CACHE}
-PROFILES = {
-    # Were this sequence pinned to 1, TensorRT-RTX would store the weights a second time.
-    "decode": {"dims": {"sequence": (1, 1, 2), "past": (1, 128, 1024)}},
-    "prefill": {"dims": {"sequence": (1, 32, 512), "past": 0}},
-}
+QUESTIONS = "Name a large city in France.", "Which river runs through it?"
+BEAMS, MOST_TOKENS = 3, 32
 
 
 class Decoder(torch.nn.Module):
@@ -45,61 +36,64 @@ class Decoder(torch.nn.Module):
 def export(path):
     torch.onnx.export(
         Decoder().eval(),
-        (torch.ones(1, 3, dtype=torch.int64), *(torch.zeros(1, 3, 5, 64) for _ in CACHE)),
+        (torch.ones(2, 3, dtype=torch.int64), *(torch.zeros(2, 3, 5, 64) for _ in CACHE)),
         path,
-        input_names=["input_ids", *EMPTY],
+        input_names=["input_ids", *(f"past.{each}" for each in CACHE)],
         output_names=["logits", *(f"present.{each}" for each in CACHE)],
-        dynamic_shapes=({1: "sequence"}, ({2: "past"},) * len(CACHE)),
+        dynamic_shapes=({0: "batch", 1: "new"}, ({0: "batch", 2: "past"},) * len(CACHE)),
         verbose=False,
     )
 
 
-def generate(step, prompt):
-    """`step` takes a feed, and gives the logits. Only the first feed has a cache."""
-    tokens, feed = [], {"input_ids": np.array([prompt])} | EMPTY
-    for _ in range(NEW_TOKENS):
-        tokens.append(int(step(feed)[0, -1].argmax()))
-        feed = {"input_ids": np.array([tokens[-1:]])}
+def next_logits(steps, ids):
+    return steps.run(["logits"], {"input_ids": np.array(ids)})[0][:, -1]
+
+
+def reply(steps, prompt, end):
+    """The likeliest token, again and again. The last one has not been fed to the sequence."""
+    tokens = [next_logits(steps, [prompt])[0].argmax()]
+    while tokens[-1] != end and len(tokens) < MOST_TOKENS:
+        tokens.append(next_logits(steps, [tokens[-1:]])[0].argmax())
     return tokens
 
 
-def with_trtsub(session, prompt):
-    with session.sequence({"present.*": "past.*"}) as steps:
-        return generate(lambda feed: steps.run(["logits"], feed)[0], prompt)
-
-
-def with_onnx_runtime(session, prompt):
-    cache = {}
-
-    def step(feed):
-        logits, *presents = session.run(None, cache | feed)
-        cache.update(zip(EMPTY, presents, strict=True))
-        return logits
-
-    return generate(step, prompt)
+def beam_search(steps, prompt, count):
+    beams, scores, ids = [[]], np.zeros(1), [prompt]
+    for _ in range(count):
+        logits = next_logits(steps, ids)
+        totals = scores[:, None] + logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+        rows, tokens = np.unravel_index(np.argsort(-totals, None)[:BEAMS], totals.shape)
+        beams = [[*beams[row], token] for row, token in zip(rows, tokens, strict=True)]
+        scores, ids = totals[rows, tokens], tokens[:, None]
+        steps.reorder(rows)
+    return beams
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("prompt", nargs="?", default="The history of the bicycle begins")
     parser.add_argument("--backend", default="auto")
-    arguments = parser.parse_args()
+    parser.add_argument("--precision", default="fp32")
+    options = vars(parser.parse_args())
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+
+    def turn(question):
+        return tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+
     with tempfile.TemporaryDirectory() as folder:
         export(model := f"{folder}/smollm2.onnx")
-        trtsub.compile(model, f"{folder}/bundle", backend=arguments.backend, profiles=PROFILES)
-        ours, theirs = trtsub.load(f"{folder}/bundle"), onnxruntime.InferenceSession(model)
-        tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        tokens, seconds = {}, {with_trtsub: [], with_onnx_runtime: []}
-        for _ in range(5):
-            for loop, session in (with_trtsub, ours), (with_onnx_runtime, theirs):
-                started = time.perf_counter()
-                tokens[loop] = loop(session, tokenizer.encode(arguments.prompt))
-                seconds[loop].append(time.perf_counter() - started)
-    print(arguments.prompt + tokenizer.decode(tokens[with_trtsub]), end="\n\n")
-    mine, plain = map(statistics.median, seconds.values())
-    print("The same tokens as ONNX Runtime's:", tokens[with_trtsub] == tokens[with_onnx_runtime])
-    print(f"{NEW_TOKENS / mine:.1f} tokens a second, {plain / mine:.2f} times its speed")
-    print(ours.stats())
+        trtsub.compile(model, f"{folder}/b", context=2048, dims={"batch": (1, 1, BEAMS)}, **options)
+        with trtsub.load(f"{folder}/b") as session, session.sequence() as chat:
+            unread = []
+            for question in QUESTIONS:
+                # Only the new tokens are fed. The sequence has the rest in its cache.
+                answer = reply(chat, unread + turn(question), tokenizer.eos_token_id)
+                print(f"> {question}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
+                unread = answer[-1:] + tokenizer.encode("\n")
+            with chat.fork() as search:
+                print("> Describe it.")
+                for beam in beam_search(search, unread + turn("Describe it."), 12):
+                    print(tokenizer.decode(beam))
+            print(session.stats())
 
 
 if __name__ == "__main__":

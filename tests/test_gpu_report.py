@@ -10,7 +10,16 @@ TITLE = "A rehearsal on a stand-in: no GPU was used, and no figure here is a mea
 @pytest.mark.parametrize(
     ("faults", "phrases"),
     [
-        ({}, ["rtx: two contexts share", "of the plain cast", "binds_again", "2 of them on plans"]),
+        (
+            {},
+            [
+                "rtx: two contexts share",
+                "of the plain cast",
+                "Cache in place",
+                "binds_again",
+                "2 of them on plans",
+            ],
+        ),
         (
             {"capability": [9, 0], "no_context": ["tensorrt_rtx"]},
             ["cuDNN graph compilation failed", "extra beforehand", "No engine was tested"],

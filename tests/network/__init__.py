@@ -10,6 +10,7 @@ from tests.network.layers import Undefined, Untranslated
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import HostLane
 from trtsub.bundle.reading import Bundle
+from trtsub.checks.simulation import SimulatedRunner
 from trtsub.runtime.session import Session
 
 __all__ = ["Network", "Undefined", "Untranslated", "parsed_session"]
@@ -38,18 +39,4 @@ class _Runtime(HostLane):
         return self
 
     def runner(self, engine, wiring):
-        return _Runner(engine, wiring)
-
-
-class _Runner:
-    def __init__(self, network, wiring):
-        self._network, self._wiring = network, wiring
-
-    def send(self, inputs, profile):
-        self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
-
-    def launch(self):
-        self._results = self._network.run(self._feed)
-
-    def collect(self):
-        return [self._results[name] for name in self._wiring.outputs]
+        return SimulatedRunner(engine.run, wiring)

@@ -136,16 +136,18 @@ def normalization(layer, x, gain, bias):
 def attention(layer, query, key, value, mask=None, *others):
     about = layer.attention
     forms = {about.query_form.name, about.key_value_form.name}
-    if forms != {"PADDED_BHND"} or any(each is not None for each in others):
+    sources = [layer.get_input(n) for n in range(4, layer.num_inputs)]
+    given = {source: each for source, each in zip(sources, others, strict=True) if each is not None}
+    lengths = given.pop(about.key_value_lengths, np.array([key.shape[2]])).reshape(-1, 1, 1, 1)
+    if forms != {"PADDED_BHND"} or given:
         raise Untranslated("packed or quantized attention")
     key, value = (each.repeat(query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = query @ key.swapaxes(-1, -2)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    if about.causal_kind.name != "NONE":
-        rows, columns = scores.shape[-2:]
-        diagonal = columns - rows if about.causal_kind.name == "LOWER_RIGHT" else 0
-        scores = np.where(np.tri(rows, columns, diagonal, bool), scores, -np.inf)
+    rows, columns = np.indices(scores.shape[-2:])
+    last = {"NONE": lengths - 1, "UPPER_LEFT": rows, "LOWER_RIGHT": rows + lengths - len(rows)}
+    scores = np.where(columns <= last[about.causal_kind.name], scores, -np.inf)
     return (_softmax(scores, -1) if about.norm_op.name == "SOFTMAX" else scores) @ value
 
 

@@ -22,12 +22,16 @@ class Advice:
 
 
 @dataclass(frozen=True, eq=False)
-class CausalAttention:
-    """A backend's op. It takes scaled queries, keys, values, two empty inputs, and lengths."""
+class OwnAttention:
+    """A backend's op for attention on scaled queries, as two ONNX functions."""
 
-    definition: onnx.FunctionProto
-    attributes: Mapping[str, int | str]
-    # The size of a head must be a multiple of this.
+    # It takes the queries, keys, values, and an additive mask.
+    by_mask: onnx.FunctionProto
+    mask_attributes: Mapping[str, int | str]
+    # Causal attention. It takes the same three, two empty inputs, and each row's length in int32.
+    by_lengths: onnx.FunctionProto
+    lengths_attributes: Mapping[str, int | str]
+    # For the second, the size of a head must be a multiple of this.
     depth_multiple: int
 
 
@@ -51,7 +55,7 @@ class Rules:
     fixed_sizes: str = ""
     # Whether a decoder's cache has a fixed size in the engine. Otherwise the backend grows it.
     caches_need_room: bool = False
-    # With this, a short sequence does not read all of that room.
-    causal_attention: CausalAttention | None = None
+    # Without it, attention on such a cache is ONNX's.
+    own_attention: OwnAttention | None = None
     # For each op whose integers are exact only below some magnitude: that magnitude.
     integer_bounds: Mapping[str, int] = field(default_factory=dict)

@@ -47,7 +47,7 @@ class Comparisons:
 def answer(session: Session, trace: Trace) -> Answers:
     names, feed = [port.name for port in session.get_outputs()], trace.whole.inputs
     watcher = _Watcher(trace)
-    results = session.run(None, feed) if trace.segments else None
+    results = session.core.run(feed, session.core.all_outputs)[0] if trace.segments else None
     watched = session.core.run_watched(feed, watcher)
     return Answers(dict(zip(names, results or watched, strict=True)), dict(watcher.runs))
 

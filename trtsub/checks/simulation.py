@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
-from trtsub.values import Array, Value
+from trtsub.values import Array, Feed, Value
 
 
 def typed_graph(model: bytes, folder: Path, cpu: Cpu) -> Graph:
@@ -59,8 +59,8 @@ class SourceRuntime(HostLane):
     def lane(self) -> "SourceRuntime":
         return self
 
-    def runner(self, engine: bytes, wiring: Wiring) -> "_SourceRunner":
-        return _SourceRunner(cache(lambda: self._open(engine)), wiring)
+    def runner(self, engine: bytes, wiring: Wiring) -> "SimulatedRunner":
+        return SimulatedRunner(partial(_run_source, cache(lambda: self._open(engine))), wiring)
 
     def _open(self, engine: bytes) -> Any:
         try:
@@ -73,32 +73,35 @@ class SourceRuntime(HostLane):
         raise EngineError("a simulation says nothing of an engine's speed")
 
 
-class _SourceRunner:
-    def __init__(self, session: Callable[[], Any], wiring: Wiring) -> None:
-        self._session, self._wiring = session, wiring
-        self._feed: dict[str, Any] = {}
+def _run_source(open_session: Callable[[], Any], feed: Feed) -> Feed:
+    try:
+        session = open_session()
+        # An engine may keep a decoder's tensors in fp16, although the model has them in fp32.
+        halves = (each.name for each in session.get_inputs() if each.type == "tensor(float16)")
+        results = session.run(None, feed | {name: feed[name].astype(np.float16) for name in halves})
+    except Exception as error:
+        raise EngineError(f"ONNX Runtime fails on its source: {complaint(error)}") from error
+    return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}
+
+
+class SimulatedRunner:
+    """A CacheRunner on the host. `compute` does the engine's work."""
+
+    def __init__(self, compute: Callable[[Feed], Feed], wiring: Wiring) -> None:
+        self._compute, self._wiring = compute, wiring
+        self._feed: Feed = {}
         self._results: list[Value] = []
         self._memory: list[Array] = []
         self._held: Sequence[Array] = ()
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
-        self._feed = dict(zip(self._wiring.inputs, inputs, strict=True))
+        names = *self._wiring.inputs, *self._wiring.caches.values(), *self._wiring.held
+        self._feed = dict(zip(names, (*inputs, *self._memory, *self._held), strict=True))
 
     def launch(self) -> None:
-        wiring = self._wiring
-        try:
-            session = self._session()
-            halves = {each.name for each in session.get_inputs() if each.type == "tensor(float16)"}
-            names, arrays = (*wiring.caches.values(), *wiring.held), (*self._memory, *self._held)
-            staying = {
-                name: each.astype(np.float16 if name in halves else each.dtype)
-                for name, each in zip(names, arrays, strict=True)
-            }
-            results = session.run([*wiring.outputs, *wiring.caches], self._feed | staying)
-        except Exception as error:
-            raise EngineError(f"ONNX Runtime fails on its source: {complaint(error)}") from error
-        count = len(wiring.outputs)
-        self._results, self._memory[:] = results[:count], results[count:]
+        results = self._compute(self._feed)
+        self._results = [results[name] for name in self._wiring.outputs]
+        self._memory[:] = [results[name] for name in self._wiring.caches]
 
     def collect(self) -> list[Value]:
         return self._results

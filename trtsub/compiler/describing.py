@@ -35,7 +35,7 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
         each for each in rules.advice if any((op, each.precision) in found for op in each.ops)
     ]
     used = (each for segment in candidate.built for each in segment.converters)
-    substituted = sorted({n.qualified_op for n in walk(prepared.graph.nodes) if n.substitute})
+    substituted = sorted(prepared.replaced)
     allowed = tolerances_for(prepared, options, manifest.tolerance)
     changes = {
         "program": described,

@@ -19,7 +19,7 @@ from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.tensors import Tensor
 from trtsub.partition.segments import Program, Segment
-from trtsub.precision.widening import is_in_fp16
+from trtsub.precision.widening import is_mostly
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.ranges import ProfileRanges, spanning
 
@@ -43,8 +43,7 @@ class Drafter:
     def __init__(self, prepared: Prepared, options: Options, identity: Identity) -> None:
         self._prepared, self._options, self._identity = prepared, options, identity
         # The user's model, unless ONNX Runtime can run it only through converters.
-        needs_converters = any(node.substitute for node in walk(prepared.graph.nodes))
-        reference = cut(prepared.graph) if needs_converters else prepared.model
+        reference = cut(prepared.graph) if prepared.replaced else prepared.model
         self._reference = reference.SerializeToString()
 
     def draft(self, program: Program, forms: Forms) -> Draft:
@@ -135,7 +134,7 @@ def usual_tolerance(program: Program, options: Options) -> float:
     # A last bit that differs moves a quantized value by a whole step.
     quantized = any(rounds_activations(n) for each in program.engines for n in walk(each.nodes))
     # Its inputs and outputs stay in fp16, and ONNX Runtime rounds to that, whatever was asked.
-    is_half = any(is_in_fp16(each.converted) for each in program.engines)
+    is_half = any(is_mostly("float16", each.converted) for each in program.engines)
     return max(
         TOLERANCES[options.precision], TOLERANCES["int8"] * quantized, TOLERANCES["fp16"] * is_half
     )

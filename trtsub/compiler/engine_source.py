@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from trtsub.backend_rules.base import CausalAttention
 from trtsub.backends.protocol import Job, OptimizationProfile, Points
 from trtsub.bundle.manifest import EngineEntry, ProfileEntry
 from trtsub.compiler.parting import Parted
@@ -60,11 +59,7 @@ def engine_source(checked: CheckedGraph, prepared: Prepared, with_types: bool) -
 
 
 def source_with_cache(
-    checked: CheckedGraph,
-    parts: Parted,
-    whole: Graph,
-    decoder: Decoder,
-    causal: CausalAttention | None,
+    checked: CheckedGraph, parts: Parted, whole: Graph, decoder: Decoder
 ) -> EngineSource:
     """`checked` is of `parts.engine`, and `whole` is the graph that the parts were made from."""
     last = decoder.entry.context - 1
@@ -96,9 +91,9 @@ def source_with_cache(
                 equal[length].append((name, axis))
     models = (cut(each, overridable=False) for each in (parts.host, whole))
     source = _source(checked, entry, {label: each for label, each in equal.items() if each[1:]})
-    if causal and any(each.domain == causal.definition.domain for each in parts.engine.nodes):
-        source.model.functions.append(causal.definition)
-        source.model.functions[0].opset_import[0].version = source.model.opset_import[0].version
+    for function in parts.functions:
+        (own := source.model.functions.add()).CopyFrom(function)
+        own.opset_import[0].version = source.model.opset_import[0].version
     return replace(source, host=next(models), whole=next(models))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
@@ -52,13 +53,15 @@ class InPlace:
         cpu: Cpu,
     ) -> None:
         self._graph, self._sizes, self._lengths = graph, sizes, lengths
-        self._decoder, self._causal, self._cpu = decoder, rules.causal_attention, cpu
+        self._decoder, self._own, self._cpu = decoder, rules.own_attention, cpu
         whole_tiles = -(-decoder.entry.context // _ROOM_STEP) * _ROOM_STEP
         self.room = whole_tiles if rules.caches_need_room else 0
         # The sizes of the tensors that are made here, or that change their size.
         self.dims: dict[str, SymbolicShape] = {}
         # Tensors that must be all true for a request, each with what is wrong if one is not.
         self.conditions: dict[str, str] = {}
+        self.functions: list[onnx.FunctionProto] = []
+        self.has_masks = False
         self._patch = patch = Patch(graph, _OPSET, ("trtsub", "cache"))
         self._total = patch.op("Add", lengths["past"], lengths["new"])
         self._starts = self._for_each_row(lengths["past"])
@@ -122,10 +125,19 @@ class InPlace:
     def _attend(self, node: Node, keys: Cache, values: Cache) -> None:
         queries, _, _, mask = node.inputs
         cached = keys.extended, values.extended
-        causal, depth = self._causal, self.dims[keys.past][3]
-        fits = causal and isinstance(depth, int) and not depth % causal.depth_multiple
-        if fits and self._is_causal(mask):
-            self._attend_by_lengths(node, *cached)
+        own, depth = self._own, self.dims[keys.past][3]
+        if (
+            own
+            and isinstance(depth, int)
+            and not depth % own.depth_multiple
+            and self._is_causal(mask)
+        ):
+            self._drop_guards(node)
+            self._call(node, own.by_lengths, own.lengths_attributes, *cached, "", "", self._ends)
+            return
+        self.has_masks = True
+        if own:
+            self._call(node, own.by_mask, own.mask_attributes, *cached, self._padded(mask))
         else:
             self._patch.nodes.append(node.rewired([queries, *cached, self._padded(mask)]))
 
@@ -140,18 +152,22 @@ class InPlace:
                 self.conditions[is_one] = f"'{name}' hides tokens, which needs a batch in dims"
         return self._paddings[mask] is not None
 
-    def _attend_by_lengths(self, node: Node, keys: str, values: str) -> None:
-        assert self._causal
-        graph, op = self._graph, self._causal.definition
-        patch = Patch(graph, _OPSET, (node.name, "causal"), self._patch.nodes, node.origins)
-        # No row of a causal mask is empty, so the nodes that see to such rows have nothing to do.
-        for each in graph.nodes:
-            if each.op == "Where" and each.origins[1:] == node.origins[1:]:
-                patch.op("Identity", each.inputs[1], into=each.outputs[0])
-        scale = np.array(node.attrs["scale"], graph.tensor(node.inputs[0]).dtype)
-        inputs = patch.op("Mul", node.inputs[0], scale), keys, values, "", "", self._ends
-        attributes: dict[str, Any] = {"domain": op.domain, **self._causal.attributes}
-        replace(patch, opset=1).node(op.name, inputs, node.outputs, **attributes)
+    def _drop_guards(self, attention: Node) -> None:
+        """No row of a causal mask is empty, so the nodes that see to such rows have no work."""
+        for node in self._graph.nodes:
+            if node.op == "Where" and node.origins[1:] == attention.origins[1:]:
+                self._patch.op("Identity", node.inputs[1], into=node.outputs[0])
+
+    def _call(
+        self, node: Node, function: onnx.FunctionProto, attributes: Mapping[str, Any], *rest: str
+    ) -> None:
+        """The backend's own op, in the place of the Attention."""
+        patch = Patch(self._graph, _OPSET, (node.name, "own"), self._patch.nodes, node.origins)
+        scale = np.array(node.attrs["scale"], self._graph.tensor(node.inputs[0]).dtype)
+        inputs = patch.op("Mul", node.inputs[0], scale), *rest
+        named = {"domain": function.domain, "overload": function.overload, **attributes}
+        replace(patch, opset=1).node(function.name, inputs, node.outputs, **named)
+        self.functions += [function] * (function not in self.functions)
 
     def _padded(self, mask: str) -> str:
         """The mask hides the part of the room that is still empty."""

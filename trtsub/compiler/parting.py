@@ -8,6 +8,8 @@ then sees only the new tokens and the cache's room, so each step has the shapes 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import onnx
+
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import CacheEntry, DecoderEntry
@@ -19,7 +21,6 @@ from trtsub.graph.patch import Patch
 from trtsub.shapes.decoders import Decoder
 from trtsub.shapes.polynomials import variables
 from trtsub.shapes.symbolic import SymbolicShape
-from trtsub.tuning.cached_attention import is_cached_attention
 from trtsub.tuning.editor import TuningError
 
 _STEADY = "batch", "new", "source"
@@ -32,6 +33,8 @@ class Parted:
     sizes: dict[str, SymbolicShape]
     host: Graph
     entry: CacheEntry
+    # The definitions of the backend's own ops in the engine.
+    functions: list[onnx.FunctionProto]
 
 
 def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
@@ -73,13 +76,14 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
         host_nodes=len(host_nodes),
         host_lengths={each: name for each, name in lengths.items() if name in given},
         conditions=conditions,
-        by_lengths=not any(map(is_cached_attention, nodes)),
+        by_lengths=not in_place.has_masks,
     )
     return Parted(
         graph.part(nodes, inputs, outputs),
         {name: steady_dims(name) for name in inputs},
         graph.part(host_nodes, given, results),
         entry,
+        in_place.functions,
     )
 
 

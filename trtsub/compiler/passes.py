@@ -80,8 +80,8 @@ class Passes:
             graph, decoder = make_graph(), self._prepared.decoder
             if decoder and any(map(is_cached_attention, graph.nodes)):
                 parts = parted(graph, decoder, self._rules, self._prepared.cpu)
-                checked, causal = self._value_checks.of(parts.engine), self._rules.causal_attention
-                return source_with_cache(checked, parts, graph, decoder, causal)
+                checked = self._value_checks.of(parts.engine)
+                return source_with_cache(checked, parts, graph, decoder)
             checked = self._value_checks.of(graph)
             return engine_source(checked, self._prepared, with_types=self._options.check)
         except NoRange as error:

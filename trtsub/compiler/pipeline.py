@@ -36,7 +36,6 @@ from trtsub.graph.loading import ModelLike, digests_of_files
 from trtsub.graph.weights import Weights
 from trtsub.options.readers import path_of, yes_or_no
 from trtsub.precision.calibration import save_scales
-from trtsub.precision.widening import is_in_fp16
 from trtsub.report import Report
 from trtsub.shapes.prepared import Prepared
 
@@ -88,8 +87,8 @@ def _compile_with_backend(
     with BackendChoice(options.backend, options.build_settings, options.build_timeout) as choice:
         _log.info("Reading the model")
         prepared = prepare(model, options, weights, scratch)
-        if "precision" not in options.model_fields_set and is_in_fp16(prepared.graph):
-            options = options.model_copy(update={"precision": "fp16"})
+        if "precision" not in options.model_fields_set:
+            options = options.model_copy(update={"precision": prepared.own_precision})
         # A tolerance for a misspelt output is refused before anything is built.
         tolerances_for(prepared, options, TOLERANCES[options.precision])
         builder = Builder(choice.worker(), weights, scratch, options.cache_dir, makes_plans)

@@ -11,7 +11,9 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.ranging import Ranging
 from trtsub.converters import Converter
 from trtsub.converters.conversions import Conversions
+from trtsub.converters.tensorrt_ops import standard_forms
 from trtsub.errors import ModelError, suggestion
+from trtsub.graph.bfloat16 import needs_widening, without_bfloat16
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
 from trtsub.graph.limits import DECODING_GROWTH, check_constant
@@ -20,7 +22,8 @@ from trtsub.graph.normalize import index_model
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
-from trtsub.requests.feeds import Port
+from trtsub.precision.widening import is_mostly
+from trtsub.requests.feeds import BFLOAT16, Port
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.prepared import Prepared
@@ -29,7 +32,11 @@ from trtsub.shapes.prepared import Prepared
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
     model = load_model(source, weights)
     operators = Operators(options.op_libraries)
-    graph, lenient = typed_graph(model, weights, operators, options.converters)
+    graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
+    declared, is_in_bf16 = model.graph, is_mostly("bfloat16", graph)
+    if needs_widening(graph):
+        model = without_bfloat16(model, weights)
+        graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
 
     ranging = ranging_for(model, graph, operators, options)
     ranges, samples = ranging.ranges(options, scratch)
@@ -40,14 +47,24 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         ranked=ranked,
         ranges=ranges,
         samples=samples,
-        inputs=ranging.inputs,
-        outputs=describe_ports(model.graph.output, graph.outputs, graph),
+        inputs=_as_declared(ranging.inputs, declared.input),
+        outputs=_as_declared(
+            describe_ports(model.graph.output, graph.outputs, graph), declared.output
+        ),
         defaults=ranging.defaults,
         operators=operators,
         cpu=ranging.cpu,
         lenient=lenient,
+        replaced=replaced,
+        own_precision="bf16" if is_in_bf16 else "fp16" if is_mostly("float16", graph) else "fp32",
         decoder=ranging.decoder(options),
     )
+
+
+def _as_declared(ports: list[Port], infos: Iterable[onnx.ValueInfoProto]) -> list[Port]:
+    """A port in bfloat16 keeps that type, although the program behind it has float32."""
+    narrow = {info.name for info in infos if Tensor.of_type(info.type).dtype == "bfloat16"}
+    return [e.model_copy(update={"type": BFLOAT16}) if e.name in narrow else e for e in ports]
 
 
 def ranging_for(
@@ -60,14 +77,20 @@ def ranging_for(
 
 def typed_graph(
     model: onnx.ModelProto, weights: Weights, operators: Operators, converters: Sequence[Converter]
-) -> tuple[Graph, frozenset[Node]]:
-    """The model indexed, inferred and folded, and the nodes in it that break their schema."""
+) -> tuple[Graph, frozenset[Node], frozenset[str]]:
+    """The model indexed, inferred and folded, the nodes in it that break their schema, and the
+    ops in it that ONNX Runtime lacks.
+    """
     graph = index_model(model, weights)
     infos = (*model.graph.value_info, *model.graph.output)
     declared = {info.name: Tensor.of_type(info.type) for info in infos}
-    typing = _Typing(operators, graph, Conversions(converters, operators), declared)
+    typing = _Typing(
+        operators, graph, Conversions([*converters, *standard_forms()], operators), declared
+    )
     typing.run(graph.nodes)
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
+    replaced = frozenset(node.qualified_op for node in walk(graph.nodes) if node.substitute)
+    graph = replace(graph, nodes=typing.with_standard_forms(graph.nodes))
     graph = replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs))
     # ONNX Runtime and the builders would fold what is too large to fold here.
     constant, generated = set(graph.initializers), 0
@@ -79,7 +102,7 @@ def typed_graph(
                 size = graph.tensor(name).nbytes
                 generated += size if size > DECODING_GROWTH * read else 0
                 check_constant(name, max(size, generated))
-    return graph, lenient
+    return graph, lenient, replaced
 
 
 def _fold_all_but(graph: Graph, spared: frozenset[Node]) -> list[Node]:
@@ -105,6 +128,17 @@ class _Typing(Inference):
     ) -> None:
         super().__init__(operators, graph.tensors)
         self._graph, self._conversions, self._declared = graph, conversions, declared
+        self._standard: set[str] = set()
+
+    def with_standard_forms(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
+        """A user's own op stays one node, which their plugin or converter may take."""
+        return tuple(
+            each.with_bodies(lambda body: self.with_standard_forms(body.nodes))
+            if each.bodies and any(inner.name in self._standard for inner in walk([each]))
+            else each
+            for node in nodes
+            for each in (node.substitute if node.name in self._standard else [node])
+        )
 
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
@@ -121,7 +155,12 @@ class _Typing(Inference):
         excuses = []
         for converter in self._conversions.converters_for(node):
             conversion = self._conversions.apply(converter, node, self._graph)
-            if conversion and conversion.nodes and not conversion.claimed:
+            if (
+                conversion
+                and conversion.nodes
+                and (converter.is_built_in or not conversion.claimed)
+            ):
+                self._standard.update([node.name] if converter.is_built_in else ())
                 return conversion.nodes
             excuses += [f" {conversion.excuse}."] if conversion and conversion.excuse else []
         raise ModelError(_unknown_op(node, excuses))

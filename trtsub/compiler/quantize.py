@@ -81,7 +81,7 @@ def quantize(
         folder = Path(name)
         weights = Weights(folder)
         original = load_model(model, weights)
-        graph, _ = typed_graph(original, weights, Operators(), options.converters)
+        graph, *_ = typed_graph(original, weights, Operators(), options.converters)
         chosen = _chosen(graph, options)
         signature = Signature(describe_ports(original.graph.input, graph.inputs, graph))
         feeds = Samples.gather(samples, signature, folder / "samples")

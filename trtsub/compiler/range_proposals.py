@@ -57,7 +57,7 @@ def propose_ranges(
         folder = Path(name)
         weights, operators = Weights(folder), Operators(chosen.op_libraries)
         proto = load_model(model, weights)
-        graph, _ = typed_graph(proto, weights, operators, chosen.converters)
+        graph, *_ = typed_graph(proto, weights, operators, chosen.converters)
         search, refused = _Search(graph, proto, operators, seen, earlier), list[ProposedRanges]()
         ranging = ranging_for(proto, graph, operators, chosen)
         # The search follows only shapes. Deriving the ranges as a compile does also sees a position

@@ -9,7 +9,7 @@ from trtsub.partition.segments import Segment
 from trtsub.precision.options import PrecisionOptions
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.sensitive import sensitive_nodes
-from trtsub.precision.widening import is_in_fp16, widened
+from trtsub.precision.widening import widened
 from trtsub.shapes.prepared import Prepared
 
 # The first opset in which Conv and the pools take bfloat16.
@@ -23,7 +23,7 @@ class Fp32Form:
         self, prepared: Prepared, options: PrecisionOptions, eight_bits: str, floats: str
     ) -> None:
         self._options, self._floats = options, floats
-        self.model_is_fp16 = is_in_fp16(prepared.graph)
+        self.model_is_fp16 = prepared.own_precision == "fp16"
         is_lowered = eight_bits or floats in ("fp16", "bf16")
         # The nodes that need float32, whatever the samples show.
         self.sensitive = sensitive_nodes(prepared.ranked) if is_lowered else set()

@@ -10,10 +10,10 @@ from trtsub.graph.work import MATRIX_OPS
 from trtsub.precision.casting import cast_node
 
 
-def is_in_fp16(graph: Graph) -> bool:
-    """Whether most of the graph's layers compute in fp16."""
+def is_mostly(dtype: str, graph: Graph) -> bool:
+    """Whether most of the graph's layers compute in that type."""
     types = [graph.tensor(n.writes[0]).dtype for n in walk(graph.nodes) if n.op in MATRIX_OPS]
-    return types.count("float16") > len(types) / 2
+    return types.count(dtype) > len(types) / 2
 
 
 def widened(graph: Graph) -> Graph:

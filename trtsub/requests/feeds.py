@@ -25,6 +25,8 @@ class Port(BaseModel):
 
 
 CONTAINERS = ("sequence", "optional", "map", "sparse_tensor")
+# The `type` of a port whose arrays are widened as they come in, and rounded as they go out.
+BFLOAT16 = "tensor(bfloat16)"
 _NO_DEVICE = HostLane()
 
 
@@ -86,6 +88,8 @@ class Signature:
             raise RequestError(
                 f"Input '{name}' is no usable array of {port.dtype}: {error}"
             ) from error
+        if port.type == BFLOAT16 and type(value) is np.ndarray and value.dtype.name == "bfloat16":
+            value = value.astype(port.dtype)
         if value.dtype != port.dtype and not (port.dtype == "object" and value.dtype.kind in "SU"):
             raise RequestError(f"Input '{name}' has dtype {value.dtype}, and must be {port.dtype}.")
         if port.shape is not None:

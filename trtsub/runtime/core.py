@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from trtsub.backends.cpu import Cpu
@@ -12,7 +13,7 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError, listing, suggestion
 from trtsub.options.readers import many
-from trtsub.requests.feeds import Signature
+from trtsub.requests.feeds import BFLOAT16, Signature
 from trtsub.runtime import engines
 from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
@@ -43,6 +44,8 @@ class SessionCore:
             manifest.inputs, manifest.defaults, partial(_admit, weakref.ref(self))
         )
         self.all_outputs = Wanted(manifest.program.outputs)
+        self._narrow = [port.name for port in manifest.outputs if port.type == BFLOAT16]
+        self._all_for_a_caller = replace(self.all_outputs, in_bfloat16=self._narrow)
         self._known_outputs = dict.fromkeys(manifest.program.outputs)
         self.pool = Pool(partial(_new_executor, runtime and weakref.proxy(runtime)), concurrency)
         self.dispatcher = Dispatcher(manifest, assembly, self.pool, self.fallbacks)
@@ -93,12 +96,14 @@ class SessionCore:
         return dict(zip(wanted.names, self.dispatcher.with_executor(run)[0], strict=True))
 
     def wanted(self, names: Sequence[str] | None, on_device: bool | Sequence[str]) -> Wanted:
+        """What a caller's request returns."""
         if names is None and not on_device:
-            return self.all_outputs
+            return self._all_for_a_caller
         names = self.check_output_names(() if names is None else names) or self.all_outputs.names
         if on_device in (True, False, None):
-            return Wanted(names, frozenset(names if on_device else ()))
-        return Wanted(names, frozenset(self.check_output_names(many(on_device))))
+            on_device = names if on_device else ()
+        kept = frozenset(self.check_output_names(many(on_device)))
+        return Wanted(names, kept, in_bfloat16=[name for name in self._narrow if name in names])
 
     def check_output_names(self, names: Sequence[str]) -> list[str]:
         if isinstance(names, str) or not hasattr(names, "__iter__"):

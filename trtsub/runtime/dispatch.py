@@ -33,6 +33,8 @@ class Wanted:
     places: Mapping[str, Any] = field(default_factory=dict)
     # Whether it is a step of a sequence that carries all of a decoder's caches.
     in_sequence: bool = False
+    # The outputs that the model has in bfloat16, and the program in float32.
+    in_bfloat16: Collection[str] = ()
 
 
 class Dispatcher:
@@ -123,6 +125,8 @@ class Dispatcher:
             for name in wanted.names if wanted.in_sequence else ():
                 if type(found[name]) is KeptCache:
                     found[name] = found[name].read(self._caches[name], executor)
+            for name in wanted.in_bfloat16:
+                found[name] = _to_bfloat16(name, lane.to_host(found[name]), name in on_device)
             return [
                 lane.give(name, found[name]) if name in on_device else lane.to_host(found[name])
                 for name in wanted.names
@@ -142,3 +146,12 @@ class Dispatcher:
             with contextlib.suppress(EngineError):
                 executor.wait()
             raise
+
+
+def _to_bfloat16(name: str, array: Value, is_for_the_device: bool) -> Value:
+    # It takes a second to load, so only at need.
+    import ml_dtypes
+
+    if is_for_the_device:
+        raise RequestError(f"'{name}' is in bfloat16, which is returned only on the host.")
+    return array.astype(ml_dtypes.bfloat16)

@@ -16,10 +16,20 @@ from trtsub.values import Array
 # A size seen in the samples may be this many times smaller or larger in a request.
 HEADROOM = 2
 _LONGEST_SHAPE_TENSOR = 16
+# Exporters write a huge count for a Loop that only its condition ends.
+_MOST_TURNS = 2**16
 
 
-def bound_of_op(node: Node, tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
-    """The least and the most that the op's one unknown output dimension can be."""
+def bound_of_op(node: Node, output: str, tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
+    """The least and the most that the one unknown dimension of the op's output can be."""
+    if node.qualified_op == "Loop" and output in node.outputs[len(node.inputs) - 2 :]:
+        count, starts = (tensors.get(node.input(n), Tensor()).value for n in (0, 1))
+        if count is None or not 0 <= count.item() <= _MOST_TURNS:
+            return None
+        has_a_turn = count.item() > 0 and (
+            not node.input(1) or (starts is not None and starts.all())
+        )
+        return int(has_a_turn), count.item()
     data = tensors[node.inputs[0]] if node.op in {*DATA_SIZED, "TopK"} else Tensor()
     if data.dims is None:
         return None

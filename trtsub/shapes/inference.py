@@ -62,6 +62,9 @@ class Inference:
         inputs = [self.tensors[name] for name in node.reads]
         if node.qualified_op in READS_SHAPE_ONLY:
             return [_measure(node, inputs[0]) or outputs[0]]
+        if node.qualified_op == "CastLike" and inputs[0].dtype == outputs[0].dtype:
+            # PyTorch's exporter puts one on each constant in a function.
+            return inputs[:1] if inputs[0].value is not None else outputs
         computable = (
             all(tensor.value is not None for tensor in inputs)
             and (all(tensor.small for tensor in outputs) or node.op in DATA_SIZED)

@@ -30,5 +30,9 @@ class Prepared:
     cpu: Cpu
     # Nodes that break their schema. ONNX Runtime runs some, unless it can see their shapes.
     lenient: frozenset[Node]
+    # The ops that ONNX Runtime lacks, for which a converter's nodes stand.
+    replaced: frozenset[str]
+    # What most of its layers compute in, as it was given.
+    own_precision: str
     # With the option `context`.
     decoder: Decoder | None

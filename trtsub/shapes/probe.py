@@ -117,7 +117,7 @@ class Probe(Inference):
             return tensor if tensor.sized else static
         inherited = next((self.causes[read] for read in node.reads if read in self.causes), None)
         given = self._sizes.shapes.get(name)
-        bound = None if given or inherited else bound_of_op(node, self.tensors)
+        bound = None if given or inherited else bound_of_op(node, name, self.tensors)
         if bound and (shape := _filled(node, tensor, self.tensors, bound[self._point != MIN])):
             self.guessed.add(name)
             return Tensor(tensor.dtype, shape)
@@ -137,11 +137,16 @@ class Probe(Inference):
             return f"node '{node.name}' is invalid within the range: {self.failures[node.name]}"
         for deciding in size_inputs(node):
             if self.tensors[deciding].value is None and deciding in self._sources:
-                return (
-                    f"a size depends on the values of '{self._sources[deciding][0]}'; "
-                    "give samples, or shape_values for that tensor"
-                )
-        return f"the shape of '{name}' depends on the data; give samples, or shapes for that tensor"
+                root = self._sources[deciding][0]
+                remedy = self._remedy(root, "shape_values")
+                return f"a size depends on the values of '{root}'; {remedy}"
+        return f"the shape of '{name}' depends on the data; {self._remedy(name, 'shapes')}"
+
+    def _remedy(self, name: str, option: str) -> str:
+        """Samples show nothing inside a body. If there are some, they have not helped."""
+        is_outermost = name in self._graph.inputs or self._graph.producer(name)
+        may_help = bool(is_outermost and not self._sizes.samples)
+        return f"give {'samples, or ' * may_help}{option} for that tensor"
 
     def _with_given_value(self, name: str, tensor: Tensor) -> Tensor:
         given = self._sizes.values.get(name)
@@ -156,7 +161,7 @@ def _filled(
     node: Node, tensor: Tensor, tensors: Mapping[str, Tensor], size: int
 ) -> tuple[int, ...] | None:
     """The op's output shape, with `size` for the dimension that data decides."""
-    data = list(tensors[node.inputs[0]].dims or ())
+    data = list(tensors.get(node.inputs[0], Tensor()).dims or ())
     axis: Any = node.attrs.get("axis", -1 if node.op == "TopK" else None)
     if node.op == "TopK" or (axis is not None and node.op == "Compress"):
         data[axis] = size

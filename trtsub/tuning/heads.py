@@ -45,13 +45,24 @@ def heads_of(editor: Editor, name: str, width: int) -> Sequence[Part]:
     while pending:
         part = pending.pop(0)
         if len(part.head_axes) == 2:
-            found.append(part)
+            found.append(_with_a_later_factor(editor, part))
             continue
         steps = [_through(editor, node, part) for node in editor.graph.readers(part.name)]
         if part.name in editor.graph.outputs or not all(steps):
             return ()
         pending += [each for step in steps for each in step]
     return found
+
+
+def _with_a_later_factor(editor: Editor, part: Part) -> Part:
+    """Attention scales its queries and keys after it has moved their heads."""
+    later = part
+    while not part.is_unproven and later.factor is None:
+        reader = editor.only_reader(later.name, "Mul", "Transpose")
+        if not (steps := _through(editor, reader, later) if reader else []):
+            return part
+        later = steps[0]
+    return later
 
 
 def _through(editor: Editor, node: Node, part: Part) -> list[Part]:

@@ -64,10 +64,19 @@ def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
             [array[..., part.heads.ravel()] for array, each in pairs for part in each.parts], -1
         )
 
+    parts = [part for each in group for part in each.parts]
+    # Folded into the weights, a factor costs no kernel.
+    factors = np.concatenate(
+        [np.full(part.heads.size, part.factor if _folds(part) else 1) for part in parts]
+    )
+
+    def scaled(array: Array) -> Array:
+        return np.asarray(array * factors, array.dtype)
+
     patch = editor.instead_of(*(each.product for each in group))
     values = joined([each.weight.values for each in group])
     if scales := [each.weight.scale for each in group if each.weight.scale is not None]:
-        scale, source = joined(scales), editor.graph.producer(group[0].product.inputs[1])
+        scale, source = scaled(joined(scales)), editor.graph.producer(group[0].product.inputs[1])
         opset = max(source.opset if source else 0, _PER_COLUMN_OPSET)
         dequantize = partial(replace(patch, opset=opset).op, "DequantizeLinear", values, scale)
         if scale.ndim == 1:
@@ -76,10 +85,16 @@ def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
             weight = dequantize(axis=0, block_size=len(values) // len(scale))
         product = patch.op("MatMul", x, weight)
     else:
-        product = patch.op("MatMul", x, values)
+        product = patch.op("MatMul", x, scaled(values))
     if adds := [each.add for each in group if each.add]:
-        return editor.instead_of(*adds).op("Add", product, joined([each.bias for each in group]))
+        bias = scaled(joined([each.bias for each in group]))
+        return editor.instead_of(*adds).op("Add", product, bias)
     return product
+
+
+def _folds(part: Part) -> bool:
+    """A factor near 1 keeps weights within fp16's range, and a quantizer's scale positive."""
+    return part.factor is not None and bool(1 / 16 <= part.factor <= 16)
 
 
 def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> None:
@@ -93,7 +108,8 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
     pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, axis)
     for part, piece in zip(parts, pieces, strict=True):
         piece = patch.op("Transpose", piece, perm=swap)
-        piece = piece if part.factor is None else patch.op("Mul", piece, part.factor)
+        if part.factor is not None and not _folds(part):
+            piece = patch.op("Mul", piece, part.factor)
         if part.is_unproven:
             last = part.nodes[-1]
             patch.op("Reshape", piece, last.inputs[1], into=part.name, **last.attrs)

@@ -26,8 +26,8 @@ _SATURATES = (
     "a layer that has 8 already runs in fp32."
 )
 _EMULATES = (
-    "This CPU has no {} arithmetic, so it will be no faster, and may round and overflow less than "
-    "one that has."
+    "This CPU has no {} arithmetic, so only narrower weights can make it faster. It may round and "
+    "overflow less than one that has."
 )
 
 

@@ -4,16 +4,19 @@ from collections.abc import Callable
 
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.tensorrt import converters, tellers
-from trtsub.backend_rules.tensorrt.attention import BY_LENGTHS
+from trtsub.backend_rules.tensorrt.attention import ATTENTION
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
+from trtsub.converters.counted_loops import CountedLoop
 from trtsub.converters.dynamic_quantization import DynamicQuantization
+from trtsub.converters.independent_turns import IndependentTurns
 from trtsub.converters.nbits import BlockedWeights, ExpandedBlocks, MatMulNBits
 from trtsub.converters.non_finite import KeptNan
 from trtsub.converters.onnx_attention import OnnxAttention
 from trtsub.converters.quantizers import ShiftedRounding, SymmetricQuantizers
 from trtsub.converters.shifted_layers import ShiftedLayers
+from trtsub.converters.short_sorts import ShortSort
 from trtsub.converters.uneven_resize import UnevenResize, is_uneven
 from trtsub.converters.zeros import AddZeros
 from trtsub.tuning import attention, convolutions, movement, norms, projections, weights, widths
@@ -47,6 +50,9 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             AddZeros(),
             KeptNan(("Clip", "HardSigmoid", "Max", "Min", "Relu")),
             UnevenResize(is_uneven),
+            ShortSort(),
+            IndependentTurns(),
+            CountedLoop(),
             converters.LoopCondition(),
             converters.LowerCaseEinsum(),
             *([converters.ResizeAsPicture()] if is_rtx else []),
@@ -66,7 +72,9 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             projections.packed_projections,
             weights.scales_after_products,
             movement.merged_transposes,
+            convolutions.pointwise_convolutions,
             convolutions.folded_scales,
+            convolutions.split_convolutions,
             convolutions.channels_last_means,
             *(for_16_bits if settings.precision.endswith("16") else ()),
         ],
@@ -77,7 +85,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         },
         takes_negative_scales=is_rtx,
         caches_need_room=True,
-        causal_attention=BY_LENGTHS if supports(BY_LENGTHS.definition.name) else None,
+        own_attention=ATTENTION if supports(ATTENTION.by_mask.name) else None,
         fixed_sizes=_FIXED_SIZES if is_rtx else "",
         advice=_for_rtx(settings, identity) if is_rtx else (),
     )

@@ -1,14 +1,17 @@
-"""TensorRT's own op for causal attention that stops at each sequence's length."""
+"""TensorRT's own op for attention, which can do two things that ONNX's cannot there.
+
+It can stop at each sequence's length, and it builds even where TensorRT has no fused kernel.
+"""
 
 import onnx
 
-from trtsub.backend_rules.base import CausalAttention
+from trtsub.backend_rules.base import OwnAttention
 
-# TensorRT's parser knows the op and ignores this definition. Everything else runs the definition.
-_DEFINITION = """
-<domain: "trt", opset_import: ["": 24]>
-TRT_Attention <query_form, kv_form, causal_kind, TRT_decomposable>
-    (q, k, v, mask, query_lengths, lengths) => (y) {
+# TensorRT's parser knows the op and ignores these definitions. Everything else runs them.
+_HEAD = """<domain: "trt", overload: "{}", opset_import: ["": 24]>
+    TRT_Attention <query_form, kv_form, causal_kind, TRT_decomposable> """
+_BY_MASK = "(q, k, v, mask) => (y) { y = Attention <scale = 1.0> (q, k, v, mask) }"
+_BY_LENGTHS = """(q, k, v, mask, query_lengths, lengths) => (y) {
     zero = Constant <value_int = 0> ()
     one = Constant <value_int = 1> ()
     two = Constant <value_int = 2> ()
@@ -28,17 +31,18 @@ TRT_Attention <query_form, kv_form, causal_kind, TRT_decomposable>
     seen = LessOrEqual(slots, positions)
     y = Attention <scale = 1.0> (q, k, v, seen)
 }"""
+_LAYOUT: dict[str, int | str] = {
+    "query_form": "padded_bhnd",
+    "kv_form": "padded_bhnd",
+    "TRT_decomposable": 1,
+}
 
-# Its parser drops the lengths of ONNX's own Attention. And beside a mask, TensorRT-RTX 1.7 drops
-# those of this op too.
-BY_LENGTHS = CausalAttention(
-    definition=onnx.parser.parse_function(_DEFINITION),
-    attributes={
-        "query_form": "padded_bhnd",
-        "kv_form": "padded_bhnd",
-        "causal_kind": "lower_right",
-        "TRT_decomposable": 1,
-    },
-    # TensorRT-RTX 1.7 fails to build it for a prompt with heads of other sizes.
+# Beside a mask, TensorRT-RTX 1.7 drops the lengths, so an attention has one or the other.
+ATTENTION = OwnAttention(
+    by_mask=onnx.parser.parse_function(_HEAD.format("mask") + _BY_MASK),
+    mask_attributes=_LAYOUT | {"causal_kind": "none"},
+    by_lengths=onnx.parser.parse_function(_HEAD.format("lengths") + _BY_LENGTHS),
+    lengths_attributes=_LAYOUT | {"causal_kind": "lower_right"},
+    # With lengths, TensorRT-RTX 1.7 fails to build a prompt whose heads have other sizes.
     depth_multiple=8,
 )

@@ -13,7 +13,7 @@ from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.converters.surgery import Results
 from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import COPY_FIRST_INPUT
+from trtsub.graph.signs import may_be_negative
 
 
 class LoopCondition(Respelling):
@@ -143,10 +143,6 @@ class StableLogSumExp(Converter):
         return graph.op("Add", graph.op("Log", total), graph.op("ReduceMax", top, axes, **attrs))
 
 
-_NEVER_NEGATIVE = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size", "TopK"
-_KEEP_THE_SIGN = "Add", "Cast", "Concat", "Max", "Min", "Mul", "Range"
-
-
 class WrappedIndices(Converter):
     """The parser counts a negative index from the end only along an axis of a fixed size."""
 
@@ -166,10 +162,10 @@ class WrappedIndices(Converter):
             return None
         data, indices = (graph.tensor(name).shape for name in node.inputs[:2])
         if node.op == "OneHot":
-            return () if _may_be_negative(node.inputs[0], graph) else None
+            return () if may_be_negative(node.inputs[0], graph) else None
         axes = _indexed_axes(node.op, node.attrs, indices)
         is_fixed = data is not None and axes and all(data[axis] is not None for axis in axes)
-        return () if axes and not is_fixed and _may_be_negative(node.inputs[1], graph) else None
+        return () if axes and not is_fixed and may_be_negative(node.inputs[1], graph) else None
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, inputs = max(graph.source_opset, 9), list(node.inputs)
@@ -193,21 +189,3 @@ def _indexed_axes(
         return [attrs.get("axis", 0)]
     first = attrs.get("batch_dims", 0)
     return list(range(first, first + ((indices or [0])[-1] or 0)))
-
-
-def _may_be_negative(name: str, graph: Graph, depth: int = 16) -> bool:
-    if (value := graph.constant(name)) is not None:
-        return bool((value < 0).any())
-    node = graph.producer(name, *_NEVER_NEGATIVE, *_KEEP_THE_SIGN, *COPY_FIRST_INPUT)
-    if node is None or not depth or (node.op == "TopK" and name == node.outputs[0]):
-        return True
-    sources = (
-        ()
-        if node.op in _NEVER_NEGATIVE
-        else node.inputs[:1]
-        if node.op in COPY_FIRST_INPUT
-        else node.inputs
-    )
-    # A Range that counts up from zero or more is not negative, wherever it ends.
-    sources = sources[::2] if node.op == "Range" else sources
-    return any(_may_be_negative(each, graph, depth - 1) for each in sources)

@@ -6,6 +6,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,7 +131,7 @@ class _Runner:
     def launch(self) -> None:
         engine = self._engine
         try:
-            self._results = self._request.infer(share_outputs=True)
+            self._results = self._infer()
         except RuntimeError as error:
             if not engine.has_failed:
                 engine.has_failed = True
@@ -141,16 +142,21 @@ class _Runner:
 
     def collect(self) -> list[Value]:
         """Views of the engine's memory, and copies of the outputs that the caller will keep."""
-        results, self._results, self._inputs = self._results.to_tuple(), None, []
+        results, self._results, self._inputs = self._results.values(), None, []
         return [
             a.astype(dtype, copy=kept)
             for a, (dtype, kept) in zip(results, self._outputs, strict=False)
         ]
 
+    def _use(self, request: Any) -> None:
+        self._request, self._compiled = request, self._engine.compiled
+        # Its Python class would first look through inputs of every kind, and then wrap the results.
+        inner: Any = super(type(request), request)
+        self._infer = partial(inner.infer, {}, share_outputs=True, decode_strings=True)
+
     def _open(self) -> None:
-        self._compiled = self._engine.compiled
         try:
-            self._request = self._compiled.create_infer_request()
+            self._use(self._engine.compiled.create_infer_request())
         except RuntimeError as error:
             raise EngineError(f"OpenVINO failed to create a request: {tidy(error)}") from error
 
@@ -195,7 +201,7 @@ class _CacheRunner(_Runner):
             return np.array(memory.states[position].state.data[:, :, :length])
 
     def use(self, memory: _Memory, held: Sequence[Array]) -> None:
-        self._request, self._compiled = memory.request, self._engine.compiled
+        self._use(memory.request)
         self._rows = memory.rows
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
@@ -203,7 +209,7 @@ class _CacheRunner(_Runner):
 
     def launch(self) -> None:
         try:
-            self._results = self._request.infer(share_outputs=True)
+            self._results = self._infer()
         except RuntimeError as error:
             # A second try would extend some of the caches twice.
             self._engine.reload()

@@ -103,7 +103,7 @@ class TensorRTBuilder:
             if name not in job.values:
                 return Outcome(
                     f"the values of '{name}' decide a shape, and have no range; "
-                    "give samples, or shape_values for that tensor",
+                    "give shape_values for that tensor",
                     FailureKind.NO_RANGE,
                     parsed=False,
                 )

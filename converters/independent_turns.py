@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+
+from trtsub.converters.all_turns import AllTurns
+from trtsub.converters.base import BaseConverter, Fragment
+from trtsub.converters.counted_loops import Counting
+from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.opsets import in_opset
+
+_OPSET = 18
+
+
+class IndependentTurns(BaseConverter):
+    """A Loop whose turns do not depend on each other, as one computation for all of them.
+
+    It may stack its results, or put them into a sequence that is then joined.
+    """
+
+    ops = "ConcatFromSequence", "Loop"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        loop = node if node.op == "Loop" else graph.producer(node.inputs[0], "Loop")
+        if loop is None or node.domain or Counting.of(loop, graph).limits() is None:
+            return None
+        if loop is node:
+            # Only a loop that slices or crops by turn is sure to gain. Others may be recurrent.
+            is_map = any(each.op in ("Resize", "Slice") for each in walk([loop]))
+            carried = loop.outputs[: len(loop.inputs) - 2]
+            is_read = any(graph.readers(name) or name in graph.outputs for name in carried)
+            return () if is_map and not is_read else None
+        start = graph.producer(loop.input(2 + loop.outputs.index(node.inputs[0])), "SequenceEmpty")
+        return [start, loop] if start else None
+
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
+        loop = claimed[-1] if claimed else node
+        counting = Counting.of(loop, graph)
+        body = in_opset(counting.body, _OPSET)
+        rewrite = Rewrite([*claimed, node], graph, body.opsets[""])
+        turns, carried = AllTurns(counting, body, rewrite), len(loop.inputs) - 2
+        if loop is node:
+            # Nothing reads what is carried, so its first value will do.
+            starts = rewrite.nodes[0].inputs[2:]
+            results = [*starts, *map(turns.stacked, body.outputs[1 + carried :])]
+            return Fragment(rewrite.export(results), rewrite.opset)
+        position = loop.outputs.index(node.inputs[0])
+        name = body.outputs[1 + position]
+        while copy := body.producer(name, "Identity"):
+            name = copy.inputs[0]
+        insert = body.producer(name, "SequenceInsert")
+        if insert is None or insert.inputs[0] != body.inputs[2 + position] or insert.input(2):
+            raise Decline("the loop does not append one tensor in each turn")
+        if node.attrs["axis"] != 0:
+            raise Decline("it covers joins along the first axis")
+        items = turns.stacked(insert.inputs[1])
+        if not node.attrs.get("new_axis"):
+            op = rewrite.op
+            rows = op("Mul", op("Shape", items, end=1), op("Shape", items, start=1, end=2))
+            items = op("Reshape", items, op("Concat", rows, op("Shape", items, start=2), axis=0))
+        return Fragment(rewrite.export(items), rewrite.opset)

@@ -1,0 +1,179 @@
+"""Loops that only count, and loops whose turns do not depend on each other."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.network import parsed_session
+from tests.support import assert_same, cpu_reasons, layout, model, normal, reference, source_ops
+
+INTEGERS = {"zero": 0, "one": 1, "a0": [0], "a1": [1], "flat": [-1], "go": True}
+
+
+@pytest.fixture
+def as_parsed(wholly, bundle):
+    """As `wholly`, and the network that TensorRT's parser made gives the same."""
+
+    def check(proto, converter, feeds, **options):
+        wholly(proto, converter, feeds, **options)
+        with parsed_session(bundle) as session:
+            for feed in feeds:
+                assert_same(session.run(None, feed), reference(proto, feed))
+
+    return check
+
+
+def recurrent(count, first, condition):
+    return model(
+        f"""(float[T,4] x) => (float[?,4] y) {{
+            shape = Shape(x)  n = Gather(shape, zero)  less = Sub(n, one)  starts = Less(zero, n)
+            last_i, last_n, last_h, y = Loop({count}, {first}, zero, n, h0) <body = step
+                (int64 turn, bool c, int64 i, int64 most, float[4] h)
+                => (bool c2, int64 i2, int64 most2, float[4] h2, float[4] out) {{
+                row = Gather(x, i)  sum = Add(row, h)  h2 = Tanh(sum)  out = Identity(h2)
+                i2 = Add(i, one)  most2 = Identity(most)  {condition} }}> }}""",
+        h0=normal(4),
+        many=np.int64(2**40),
+        **INTEGERS,
+    )
+
+
+@pytest.mark.parametrize(
+    ("count", "first", "condition"),
+    [
+        ("n", "starts", "c2 = Less(i2, n)"),
+        ('""', "go", "c2 = Less(i2, most)"),
+        (
+            "many",
+            "starts",
+            "t2 = Add(one, turn)  a = Less(t2, less)  b = Less(i2, n)  c2 = And(a, b)",
+        ),
+    ],
+)
+def test_a_condition_that_only_counts_is_dropped(as_parsed, count, first, condition):
+    feeds = [{"x": normal(length, 4)} for length in (1, 2, 6)]
+    as_parsed(recurrent(count, first, condition), "CountedLoop", feeds, dims={"T": (1, 6)})
+
+
+def test_a_condition_on_the_data_stays_and_its_count_bounds_what_follows(offload):
+    proto = model(
+        """(float[3] x, float limit) => (float[?,3] y) {
+            last, all = Loop(six, go, x) <body = step (int64 turn, bool c, float[3] h)
+                => (bool c2, float[3] h2, float[3] out) {
+                h2 = Sigmoid(h)  out = Identity(h2)
+                top = ReduceMax<keepdims = 0>(h2)  c2 = Less(top, limit) }>
+            y = Tanh(all) }""",
+        six=6,
+        go=True,
+    )
+    feeds = [{"x": normal(3), "limit": np.array(limit, np.float32)} for limit in (0, 2)]
+    assert layout(offload(proto, feeds))[-1] == "engine: y"
+
+
+BAGS = [
+    {"ids": np.array([1, 7, 3, 3, 0, 5]), "edges": np.array([0, 2, 2, 5, 6])},
+    {"ids": np.array([4]), "edges": np.array([0, 1])},
+]
+BAG_SIZES = {"dims": {"N": (1, 8), "E": (2, 6)}}
+BAG_PORTS = "(int64[N] ids, int64[E] edges) => (float[?,3] y)"
+BAG_COUNT = "size = Size(edges)  n = Sub(size, one)"
+
+
+@pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean", "ReduceMax"])
+def test_embedding_bags_as_torchscript_exports_them(as_parsed, bundle, reduction):
+    table = normal(8, 3)
+    table[7, 1] = np.nan if reduction == "ReduceSum" else 1
+    proto = model(
+        f"""{BAG_PORTS} {{ {BAG_COUNT}  weights = Cast<to = 1>(ids)
+            y = Loop(n, go) <body = bag (int64 i, bool c) => (bool c2, float[3] sum) {{
+                next = Add(i, one)  low = Gather(edges, i)  high = Gather(edges, next)
+                from = Unsqueeze(low, a0)  to = Unsqueeze(high, a0)
+                part = Slice(ids, from, to, a0)  rows = Gather(table, part)
+                some = Slice(weights, from, to, a0)  column = Unsqueeze(some, a1)
+                scaled = Mul(rows, column)  sum = {reduction}<keepdims = 0>(scaled, a0)
+                c2 = Identity(c) }}> }}""",
+        table=table,
+        **INTEGERS,
+    )
+    as_parsed(proto, "IndependentTurns", BAGS, **BAG_SIZES)
+    assert "Loop" not in source_ops(bundle)
+
+
+def test_embedding_bags_that_fill_a_sequence(as_parsed):
+    proto = model(
+        f"""{BAG_PORTS} {{ {BAG_COUNT}  rows = Gather(table, ids)  none = SequenceEmpty()
+            filled, last = Loop("", go, none, zero) <body = bag
+                (int64 turn, bool c, seq(float) done, int64 i) => (bool c2, seq(float) more, int64 i2) {{
+                k = Reshape(i, flat)  like = CastLike(a1, k)  k1 = Add(k, like)  k2 = Add(k1, a1)
+                from = Slice(edges, k, k1)  to = Slice(edges, k1, k2)  empty = Equal(from, to)
+                row = If(empty) <then_branch = a () => (float[1,3] r) {{ r = Identity(filler) }},
+                    else_branch = b () => (float[1,3] r) {{
+                        part = Slice(rows, from, to)  r = ReduceMean(part, a0) }}>
+                more = SequenceInsert(done, row)  i2 = Add(i, one)  c2 = Less(i2, n) }}>
+            y = ConcatFromSequence<axis = 0>(filled) }}""",
+        table=normal(8, 3),
+        filler=normal(1, 3),
+        **INTEGERS,
+    )
+    as_parsed(proto, "IndependentTurns", BAGS, **BAG_SIZES)
+
+
+CROP = 'coordinate_transformation_mode = "tf_crop_and_resize", extrapolation_value = 9.0'
+BOXES = np.float32(
+    [[0.1, 0.2, 0.7, 0.9], [0, 0, 1, 1], [0.5, -0.3, 1.2, 0.8], [0.9, 0.8, 0.1, 0.3]]
+)
+CORNERS = {"z": np.zeros(2, np.float32), "o": np.ones(2, np.float32)}
+
+
+@pytest.mark.parametrize("picture", ["Identity(x)", "Gather(x, own)"])
+def test_a_loop_of_crops_is_one_sampling(as_parsed, picture):
+    batch = 2 if "Identity" in picture else 1
+    proto = model(
+        f"""(float[2,3,8,9] x, float[N,4] boxes) => (float[N,{batch},3,4,5] y) {{
+            shape = Shape(boxes)  n = Gather(shape, zero)
+            y = Loop(n, go) <body = step (int64 i, bool c) => (bool c2, float[{batch},3,4,5] crop) {{
+                k = Unsqueeze(i, a0)  k1 = Add(k, a1)  own = Slice(owners, k, k1, a0)
+                picture = {picture}  box = Gather(boxes, i)  low, high = Split<num_outputs = 2>(box)
+                roi = Concat<axis = 0>(z, low, o, high)
+                crop = Resize<mode = "linear", {CROP}>(picture, roi, "", sizes)  c2 = Identity(c) }}> }}""",
+        sizes=[batch, 3, 4, 5],
+        owners=[1, 0, 0, 1],
+        **CORNERS | INTEGERS,
+    )
+    feeds = [{"x": normal(2, 3, 8, 9), "boxes": BOXES[:count]} for count in (1, 4)]
+    as_parsed(proto, "IndependentTurns", feeds, dims={"N": (1, 4)})
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize("size", [(4, 5), (1, 3)])
+def test_one_crop(as_parsed, mode, size):
+    proto = model(
+        f"""(float[2,3,8,9] x, float[4] box) => (float[2,3,{size[0]},{size[1]}] y) {{
+            low, high = Split<num_outputs = 2>(box)  roi = Concat<axis = 0>(z, low, o, high)
+            y = Resize<mode = "{mode}", {CROP}>(x, roi, "", sizes) }}""",
+        sizes=[2, 3, *size],
+        **CORNERS,
+    )
+    as_parsed(proto, "CropAndResize", [{"x": normal(2, 3, 8, 9), "box": box} for box in BOXES])
+
+
+def test_each_remedy_for_a_size_in_a_body_works_when_it_is_followed():
+    proto = model(
+        """(float[2,4] x, int64[2,1] sizes) => (float[?] y) {
+            y = Loop(two, go, none) <body = step (int64 i, bool c, float[?] done)
+                => (bool c2, float[?] more) {
+                row = Gather(x, i)  size = Gather(sizes, i)  part = Slice(row, a0, size)
+                bent = Tanh(part)  last = Det(square)  far = Mul(bent, last)
+                more = Concat<axis = 0>(done, far)  c2 = Identity(c) }> }""",
+        two=2,
+        none=np.zeros(0, np.float32),
+        square=normal(30, 30) / 3,
+        **INTEGERS,
+    )
+    options = {"offload": "all", "samples": [{"x": normal(2, 4), "sizes": np.array([[1], [3]])}]}
+    reasons = " ".join(cpu_reasons(trtsub.explain(proto, **options)).values())
+    assert "give samples" not in reasons
+    assert "'done' changes shape from turn to turn; give its shapes" in reasons
+    options["shapes"] = {"done": ((0,), (4,), (8,))}
+    options["shape_values"] = {"size": (1, 2, 4)}
+    assert "no range" not in " ".join(cpu_reasons(trtsub.explain(proto, **options)).values())
