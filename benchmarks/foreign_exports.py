@@ -51,7 +51,7 @@ def from_scikit_learn():
         "mlp": (impute.SimpleImputer(), prepare.StandardScaler(), neural_network.MLPClassifier()),
         "logistic": (prepare.RobustScaler(), linear_model.LogisticRegression()),
         "ridge": (prepare.Normalizer(), decomposition.PCA(8), linear_model.Ridge()),
-        "linear-svc": (prepare.Binarizer(), svm.LinearSVC()),
+        "linear-svr": (prepare.Binarizer(), svm.LinearSVR()),
         "svr": (prepare.MinMaxScaler(), svm.SVR()),
         "k-means": (prepare.MaxAbsScaler(), cluster.KMeans(3)),
     }

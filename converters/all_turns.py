@@ -272,7 +272,7 @@ class AllTurns:
         # In a product, a row with a NaN or an infinity would spoil all turns, and not just its own.
         is_finite = op("Less", op("Abs", rows), number(np.inf))
         sums = op("MatMul", members, op("Where", is_finite, rows, zero))
-        spoilers = op("ReduceSum", graph.cast(op("Not", is_finite), number), [1])
+        spoilers = graph.cast(op("Not", is_finite), number)
         is_spoiled = op("Greater", op("MatMul", members, spoilers), zero)
         sums = op("Where", is_spoiled, number(np.nan), sums)
         if node.op == "ReduceMean":
@@ -280,11 +280,16 @@ class AllTurns:
         shape = op("Concat", [0, *[1] * keeps], op("Shape", runs.tensor, start=1), axis=0)
         return Turns(op("Reshape", sums, shape), rank - (not keeps))
 
-    def _chosen(self, node: Node, position: int) -> Turns:
+    def _chosen(self, node: Node, position: int) -> Turns | _Runs:
         """Both branches run for all turns, and each turn takes the result of its own."""
-        bodies = [node.bodies[key] for key in ("then_branch", "else_branch")]
+        op, bodies = self._op, [node.bodies[key] for key in ("then_branch", "else_branch")]
         self._scopes += [self._scopes[0].body(each) for each in bodies]
-        one, other = (self.stacked(each.outputs[position]) for each in bodies)
+        names = [each.outputs[position] for each in bodies]
+        condition, (one, other) = self.stacked(node.inputs[0]), map(self._value, names)
+        if isinstance(one, _Runs) and isinstance(other, _Runs) and one.tensor is other.tensor:
+            is_one = op("Reshape", condition, [-1, 1])
+            kept = op("And", is_one, one.members), op("And", op("Not", is_one), other.members)
+            return _Runs(one.tensor, op("Or", *kept))
         rank = self._rank(node.outputs[position])
-        condition = self._op("Reshape", self.stacked(node.inputs[0]), [-1, *[1] * rank])
-        return Turns(self._op("Where", condition, one, other), rank)
+        condition = op("Reshape", condition, [-1, *[1] * rank])
+        return Turns(op("Where", condition, *map(self.stacked, names)), rank)

@@ -108,9 +108,16 @@ def test_embedding_bags_that_fill_a_sequence(as_parsed):
                 from = Slice(edges, k, k1)  to = Slice(edges, k1, k2)  empty = Equal(from, to)
                 row = If(empty) <then_branch = a () => (float[1,3] r) {{ r = Identity(filler) }},
                     else_branch = b () => (float[1,3] r) {{
-                        part = Slice(rows, from, to)  r = ReduceMean(part, a0) }}>
+                        is_last = Equal(i, two)
+                        part = If(is_last) <
+                            then_branch = c () => (float[?,3] p) {{ p = Slice(rows, from, four) }},
+                            else_branch = d () => (float[?,3] q) {{ q = Slice(rows, from, to) }}>
+                        r = ReduceMean(part, a0) }}>
                 more = SequenceInsert(done, row)  i2 = Add(i, one)  c2 = Less(i2, n) }}>
-            y = ConcatFromSequence<axis = 0>(filled) }}""",
+            joined = ConcatFromSequence<axis = 0>(filled)  y = Reshape(joined, three_wide) }}""",
+        two=2,
+        four=[4],
+        three_wide=[-1, 3],
         table=normal(8, 3),
         filler=normal(1, 3),
         **INTEGERS,

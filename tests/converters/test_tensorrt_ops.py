@@ -119,21 +119,20 @@ def test_the_plugins_for_nms(answer, op, own_boxes, mixes_classes):
 @pytest.mark.parametrize("backend", ["tensorrt-rtx", "openvino"])
 def test_a_model_in_bfloat16_runs_in_an_engine_and_on_the_cpu(bundle, gpu, backend):
     x, w = (each.astype(ml_dtypes.bfloat16) for each in (normal(9, 32), normal(32, 32) / 6))
-    proto = model(
-        """(bfloat16[N,32] x) => (bfloat16[N,32] y, float[N,32] wide) {
-            m = MatMul(x, w)  s = Sigmoid(m)  y = Mul(m, s)  wide = Cast<to = 1>(y) }""",
-        opset=22,
-        w=w,
-    )
+    text = """(bfloat16[N,32] x) => (bfloat16[N,32] y, float[N,32] wide) {
+        m = MatMul(x, w)  s = Sigmoid(m)  y = Mul(m, s)  wide = Cast<to = 1>(y) }"""
+    proto = model(text, opset=22, w=w)
     report = trtsub.compile(proto, bundle, backend=backend, dims={"N": (1, 4)}, require_full=True)
     assert list(report.to_dict()["work_by_precision"]) == ["bf16"]
-    gpu.know(bundle)
+    assert report.to_dict()["warnings"] == []
+    # The stand-in computes with ONNX Runtime, which has no product in bfloat16.
+    gpu.know(bundle, computes=model(text.replace("bfloat16", "float"), w=w.astype(np.float32)))
     product = x.astype(np.float32) @ w.astype(np.float32)
     with trtsub.load(bundle, fallback="silent") as session:
         assert session.get_inputs()[0].type == "tensor(bfloat16)"
-        for count in (9,) if backend != "openvino" else (4, 9):
+        for count in (4, 9):
             y, wide = session.run(None, {"x": x[:count]})
             assert (y.dtype, wide.dtype) == (x.dtype, np.float32)
             expected = (product / (1 + np.exp(-product)))[:count]
             np.testing.assert_allclose(y.astype(np.float32), expected, 0.03, 0.03)
-    assert runs(session) == {"engine_0": (int(backend == "openvino"), 1)}
+    assert runs(session) == {"engine_0": (1, 1)}

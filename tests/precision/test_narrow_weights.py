@@ -72,7 +72,7 @@ def test_searching_for_scales_beats_scaling_by_the_largest(may_be_negative):
         (np.uint8, True, True, 0.7),
     ],
 )
-def test_weights_that_come_in_blocks(wholly, bundle, dtype, has_zero, is_transposed, most):
+def test_weights_that_come_in_blocks(wholly, bundle, gpu, dtype, has_zero, is_transposed, most):
     random, limits = np.random.default_rng(0), ml_dtypes.iinfo(dtype)
     steps, zero = (
         random.integers(limits.min, limits.max + 1, (rows, WIDTH)).astype(dtype)
@@ -86,9 +86,10 @@ def test_weights_that_come_in_blocks(wholly, bundle, dtype, has_zero, is_transpo
         opset=21,
         **{name: each.T if is_transposed else each for name, each in given.items()},
     )
-    wholly(proto)
     report = trtsub.compile(proto, bundle, precision="fp16", **RTX)
+    gpu.know(bundle)
     assert share_of_fp16s_bytes(report, bundle, 1) < most
+    wholly(proto)
 
 
 def test_blocks_that_a_lookup_reads(wholly):

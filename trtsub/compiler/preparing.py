@@ -28,6 +28,8 @@ from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.prepared import Prepared
 
+_TENSORRTS_OWN = {op.rpartition(".")[2] for each in standard_forms() for op in each.ops}
+
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
     model = load_model(source, weights)
@@ -142,7 +144,9 @@ class _Typing(Inference):
 
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
-        if schema_of(node) is None and "registered" in self.failures.get(node.name, ""):
+        is_unknown = schema_of(node) is None and "registered" in self.failures.get(node.name, "")
+        # ONNX Runtime has the schemas of some of TensorRT's ops, but runs none of them.
+        if is_unknown or (node.name in self.failures and node.op in _TENSORRTS_OWN):
             node.substitute = self._substitute(node)
             outputs = super().outputs_of(node)
         # A model's own shapes are often stale, so only its types are taken, and only at need.
