@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtsub.converters.counted_loops import Counting
+from trtsub.converters.counted_loops import count_of_turns
 from trtsub.converters.crops import cropped, crops_pictures
 from trtsub.converters.surgery import Decline, Operand, Rewrite
+from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import ELEMENTWISE, is_random
 
@@ -42,7 +43,7 @@ class AllTurns:
 
     def __init__(self, counting: Counting, body: Graph, graph: Rewrite) -> None:
         self._counting, self._graph, self._op = counting, graph, graph.op
-        self._count = counting.turns(graph)
+        self._count = count_of_turns(counting, graph)
         self._scopes = [body]
         self._values: dict[str, Turns | _Runs] = {}
         self._members: dict[tuple[str, str], gs.Tensor] = {}

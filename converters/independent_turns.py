@@ -2,8 +2,8 @@ from collections.abc import Sequence
 
 from trtsub.converters.all_turns import AllTurns
 from trtsub.converters.base import BaseConverter, Fragment
-from trtsub.converters.counted_loops import Counting
 from trtsub.converters.surgery import Decline, Rewrite
+from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.opsets import in_opset
 

@@ -9,7 +9,7 @@ import pytest
 import trtsub
 from tests import standin
 from tests.standin import builds
-from tests.support import assert_same, random_feed, reference
+from tests.support import assert_same, complaints, random_feed, reference
 from trtsub.backends.cuda.drivers import open_device
 from trtsub.backends.protocol import NoDevice
 
@@ -102,7 +102,7 @@ def wholly(offload, bundle):
         report = offload(proto, feeds, require_full=True, **options)
         (engine,) = report.to_dict()["segments"]
         assert converter is None or any(converter in node["converters"] for node in engine["nodes"])
-        assert report.to_dict()["warnings"] == []
+        assert complaints(report) == []
         onnx.checker.check_model(bundle / engine["source"])
         return report
 

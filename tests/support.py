@@ -99,3 +99,8 @@ def kernels(report):
     """Those of the only engine."""
     (engine,) = [each for each in segments(report) if each["kind"] == "engine"]
     return engine["kernels"]
+
+
+def complaints(report):
+    """Its warnings, without the advice that any decoder gets."""
+    return [each for each in report.to_dict()["warnings"] if "Give --context" not in each]

@@ -115,7 +115,7 @@ def test_every_form_of_model_is_taken_and_left_unchanged(tmp_path):
 
 def test_an_engine_that_onnx_runtime_cannot_stand_in_for_is_warned_of():
     proto = model(
-        "(float[2] x) => (float[2] y) { b = Cast<to = 16>(x)  m = Sin(b)  y = Cast<to = 1>(m) }",
+        "(bool[2] x, bool[2] z) => (bool[2] y) { y = Where(x, z, x) }",
         opset=22,
     )
     assert "engine_0 has no fallback" in trtsub.explain(proto).to_dict()["warnings"][0]

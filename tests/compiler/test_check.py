@@ -48,7 +48,7 @@ def not_a_number(graph, right):
         (doubled_at(40), "% off ONNX Runtime's, on a made-up request with a[40, 1, 1]"),
         (first_eight, "'b' is float32[8] where ONNX Runtime gives float32["),
         (in_fours, "it fails on a made-up request"),
-        (not_a_number, "finite"),
+        (not_a_number, "NaN or infinity"),
     ],
     ids=["always", "at min", "at opt", "at max", "shape", "error", "NaN"],
 )

@@ -26,12 +26,16 @@ def as_parsed(wholly, bundle):
 def recurrent(count, first, condition):
     return model(
         f"""(float[T,4] x) => (float[?,4] y) {{
-            shape = Shape(x)  n = Gather(shape, zero)  less = Sub(n, one)  starts = Less(zero, n)
-            last_i, last_n, last_h, y = Loop({count}, {first}, zero, n, h0) <body = step
+            shape = Shape(x)  n = Gather(shape, zero)  less = Sub(n, one)
+            real = Cast<to = 1>(n)  starts = Less(nought, real)
+            last_i, last_n, last_h, all = Loop({count}, {first}, zero, n, h0) <body = step
                 (int64 turn, bool c, int64 i, int64 most, float[4] h)
                 => (bool c2, int64 i2, int64 most2, float[4] h2, float[4] out) {{
                 row = Gather(x, i)  sum = Add(row, h)  h2 = Tanh(sum)  out = Identity(h2)
-                i2 = Add(i, one)  most2 = Identity(most)  {condition} }}> }}""",
+                i2 = Add(i, one)  most2 = Identity(most)  {condition} }}>
+            flat_all = Reshape(all, rows)  y = Cos(flat_all) }}""",
+        nought=np.float32(0),
+        rows=[-1, 4],
         h0=normal(4),
         many=np.int64(2**40),
         **INTEGERS,
@@ -43,6 +47,7 @@ def recurrent(count, first, condition):
     [
         ("n", "starts", "c2 = Less(i2, n)"),
         ('""', "go", "c2 = Less(i2, most)"),
+        ('""', "starts", "a = Cast<to = 1>(i2)  b = Cast<to = 1>(most)  c2 = Less(a, b)"),
         (
             "many",
             "starts",
@@ -53,6 +58,12 @@ def recurrent(count, first, condition):
 def test_a_condition_that_only_counts_is_dropped(as_parsed, count, first, condition):
     feeds = [{"x": normal(length, 4)} for length in (1, 2, 6)]
     as_parsed(recurrent(count, first, condition), "CountedLoop", feeds, dims={"T": (1, 6)})
+
+
+def test_a_counted_loop_gives_a_cut_after_it_a_range(offload):
+    proto, feeds = recurrent('""', "starts", "c2 = Less(i2, n)"), [{"x": normal(6, 4)}]
+    report = offload(proto, feeds, dims={"T": (1, 6)}, cpu_nodes="flat_all")
+    assert layout(report)[-2:] == ["cpu: flat_all", "engine: y"]
 
 
 def test_a_condition_on_the_data_stays_and_its_count_bounds_what_follows(offload):

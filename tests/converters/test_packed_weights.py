@@ -74,7 +74,8 @@ def test_weights_of_two_and_eight_bits(bits, zeros, wholly, bundle, tmp_path):
         zeros=random_bytes(16, bits // 2),
     )
     wholly(proto, "MatMulNBits")
-    assert (onnx.TensorProto.INT8 if bits == 8 else onnx.TensorProto.INT4) in stored_types(bundle)
+    # Only blocks of int4 fuse into a product, so 8 bits are stored as two halves.
+    assert onnx.TensorProto.INT4 in stored_types(bundle)
     assert_right_on_openvino(proto, tmp_path / "openvino", random_feed(proto))
 
 

@@ -100,10 +100,11 @@ def test_a_carried_tensor_that_grows_takes_its_range_from_the_user(offload):
 def test_a_body_that_captures_a_type_that_numpy_lacks_is_not_driven(offload):
     proto = model(
         """(float[4] x, bool p) => (float[4] y) {
-            half = Cast<to = 16>(x)
+            half = Cast<to = 17>(x)
             y = If(p) <
                 then_branch = t () => (float[4] a) { f = Cast<to = 1>(half)  r = Relu(f)  a = Cos(r) },
-                else_branch = e () => (float[4] b) { b = Cast<to = 1>(half) }> }"""
+                else_branch = e () => (float[4] b) { b = Cast<to = 1>(half) }> }""",
+        opset=21,
     )
     assert [s["kind"] for s in segments(offload(proto, [random_feed(proto)], cpu_ops="Cos"))] == [
         "cpu"

@@ -1,7 +1,7 @@
 import pytest
 
 import trtsub
-from tests.support import kernels
+from tests.support import complaints, kernels
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def tune(bundle):
             require_full=True,
             **options,
         )
-        assert report.to_dict()["warnings"] == []
+        assert complaints(report) == []
         result = trtsub.verify(bundle, feeds)
         assert {each.status for each in result.outputs.values()} == {"passed"}, result
         assert not result.fallbacks

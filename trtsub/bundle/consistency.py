@@ -73,8 +73,7 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         yield f"gives {segment.name} the wrong kind"
     if engine:
         ranges = (*engine.shapes.values(), *engine.values.values())
-        # An engine with a cache also reads what the host makes for it.
-        readable = {*segment.inputs, *(engine.shapes if engine.cache else ())}
+        readable = {*(engine.cache or segment).inputs}
         if not {*engine.values, *engine.index_ranges} <= engine.shapes.keys() <= readable:
             yield f"gives {segment.name} a range for a tensor that it does not read"
         for name, axis in (place for group in engine.equal for place in group):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from trtsub.backends.protocol import Kernels, Points
 from trtsub.requests.feeds import Port
@@ -84,8 +84,11 @@ class DecoderEntry(_Record):
 class CacheEntry(_Record):
     """How an engine keeps a decoder's cache to itself, and extends it in place."""
 
-    # For each output of the segment that is a cache: its input.
-    caches: dict[str, str]
+    # The engine's own inputs, in order.
+    inputs: list[str]
+    # For each output of the segment that is a cache: its input. A plan may number them, so they are
+    # sorted, whatever the order of the JSON is.
+    caches: Annotated[dict[str, str], AfterValidator(lambda pairs: dict(sorted(pairs.items())))]
     # The other inputs that stay on the device from step to step.
     held: list[str]
     # How many tokens the cache has room for. With 0, it grows by itself.

@@ -151,8 +151,8 @@ def _about_the_cache(candidate: Candidate) -> list[str]:
     prepared, engines = candidate.prepared, candidate.program.engines
     if prepared.decoder is None:
         advice = (
-            "The model is a decoder, and each step copies its whole cache. With --context N in "
-            "place of its ranges, an engine extends the cache in place."
+            "The model is a decoder, and each step copies its whole cache. Give --context N "
+            "instead of its ranges, so that an engine can extend the cache in place."
         )
         return [advice] if find_caches(prepared.graph) else []
     causes = [why_not_in_place(each, prepared.decoder, prepared.graph) for each in engines]

@@ -70,6 +70,7 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
         return dims
 
     entry = CacheEntry(
+        inputs=inputs,
         caches={each.extended: each.past for each in decoder.caches},
         held=held,
         room=in_place.room,

@@ -70,9 +70,9 @@ class Assembly:
         extra = dict.fromkeys(filter(None, [segment.engine.unsafe_count]), "float32")
         cache = segment.engine.cache
         caches, held = (cache.caches, tuple(cache.held)) if cache else ({}, ())
-        staying = {*caches.values(), *held}
+        sent = segment.engine.shapes.keys() - {*caches.values(), *held}
         wiring = Wiring(
-            inputs=tuple(name for name in segment.engine.shapes if name not in staying),
+            inputs=tuple(name for name in (cache or segment).inputs if name in sent),
             outputs={n: tensors[n].dtype for n in segment.outputs if n not in caches} | extra,
             for_host=frozenset(host.intersection(segment.outputs)).union(extra),
             for_caller=frozenset(kept.intersection(segment.outputs)),

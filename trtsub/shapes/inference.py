@@ -112,9 +112,11 @@ class Inference:
         going = Tensor("bool", Tensor.of_type(body.input_infos[1].type).shape or ())
         initial = [_any_shape(self.tensors[name]) for name in node.inputs[2:]]
         carried, scanned = self._iterate(body, [turn, going], initial, [])
-        count = self.tensors[node.inputs[0]].value if node.inputs[0] else None
-        turns = max(0, int(count.item())) if count is not None and self._runs_out(node) else None
-        return [*carried, *(_stacked(tensor, 0, turns) for tensor in scanned)]
+        return [*carried, *(_stacked(tensor, 0, self._turns(node)) for tensor in scanned)]
+
+    def _turns(self, loop: Node) -> int | None:
+        count = self.tensors[loop.inputs[0]].value if loop.inputs[0] else None
+        return max(0, int(count.item())) if count is not None and self._runs_out(loop) else None
 
     def _runs_out(self, loop: Node) -> bool:
         """Whether only the trip count ends the loop."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.graph.counting import Counting
 from trtsub.graph.index import Body, Graph, Node, describe_initializer
 from trtsub.graph.op_facts import DATA_SIZED, size_inputs
 from trtsub.graph.tensors import Tensor
@@ -92,6 +93,18 @@ class Probe(Inference):
                 self.causes[name] = f"'{name}' changes shape from turn to turn; give its shapes"
             ranged.append(tensor)
         return super()._body(body, ranged)
+
+    def _turns(self, loop: Node) -> int | None:
+        """A condition that only counts ends the loop at a turn that this request tells."""
+        limits = Counting.of(loop, self._graph).limits()
+        count, starts = loop.input(0), loop.input(1)
+        names = filter(None, (count, starts, *(name for pair in limits or () for name in pair)))
+        given = {name: self.tensors[name].value for name in names}
+        values = {name: int(each.item()) for name, each in given.items() if each is not None}
+        if not limits or len(values) < len(given):
+            return super()._turns(loop)
+        most = [max(values[limit] - values.get(start, 0), 1) for start, limit in limits]
+        return max(0, min(*most, values.get(count, most[0]))) * values.get(starts, 1)
 
     def _by_trial(self, node: Node) -> Sequence[Tensor] | None:
         """Runs an op that ONNX has no shape rule for, unless data decides its size."""
