@@ -1,5 +1,10 @@
 """What `context` makes of a decoder, and what the report says of it."""
 
+import os
+import re
+import subprocess
+import sys
+
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -8,6 +13,7 @@ import trtsub
 from tests.decoders.models import POSITIONS, PlainLoop, decoder, merged, tokens
 from tests.network import parsed_session
 from tests.support import assert_same, model, runs, segments
+from trtsub.backends.openvino.library import load_openvino
 from trtsub.cli import main
 
 RTX = {"backend": "tensorrt-rtx", "target": "8.9"}
@@ -91,3 +97,25 @@ def test_gates_go_by_the_branch_that_is_offloaded_least():
     later = [node["name"] for each in branches["then_branch"] for node in each["nodes"]]
     with pytest.raises(trtsub.CompileError, match="engines hold 0%"):
         trtsub.explain(merged(), dims=dims, cpu_nodes=later, offload="all", min_offload=0.5, **RTX)
+
+
+def test_openvino_reads_fp16_weights_without_widening_them_first(bundle):
+    trtsub.compile(decoder(depth=16), bundle, backend="openvino", precision="fp16", context=32)
+    result = trtsub.verify(bundle)
+    assert (result.ok, result.fallbacks) == (True, {})
+    # Only oneDNN's log tells which type its kernels read, and it is set up as a process starts.
+    script = (
+        "import sys, trtsub\n"
+        "with trtsub.load(sys.argv[1], fallback='error') as session, session.sequence() as steps:\n"
+        "    steps.run(['logits'], {'input_ids': [[1]]})"
+    )
+    log = subprocess.run(
+        [sys.executable, "-c", script, bundle],
+        env=os.environ | {"ONEDNN_VERBOSE": "profile_create", "ONEDNN_MAX_CPU_ISA": "AVX2"},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+    types = set(re.findall(r"primitive,create:\w+,cpu,inner_product.*? wei:(\w+)", log))
+    emulated = "FP16" not in load_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    assert types == {"f16"} or not emulated

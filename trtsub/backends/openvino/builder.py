@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.backends.failures import FailureKind, kind_of
-from trtsub.backends.openvino.decoders import keep_weights_narrow, make_stateful
+from trtsub.backends.openvino.decoders import as_uncompiled_plan, keep_weights_narrow, make_stateful
 from trtsub.backends.openvino.int8 import (
     FOR_INT8,
     NEEDS_EXACT_SUMS,
@@ -93,8 +93,12 @@ class OpenVinoBuilder:
             try:
                 if job.states:
                     make_stateful(model, job.states, self._openvino)
-                if job.states and "fp16" in self.identity().emulated:
-                    keep_weights_narrow(model, ops)
+                is_narrow = (
+                    bool(job.states)
+                    and config is AS_WRITTEN
+                    and "fp16" in self.identity().emulated
+                    and keep_weights_narrow(model, ops)
+                )
                 detach_sequences(model, ops)
                 keep_results_of_branches(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)
@@ -103,11 +107,15 @@ class OpenVinoBuilder:
                 )
                 if detach_echoes(model, compiled, ops) or has_folded:
                     compiled = self._core.compile_model(model, "CPU", config)
-                plan = compiled.export_model()
+                plan = (
+                    as_uncompiled_plan(model, job.folder, self._openvino)
+                    if is_narrow
+                    else compiled.export_model().getbuffer()
+                )
             except RuntimeError as error:
                 return _failed(error)
             mark = NEEDS_EXACT_SUMS if has_wide_weights and not self._saturates else b""
-            job.plan.write_bytes(mark + plan.getbuffer())
+            job.plan.write_bytes(mark + plan)
         return Outcome()
 
     def _untie_square_weights(self, model: Any) -> None:

@@ -1,9 +1,17 @@
 """Puts a decoder into the forms in which OpenVINO generates fastest."""
 
+import mmap
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from trtsub.values import Array
+
+# It starts a plan that holds a graph in OpenVINO's XML, a zero byte, and the weights.
+UNCOMPILED = b"trtsub: compile on load\n"
 
 
 def make_stateful(model: Any, states: Mapping[str, str], openvino: Any) -> None:
@@ -71,28 +79,64 @@ def _is_same(one: Any, other: Any) -> bool:
     return bool(one.get_instance_id() == other.get_instance_id())
 
 
-def keep_weights_narrow(model: Any, ops: Any) -> None:
+def keep_weights_narrow(model: Any, ops: Any) -> bool:
     """A CPU with no fp16 arithmetic would widen the weights once, and read twice their bytes.
 
     A step of one token takes as long as that reading, so each product widens them as it goes.
+    Returns whether there was such a product.
     """
+    has_narrow_weights = False
     for product in model.get_ops():
         if (
             product.get_type_name() != "MatMul"
             or product.get_element_type().get_type_name() != "f16"
         ):
             continue
-        weights, flags = product.input_value(1).get_node(), product.get_attributes()
-        order = (
-            weights.input_value(1).get_node() if weights.get_type_name() == "Transpose" else None
-        )
-        if list(getattr(order, "data", ())) == [1, 0]:
-            weights, flags["transpose_b"] = (
-                weights.input_value(0).get_node(),
-                not flags["transpose_b"],
-            )
-        if weights.get_type_name() == "Constant" and len(weights.shape) == 2:
-            wide = ops.convert(weights, "f32")
-            wide.get_rt_info()["decompression_0"] = ""
-            result = ops.matmul(ops.convert(product.input_value(0), "f32"), wide, **flags)
-            product.output(0).replace(ops.convert(result, "f16").output(0))
+        weights, flags = _array_from(product.input_value(1).get_node()), product.get_attributes()
+        if weights is None or weights.ndim != 2:
+            continue
+        rows = np.ascontiguousarray(weights if flags["transpose_b"] else weights.T, np.float16)
+        wide = ops.convert(ops.constant(rows), "f32")
+        values = ops.convert(product.input_value(0), "f32")
+        result = ops.matmul(values, wide, flags["transpose_a"], transpose_b=True)
+        product.output(0).replace(ops.convert(result, "f16").output(0))
+        has_narrow_weights = True
+    return has_narrow_weights
+
+
+def _array_from(op: Any) -> Array | None:
+    """The floats of a weight. One that is tied to the embedding is transposed and cast first."""
+    kind = op.get_type_name()
+    if kind not in ("Constant", "Convert", "Transpose"):
+        return None
+    if op.get_element_type().get_type_name() not in ("f16", "f32"):
+        return None
+    if kind == "Constant":
+        return np.asarray(op.data)
+    array = _array_from(op.input_value(0).get_node())
+    if array is None or kind == "Convert":
+        return array
+    order = getattr(op.input_value(1).get_node(), "data", ())
+    return array.T if list(order) == [1, 0] else None
+
+
+def as_uncompiled_plan(model: Any, folder: Path, openvino: Any) -> bytes:
+    """OpenVINO 2026.5 reads fp16 weights as they are only if it sees state and a plain attention
+    op. An exported model has lost that op to fusion, so this one is compiled when it is loaded.
+    """
+    with tempfile.TemporaryDirectory(dir=folder) as holder:
+        graph, weights = Path(holder, "model.xml"), Path(holder, "model.bin")
+        openvino.serialize(model, graph, weights)
+        return b"".join((UNCOMPILED, graph.read_bytes(), b"\0", weights.read_bytes()))
+
+
+def read_uncompiled(plan: bytearray | mmap.mmap, core: Any, tensor: Any) -> Any:
+    end = plan.find(b"\0", 0)
+    weights = tensor(np.frombuffer(plan, np.uint8, offset=end + 1), True)
+    model = core.read_model(bytes(plan[len(UNCOMPILED) : end]), weights)
+    for op in model.get_ops():
+        if op.get_type_name() == "Constant" and op.get_element_type().get_type_name() == "f16":
+            for widening in _readers(op, "Convert"):
+                # Without this mark, it is folded into an fp32 constant.
+                widening.get_rt_info()["decompression_0"] = ""
+    return model

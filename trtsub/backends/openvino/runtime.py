@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import HostLane, RunSettings, Wiring
@@ -89,9 +90,13 @@ class _Engine:
 
     def reload(self) -> None:
         """Only that clears the shapes. The requests under way finish on the old model."""
-        shared = self._tensor(np.frombuffer(self._plan, np.uint8), True)
         try:
-            self.compiled = self._core.import_model(shared, "CPU", self._config)
+            if self._plan[: len(UNCOMPILED)] == UNCOMPILED:
+                model = read_uncompiled(self._plan, self._core, self._tensor)
+                self.compiled = self._core.compile_model(model, "CPU", self._config)
+            else:
+                shared = self._tensor(np.frombuffer(self._plan, np.uint8), True)
+                self.compiled = self._core.import_model(shared, "CPU", self._config)
         except RuntimeError as error:
             raise EngineError(f"OpenVINO failed to load the plan: {tidy(error)}") from error
         self.has_failed = False
