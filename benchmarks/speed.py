@@ -82,7 +82,7 @@ def hybrid_speedup(bundle):
 
 
 def overhead_per_step(bundle, steps=20):
-    """Seconds above the same sessions and engines, called by hand in their quickest public way."""
+    """Seconds above the same sessions and engines, called by hand on shared arrays."""
     lines = " ".join(f"t{n + 1} = {'Cos' if n % 2 else 'Tanh'}(t{n})" for n in range(steps))
     graph = f"g (float[8] t0) => (float[8] t{steps}) {{ {lines} }}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {graph}')

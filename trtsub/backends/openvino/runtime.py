@@ -22,6 +22,8 @@ from trtsub.values import Array, Value
 _MOST_WITH_STREAMS = 8
 # Each mapping holds a file descriptor.
 _LEAST_MAPPED = 16 << 20
+# Binding an array to a request takes some 10 µs, which is longer than copying this many bytes.
+_MOST_COPIED = 16 << 10
 
 
 class OpenVinoRuntime(HostLane):
@@ -155,6 +157,8 @@ class _Runner:
 
     def _use(self, request: Any) -> None:
         self._request, self._compiled = request, self._engine.compiled
+        # The runner's own small arrays that are bound to the request, by the input's position.
+        self._bound: dict[int, Array] = {}
         # Its Python class would first look through inputs of every kind, and then wrap the results.
         inner: Any = super(type(request), request)
         self._infer = partial(inner.infer, {}, share_outputs=True, decode_strings=True)
@@ -170,9 +174,22 @@ class _Runner:
             self._open()
         try:
             for index, array in enumerate(self._inputs):
-                self._request.set_input_tensor(index, self._tensor(array, True))
+                bound = self._bound.get(index)
+                if bound is not None and bound.shape == array.shape:
+                    bound[...] = array
+                else:
+                    self._bind_anew(index, array)
         except RuntimeError as error:
             raise EngineError(f"OpenVINO refuses an input: {tidy(error)}") from error
+
+    def _bind_anew(self, index: int, array: Array) -> None:
+        is_small = array.nbytes <= _MOST_COPIED
+        bound = array.copy() if is_small else array
+        self._request.set_input_tensor(index, self._tensor(bound, True))
+        if is_small:
+            self._bound[index] = bound
+        else:
+            self._bound.pop(index, None)
 
 
 class _Memory:
