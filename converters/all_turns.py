@@ -157,6 +157,7 @@ class AllTurns:
             return [axis + (axis >= 0) for axis in axes]
 
         if kind == "Gather" and varies == [False, True] and attrs.get("axis", 0) == 0:
+            self._refuse_in_a_branch(node)
             return self._again(node, tensors)
         if kind == "Concat":
             return self._again(
@@ -194,6 +195,20 @@ class AllTurns:
     def _takes_one_row(self, node: Node) -> bool:
         return self._counting.is_one_more(node.inputs[2], node.inputs[1])
 
+    def _is_a_lookup(self, node: Node) -> bool:
+        """Whether a Slice is best done as a Gather. A reduction also takes rows that are none."""
+        readers = self._scope_of(node).readers(node.outputs[0])
+        return (
+            self._takes_one_row(node)
+            and self._counting.is_never_negative(node.inputs[1])
+            and not any(each.op in _REDUCTIONS and self._axes(each, 1) == [0] for each in readers)
+        )
+
+    def _refuse_in_a_branch(self, node: Node) -> None:
+        """Both branches run for all turns, but the If may be what keeps an index in range."""
+        if self._scope_of(node) is not self._scopes[0]:
+            raise Decline(f"the {node.op} '{node.name}' looks up a row in some turns only")
+
     def _crops(
         self, node: Node, tensors: list[gs.Tensor | None], has_own_pictures: bool
     ) -> gs.Tensor:
@@ -216,7 +231,9 @@ class AllTurns:
         op, data, rank = self._op, self._value(node.inputs[0]).tensor, self._rank(node.inputs[0])
         if self._axes(node, 3) != [0] or (node.input(4) and self._axes(node, 4) != [1]):
             raise Decline(f"the Slice '{node.name}' is not a run of rows")
-        if self._takes_one_row(node):
+        if self._is_a_lookup(node):
+            # Past the end, a Slice is empty. The engine's check sends such a request to the CPU.
+            self._refuse_in_a_branch(node)
             return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
         # Slices of one run share their members, which tells later nodes that their rows line up.
         if (key := (node.inputs[1], node.inputs[2])) not in self._members:

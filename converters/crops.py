@@ -71,6 +71,8 @@ def cropped(
             spread = op("Add", op("Mul", low, last), op("Div", along, op("Max", gaps, _ONE)))
             middle = op("Mul", op("Mul", op("Add", low, high), _HALF), last)
             at = op("Where", op("Greater", gaps, _HALF), spread, middle)
+            # ONNX Runtime does not crop an axis that keeps its size, and the fallback must agree.
+            at = op("Where", op("Equal", gaps, last), counting(graph, count), at)
             inside.append(
                 op("And", op("GreaterOrEqual", at, np.float32(0)), op("LessOrEqual", at, last))
             )
@@ -134,6 +136,8 @@ class ComputedGrid(Converter):
                     graph.cast(length, np.float32),
                 )
                 if node.attrs.get("align_corners"):
+                    # ONNX Runtime puts a lone point at 1.
+                    steps = op("Where", op("Greater", gaps, _ONE), steps, np.float32(2))
                     gaps = op("Max", op("Sub", gaps, _ONE), _ONE)
                 else:
                     steps = op("Add", steps, _ONE)

@@ -14,14 +14,14 @@ class Respelling(BaseConverter):
 
     @abstractmethod
     def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        """`fragment` holds a copy of the node to change. False leaves the node alone."""
+        """`fragment` holds a copy of the node, which stays last. False leaves the node alone."""
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         return () if not node.domain and self.respell(node, graph, _alone(node)) else None
 
     def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         self.respell(node, graph, fragment := _alone(node))
-        note_origins_in_bodies(fragment.node[0])
+        note_origins_in_bodies(fragment.node[-1])
         return Fragment(fragment, node.opset)
 
 

@@ -172,8 +172,11 @@ def test_a_loop_of_no_turns_stacks_nothing(bundle):
             y, z = Loop(k, , x) <body = b (int64 i, bool c, float[2] u) => (bool d, float[2] v, float[2] s) {
                 d = Identity(c)  v = Add(u, u)  s = Neg(u) }> }"""
     )
-    assert "scan_outputs" in cpu_reasons(compiled(proto, bundle))["y"]
-    assert_answers(proto, bundle, *({"x": normal(2), "k": np.array(k)} for k in (2, 0)))
+    assert not cpu_reasons(compiled(proto, bundle))
+    with trtsub.load(bundle, fallback="silent") as session:
+        for feed in ({"x": normal(2), "k": np.array(k)} for k in (0, 2, 0, -1, 1)):
+            assert_same(session.run(None, feed), reference(proto, feed))
+    assert runs(session) == {"engine_0": (2, 3)}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16", "int8"])

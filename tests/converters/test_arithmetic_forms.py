@@ -64,7 +64,7 @@ def test_the_first_few_of_a_long_sort(wholly, reader):
 
 
 @pytest.mark.parametrize("corners", [0, 1])
-@pytest.mark.parametrize("sizes", [(5, 6), (2, 3, 4)])
+@pytest.mark.parametrize("sizes", [(5, 6), (1, 3), (2, 3, 4)])
 def test_a_grid_of_the_pictures_size(wholly, corners, sizes):
     rank, names = len(sizes), ["D", "H", "W"][-len(sizes) :]
     proto = model(
@@ -74,7 +74,7 @@ def test_a_grid_of_the_pictures_size(wholly, corners, sizes):
         opset=20,
     )
     feeds = [{"x": normal(2, 1, *sizes), "theta": normal(2, rank, rank + 1)}]
-    wholly(proto, "ComputedGrid", feeds, dims=dict.fromkeys(names, (2, 8)))
+    wholly(proto, "ComputedGrid", feeds, dims=dict.fromkeys(names, (1, 8)))
 
 
 @pytest.mark.parametrize("zero", [np.uint16(30_000), np.int16(-7)])

@@ -163,7 +163,7 @@ def test_a_loop_of_crops_is_one_sampling(as_parsed, picture):
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
-@pytest.mark.parametrize("size", [(4, 5), (1, 3)])
+@pytest.mark.parametrize("size", [(4, 5), (1, 3), (8, 5)])
 def test_one_crop(as_parsed, mode, size):
     proto = model(
         f"""(float[2,3,8,9] x, float[4] box) => (float[2,3,{size[0]},{size[1]}] y) {{
@@ -195,3 +195,65 @@ def test_each_remedy_for_a_size_in_a_body_works_when_it_is_followed():
     options["shapes"] = {"done": ((0,), (4,), (8,))}
     options["shape_values"] = {"size": (1, 2, 4)}
     assert "no range" not in " ".join(cpu_reasons(trtsub.explain(proto, **options)).values())
+
+
+def by_turn(body):
+    return model(
+        f"""(float[N,3] x) => (float[?,3] y) {{ shape = Shape(x)  n = Gather(shape, zero)
+            y = Loop(n, go) <body = step (int64 i, bool c) => (bool c2, float[3] out) {{
+                c2 = Identity(c)  k = Unsqueeze(i, a0)  {body} }}> }}""",
+        **INTEGERS,
+    )
+
+
+@pytest.mark.parametrize("offset", ["flat", "a1"])
+@pytest.mark.parametrize("then", ["Identity", "Tanh"])
+def test_a_row_beyond_either_end_is_no_row(offset, then, bundle):
+    row = f"from = Add(k, {offset})  to = Add(from, a1)  row = Slice(x, from, to, a0)"
+    last = "row" if then == "Identity" else "bent"
+    proto = by_turn(f"{row}  bent = {then}(row)  out = ReduceSum<keepdims = 0>({last}, a0)")
+    report = trtsub.compile(proto, bundle, backend="openvino", offload="all", dims={"N": (1, 6)})
+    assert not cpu_reasons(report)
+    with trtsub.load(bundle, fallback="silent") as session:
+        for feed in {"x": normal(5, 3)}, {"x": normal(1, 3)}:
+            assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_a_lookup_that_an_if_keeps_in_range_stays_in_its_loop(offload, bundle):
+    proto = by_turn(
+        """j = Add(i, one)  fits = Less(j, n)  own = Slice(x, a0, a1, a0)
+        out = If(fits) <then_branch = a () => (float[3] p) { p = Gather(x, j) },
+            else_branch = b () => (float[3] q) { q = ReduceSum<keepdims = 0>(own, a0) }>"""
+    )
+    offload(proto, [{"x": normal(4, 3)}], dims={"N": (1, 6)})
+    assert "Loop" in source_ops(bundle)
+
+
+def test_a_bad_id_in_a_bag_raises(bundle):
+    proto = model(
+        f"""{BAG_PORTS} {{ {BAG_COUNT}
+            y = Loop(n, go) <body = bag (int64 i, bool c) => (bool c2, float[3] sum) {{
+                k = Unsqueeze(i, a0)  k1 = Add(k, a1)  from = Gather(edges, k)  to = Gather(edges, k1)
+                part = Slice(ids, from, to, a0)  rows = Gather(table, part)
+                sum = ReduceSum<keepdims = 0>(rows, a0)  c2 = Identity(c) }}> }}""",
+        table=normal(8, 3),
+        **INTEGERS,
+    )
+    trtsub.compile(proto, bundle, backend="openvino", offload="all", **BAG_SIZES)
+    assert "Loop" not in source_ops(bundle)
+    with trtsub.load(bundle) as session, pytest.raises(trtsub.RequestError, match="out of"):
+        session.run(None, {"ids": np.array([1, 8]), "edges": np.array([0, 2])})
+
+
+def test_a_counter_of_real_numbers_is_not_counted(wholly):
+    proto = model(
+        """(float[N] x) => (float[N] y) { shape = Shape(x)  n = Gather(shape, zero)
+            last, y = Loop(many, go, start, x) <body = step (int64 turn, bool c, float i, float[N] h)
+                => (bool c2, float i2, float[N] h2) {
+                h2 = Add(h, unit)  i2 = Add(i, unit)  most = Cast<to = 1>(n)  c2 = Less(i2, most) }> }""",
+        many=100,
+        start=np.float32(-0.5),
+        unit=np.float32(1),
+        **INTEGERS,
+    )
+    wholly(proto, None, [{"x": normal(3)}], dims={"N": (1, 6)})

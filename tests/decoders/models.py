@@ -90,6 +90,21 @@ def decoder(mask="causal", fill=-np.inf, layers=2, heads=4, shared=2, depth=8, p
     )
 
 
+def hybrid(size=VOCABULARY):
+    """With the state of a recurrent layer beside its caches."""
+    proto = decoder()
+    proto.graph.node[-1].output[0] = "raw"
+    more = onnx.parser.parse_graph(
+        f"""more (float[batch, 1, {size}] "past.recurrent")
+            => (float[batch, 1, {size}] "present.recurrent") {{
+            sums = ReduceSum(raw, l1)  "present.recurrent" = Add("past.recurrent", sums)
+            logits = Add(raw, "past.recurrent") }}"""
+    )
+    for part in "input", "output", "node":
+        getattr(proto.graph, part).extend(getattr(more, part))
+    return proto
+
+
 def group_query():
     """As onnxruntime-genai writes one, with a name for the size of a head."""
     angles = np.float32(np.outer(np.arange(POSITIONS), 0.3 ** np.arange(8)))
@@ -111,7 +126,7 @@ def group_query():
     )
 
 
-def merged():
+def merged(states="encoder_states"):
     """An encoder-decoder as Optimum merges it: an If chooses between the first step and the rest."""
     ports = [f"float[batch, 4, any, 8] {name}" for name in ("k", "v", "ck", "cv")]
 
@@ -126,7 +141,7 @@ def merged():
                 lines.append(f"c{name} = Identity(nothing)")
             else:
                 lines.append(_heads(name, "x", f"w{name}0", 4))
-                lines.append(_heads(f"c{name}", "encoder_states", f"w{name}1", 4))
+                lines.append(_heads(f"c{name}", states, f"w{name}1", 4))
         cross = ('"past.encoder.key"', '"past.encoder.value"') if has_past else ("ck", "cv")
         lines += [_attention(0, "q", "k", "v", "bias"), _heads("cq", "joined0", "wq1", 4)]
         lines += [_attention(1, "cq", *cross, "zero"), "y = MatMul(joined1, head)"]
@@ -136,7 +151,7 @@ def merged():
 
     cross = 'float[batch, 4, source, 8] "{0}.encoder.key", float[batch, 4, source, 8] "{0}.encoder.value"'
     proto = model(
-        f"""(int64[batch, new] input_ids, float[batch, source, 32] encoder_states,
+        f"""(int64[batch, new] input_ids, float[batch, source, 32] {states},
              {_caches("past", "past", 1, 4, 8)}, {cross.format("past")}, bool[1] use_cache_branch)
         => (float[batch, new, {VOCABULARY}] logits, {_caches("present", "total", 1, 4, 8)},
             {cross.format("present").replace("source", "any")}) {{ }}""",

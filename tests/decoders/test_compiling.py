@@ -5,12 +5,13 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 import trtsub
-from tests.decoders.models import POSITIONS, PlainLoop, decoder, merged, tokens
+from tests.decoders.models import POSITIONS, PlainLoop, decoder, hybrid, merged, tokens
 from tests.network import parsed_session
 from tests.support import assert_same, model, runs, segments
 from trtsub.backends.openvino.library import load_openvino
@@ -67,8 +68,9 @@ def test_without_a_context_the_flag_is_suggested(tmp_path):
         (decoder(), {"dims": {"past": (0, 9)}}, "context decides the range of 'past'"),
         (decoder(), {"shapes": {"input_ids": (1, 1)}}, "leave it out of shapes"),
         (decoder(), {"profiles": {"one": {"dims": {"new": 1}}}}, "give it or profiles"),
+        (hybrid("window"), {}, "no cache that only grows"),
     ],
-    ids=["no cache", "too long", "too short", "dims", "shapes", "profiles"],
+    ids=["no cache", "too long", "too short", "dims", "shapes", "profiles", "varying state"],
 )
 def test_a_context_that_cannot_apply_is_refused(proto, options, message):
     with pytest.raises(trtsub.OptionError, match=message):
@@ -119,3 +121,17 @@ def test_openvino_reads_fp16_weights_without_widening_them_first(bundle):
     types = set(re.findall(r"primitive,create:\w+,cpu,inner_product.*? wei:(\w+)", log))
     emulated = "FP16" not in load_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     assert types == {"f16"} or not emulated
+
+
+def test_the_encoders_states_are_told_by_their_length_whatever_their_name():
+    report = trtsub.explain(merged("audio"), context=40, dims={"source": (1, 9)}, **RTX)
+    assert report.to_dict()["held_inputs"] == ["audio", "past.encoder.key", "past.encoder.value"]
+
+
+def test_a_saved_prompt_needs_no_caches(bundle, tmp_path):
+    np.savez(prompt := tmp_path / "prompt.npz", input_ids=tokens(1, 5))
+    trtsub.compile(decoder(), bundle, backend="openvino", context=40, samples=prompt)
+    result = trtsub.verify(bundle, prompt)
+    assert (result.ok, result.fallbacks) == (True, {})
+    told = CliRunner().invoke(main, ["run", str(bundle), "--inputs", str(prompt)])
+    assert (told.exit_code, "logits" in told.output) == (0, True)

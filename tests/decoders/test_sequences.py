@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import trtsub
-from tests.decoders.models import PlainLoop, decoder, group_query, merged, tokens
+from tests.decoders.models import PlainLoop, decoder, group_query, hybrid, merged, tokens
 from tests.support import assert_same, normal, reference, runs
 
 LOWEST = np.finfo(np.float32).min
@@ -176,3 +176,19 @@ def test_wrong_uses_are_refused_and_change_nothing(decoders):
         take(steps, plain, tokens(1, 1))
         with pytest.raises(trtsub.RequestError, match="compiled with context"):
             session.sequence({"present.0.key": "past.0.key"}).rewind(1)
+
+
+def test_a_recurrent_state_is_carried_beside_the_caches(decoders):
+    proto = hybrid()
+    names = [each.name for each in proto.graph.input][1:]
+    state = PlainLoop(decoder(), 2).cache | {"past.recurrent": np.zeros((2, 1, 50), np.float32)}
+    with decoders.load(proto, 2) as session, session.sequence() as steps:
+        for count in 3, 1, 2:
+            feed = {"input_ids": tokens(2, count)}
+            logits, *presents = reference(proto, state | feed)
+            assert_same(steps.run(["logits"], feed), [logits])
+            steps.reorder([1, 0])
+            state = {name: each[[1, 0]] for name, each in zip(names, presents, strict=True)}
+        with pytest.raises(trtsub.RequestError, match="cannot forget tokens"):
+            steps.rewind(1)
+    assert (runs(session), decoders.cache["held"]) == ({"engine_0": (3, 0)}, [])

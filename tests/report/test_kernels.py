@@ -210,3 +210,10 @@ def test_standard_tensorrts_inspector():
         ["attention", "kgen"],
         32,
     )
+
+
+def test_narrow_weights_count_as_the_precision_that_was_asked(bundle):
+    proto = model("(float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    report = trtsub.compile(proto, bundle, backend="openvino", precision="int4+fp16")
+    assert "with int4 weights" in head(report)
+    assert "Only" not in head(report)

@@ -73,12 +73,18 @@ class DecoderEntry(_Record):
     vocabulary: int | None = None
     # For each output that is a cache: the input that it becomes in the next step.
     caches: dict[str, str]
+    # The same for each state of a fixed size, such as a recurrent layer's.
+    states: dict[str, str] = {}
     # The inputs that come from an encoder, and so stay the same through a sequence.
     held: list[str] = []
     # For a merged decoder: the outputs of its first step that become held inputs, and the input
     # that says whether a step has a cache.
     first_step: dict[str, str] = {}
     switch: str | None = None
+
+    @property
+    def carried(self) -> dict[str, str]:
+        return self.caches | self.states
 
 
 class CacheEntry(_Record):

@@ -55,7 +55,7 @@ class _Conversation:
                 break
             yield (feed := self._feed(state, new, past))
             outputs = self._run(feed)
-            carried = decoder.caches | ({} if past else decoder.first_step)
+            carried = decoder.carried | ({} if past else decoder.first_step)
             state = {name: feed[name] for name in decoder.held}
             state |= {carried[name]: outputs[name] for name in carried}
             past += new
@@ -86,7 +86,9 @@ class _Conversation:
         decoder = self._decoder
         if name == decoder.switch:
             return past > 0
-        if "mask" in name.lower():
+        if name in decoder.states.values():
+            return 0
+        if "mask" in name.lower() or (name in decoder.held and len(shape) == 2):
             # One of more than two dimensions is added to the scores.
             return len(shape) <= 2 or "float" not in dtype
         if "float" in dtype:

@@ -7,6 +7,7 @@ from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError
 from trtsub.requests.feeds import Signature, made_up
 from trtsub.requests.files import with_names
+from trtsub.runtime.decoding import as_a_first_step
 from trtsub.shapes.samples import SamplesLike, each_feed
 
 
@@ -18,6 +19,7 @@ def requests_for(manifest: Manifest, feeds: SamplesLike) -> Iterator[dict[str, A
     signature, is_empty = Signature(manifest.inputs, manifest.defaults), True
     for feed in each_feed(feeds):
         is_empty = False
-        yield signature.check(with_names(feed, signature.input_names))
+        named = with_names(feed, signature.input_names)
+        yield signature.check(as_a_first_step(named, manifest.decoder, manifest.inputs))
     if is_empty:
         raise OptionError("The list of requests is empty. Give at least one.")

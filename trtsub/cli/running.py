@@ -49,6 +49,7 @@ def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
 def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
     """Answer one request, and say what served it."""
     from trtsub.requests.files import read_request, requests_at, with_names, write_npz
+    from trtsub.runtime.decoding import as_a_first_step
 
     path, *others = requests_at(inputs.expanduser())
     if others:
@@ -63,7 +64,8 @@ def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given:
         raise click.UsageError(f"--outputs is in the folder '{outputs.parent}', which is missing.")
     with narration(), trtsub.load(bundle, **given_options(given)) as session:
         feed = with_names(request, [port.name for port in session.get_inputs()])
-        results = session.run(None, feed)
+        manifest = session.core.manifest
+        results = session.run(None, as_a_first_step(feed, manifest.decoder, manifest.inputs))
     arrays = {port.name: each for port, each in zip(session.get_outputs(), results, strict=True)}
     if outputs:
         write_npz(outputs.expanduser(), arrays)

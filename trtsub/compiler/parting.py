@@ -94,7 +94,7 @@ def _made_on_the_host(graph: Graph, decoder: DecoderEntry, lengths: Mapping[str,
         name
         for name in graph.inputs
         if name != decoder.tokens
-        and name not in decoder.caches.values()
+        and name not in decoder.carried.values()
         and (name not in decoder.held or "float" not in graph.tensor(name).dtype)
     }
     varying = {lengths["past"], *(name for name in at_hand if "total" in decoder.axes[name])}

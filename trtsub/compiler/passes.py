@@ -56,7 +56,9 @@ class Passes:
             prepared.graph,
             self.observed.magnitudes,
         )
-        self._value_checks = ValueChecks(prepared.ranked, rules.integer_bounds)
+        self._value_checks = ValueChecks(
+            prepared.ranked, rules.integer_bounds, rules.loops_need_a_turn
+        )
         self._latest: dict[Segment, tuple[Overrides, Graph]] = {}
 
     def apply(

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from trtsub.backends.cpu import Cpu
@@ -10,6 +11,7 @@ from trtsub.compiler.options import Options, ProfileOptions
 from trtsub.errors import OptionError
 from trtsub.graph.index import Graph
 from trtsub.requests.feeds import Port, Signature
+from trtsub.runtime.decoding import as_a_first_step
 from trtsub.shapes.data_sizes import DataSizes
 from trtsub.shapes.decoders import Decoder, find_caches, find_decoder
 from trtsub.shapes.dimensions import read_dims
@@ -33,9 +35,12 @@ class Ranging:
     def ranges(self, options: Options, scratch: Path) -> tuple[Ranges, Samples]:
         """The ranges of every tensor in each profile, and the samples of all the profiles."""
         signature = Signature(self.inputs, self.defaults)
-        common = Samples.gather(options.samples, signature, scratch / "samples")
-        shared = self._given(options)
-        if decoder := self.decoder(options):
+        shared, decoder = self._given(options), self.decoder(options)
+        completed = partial(
+            as_a_first_step, entry=decoder.entry if decoder else None, inputs=self.inputs
+        )
+        common = Samples.gather(options.samples, signature, scratch / "samples", completed)
+        if decoder:
             return self._for_a_decoder(decoder, shared, common), common
         wanted: Mapping[str, ProfileOptions] = options.profiles or {"": ProfileOptions()}
         profiles, samples = {}, []

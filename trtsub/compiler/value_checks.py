@@ -1,8 +1,9 @@
 """Finds the requests that an engine would answer wrongly, and in silence, for their values.
 
 A backend gives zeros for an index out of range, where ONNX Runtime raises. OpenVINO wraps or rounds
-large integers. The runtime sends such a request to the CPU. It checks an index that is an input as
-it stands, which costs the engine nothing. For the rest, the engine counts them in one more output.
+large integers, and mishandles a Loop of no turns. The runtime sends such a request to the CPU. It
+checks an index that is an input as it stands, which costs the engine nothing. For the rest, the
+engine counts them in one more output.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +38,7 @@ class ValueChecks:
     model: Graph
     # For each op whose integers the backend computes exactly only below some magnitude: that.
     integer_bounds: Mapping[str, int]
+    loops_need_a_turn: bool
 
     def of(self, part: Graph) -> CheckedGraph:
         counter, ranges, rest = _Counter(part.overlay()), dict[str, tuple[int, int]](), {}
@@ -55,17 +57,30 @@ class ValueChecks:
             built = {each.node: each for each in lookups(graph)}
             for node in graph.nodes:
                 if node.bodies:
+                    if self.loops_need_a_turn and _stacks_turns(node):
+                        counter.check_first_turn(node)
                     node = counter.counting_in_bodies(node, lambda body: check(graph.body(body)))
                 elif node in built and any(rest.get(name) == node.op for name in node.origins):
                     wrap = graph.producer(built[node].indices, "Where")
                     is_wrapped = wrap and not rest.keys().isdisjoint(wrap.origins)
                     node = counter.checking_indices(built[node], may_be_negative=not is_wrapped)
+                elif node in built and self._is_for_all_turns(built[node], graph):
+                    node = counter.checking_indices(built[node], may_be_negative=True)
                 elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
                     counter.check_magnitude(node, self.integer_bounds[node.op])
                 counter.patch.nodes.append(node)
 
         check(part)
         return CheckedGraph(*counter.finished(), ranges)
+
+    def _is_for_all_turns(self, lookup: Lookup, graph: Graph) -> bool:
+        """Whether it replaces lookups or slices in a Loop. Its origins name the Loop, not those."""
+        is_of_a_loop = not self._loops.isdisjoint(lookup.node.origins)
+        return is_of_a_loop and not graph.is_constant(lookup.indices)
+
+    @cached_property
+    def _loops(self) -> set[str]:
+        return {node.name for node in walk(self.model.nodes) if node.op == "Loop"}
 
     def _has_a_bound(self, node: Node) -> bool:
         # The nodes that replace a division stay within the magnitude of its operands.
@@ -98,6 +113,10 @@ class ValueChecks:
             if not by_value.isdisjoint(n for n in node.reads if part.tensor(n).dtype != "bool"):
                 by_value.update(_following_values(node))
         return {name for name in by_value if part.tensor(name).dtype in _INTEGERS}
+
+
+def _stacks_turns(node: Node) -> bool:
+    return node.op == "Loop" and len(node.outputs) > len(node.inputs[2:])
 
 
 def _following_values(node: Node) -> list[str]:
@@ -169,6 +188,14 @@ class _Counter:
         self.patch.nodes.append(twin.renamed(self._graph.names.derived(result, node.op)))
         for name in (result, *checked):
             self._count(op("Less", limit, op("Abs", name), dtype="bool"))
+
+    def check_first_turn(self, loop: Node) -> None:
+        """Counts a count of turns, or a first condition, that is not positive."""
+        for name in filter(None, loop.inputs[:2]):
+            value = self._graph.constant(name)
+            if value is None or not (value > 0).all():
+                number, half = self.patch.cast(name, "float32"), np.array(0.5, np.float32)
+                self._count(self.patch.op("Less", number, self.patch.constant(half), dtype="bool"))
 
     def counting_in_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
         """The node with one more output, first, for its bodies' count. A loop carries that."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from trtsub.graph.index import Graph, Node
 
 _COPIES = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
@@ -19,10 +21,13 @@ class Counting:
         return Counting(loop, graph.body(loop.bodies["body"]))
 
     def start_of(self, name: str) -> str | None:
-        """For a counter among the body's inputs: its first value, or "" for 0. Otherwise None."""
+        """The tensor with the first value of an integer counter among the body's inputs.
+
+        It is "" for the Loop's own count of turns, which starts at 0, and None for no counter.
+        """
         if name == self.body.inputs[0]:
             return ""
-        carried = self._carried(name)
+        carried = self._carried(name) if "int" in self.body.tensor(name).dtype else None
         return carried[0] if carried and self._one_more_than(carried[1]) == name else None
 
     def constant_through(self, name: str) -> str | None:
@@ -35,18 +40,16 @@ class Counting:
 
     def is_one_more(self, name: str, other: str) -> bool:
         """Whether it is the other plus 1, as the end of a Slice of one row is."""
-
-        def offset(each: str) -> tuple[str, int]:
-            total = 0
-            while node := self.body.producer(each := self._source(each), "Add"):
-                steps = [self.body.constant(name) for name in node.inputs]
-                if (step := steps[steps[0] is None]) is None or step.size != 1:
-                    break
-                total, each = total + step.item(), node.inputs[steps[0] is not None]
-            return each, total
-
-        (one, more), (same, less) = offset(name), offset(other)
+        (one, more), (same, less) = self._with_offset(name), self._with_offset(other)
         return one == same and more == less + 1
+
+    def is_never_negative(self, name: str) -> bool:
+        """Whether it is a counter, with or without a constant added, that starts at 0 or more."""
+        counter, offset = self._with_offset(name)
+        if (start := self.start_of(counter)) is None:
+            return False
+        first = self.body.constant(start) if start else np.array(0)
+        return first is not None and bool((first + offset >= 0).all())
 
     def limits(self) -> list[tuple[str, str]] | None:
         """Each start and limit in a condition of the form counter + 1 < limit, or an And of such.
@@ -73,6 +76,16 @@ class Counting:
                 return None
             found.append((start, limit))
         return found if found or self.loop.inputs[0] else None
+
+    def _with_offset(self, name: str) -> tuple[str, int]:
+        """Another tensor, and the constant that is added to it to give this one."""
+        total = 0
+        while node := self.body.producer(name := self._source(name), "Add"):
+            steps = [self.body.constant(each) for each in node.inputs]
+            if (step := steps[steps[0] is None]) is None or step.size != 1:
+                break
+            total, name = total + step.item(), node.inputs[steps[0] is not None]
+        return name, total
 
     def _carried(self, name: str) -> tuple[str, str] | None:
         """For a value that is carried: what it starts as, and what a turn makes of it."""

@@ -70,6 +70,7 @@ class _Marking:
             return Mark(refusal)
         offers = self.conversions.converters_for(node) if len(above) < _DEEPEST else ()
         dropped = self.placement.dropped_converters
+        lost = [name for each in offers if (name := type(each).__name__) in dropped]
         offers = [each for each in offers if type(each).__name__ not in dropped]
         # A converter renames the nodes in a body, which would hide those that are to stay out.
         if offers and node.bodies and any(each.name in self.unwanted for each in walk([node])):
@@ -87,6 +88,8 @@ class _Marking:
             if mark and mark.refusal:
                 refusals[converter and id(converter)] = mark.refusal
         own = refusals.pop(None)
+        if lost:
+            own = replace(own, remedy=f"{lost[0]} was dropped, since {dropped[lost[0]]}")
         # Where a converter has tried, its excuse says more than the remedy.
         return Mark(replace(own, remedy=str(next(iter(refusals.values())))) if refusals else own)
 

@@ -78,6 +78,8 @@ class Report:
                 for label, ranges in manifest.profiles.items()
             },
             "context": manifest.decoder and manifest.decoder.context,
+            "held_inputs": manifest.decoder.held if manifest.decoder else [],
+            "state_inputs": list(manifest.decoder.states.values()) if manifest.decoder else [],
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),
             "inexact": dict(manifest.inexact),
             "warnings": [*manifest.warnings, *kernel_warnings(manifest), *alerts],

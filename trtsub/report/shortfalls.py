@@ -75,10 +75,11 @@ def too_little_lowered(manifest: Manifest) -> Iterator[str]:
     asked, work = manifest.build.precision, work_by_precision(manifest)
     widest = max(_BITS.get(part, 32) for part in asked.split("+"))
     # A label such as "fp32 with int8 weights" is what int8 with `weight_only` asks for.
+    narrow_weights = f"{asked.partition('+')[0]} weights"
     lowered = sum(
         part
         for label, part in work.items()
-        if _BITS.get(label.split()[0], 32) <= widest or label.endswith(f"{asked} weights")
+        if _BITS.get(label.split()[0], 32) <= widest or label.endswith(narrow_weights)
     )
     if work and widest < 32 and lowered < _ENOUGH:
         yield f"Only {share(lowered)} of the Conv and MatMul work is in {asked}."

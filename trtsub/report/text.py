@@ -113,10 +113,15 @@ def _kernels(report: Json) -> list[str]:
 
 
 def _cache(report: Json) -> Iterator[str]:
+    if held := report["held_inputs"]:
+        yield f"A sequence holds these from its first step, as the encoder's: {listing(held, 4)}."
+    if states := report["state_inputs"]:
+        yield f"A sequence carries these as states, which start at zero: {listing(states, 4)}."
     for segment in flattened(report["segments"]):
         if not (cache := segment["engine"] and segment["engine"]["cache"]):
             continue
-        size = f"with room for {cache['room']} tokens" if cache["room"] else "as its own state"
+        room = f"with room for {cache['room']} tokens (the context, rounded up)"
+        size = room if cache["room"] else "as its own state"
         yield f"{segment['name']} keeps the {len(cache['caches'])} caches in place, {size}."
         yield (
             f"For each step, {plural(cache['host_nodes'], 'node')} on the host make its masks and "
@@ -126,10 +131,9 @@ def _cache(report: Json) -> Iterator[str]:
             yield "Its attention takes a mask, so a short sequence reads the whole room too."
         if cache["plan_bytes"] and cache["room"] and len(segment["engine"]["profiles"]) > 1:
             plan, weights = (amount(cache[key], "B") for key in ("plan_bytes", "weight_bytes"))
-            extra = amount(max(0, cache["plan_bytes"] - cache["weight_bytes"]), "B")
             yield (
-                f"Its plan is {plan}, for {weights} of weights. Most of the other {extra} is a "
-                "second copy of weights, for the profile that is pinned to one token."
+                f"Its plan is {plan}, for {weights} of weights. The profile that is pinned to one "
+                "token can take a second copy of weights, and each profile has its own kernels."
             )
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from trtsub.backends.cuda.device_arrays import is_on_gpu
-from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.manifest import DecoderEntry
 from trtsub.errors import RequestError
+from trtsub.requests.feeds import Port
 from trtsub.runtime.cached_steps import KeptCache
 from trtsub.values import Feed, Value
 
@@ -17,11 +18,10 @@ from trtsub.values import Feed, Value
 class Decoding:
     """A state maps inputs to values, and is never changed. Each method returns a new one."""
 
-    def __init__(self, manifest: Manifest) -> None:
-        assert manifest.decoder
-        self._entry = manifest.decoder
-        self._ports = {port.name: port for port in manifest.inputs}
-        self._pasts = list(manifest.decoder.caches.values())
+    def __init__(self, entry: DecoderEntry, inputs: Sequence[Port]) -> None:
+        self._entry = entry
+        self._ports = {port.name: port for port in inputs}
+        self._pasts = list(entry.caches.values())
 
     def before_a_step(
         self, feed: Mapping[str, Value], state: Feed
@@ -34,7 +34,7 @@ class Decoding:
             state = state | {name: self._copy(name, feed[name]) for name in given}
             feed = {name: value for name, value in feed.items() if name not in given}
         if self._pasts[0] not in state and entry.tokens in feed:
-            empty = (*self._pasts, *entry.first_step.values())
+            empty = (*entry.carried.values(), *entry.first_step.values())
             batch = next(iter(_shape(feed[entry.tokens])), 1)
             state = {name: self._empty(name, batch) for name in empty} | state
         if entry.switch is None:
@@ -54,7 +54,7 @@ class Decoding:
             raise RequestError("The sequence has no rows to reorder before its first step.")
         batch = past.batch if type(past) is KeptCache else len(past)
         try:
-            taken = [operator.index(row) for row in rows]
+            taken = [-1 if isinstance(row, bool) else operator.index(row) for row in rows]
         except TypeError:
             taken = []
         if not taken or not 0 <= min(taken) <= max(taken) < batch:
@@ -73,6 +73,11 @@ class Decoding:
             raise RequestError(f"rewind takes from 0 to {length} tokens here. Got {count!r}.")
         if (left := length - int(count)) == 0:
             return self.held(state)
+        if count and self._entry.states:
+            raise RequestError(
+                f"'{min(self._entry.states.values())}' is a state that cannot forget tokens. "
+                "Keep a fork() of the sequence to go back to."
+            )
 
         def shorter(each: Value) -> Value:
             return replace(each, length=left) if type(each) is KeptCache else each[:, :, :left]
@@ -96,6 +101,16 @@ class Decoding:
         if array.dtype != port.dtype:
             raise RequestError(f"Input '{name}' has dtype {array.dtype}, and must be {port.dtype}.")
         return array
+
+
+def as_a_first_step(
+    feed: Mapping[str, Value], entry: DecoderEntry | None, inputs: Sequence[Port]
+) -> Mapping[str, Value]:
+    """A saved request for a decoder may be just a prompt. Its caches are empty then."""
+    if entry is None or not isinstance(feed, Mapping) or feed.keys() & entry.caches.values():
+        return feed
+    rest, state, _ = Decoding(entry, inputs).before_a_step(feed, {})
+    return {**state, **rest}
 
 
 def shared(state: Feed) -> Feed:

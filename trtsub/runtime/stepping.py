@@ -24,13 +24,15 @@ class Stepping:
     def sequence(self, carry: Mapping[str, str] | None) -> Steps:
         self._core.check_is_open()
         manifest = self._core.manifest
-        caches = manifest.decoder.caches if manifest.decoder else None
-        if (pairs := caches if carry is None else carried_pairs(carry, manifest)) is None:
+        decoder = manifest.decoder
+        known = decoder.carried if decoder else None
+        if (pairs := known if carry is None else carried_pairs(carry, manifest)) is None:
             raise OptionError(
                 'sequence needs to know what is carried, as in {"present.*": "past.*"}, unless '
                 "the bundle was compiled with context."
             )
-        return Steps(self, pairs, Decoding(manifest) if pairs == caches else None)
+        decoding = Decoding(decoder, manifest.inputs) if decoder and pairs == known else None
+        return Steps(self, pairs, decoding)
 
     def step(
         self,

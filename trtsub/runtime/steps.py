@@ -98,7 +98,7 @@ class EngineStep:
             self._fall_back(values, executor)
             if cause == causes.UNSAFE_VALUES:
                 # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
-                self._allowed(cause, "it would not compute this request's integers exactly")
+                self._allowed(cause, "it would not be exact for this request's values")
             executor.trail.append((self.segment.name, cause, ""))
 
     def _on_the_engine(self, values: list[Value], executor: Executor) -> str:

@@ -1,6 +1,5 @@
 """Finds a decoder's caches in its graph, and what each dimension of its inputs counts."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from trtsub.errors import OptionError
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.lookups import table_lengths
 from trtsub.requests.feeds import Port
+from trtsub.shapes.decoder_inputs import find_states, from_the_encoder, token_input
 from trtsub.shapes.dimensions import Dimensions, MinOptMax
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.polynomials import Size, unknown
@@ -139,14 +139,21 @@ def find_decoder(graph: Graph, ports: Sequence[Port], context: int, dims: Dimens
             "it with its cache, as Optimum's tasks that end in -with-past do, or give dims instead."
         )
     by_input = {each.past: each for each in caches}
-    held = [port.name for port in ports if port.name not in by_input and _is_the_encoders(port)]
+    others = [port for port in ports if port.name not in by_input]
+    states = find_states(graph, others, {each.present: each.past for each in caches})
+    others = [port for port in others if port.name not in states.values()]
+    tokens = token_input(graph, others)
+    held = from_the_encoder(others, tokens)
     axes: dict[str, list[Axis]] = {}
     for port in ports:
         if port.name in by_input:
             axes[port.name] = _cache_axes(port, by_input[port.name], graph, dims)
+        elif port.name in states.values():
+            axes[port.name] = [n if isinstance(n, int) else "batch" for n in port.shape or ()]
         elif (found := _other_axes(port, port.name in held)) is not None:
             axes[port.name] = found
-    tokens = _token_input(ports, axes, held)
+    if tokens.name not in axes:
+        raise OptionError(f"context needs the width of '{tokens.name}' to be fixed in the model.")
     choice = caches[0].choice
     entry = DecoderEntry(
         context=context,
@@ -154,6 +161,7 @@ def find_decoder(graph: Graph, ports: Sequence[Port], context: int, dims: Dimens
         tokens=tokens.name,
         vocabulary=table_lengths(graph).get(tokens.name),
         caches={each.present: each.past for each in caches},
+        states=states,
         held=held,
         first_step=_first_step_outputs(graph, caches, held) if choice else {},
         switch=choice.inputs[0] if choice and choice.inputs[0] in graph.inputs else None,
@@ -182,13 +190,6 @@ def _checked(given: MinOptMax, length: Length, label: str, context: int) -> MinO
         raise OptionError(f"dims of '{label}': with context, its sizes go from 1 {most}.")
     # Each step after the prompt has one token, and beams start from one row.
     return given if length == "source" else (1, given[1], given[2])
-
-
-def _is_the_encoders(port: Port) -> bool:
-    """An encoder's states, their mask, or the keys and values of cross-attention."""
-    is_like_a_cache = len(port.shape or ()) == 4 and "mask" not in port.name.lower()
-    is_named = re.search("(?i)encoder|encoded|cross|memory", port.name)
-    return bool(is_named or (is_like_a_cache and re.search("(?i)past|key|value", port.name)))
 
 
 def _cache_axes(port: Port, cache: Cache, graph: Graph, dims: Dimensions) -> list[Axis]:
@@ -238,18 +239,6 @@ def _other_axes(port: Port, is_held: bool) -> list[Axis] | None:
     meanings = usual.get(len(shape), [None] * len(shape))
     axes = [n if isinstance(n, int) else each for n, each in zip(shape, meanings, strict=True)]
     return None if None in axes else [each for each in axes if each is not None]
-
-
-def _token_input(ports: Sequence[Port], axes: Mapping[str, list[Axis]], held: list[str]) -> Port:
-    """The ids of the new tokens, or their embeddings."""
-    for port in ports:
-        is_other = port.name in held or re.search("(?i)mask|position|type", port.name)
-        if len(axes.get(port.name, ())) in (2, 3) and not is_other:
-            return port
-    raise OptionError(
-        "context needs an input of [batch, tokens], or of embeddings, and this model has none. "
-        "Give dims or profiles instead."
-    )
 
 
 def _first_step_outputs(graph: Graph, caches: Sequence[Cache], held: list[str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,12 @@ class Samples:
     typical: int = 0
 
     @staticmethod
-    def gather(samples: SamplesLike, signature: Signature, spool: Path) -> "Samples":
+    def gather(
+        samples: SamplesLike,
+        signature: Signature,
+        spool: Path,
+        completed: Callable[[Mapping[str, Any]], Mapping[str, Any]] = lambda feed: feed,
+    ) -> "Samples":
         """Checks each sample against the model, and keeps a copy in `spool`."""
         if samples is None:
             return Samples()
@@ -30,7 +35,7 @@ class Samples:
         files = []
         for number, (label, source) in enumerate(_expand(samples)):
             try:
-                feed = signature.check(with_names(_read(source), signature.input_names))
+                feed = signature.check(completed(with_names(_read(source), signature.input_names)))
             except RequestError as error:
                 raise OptionError(f"Sample {label}: {error}") from error
             # Pickle keeps sequences and rare types. Only this process reads the file.

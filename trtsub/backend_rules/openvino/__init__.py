@@ -7,6 +7,7 @@ from trtsub.backend_rules.openvino.converters import (
     DftAxis,
     HalfSpectrum,
     NarrowLimits,
+    NoNegativeCount,
     NonFiniteTest,
     SqueezeAxes,
     UnevenSplit,
@@ -41,6 +42,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             InfiniteExtremes(),
             KeptNan(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu", "Softmax")),
             NarrowLimits(),
+            NoNegativeCount(),
             NonFiniteTest(),
             SqueezeAxes(),
             UnevenResize(may_keep_its_size),
@@ -55,4 +57,6 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         # It holds int64 in 32 bits, and computes these ops on integers in float32.
         integer_bounds=dict.fromkeys(_IN_32_BITS.split(), 2**31 - 128)
         | dict.fromkeys(_IN_FLOAT32.split(), 2**24 - 1),
+        # After no turn, it gives what an earlier request stacked.
+        loops_need_a_turn=True,
     )

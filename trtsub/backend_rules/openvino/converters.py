@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from trtsub.backend_rules.openvino.tellers import reads_a_rounded_value
 from trtsub.converters import Converter, Rewrite, optional
@@ -134,6 +134,25 @@ class NarrowLimits(Respelling):
                 new = fragment.node[0].input[position] = graph.names.derived(name, str(position))
                 fragment.initializer.append(numpy_helper.from_array(np.asarray(narrow), new))
         return bool(fragment.initializer)
+
+
+class NoNegativeCount(Respelling):
+    """It takes a Loop's count of -1 for no limit, where ONNX Runtime takes no turn."""
+
+    ops = ("Loop",)
+
+    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+        count = node.input(0)
+        value = graph.constant(count)
+        if not count or (value is not None and (value >= 0).all()):
+            return False
+        zero, below, kept = (graph.names.derived(count, e) for e in ("zero", "below", "at least 0"))
+        fragment.initializer.append(numpy_helper.from_array(np.array(0), zero))
+        fragment.node[0].input[0] = kept
+        # Max takes integers only from opset 12.
+        fragment.node.insert(0, helper.make_node("Where", [below, zero, count], [kept]))
+        fragment.node.insert(0, helper.make_node("Less", [count, zero], [below]))
+        return True
 
 
 def _is_limit(node: Node, position: int, graph: Graph) -> bool:

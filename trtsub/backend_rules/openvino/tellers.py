@@ -36,8 +36,6 @@ _LONGEST_SEARCH = 200
 
 class MisreadingTeller(Teller):
     def tell(self, node: Node, graph: Graph) -> Verdict:
-        if node.op == "Loop" and _may_stack_nothing(node, graph):
-            return Verdict.refuse("after no turn, openvino gives an earlier request's scan_outputs")
         if node.op == "QuantizeLinear" and _scales_an_inner_axis(node, graph):
             return Verdict.refuse(
                 "openvino misplaces scales that lie along an axis after the second"
@@ -86,12 +84,6 @@ def reads_a_rounded_value(node: Node, graph: Graph) -> bool:
         name = earlier.inputs[0]
     cast = graph.producer(name, "Cast")
     return cast is not None and graph.tensor(cast.inputs[0]).dtype not in (*narrow, "bool")
-
-
-def _may_stack_nothing(loop: Node, graph: Graph) -> bool:
-    stacks = len(loop.outputs) > len(loop.inputs[2:])
-    trips_and_condition = (graph.tensor(name).value for name in loop.inputs[:2] if name)
-    return stacks and not all(each is not None and (each > 0).all() for each in trips_and_condition)
 
 
 def _scales_an_inner_axis(quantizer: Node, graph: Graph) -> bool:
