@@ -45,9 +45,9 @@ def _random_decoder(name, path):
     exports.decoder_with_cache(transformers.AutoModelForCausalLM.from_config(config).eval(), path)
 
 
-def _step(path, bundle, precision):
+def _step(path, bundle, precision, **options):
     """The report, and the traffic of one token on a full cache."""
-    options = {"backend": "tensorrt-rtx", "target": "8.9", "cache_dir": False}
+    options |= {"backend": "tensorrt-rtx", "target": "8.9", "cache_dir": False}
     options["weight_only"] = "+" in precision
     report = trtsub.compile(path, bundle, context=CONTEXT, precision=precision, **options)
     (engine,) = segments(report)
@@ -96,17 +96,23 @@ def _perplexity(session):
 
 def narrow_weights(folder):
     rows, path, bundle = [], exports.smollm2(), folder / "bundle"
-    for precision in "fp16", "int8+fp16", "int4+fp16":
-        report, found = _step(path, bundle, precision)
+    # A tolerance of 2 raises nothing, and still has the error measured.
+    cases = [(each, tolerance) for each in ("int8+fp16", "int4+fp16") for tolerance in (None, 2)]
+    for precision, tolerance in ("fp16", None), *cases:
+        report, found = _step(path, bundle, precision, tolerance=tolerance)
         floor, accuracy = _floor(path, report), report["accuracy"]
         short = found.moved - found.caches * (1 - 128 / CONTEXT)
         sizes = (f"{each / 1e6:.0f}" for each in (found.moved, short, found.weights, floor))
         perplexity = _perplexity(simulated_session(Bundle(bundle), Cpu()))
-        guard = len(accuracy["raised"]), f"{accuracy['error']:.3f}"
+        guard = accuracy["tolerance"], len(accuracy["raised"]), f"{accuracy['error']:.3f}"
         rows.append((precision, *sizes, *guard, f"{perplexity:.2f}"))
         print(*rows[-1], file=sys.stderr, flush=True)
-    header = "MB", "MB at 128", "Weights", "fp16's floor", "Raised", "Error", "Perplexity"
-    show("One token of SmolLM2. Bytes are estimates, and no times.", ("Precision", *header), rows)
+    header = "MB", "MB at 128", "Weights", "fp16's floor", "Tolerance", "Raised", "Error"
+    show(
+        "One token of SmolLM2. Bytes are estimates, and no times.",
+        ("Precision", *header, "Perplexity"),
+        rows,
+    )
 
 
 def speed(folder, count=48):

@@ -9,6 +9,7 @@ from trtsub.errors import listing
 from trtsub.report.layout import amount, lines_of, plural, share, table
 
 Json = dict[str, Any]
+_MOST_RAISED = 20
 _CHECKS = {
     "engine": "ran, and matched ONNX Runtime on {}.",
     "parser": "not run. The parser gives the outputs their right types and ranks.",
@@ -205,7 +206,9 @@ def _accuracy(report: Json) -> Iterator[str]:
         )
         if found["raised"]:
             yield "Raised to a wider precision, each with what follows it up to the next layer"
-        yield from (f"  {name}" for name in found["raised"])
+        yield from (f"  {name}" for name in found["raised"][:_MOST_RAISED])
+        if (more := len(found["raised"]) - _MOST_RAISED) > 0:
+            yield f"  and {more} more, which the JSON report lists"
 
 
 def _ranges(report: Json) -> Iterator[str]:

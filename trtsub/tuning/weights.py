@@ -12,21 +12,24 @@ def scales_after_products(editor: Editor) -> None:
     """For one row, TensorRT-RTX 1.7 expands 8-bit weights that have a scale for each channel.
 
     With one scale for all it does not, and the next kernel applies the channels' own factors. It
-    merges the products of one input, so those share their scale.
+    also expands those of products that it merges for sharing an input, so they are packed here.
     """
     graph, groups = editor.graph, defaultdict(list)
     for node in graph.nodes:
-        if source := _weights_by_channel(node, graph):
-            scale = np.asarray(graph.constant(source.inputs[1]))
-            groups[node.inputs[0]].append((node, source, scale))
-    for group in groups.values():
-        largest = max(scale.max() for _, _, scale in group)
-        for node, source, scale in group:
-            patch, stored = editor.instead_of(node, opset=source.opset), source.inputs[0]
-            zero = np.zeros((), graph.tensor(stored).dtype)
-            weights = patch.op("DequantizeLinear", stored, largest, zero)
-            product = patch.op("MatMul", node.inputs[0], weights)
-            patch.op("Mul", product, scale / largest, into=node.outputs[0])
+        if (source := _weights_by_channel(node, graph)) and not editor.is_pinned(node):
+            groups[node.inputs[0], graph.tensor(source.inputs[0]).dtype].append((node, source))
+    for (x, dtype), group in groups.items():
+        products, sources = zip(*group, strict=True)
+        matrices, scales = (
+            [np.asarray(graph.constant(e.inputs[n])) for e in sources] for n in (0, 1)
+        )
+        patch, scale = editor.instead_of(*products, opset=sources[0].opset), np.concatenate(scales)
+        stored = np.concatenate(matrices, 1) if len(group) > 1 else sources[0].inputs[0]
+        weights = patch.op("DequantizeLinear", stored, scale.max(), np.zeros((), dtype))
+        packed = patch.op("Mul", patch.op("MatMul", x, weights), scale / scale.max())
+        parts = patch.split(packed, list(map(len, scales)), -1) if len(group) > 1 else [packed]
+        for product, part in zip(products, parts, strict=True):
+            patch.op("Identity", part, into=product.outputs[0])
 
 
 def _weights_by_channel(node: Node, graph: Graph) -> Node | None:
