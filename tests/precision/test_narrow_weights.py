@@ -37,12 +37,14 @@ def test_one_row_moves_few_bytes(bundle, precision, most):
     assert share_of_fp16s_bytes(report, bundle, 4) < most
 
 
-def test_a_wide_gated_layer_does_not_expand_its_8_bit_weights(bundle):
+def test_a_gated_layer_after_a_norm_does_not_expand_its_8_bit_weights(bundle):
     proto = model(
-        """(float[1,1,512] x) => (float[1,1,512] y) { gate = MatMul(x, w0)  up = MatMul(x, w1)
+        """(float[1,1,512] x) => (float[1,1,512] y) {
+            even = LayerNormalization(x, gain)  gate = MatMul(even, w0)  up = MatMul(even, w1)
             open = Sigmoid(gate)  bent = Mul(gate, open)  both = Mul(bent, up)  y = MatMul(both, w2) }""",
         **{f"w{n}": normal(512, 1536, seed=n) / 23 for n in range(2)},
         w2=normal(1536, 512) / 39,
+        gain=normal(512),
     )
     report = trtsub.compile(proto, bundle, precision="int8+fp16", weight_only=True, **RTX)
     assert share_of_fp16s_bytes(report, bundle, 3 * 512 * 1536 / WIDTH**2) < 0.6
