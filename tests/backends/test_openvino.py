@@ -140,7 +140,7 @@ def test_a_request_beyond_32_bits_falls_back(bundle):
     compiled(proto, bundle)
     feeds = {"x": np.array([1, 2])}, {"x": np.array([1, 1_700_000_000_000])}
     stats = assert_answers(proto, bundle, *feeds, fallback="silent")["engine_0"]
-    assert (stats["engine_runs"], stats["fallbacks"]) == (1, {"run_failed": 1})
+    assert (stats["engine_runs"], stats["fallbacks"]) == (1, {"unsafe_values": 1})
 
 
 @pytest.mark.parametrize(

@@ -231,3 +231,17 @@ def test_a_convolution_of_nothing_but_pads_stays_on_the_cpu(bundle):
     )
     assert "only pads" in cpu_reasons(compiled(proto, bundle, dims={"N": (0, 2, 4)}))["y"]
     assert not cpu_reasons(compiled(proto, bundle, dims={"N": (1, 2, 4)}))
+
+
+def test_a_product_of_activations_is_quantized_along_its_own_axis(bundle):
+    proto = model(
+        """(float[2,8,4] x) => (float[2,8,8] y) { t = Transpose<perm = [0, 2, 1]>(x)  m = MatMul(x, t)
+            q = QuantizeLinear<axis = 1>(m, s, z)  y = DequantizeLinear<axis = 1>(q, s, z) }""",
+        s=np.float32(np.linspace(0.02, 0.1, 8)),
+        z=np.zeros(8, np.int8),
+    )
+    options = {"backend": "openvino", "offload": "all", "check": False, "tolerance": np.inf}
+    trtsub.compile(proto, bundle, **options)
+    feed = {"x": normal(2, 8, 4).round(1) + np.float32(0.003)}
+    with trtsub.load(bundle, fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

@@ -323,6 +323,10 @@ class DeviceFault(EngineError):
     """Work that had been started went wrong, so no result of this request can be trusted."""
 
 
+class UnsafeValues(EngineError):
+    """The engine would not be exact for this request's values. Nothing has failed."""
+
+
 class NoDevice(Exception):
     """This machine has nothing to run the backend's engines on."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trtsub.backends.cpu import complaint
-from trtsub.backends.protocol import DeviceFault, Runner, Wiring
+from trtsub.backends.protocol import DeviceFault, Runner, UnsafeValues, Wiring
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.errors import EngineError, RequestError
 from trtsub.runtime import fallbacks as causes
@@ -160,6 +160,8 @@ class EngineStep:
     def _failed(self, error: EngineError, executor: Executor) -> str:
         if isinstance(error, DeviceFault):
             raise error
+        if isinstance(error, UnsafeValues):
+            return causes.UNSAFE_VALUES
         executor.has_failed = True
         return self._allowed(causes.RUN_FAILED, str(error))
 

@@ -112,10 +112,19 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
     layers = [op for op in nodes if op.get_type_name() in (*_CONVOLUTIONS, "MatMul")]
     results = {_last_fused(op).output(0) for op in layers}
     quantized = {op.input_value(0) for op in nodes if op.get_type_name() == "FakeQuantize"}
+    # A product of two activations would apply a fused quantizer's scales along its last axis.
+    varying = {op.get_name() for op in nodes}
+    products = {_last_fused(op).output(0) for op in layers if _stored(op, 1).get_name() in varying}
+    by_channel = {
+        op.input_value(0)
+        for op in nodes
+        if op.get_type_name() == "FakeQuantize" and math.prod(op.input_value(1).get_shape()) > 1
+    }
     for source in results | quantized:
         readers = source.get_target_inputs()
         is_fused = source in results and source in quantized and len(readers) == 1
-        if source.get_element_type().is_real() and not is_fused:
+        is_misplaced = source in products and source in by_channel
+        if source.get_element_type().is_real() and (is_misplaced or not is_fused):
             fenced = fence(source)
             for reader in readers:
                 # The graph's outputs keep their names.

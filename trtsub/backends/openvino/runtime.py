@@ -14,7 +14,7 @@ import numpy as np
 from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
-from trtsub.backends.protocol import HostLane, RunSettings, Wiring
+from trtsub.backends.protocol import HostLane, RunSettings, UnsafeValues, Wiring
 from trtsub.errors import EngineError
 from trtsub.values import Array, Value
 
@@ -242,7 +242,7 @@ def _shareable(array: Array) -> Array:
     if array.dtype == np.int64:
         # The least int32 is left out too, since its negation wraps.
         if array.size and not -(2**31) < array.min() <= array.max() < 2**31:
-            raise EngineError("an input has a value beyond 32 bits, which OpenVINO would wrap")
+            raise UnsafeValues("an input has a value beyond 32 bits, which OpenVINO would wrap")
         # ONNX Runtime's int64 is C's long long, which OpenVINO takes for another type.
         array = array.view(np.int64)
     # It shares only memory that it could write to.
