@@ -1,5 +1,6 @@
 """What the engine check costs on OpenVINO, and whether it takes a node from any public model."""
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ def main():
         rows = [compared(name, Path(folder, "bundle")) for name in sys.argv[1:] or MODELS]
     heads = "Engines", "With the check", "Wrong nodes", "Fewest requests", "Seconds", "With it"
     show("The engine check (target: 2)", ("Model", *heads, "Ratio"), rows)
+    print(f"The median with the check is {statistics.median(float(e[-2]) for e in rows):.1f} s.")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tests.conformance.cases import all_cases, check
 from trtsub.converters.dynamic_quantization import DynamicQuantization
 from trtsub.converters.library import built_in
 
-LEAST_OFFLOADED = 1165
+LEAST_OFFLOADED = 1172
 LEAST_PARSED_SHARE = 0.9
 PAGE = """# Operators
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ import trtsub
 from tests.network import Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.simulation import simulated_session
+from trtsub.checks import simulation
 from trtsub.report.text import flattened
 
 # A few tests ask for none, which ONNX Runtime misses by a hair. This keeps them in the run.
@@ -77,7 +78,9 @@ def check(name, backend="auto", on_plans=False):
                 run(session, _HALF_ATOL if on_plans else 0)
             if on_plans:
                 return result
-            run(simulated_session(Bundle(path), Cpu(threads=1)))
+            # The source as it is. The parsed network, below, is what rounds at every layer.
+            with mock.patch.object(simulation, "with_explicit_rounding", lambda graph: graph):
+                run(simulation.simulated_session(Bundle(path), Cpu(threads=1)))
             if result.has_engines:
                 stage = "As parsed: "
                 with suppress(Untranslated), parsed_session(path) as session:
