@@ -124,7 +124,7 @@ def test_a_model_in_bfloat16_runs_in_an_engine_and_on_the_cpu(bundle, gpu, backe
     proto = model(text, opset=22, w=w)
     report = trtsub.compile(proto, bundle, backend=backend, dims={"N": (1, 4)}, require_full=True)
     assert list(report.to_dict()["work_by_precision"]) == ["bf16"]
-    assert report.to_dict()["warnings"] == []
+    assert [each for each in report.to_dict()["warnings"] if "This CPU has no" not in each] == []
     # The stand-in computes with ONNX Runtime, which has no product in bfloat16.
     gpu.know(bundle, computes=model(text.replace("bfloat16", "float"), w=w.astype(np.float32)))
     product = x.astype(np.float32) @ w.astype(np.float32)

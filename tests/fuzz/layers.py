@@ -71,7 +71,8 @@ def layer_norm(g):
 def channel_norm(g):
     x = image(g)
     scale, bias = g.normal(x.dims[1]), g.normal(x.dims[1])
-    if g.between(0, 1):
+    # ONNX Runtime 1.32 crashes on an empty picture.
+    if g.between(0, 1) and all(array.size for array in x.arrays):
         return g.add("InstanceNormalization", x, scale, bias, epsilon=0.01)
     variance = g.constant(g.random.uniform(0.5, 2, x.dims[1]), np.float32)
     return g.add("BatchNormalization", x, scale, bias, g.normal(x.dims[1]), variance)
