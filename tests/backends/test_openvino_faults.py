@@ -245,3 +245,18 @@ def test_a_product_of_activations_is_quantized_along_its_own_axis(bundle):
     feed = {"x": normal(2, 8, 4).round(1) + np.float32(0.003)}
     with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+def test_a_size_times_a_large_constant_does_not_wrap(bundle):
+    proto = model(
+        """(float[N] x) => (float[N] y, int64[1] hash) {
+            y = Relu(x)  size = Shape(y)  hash = Mul(size, prime) }""",
+        prime=2**30 + 1,
+    )
+    trtsub.compile(
+        proto, bundle, backend="openvino", offload="all", check=False, dims={"N": (1, 4)}
+    )
+    with trtsub.load(bundle, fallback="silent") as session:
+        for feed in {"x": normal(1)}, {"x": normal(3)}:
+            assert_same(session.run(None, feed), reference(proto, feed))
+        assert session.stats()["engine_0"]["fallbacks"] == {"unsafe_values": 1}

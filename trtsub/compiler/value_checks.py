@@ -22,6 +22,7 @@ from trtsub.graph.patch import Patch
 # Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
 _INTEGERS = "int32", "int64"
+_LARGE_OPERAND = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,20 @@ class ValueChecks:
         return found
 
     def _possibly_large(self, part: Graph) -> set[str]:
-        """The integers whose magnitude depends on the values of the inputs."""
+        """The integers whose magnitude depends on the inputs' values, or on a large constant."""
         by_value = set(part.inputs)
         for node in walk(part.nodes):
-            if not by_value.isdisjoint(n for n in node.reads if part.tensor(n).dtype != "bool"):
+            numbers = (n for n in node.reads if part.tensor(n).dtype != "bool")
+            if not by_value.isdisjoint(numbers) or _has_a_large_operand(node, part):
                 by_value.update(_following_values(node))
         return {name for name in by_value if part.tensor(name).dtype in _INTEGERS}
+
+
+def _has_a_large_operand(node: Node, graph: Graph) -> bool:
+    """With it, even the arithmetic of sizes can outgrow 32 bits, as a hash of them does."""
+    names = node.inputs if node.op in ("Add", "Mul", "Sub") else ()
+    values = (graph.tensor(name).value for name in names if graph.tensor(name).dtype == "int64")
+    return any(each is not None and (np.abs(each) >= _LARGE_OPERAND).any() for each in values)
 
 
 def _stacks_turns(node: Node) -> bool:
