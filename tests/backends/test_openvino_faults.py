@@ -260,3 +260,17 @@ def test_a_size_times_a_large_constant_does_not_wrap(bundle):
         for feed in {"x": normal(1)}, {"x": normal(3)}:
             assert_same(session.run(None, feed), reference(proto, feed))
         assert session.stats()["engine_0"]["fallbacks"] == {"unsafe_values": 1}
+
+
+def test_a_dequantized_zero_does_not_fall_below_a_floor(bundle):
+    proto = model(
+        """(float[8,8] x) => (float[8,8] y) {
+            q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  c = Clip(d, , top)  y = Floor(c) }""",
+        s=np.float32(0.09523063),
+        z=np.int8(0),
+        top=np.float32(2),
+    )
+    trtsub.compile(proto, bundle, backend="openvino", offload="all")
+    feed = {"x": np.full((8, 8), 0.01, np.float32)}
+    with trtsub.load(bundle, fallback="error") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))

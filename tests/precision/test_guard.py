@@ -71,15 +71,16 @@ def test_a_rewrite_that_breaks_the_tolerance_is_not_used(bundle):
     assert trtsub.verify(bundle, SAMPLES).ok
 
 
-def test_a_tolerance_that_cannot_be_met_fails_the_compile(bundle):
+def test_a_tolerance_that_cannot_be_met_fails_the_compile_only_if_it_was_asked_for(bundle):
     class Wrong(Rough):
         inexact = ""
 
+    options = {"precision": "fp16", "samples": SAMPLES, "converters": [Wrong()], "check": False}
     with pytest.raises(trtsub.CompileError, match=r"0\.01 cannot be met"):
-        trtsub.compile(
-            PROTO, bundle, precision="fp16", samples=SAMPLES, converters=[Wrong()], check=False
-        )
-    assert not bundle.exists()
+        trtsub.compile(PROTO, bundle, tolerance=0.01, **options)
+    reasons = cpu_reasons(trtsub.compile(PROTO, bundle, **options))
+    assert all("in any precision" in each for each in reasons.values()) and reasons
+    assert trtsub.verify(bundle, SAMPLES).ok
 
 
 def test_a_layer_leaves_int8_for_fp16_and_only_then_for_fp32(bundle, no_gpu):

@@ -6,7 +6,9 @@ from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.raising import Unreachable, layers_to_raise
 from trtsub.errors import CompileError
 from trtsub.graph.index import walk
+from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.partition.refusals import Refusal
 
 
 def inaccurate(candidate: Candidate) -> Decisions:
@@ -34,6 +36,8 @@ def inaccurate(candidate: Candidate) -> Decisions:
     if inexact:
         name = type((droppable or inexact)[0]).__name__
         return Decisions(dropped_converters={name: f"with it, the error is {times}"})
+    if candidate.options.tolerance is None and not candidate.options.metric:
+        return _on_the_cpu(candidate, times)
     worst = max((error for each in errors for error in each), key=lambda each: each.multiple)
     cause = "the metric, which may give NaN or more than 0 for equal outputs, "
     raise CompileError(
@@ -42,6 +46,18 @@ def inaccurate(candidate: Candidate) -> Decisions:
         "float32 rounding or a fault of the backend. "
         "Compile with tolerance=inf, and `verify` shows the segment."
     )
+
+
+def _on_the_cpu(candidate: Candidate, times: str) -> Decisions:
+    """Any model compiles by default. Quantizers are the likely cause, so their engines go first.
+
+    OpenVINO's are not exact: they can give -1e-6 for 0, which a Floor makes -1.
+    """
+    engines = candidate.program.engines
+    quantized = [each for each in engines if any(map(rounds_activations, walk(each.nodes)))]
+    reason = f"in an engine, the error is {times} in any precision"
+    refusal = Refusal("wrong", reason, "a larger tolerance would allow it")
+    return Decisions.demoting(dict.fromkeys(quantized or engines, refusal))
 
 
 def _all_raised_if_sensitive(candidate: Candidate) -> Decisions:
