@@ -274,3 +274,16 @@ def test_a_dequantized_zero_does_not_fall_below_a_floor(bundle):
     feed = {"x": np.full((8, 8), 0.01, np.float32)}
     with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+@pytest.mark.parametrize("repeats", [[1, 2, 1, 1], [2, 3, 1, 2]])
+def test_one_channel_is_tiled_after_a_softmax(bundle, repeats):
+    proto = model(
+        "(float[N,1,T,4] x) => (float[?,?,?,?] y) { t = Softmax<axis = -2>(x)  y = Tile(t, repeats) }",
+        repeats=repeats,
+    )
+    options = {"backend": "openvino", "offload": "all", "check": False}
+    trtsub.compile(proto, bundle, dims={"N": (1, 4), "T": (1, 5)}, **options)
+    with trtsub.load(bundle, fallback="error") as session:
+        feed = {"x": normal(2, 1, 3, 4)}
+        assert_same(session.run(None, feed), reference(proto, feed))

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.openvino.decoders import as_uncompiled_plan, keep_weights_narrow, make_stateful
 from trtsub.backends.openvino.int8 import (
@@ -81,6 +83,7 @@ class OpenVinoBuilder:
         if job.plan is not None:
             config, ops, has_wide_weights = AS_WRITTEN, self._openvino.opset13, False
             self._untie_square_weights(model)
+            _broadcast_lone_channels(model, ops)
             for op in model.get_ops():
                 if op.get_type_name() == "TopK":
                     # ONNX puts the lower index first among equal values.
@@ -126,6 +129,25 @@ class OpenVinoBuilder:
                 for reader in list(op.output(0).get_target_inputs())[1:]:
                     copy = self._openvino.op.Constant(op.get_tensor_view(), False)
                     reader.replace_source_output(copy.output(0))
+
+
+def _broadcast_lone_channels(model: Any, ops: Any) -> None:
+    """OpenVINO 2026.5 takes two layouts of one channel for the same, and they differ once a Tile
+    has repeated it. So a Broadcast repeats the channel, and the Tile does the other axes.
+    """
+    for tile in model.get_ops():
+        if tile.get_type_name() != "Tile":
+            continue
+        x, shape = tile.input_value(0), tile.input_value(0).get_partial_shape()
+        source = tile.input_value(1).get_node()
+        source = source.input_value(0).get_node() if source.get_type_name() == "Convert" else source
+        repeats = np.array(getattr(source, "data", ()), np.int64)
+        is_picture = shape.rank.is_static and len(shape) == repeats.size >= 4
+        if is_picture and shape[1].get_max_length() == 1 and repeats[1] > 1:
+            channels = np.where(np.arange(repeats.size) == 1, repeats, 1)
+            wide = ops.broadcast(x, channels, broadcast_spec="BIDIRECTIONAL")
+            tile.input(0).replace_source_output(wide.output(0))
+            tile.input(1).replace_source_output(ops.constant(repeats // channels).output(0))
 
 
 def _failed(error: RuntimeError) -> Outcome:
