@@ -290,9 +290,15 @@ class AllTurns:
         # In a product, a row with a NaN or an infinity would spoil all turns, and not just its own.
         is_finite = op("Less", op("Abs", rows), number(np.inf))
         sums = op("MatMul", members, op("Where", is_finite, rows, zero))
-        spoilers = graph.cast(op("Not", is_finite), number)
-        is_spoiled = op("Greater", op("MatMul", members, spoilers), zero)
-        sums = op("Where", is_spoiled, number(np.nan), sums)
+
+        def some_row_fails(test: str, bound: float) -> gs.Tensor:
+            failing = graph.cast(op("Not", op(test, rows, number(bound))), number)
+            return op("Greater", op("MatMul", members, failing), zero)
+
+        # A NaN fails both tests, and gives NaN, as infinities of both signs do.
+        is_high, is_low = some_row_fails("Less", np.inf), some_row_fails("Greater", -np.inf)
+        when_high = op("Where", is_low, number(np.nan), number(np.inf))
+        sums = op("Where", is_high, when_high, op("Where", is_low, number(-np.inf), sums))
         if node.op == "ReduceMean":
             sums = op("Div", sums, op("Max", op("ReduceSum", members, [1]), number(1)))
         shape = op("Concat", [0, *[1] * keeps], op("Shape", runs.tensor, start=1), axis=0)

@@ -94,6 +94,7 @@ BAG_COUNT = "size = Size(edges)  n = Sub(size, one)"
 def test_embedding_bags_as_torchscript_exports_them(as_parsed, bundle, reduction):
     table = normal(8, 3)
     table[7, 1] = np.nan if reduction == "ReduceSum" else 1
+    table[1, 0], table[5, 2] = -np.inf, np.inf
     proto = model(
         f"""{BAG_PORTS} {{ {BAG_COUNT}  weights = Cast<to = 1>(ids)
             y = Loop(n, go) <body = bag (int64 i, bool c) => (bool c2, float[3] sum) {{
