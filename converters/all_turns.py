@@ -196,7 +196,10 @@ class AllTurns:
         return self._counting.is_one_more(node.inputs[2], node.inputs[1])
 
     def _is_a_lookup(self, node: Node) -> bool:
-        """Whether a Slice is best done as a Gather. A reduction also takes rows that are none."""
+        """Whether a Slice of one row becomes a Gather.
+
+        Out of range, a Gather fails and a Slice is empty. A reduction accepts the empty one.
+        """
         readers = self._scope_of(node).readers(node.outputs[0])
         return (
             self._takes_one_row(node)
@@ -232,7 +235,7 @@ class AllTurns:
         if self._axes(node, 3) != [0] or (node.input(4) and self._axes(node, 4) != [1]):
             raise Decline(f"the Slice '{node.name}' is not a run of rows")
         if self._is_a_lookup(node):
-            # Past the end, a Slice is empty. The engine's check sends such a request to the CPU.
+            # Past the end, a Slice is empty. ValueChecks sends such a request to the CPU.
             self._refuse_in_a_branch(node)
             return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
         # Slices of one run share their members, which tells later nodes that their rows line up.

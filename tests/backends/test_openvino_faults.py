@@ -240,11 +240,8 @@ def test_a_product_of_activations_is_quantized_along_its_own_axis(bundle):
         s=np.float32(np.linspace(0.02, 0.1, 8)),
         z=np.zeros(8, np.int8),
     )
-    options = {"backend": "openvino", "offload": "all", "check": False, "tolerance": np.inf}
-    trtsub.compile(proto, bundle, **options)
-    feed = {"x": normal(2, 8, 4).round(1) + np.float32(0.003)}
-    with trtsub.load(bundle, fallback="error") as session:
-        assert_same(session.run(None, feed), reference(proto, feed))
+    assert not cpu_reasons(compiled(proto, bundle, check=False, tolerance=np.inf))
+    assert_answers(proto, bundle, [{"x": normal(2, 8, 4).round(1) + np.float32(0.003)}])
 
 
 def test_a_size_times_a_large_constant_does_not_wrap(bundle):
@@ -253,9 +250,7 @@ def test_a_size_times_a_large_constant_does_not_wrap(bundle):
             y = Relu(x)  size = Shape(y)  hash = Mul(size, prime) }""",
         prime=2**30 + 1,
     )
-    trtsub.compile(
-        proto, bundle, backend="openvino", offload="all", check=False, dims={"N": (1, 4)}
-    )
+    assert not cpu_reasons(compiled(proto, bundle, check=False, dims={"N": (1, 4)}))
     with trtsub.load(bundle, fallback="silent") as session:
         for feed in {"x": normal(1)}, {"x": normal(3)}:
             assert_same(session.run(None, feed), reference(proto, feed))
@@ -264,16 +259,16 @@ def test_a_size_times_a_large_constant_does_not_wrap(bundle):
 
 def test_a_dequantized_zero_does_not_fall_below_a_floor(bundle):
     proto = model(
-        """(float[8,8] x) => (float[8,8] y) {
+        """(float[N,8] x) => (float[N,8] y) {
             q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  c = Clip(d, , top)  y = Floor(c) }""",
         s=np.float32(0.09523063),
         z=np.int8(0),
         top=np.float32(2),
     )
-    trtsub.compile(proto, bundle, backend="openvino", offload="all")
-    feed = {"x": np.full((8, 8), 0.01, np.float32)}
-    with trtsub.load(bundle, fallback="error") as session:
-        assert_same(session.run(None, feed), reference(proto, feed))
+    # Whether the engine's zero is exact depends on the CPU, and so does where the nodes run.
+    reasons = compiled(proto, bundle, dims={"N": (1, 8)}).to_dict()["cpu_reasons"]
+    assert all(each["kind"] in ("wrong", "neighbour") for each in reasons), reasons
+    assert_answers(proto, bundle, [{"x": np.full((8, 8), 0.01, np.float32)}])
 
 
 @pytest.mark.parametrize("repeats", [[1, 2, 1, 1], [2, 3, 1, 2]])
@@ -282,8 +277,5 @@ def test_one_channel_is_tiled_after_a_softmax(bundle, repeats):
         "(float[N,1,T,4] x) => (float[?,?,?,?] y) { t = Softmax<axis = -2>(x)  y = Tile(t, repeats) }",
         repeats=repeats,
     )
-    options = {"backend": "openvino", "offload": "all", "check": False}
-    trtsub.compile(proto, bundle, dims={"N": (1, 4), "T": (1, 5)}, **options)
-    with trtsub.load(bundle, fallback="error") as session:
-        feed = {"x": normal(2, 1, 3, 4)}
-        assert_same(session.run(None, feed), reference(proto, feed))
+    assert not cpu_reasons(compiled(proto, bundle, check=False, dims={"N": (1, 4), "T": (1, 5)}))
+    assert_answers(proto, bundle, [{"x": normal(2, 1, 3, 4)}])

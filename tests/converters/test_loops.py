@@ -240,7 +240,8 @@ def test_a_bad_id_in_a_bag_raises(bundle):
         table=normal(8, 3),
         **INTEGERS,
     )
-    trtsub.compile(proto, bundle, backend="openvino", offload="all", **BAG_SIZES)
+    report = trtsub.compile(proto, bundle, backend="openvino", offload="all", **BAG_SIZES)
+    assert not cpu_reasons(report)
     assert "Loop" not in source_ops(bundle)
     with trtsub.load(bundle) as session, pytest.raises(trtsub.RequestError, match="out of"):
         session.run(None, {"ids": np.array([1, 8]), "edges": np.array([0, 2])})

@@ -102,7 +102,8 @@ def test_gates_go_by_the_branch_that_is_offloaded_least():
 
 
 def test_openvino_reads_fp16_weights_without_widening_them_first(bundle):
-    trtsub.compile(decoder(depth=16), bundle, backend="openvino", precision="fp16", context=32)
+    options = {"backend": "openvino", "precision": "fp16", "require_full": True}
+    trtsub.compile(decoder(depth=16), bundle, context=32, **options)
     result = trtsub.verify(bundle)
     assert (result.ok, result.fallbacks) == (True, {})
     # Only oneDNN's log tells which type its kernels read, and it is set up as a process starts.
@@ -130,7 +131,8 @@ def test_the_encoders_states_are_told_by_their_length_whatever_their_name():
 
 def test_a_saved_prompt_needs_no_caches(bundle, tmp_path):
     np.savez(prompt := tmp_path / "prompt.npz", input_ids=tokens(1, 5))
-    trtsub.compile(decoder(), bundle, backend="openvino", context=40, samples=prompt)
+    options = {"backend": "openvino", "context": 40, "require_full": True}
+    trtsub.compile(decoder(), bundle, samples=prompt, **options)
     result = trtsub.verify(bundle, prompt)
     assert (result.ok, result.fallbacks) == (True, {})
     told = CliRunner().invoke(main, ["run", str(bundle), "--inputs", str(prompt)])

@@ -59,5 +59,5 @@ class Rules:
     own_attention: OwnAttention | None = None
     # For each op whose integers are exact only below some magnitude: that magnitude.
     integer_bounds: Mapping[str, int] = field(default_factory=dict)
-    # Whether a Loop that stacks its turns is right only if it has one.
+    # Whether a Loop's stacked outputs are wrong when its body never runs.
     loops_need_a_turn: bool = False

@@ -75,7 +75,7 @@ class ValueChecks:
         return CheckedGraph(*counter.finished(), ranges)
 
     def _is_for_all_turns(self, lookup: Lookup, graph: Graph) -> bool:
-        """Whether it replaces lookups or slices in a Loop. Its origins name the Loop, not those."""
+        """Whether a converter made it of a Loop's body, whose own lookups it no longer names."""
         is_of_a_loop = not self._loops.isdisjoint(lookup.node.origins)
         return is_of_a_loop and not graph.is_constant(lookup.indices)
 
@@ -118,7 +118,7 @@ class ValueChecks:
 
 
 def _has_a_large_operand(node: Node, graph: Graph) -> bool:
-    """With it, even the arithmetic of sizes can outgrow 32 bits, as a hash of them does."""
+    """A size times a large constant can outgrow 32 bits, although no input's value does."""
     names = node.inputs if node.op in ("Add", "Mul", "Sub") else ()
     values = (graph.tensor(name).value for name in names if graph.tensor(name).dtype == "int64")
     return any(each is not None and (np.abs(each) >= _LARGE_OPERAND).any() for each in values)
@@ -199,7 +199,7 @@ class _Counter:
             self._count(op("Less", limit, op("Abs", name), dtype="bool"))
 
     def check_first_turn(self, loop: Node) -> None:
-        """Counts a count of turns, or a first condition, that is not positive."""
+        """Counts a request as unsafe if the Loop's body would never run."""
         for name in filter(None, loop.inputs[:2]):
             value = self._graph.constant(name)
             if value is None or not (value > 0).all():

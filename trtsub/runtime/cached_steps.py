@@ -113,8 +113,6 @@ class CachedEngineStep(EngineStep):
             result = KeptCache(self, memory, lengths["batch"], lengths["total"])
             for slot, name in zip(self._presents, self._pasts, strict=True):
                 values[slot] = result if executor.in_sequence else self.read(result, name, executor)
-        except causes.Refused:
-            raise
         except EngineError as error:
             return self._failed(error, executor)
         return ""

@@ -161,6 +161,6 @@ class Steps:
         if self._decoding is None:
             raise RequestError(
                 f"{action} must know the axes of the state, so it needs a bundle that was compiled "
-                "with context, and a sequence that carries just what context found."
+                "with context, and a sequence that was opened with no argument."
             )
         return self._decoding

@@ -158,7 +158,7 @@ class EngineStep:
         return self._allowed(causes.OUT_OF_RANGE, miss.detail)
 
     def _failed(self, error: EngineError, executor: Executor) -> str:
-        if isinstance(error, DeviceFault):
+        if isinstance(error, DeviceFault | causes.Refused):
             raise error
         if isinstance(error, UnsafeValues):
             return causes.UNSAFE_VALUES

@@ -11,15 +11,15 @@ from trtsub.requests.feeds import Port
 _OF_THE_ENCODER = re.compile("(?i)encoder|encoded|cross|memory")
 _OF_THE_PAST = re.compile("(?i)past|key|value|state|cache")
 # The words by which the name of a state's output differs from that of its input.
-_TIME = re.compile(
+_WORDS_OF_TIME = re.compile(
     r"(?i)past_key_values|past|present|prev|next|new|(?<![a-z])(in|out)(put)?\b|[\W_]"
 )
 
 
 def find_states(graph: Graph, ports: Sequence[Port], caches: Mapping[str, str]) -> dict[str, str]:
-    """For each output that replaces an input in the next step, as a recurrent layer's does: that.
+    """Maps each output that is a state, such as a recurrent layer's, to its input in the next step.
 
-    No node joins the two. But they are named alike, or are in one order with the caches.
+    The graph does not pair them. So they go by their names, or by their places beside the caches.
     """
     present, past = next(iter(caches.items()))
     offset = graph.outputs.index(present) - graph.inputs.index(past)
@@ -29,7 +29,11 @@ def find_states(graph: Graph, ports: Sequence[Port], caches: Mapping[str, str]) 
     for port in ports:
         if _OF_THE_ENCODER.search(port.name) or "mask" in port.name.lower() or not port.shape:
             continue
-        named = [e for e in free.values() if _TIME.sub("", e) == _TIME.sub("", port.name)]
+        named = [
+            e
+            for e in free.values()
+            if _WORDS_OF_TIME.sub("", e) == _WORDS_OF_TIME.sub("", port.name)
+        ]
         in_order = free.get(graph.inputs.index(port.name) + offset)
         output = named[0] if named else in_order if _OF_THE_PAST.search(port.name) else None
         if output is None or graph.tensor(output).dtype != port.dtype:

@@ -137,7 +137,7 @@ class NarrowLimits(Respelling):
 
 
 class NoNegativeCount(Respelling):
-    """It takes a Loop's count of -1 for no limit, where ONNX Runtime takes no turn."""
+    """OpenVINO takes a Loop's count of -1 for no limit, where ONNX Runtime takes no turn."""
 
     ops = ("Loop",)
 

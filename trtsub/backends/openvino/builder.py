@@ -132,8 +132,8 @@ class OpenVinoBuilder:
 
 
 def _broadcast_lone_channels(model: Any, ops: Any) -> None:
-    """OpenVINO 2026.5 takes two layouts of one channel for the same, and they differ once a Tile
-    has repeated it. So a Broadcast repeats the channel, and the Tile does the other axes.
+    """OpenVINO 2026.5 gives wrong values for a Tile that repeats the only channel of a Softmax's
+    result. So a Broadcast repeats any such channel, and the Tile does the other axes.
     """
     for tile in model.get_ops():
         if tile.get_type_name() != "Tile":
