@@ -5,6 +5,7 @@ import numpy as np
 from benchmarks.downloads import export, made_once
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLAN_T5 = "google/flan-t5-small"
 
 
 def wrapped(model, forward):
@@ -68,6 +69,21 @@ def whisper_decoder(path):
         "encoded": np.zeros((1, 1500, 384), np.float32),
     }
     export(module, example, path, dynamic_shapes=_dynamic(1, None))
+
+
+@made_once
+def flan_t5_encoder(path):
+    from transformers import T5EncoderModel
+
+    def forward(model, ids, mask):
+        return model(ids, attention_mask=mask).last_hidden_state
+
+    _export_on_tokens(wrapped(T5EncoderModel.from_pretrained(FLAN_T5), forward), path)
+
+
+def _export_on_tokens(module, path):
+    example = {name: np.ones((2, 5), np.int64) for name in ("input_ids", "attention_mask")}
+    export(module, example, path, dynamic_shapes=(({0: "batch", 1: "length"},) * 2,))
 
 
 @made_once
@@ -141,9 +157,8 @@ def gpt2_without_cache(path):
     def forward(model, ids, mask):
         return model(ids, attention_mask=mask, use_cache=False).logits
 
-    module = wrapped(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), forward)
-    example = {name: np.ones((2, 5), np.int64) for name in ("input_ids", "attention_mask")}
-    export(module, example, path, dynamic_shapes=(({0: "batch", 1: "length"},) * 2,))
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    _export_on_tokens(wrapped(model, forward), path)
 
 
 @made_once

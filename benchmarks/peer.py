@@ -6,6 +6,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings, Job
 from trtsub.backends.worker import Worker
+from trtsub.options.precision import Precision
 
 PLAN, SOURCE = "peer.plan", "peer.onnx"
 
@@ -18,7 +19,9 @@ def build_peer(model, folder, backend, target):
         name: given if isinstance(given[0], tuple) else (given,) * 3
         for name, given in model.shapes.items()
     }
-    with Worker(BACKENDS[backend], BuildSettings(tuple(target), precision="fp16"), 1800) as worker:
+    with Worker(
+        BACKENDS[backend], BuildSettings(tuple(target), precision=Precision.FP16), 1800
+    ) as worker:
         return worker.attempt(
             Job(cast.SerializeToString(), folder, shapes, {}, folder / PLAN)
         ).kernels

@@ -20,12 +20,13 @@ from benchmarks.zoo import MODELS
 from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Mismatch, plain_error
 from trtsub.checks.engine_check import compare_closely
-from trtsub.checks.error import TOLERANCES, Measure
+from trtsub.checks.error import Measure
 from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.builder import Builder
 from trtsub.errors import RequestError
+from trtsub.options.precision import Precision
 
 NAMES = "minilm gpt2 gpt2-cache resnet vit ocr-det ocr-rec ocr-cls whisper-encoder whisper-decoder"
 FAULTS = 20
@@ -113,7 +114,7 @@ def tried(name, model, folder, cases):
             continue
         pairs = zip(answers, expected, strict=True)
         errors = (plain_error(got[n], right[n], Measure()) for got, right in pairs for n in right)
-        if max(errors) > TOLERANCES["fp32"]:
+        if max(errors) > Precision.FP32.tolerance:
             harmful += 1
             missed += [kind] * (not any(is_caught(engine, case) for case in cases))
         if (planted := planted + 1) == FAULTS:
@@ -123,7 +124,7 @@ def tried(name, model, folder, cases):
 
 def is_caught(engine, case):
     try:
-        found = compare_closely(engine.run(case.inputs), case, Tolerances(TOLERANCES["fp32"]))
+        found = compare_closely(engine.run(case.inputs), case, Tolerances(Precision.FP32.tolerance))
     except RequestError:
         return True
     return any(isinstance(each, Mismatch) for each in found.values())

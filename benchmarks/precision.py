@@ -15,8 +15,8 @@ from benchmarks import real_inputs as real
 from benchmarks.measure import hardware, show
 from benchmarks.speed import medians, on_openvino, typical_feed
 from benchmarks.zoo import MODELS
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.tolerances import Tolerances
+from trtsub.options.precision import Precision
 from trtsub.precision.calibration import OBSERVERS
 
 NAMES = "resnet", "minilm", "ocr-det"
@@ -41,7 +41,8 @@ def unseen(name):
 
 
 def measure(precision):
-    return Tolerances(TOLERANCES[precision], usual=TOLERANCES[precision]).measure_of("")
+    usual = Precision(precision).tolerance
+    return Tolerances(usual, usual=usual).measure_of("")
 
 
 def errors(name, session, precision="int8"):

@@ -8,9 +8,9 @@ import trtsub
 from tests.network import Undefined, Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Inconclusive, Mismatch, compare
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
+from trtsub.options.precision import Precision
 
 OUTCOMES = ("ok", "wrong", "crash", "refused", "fell back", "untranslated")
 LANES = {
@@ -68,7 +68,7 @@ def _served(cases, sessions):
                 stats = session.stats()
             for index, case in enumerate(cases):
                 got = dict(zip(case.expected, results[index], strict=True))
-                for name, found in compare(got, case, Tolerances(TOLERANCES["fp32"])).items():
+                for name, found in compare(got, case, Tolerances(Precision.FP32.tolerance)).items():
                     if isinstance(found, Mismatch):
                         return Result("wrong", f"request {index}: {name} {found.note}")
                     inconclusive += isinstance(found, Inconclusive)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from trtsub.converters.base import BaseConverter
+from trtsub.options.precision import NumberFormat
 from trtsub.tellers import Teller
 from trtsub.tuning.editor import Tuning
 
@@ -42,8 +43,8 @@ class Rules:
     tellers: Sequence[Teller] = ()
     converters: Sequence[BaseConverter] = ()
     rewrites: Sequence[Tuning] = ()
-    # The precisions that the target cannot run, each with a sentence that says so.
-    lacking: Mapping[str, str] = field(default_factory=dict)
+    # The formats that the target cannot run, each with a sentence that says so.
+    lacking: Mapping[NumberFormat, str] = field(default_factory=dict)
     advice: Sequence[Advice] = ()
     # The most bits that trtsub gives the weights of an int8 layer.
     weight_bits: int = 8

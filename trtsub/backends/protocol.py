@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 
 from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
+from trtsub.options.precision import NumberFormat, Precision
 from trtsub.values import Array, Value
 
 # The min, opt and max of a shape, or of a shape tensor's values.
@@ -51,7 +52,7 @@ class BuildSettings:
     target: tuple[str, ...] = ()
     workspace: int | None = None
     optimization_level: int | None = None
-    precision: str = "fp32"
+    precision: Precision = Precision.FP32
     plugin_libraries: tuple[str, ...] = ()
     # Where the builder may keep measurements from one compile to the next.
     cache_dir: Path | None = None
@@ -73,8 +74,8 @@ class Identity:
     # The TensorRT release whose ops it has, for rules that depend on one.
     generation: int
     runs_here: bool
-    # What this target takes, but cannot compute as it is: "fp16", "bf16" or "int8".
-    emulated: tuple[str, ...] = ()
+    # The formats that this target takes, but cannot compute in.
+    emulated: tuple[NumberFormat, ...] = ()
     # What the user can do if not even a trivial engine works on this device.
     remedy: str = ""
 

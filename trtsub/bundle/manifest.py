@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from trtsub.backends.protocol import Kernels, Points
+from trtsub.options.precision import Precision
 from trtsub.requests.feeds import Port
 
 FORMAT = 1
@@ -127,6 +128,9 @@ class EngineEntry(_Record):
     attention: list[str] = []
     # False if the accuracy guard has found the precision tf32 too coarse.
     allows_tf32: bool = True
+    # Whether its ONNX computes what the original nodes do, up to float32 rounding. None in a
+    # bundle that does not say.
+    is_exact: bool | None = None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = {}
     # The plan's last output, if it counts the values of a request that it computes wrongly.
@@ -202,7 +206,7 @@ class BuildEntry(_Record):
     backend: str
     version: str
     target: list[str]
-    precision: str
+    precision: Precision
     workspace: int | None = None
     optimization_level: int | None = None
 
@@ -269,6 +273,17 @@ class Manifest(_Record):
     model_files: dict[str, str] = {}
     # The SHA-256 of every other file.
     files: dict[str, str] = {}
+
+    @property
+    def default_tolerance(self) -> float:
+        """That of its precision, or of 8 bits if the model was quantized already."""
+        return self.usual_tolerance or self.build.precision.tolerance
+
+    def is_exact(self, segment: SegmentEntry) -> bool:
+        """If the engine does not say, it is exact only where the whole bundle is."""
+        if segment.engine and segment.engine.is_exact is not None:
+            return segment.engine.is_exact
+        return not self.inexact and self.default_tolerance <= Precision.TF32.tolerance
 
     @property
     def ranges_by_profile(self) -> dict[str, list[GivenRange]]:

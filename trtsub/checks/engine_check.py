@@ -17,11 +17,11 @@ from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare, plain_error
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import RequestError, listing
+from trtsub.options.precision import Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 from trtsub.runtime.session import Session
 from trtsub.values import Feed
@@ -30,7 +30,7 @@ from trtsub.values import Feed
 _MOST_NOISE_WHEN_LOWERED = 0.5
 # A fault may show several times as much on a real request as on a made-up one. So in float32, even
 # this error counts, if it is so many times what rounding does to the original.
-_SMALL_FAULT, _TIMES_THE_NOISE = TOLERANCES["fp32"] / 10, 10
+_SMALL_FAULT, _TIMES_THE_NOISE = Precision.FP32.tolerance / 10, 10
 _Found = tuple[Case, dict[str, Comparison]]
 
 
@@ -43,7 +43,7 @@ class Relation:
     # Its ONNX before it was lowered, if the converters in that are to be checked by themselves.
     converted: bytes | None = None
     # The type that the model itself computes in, and so its converters too.
-    own_precision: str = "fp32"
+    own_precision: Precision = Precision.FP32
 
 
 def check_engine(
@@ -78,22 +78,21 @@ def check_engine(
 
 def _tolerances(draft: Draft, relation: Relation) -> Tolerances:
     precision = draft.manifest.build.precision
-    if relation.is_exact and precision != "tf32":
-        return Tolerances(TOLERANCES["fp32"])
-    # A model that is quantized already rounds coarsely, whatever precision was asked.
-    usual = draft.manifest.usual_tolerance or TOLERANCES[precision]
+    if relation.is_exact and precision is not Precision.TF32:
+        return Tolerances(Precision.FP32.tolerance)
+    usual = draft.manifest.default_tolerance
     return _for_faults(usual, None if relation.is_exact else _MOST_NOISE_WHEN_LOWERED)
 
 
 def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
     # The usual error of 8 bits would hide a fault. One step of a quantized output is 1% to 2%,
     # and any value may move by a step or two.
-    return Tolerances(min(usual, TOLERANCES["bf16"]), usual=usual, most_noise=most_noise)
+    return Tolerances(min(usual, Precision.BF16.tolerance), usual=usual, most_noise=most_noise)
 
 
 def compare_closely(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
     found = compare(got, case, tolerances)
-    for name, each in found.items() if tolerances.usual == TOLERANCES["fp32"] else ():
+    for name, each in found.items() if tolerances.usual == Precision.FP32.tolerance else ():
         if isinstance(each, Match) and not each.note and each.error > _SMALL_FAULT:
             measure, expected = tolerances.measure_of(name), case.expected[name]
             noise = [plain_error(other[name], expected, measure) for other in case.variants]
@@ -164,13 +163,13 @@ def _in_a_sequence(
                 {caches[n]: expected[n] for n in caches},
             )
             alone = Case(case.inputs, expected, case.is_made_up)
-            yield alone, compare(got, alone, Tolerances(TOLERANCES["fp16"]))
+            yield alone, compare(got, alone, Tolerances(Precision.FP16.tolerance))
 
 
 def _on_the_cpu(
     converted: Original, original: Original, cases: list[Case], relation: Relation
 ) -> Iterator[_Found]:
-    tolerances = _for_faults(TOLERANCES[relation.own_precision], None)
+    tolerances = _for_faults(relation.own_precision.tolerance, None)
     for case in (replace(each, original=original) for each in cases):
         try:
             got = converted.run(case.inputs, optimize=False)

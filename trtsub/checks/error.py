@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtsub.options.precision import Precision
 from trtsub.values import Array
 
-TOLERANCES = {"fp32": 1e-3, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 1e-1, "fp8": 1e-1}
-TOLERANCES |= {f"{each}+fp16": TOLERANCES[each] for each in ("int8", "fp8")} | {"int4+fp16": 0.5}
 ATOL = 1e-5
 # A part with fewer values has no typical size, and its error is spread over this many.
 FEWEST = 8
@@ -28,10 +27,10 @@ def floor_for(usual_tolerance: float) -> float:
 
 @dataclass(frozen=True)
 class Measure:
-    tolerance: float = TOLERANCES["fp32"]
+    tolerance: float = Precision.FP32.tolerance
     atol: float = ATOL
     # No part counts as smaller than this share of its tensor's typical size.
-    floor: float = floor_for(TOLERANCES["fp32"])
+    floor: float = floor_for(Precision.FP32.tolerance)
 
     def error(self, got: Array, expected: Array) -> float:
         """The error of the worst row or channel. It is infinite if the shape or the

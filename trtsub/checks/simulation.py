@@ -18,7 +18,6 @@ from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
 from trtsub.graph.normalize import index_model
 from trtsub.graph.weights import Weights
-from trtsub.options.readers import precision_parts
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
 from trtsub.shapes.inference import Inference
@@ -51,7 +50,7 @@ class SourceRuntime(HostLane):
 
     def load(self, plan: bytes) -> bytes:
         source = self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
-        if precision_parts(self._bundle.manifest.build.precision)[1] not in ("fp16", "bf16"):
+        if self._bundle.manifest.build.precision.floats.bits != 16:
             return source
         graph = typed_graph(source, self._bundle.path, self._cpu)
         return cut(with_explicit_rounding(graph)).SerializeToString()

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from trtsub.bundle.manifest import Manifest
-from trtsub.checks.error import ATOL, TOLERANCES, Measure, floor_for
+from trtsub.checks.error import ATOL, Measure, floor_for
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
+from trtsub.options.precision import Precision
 from trtsub.options.readers import many, positive_number
 from trtsub.values import Feed, Value
 
@@ -53,7 +54,7 @@ class Tolerances:
     named: dict[str, float] = field(default_factory=dict)
     metric: Metric | None = None
     # The tolerance that goes with the bundle's precision.
-    usual: float = TOLERANCES["fp32"]
+    usual: float = Precision.FP32.tolerance
     atol: float = ATOL
     # If rounding moves most of an output by more than this, the comparison is inconclusive.
     # By default, that is a third of the output's tolerance.
@@ -112,5 +113,5 @@ def stored_tolerances(manifest: Manifest, metric: Metric | None) -> Tolerances:
         rest=(manifest.metric_tolerance if metric else None) or manifest.tolerance,
         named=manifest.output_tolerances,
         metric=metric,
-        usual=manifest.usual_tolerance or TOLERANCES[manifest.build.precision],
+        usual=manifest.default_tolerance,
     )

@@ -97,7 +97,7 @@ def verify(
             if manifest.profiles
             else " The request was made up, at the opt shapes."
         )
-    if ran == "onnx" and manifest.build.precision not in ("fp32", "tf32"):
+    if ran == "onnx" and manifest.build.precision.formats[0].bits < 32:
         description += f" This is a simulation of {manifest.build.precision}."
     has_failed = any(each.status == FAILED for each in findings.outputs.values())
     if has_failed and metric is None and manifest.metric_tolerance:

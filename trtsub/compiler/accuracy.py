@@ -11,7 +11,6 @@ from trtsub.bundle.manifest import Accuracy
 from trtsub.checks.answers import Answers, compare_answers, save_answers
 from trtsub.checks.comparison import Inconclusive, plain_error
 from trtsub.checks.draft_sessions import for_all_kernels
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.reference import Trace
 from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.builder import Built
@@ -21,6 +20,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.recorder import Traces
 from trtsub.errors import CompileError
 from trtsub.graph.index import Graph, walk
+from trtsub.options.precision import Precision
 from trtsub.partition.segments import Segment
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.shapes.prepared import Prepared
@@ -67,7 +67,7 @@ class AccuracyEvaluator:
         """Whenever the numbers can change. Without samples, `explain` has no weights to run."""
         engines = self._program.engines
         is_inexact = any(each.inexact for segment in engines for each in segment.converters)
-        can_change = engines and (self._allowed.usual > TOLERANCES["fp32"] or is_inexact)
+        can_change = engines and (self._allowed.usual > Precision.FP32.tolerance or is_inexact)
         options = self._candidate.options
         return bool(
             (can_change or options.tolerance is not None or options.metric)

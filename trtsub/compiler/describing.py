@@ -18,7 +18,7 @@ from trtsub.graph.work import MATRIX_OPS, flops
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.fp32_form import kept_by_options
-from trtsub.precision.shares import precisions
+from trtsub.precision.shares import is_exact, precisions
 from trtsub.shapes.decoders import find_caches
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.ranges import Ranges
@@ -111,6 +111,7 @@ class _Describer:
         engine: dict[str, Any] = {
             "split_cause": next(filter(None, splits), None),
             "attention": attention,
+            "is_exact": is_exact(segment, self._candidate.graph(segment)),
         }
         if (cache := entry.engine.cache) and built.plan:
             weights = sum(map(byte_count, built.source.model.graph.initializer))

@@ -11,13 +11,13 @@ import onnx
 from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
 from trtsub.bundle.draft import Draft
-from trtsub.checks.error import TOLERANCES
 from trtsub.compiler.builder import Built
 from trtsub.compiler.options import Options
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.tensors import Tensor
+from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.widening import is_mostly
 from trtsub.shapes.prepared import Prepared
@@ -136,7 +136,9 @@ def usual_tolerance(program: Program, options: Options) -> float:
     # Its inputs and outputs stay in fp16, and ONNX Runtime rounds to that, whatever was asked.
     is_half = any(is_mostly("float16", each.converted) for each in program.engines)
     return max(
-        TOLERANCES[options.precision], TOLERANCES["int8"] * quantized, TOLERANCES["fp16"] * is_half
+        options.precision.tolerance,
+        Precision.INT8.tolerance * quantized,
+        Precision.FP16.tolerance * is_half,
     )
 
 

@@ -8,6 +8,7 @@ from trtsub.compiler.drafting import Drafter
 from trtsub.errors import BundleError, OptionError, RequestError
 from trtsub.graph.index import Graph
 from trtsub.graph.patch import Patch
+from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.calibration import (
     calibrate,
@@ -60,7 +61,7 @@ class Observations:
         program: Program,
         base: Callable[[Segment], Graph],
         names: Iterable[str],
-        precision: str,
+        quantized: NumberFormat | None,
     ) -> None:
         """Finds the thresholds of these tensors. `base` gives the graph that they are in."""
         wanted = unknown_tensors(names, self.thresholds, bool(self._prepared.samples))
@@ -72,7 +73,7 @@ class Observations:
             written = (name for node in graph.nodes for name in node.writes if name in wanted)
             return replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *written))))
 
-        observer = self._options.observer or read_observer("observer", usual_observer(precision))
+        observer = self._options.observer or read_observer("observer", usual_observer(quantized))
         self.thresholds |= calibrate(observer, wanted, self._watch(program, extend))
 
     def _watch(self, program: Program, extend: Callable[[Segment], Graph]) -> Iterator[Feed]:

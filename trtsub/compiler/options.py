@@ -16,10 +16,10 @@ from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
 from trtsub.options import OptionsModel, read_by
 from trtsub.options.machine import MachineOptions
+from trtsub.options.precision import NumberFormat
 from trtsub.options.readers import (
     globs,
     positive_number,
-    precision_parts,
     size_in_bytes,
     whole_number,
     words,
@@ -35,9 +35,9 @@ from trtsub.tellers.rules import RULES
 
 # The options that mean nothing at other precisions.
 _ONLY_FOR = {
-    **dict.fromkeys(("white_ops", "black_ops"), ("fp16", "bf16")),
-    **dict.fromkeys(("observer", "scales", "save_scales"), ("int8", "fp8")),
-    "weight_only": ("int4", "int8", "fp8"),
+    **dict.fromkeys(("white_ops", "black_ops"), (NumberFormat.FP16, NumberFormat.BF16)),
+    **dict.fromkeys(("observer", "scales", "save_scales"), (NumberFormat.INT8, NumberFormat.FP8)),
+    "weight_only": (NumberFormat.INT4, NumberFormat.INT8, NumberFormat.FP8),
 }
 
 
@@ -104,9 +104,7 @@ class Options(Gates, PrecisionOptions, ProfileOptions, MachineOptions):
         """As `read`. It also checks that the options go together, and loads the plugins."""
         options = cls.read(given)
         for name, precisions in _ONLY_FOR.items():
-            if getattr(options, name) and {*precisions}.isdisjoint(
-                precision_parts(options.precision)
-            ):
+            if getattr(options, name) and {*precisions}.isdisjoint(options.precision.formats):
                 raise OptionError(f"{name} needs the precision {' or '.join(precisions)}.")
         if options.context and options.profiles:
             raise OptionError("context derives a decoder's profiles, so give it or profiles.")

@@ -20,9 +20,9 @@ from trtsub.graph.index import NO_TF32, Graph, walk
 from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.work import MATRIX_OPS
-from trtsub.options.readers import precision_parts
+from trtsub.options.precision import NumberFormat, Precision
 from trtsub.partition.segments import Program, Segment
-from trtsub.precision.casting_pass import SIXTEEN_BITS, CastingPass
+from trtsub.precision.casting_pass import CastingPass
 from trtsub.precision.fp32_form import Fp32Form, kept_by_options
 from trtsub.precision.lists import MixedPrecisionLists
 from trtsub.precision.overrides import Overrides
@@ -40,18 +40,19 @@ class Passes:
         self, prepared: Prepared, options: Options, limits: Limits, rules: Rules, drafter: Drafter
     ) -> None:
         self._prepared, self._options, self._rules = prepared, options, rules
-        parts = precision_parts(options.precision)
-        eight_bits, floats = ("" if part in rules.lacking else part for part in parts)
-        scheme = _scheme(eight_bits, prepared.graph, options, limits, rules)
+        asked = options.precision
+        quantized = None if asked.quantized in rules.lacking else asked.quantized
+        floats = NumberFormat.FP32 if asked.floats in rules.lacking else asked.floats
+        scheme = _scheme(quantized, prepared.graph, options, limits, rules)
         self.observed = Observations(prepared, options, drafter)
-        self.fp32 = Fp32Form(prepared, options, eight_bits if scheme else "", floats)
+        self.fp32 = Fp32Form(prepared, options, scheme is not None, floats)
         self.quantizing = QuantizingPass(
-            eight_bits, scheme, self.fp32, prepared.ranked, self.observed.thresholds
+            quantized, scheme, self.fp32, prepared.ranked, self.observed.thresholds
         )
         self.casting = CastingPass(
             floats,
             MixedPrecisionLists(options.white_ops, options.black_ops, options.rules),
-            limits.fp32_only.get(SIXTEEN_BITS.get(floats, ""), ()),
+            limits.fp32_only.get(floats.dtype, ()),
             self.fp32,
             prepared.graph,
             self.observed.magnitudes,
@@ -69,11 +70,11 @@ class Passes:
         It first runs the samples, for the tensors that no earlier round has watched. `graph` needs
         their magnitudes and thresholds, so it serves only the segments of such a program.
         """
-        if self.casting.precision == "fp16":
+        if self.casting.format is NumberFormat.FP16:
             self.observed.measure_magnitudes(program)
         engines = (each for each in program.segments if each.is_engine)
         activations = [name for each in engines for name in self.quantizing.activations(each)]
-        self.observed.calibrate(program, self.fp32.graph, activations, self.quantizing.precision)
+        self.observed.calibrate(program, self.fp32.graph, activations, self.quantizing.format)
         return {e: self.source(partial(self.graph, e, overrides)) for e in program.engines}
 
     def source(self, make_graph: Callable[[], Graph]) -> EngineSource | Failure:
@@ -104,8 +105,10 @@ class Passes:
         wanted = [*([cached_attention] if has_cache else ()), *self._rules.rewrites]
         return [each for each in wanted if each.__name__ not in undone]
 
-    def lowered_nodes(self, segment: Segment, overrides: Overrides) -> list[tuple[str, str]]:
-        """Each precision below fp32 that a converted node has, with the node's name."""
+    def lowered_nodes(
+        self, segment: Segment, overrides: Overrides
+    ) -> list[tuple[NumberFormat, str]]:
+        """Each format below fp32 that a converted node has, with the node's name."""
         try:
             graph = self.graph(segment, overrides)
         except (OpsetError, TuningError):
@@ -117,9 +120,9 @@ class Passes:
             for name in node.origins
         }
         names = (node.name for node in walk(self.fp32.graph(segment).nodes))
-        found = [(self.casting.precision, name) for name in names if name in narrow]
-        quantized = self.quantizing.layers(segment, overrides)
-        found += [(self.quantizing.precision, name) for name in quantized]
+        found = [(self.casting.format, name) for name in names if name in narrow]
+        if quantized := self.quantizing.format:
+            found += [(quantized, name) for name in self.quantizing.layers(segment, overrides)]
         return [each for each in found if each not in overrides.too_narrow]
 
     def stays_as_exported(self, segment: Segment, overrides: Overrides) -> bool:
@@ -127,7 +130,7 @@ class Passes:
         options = self._options
         if (
             not self.fp32.model_is_fp16
-            or self.casting.precision != "fp16"
+            or self.casting.format is not NumberFormat.FP16
             or self.quantizing.scheme
         ):
             return False
@@ -141,7 +144,7 @@ class Passes:
             return self._tuned(segment.converted, segment, overrides)
         graph = self.quantizing.apply(segment, overrides)
         graph = self._tuned(graph, segment, overrides)
-        if self._options.precision == "tf32" and overrides.raised:
+        if self._options.precision is Precision.TF32 and overrides.raised:
             nodes = (n.standing_for((), NO_TF32 * (n.op in MATRIX_OPS)) for n in graph.nodes)
             return replace(graph, nodes=tuple(nodes))
         return self.casting.apply(graph, segment, overrides)
@@ -164,16 +167,16 @@ class Passes:
 
 
 def _scheme(
-    eight_bits: str, model: Graph, options: Options, limits: Limits, rules: Rules
+    quantized: NumberFormat | None, model: Graph, options: Options, limits: Limits, rules: Rules
 ) -> Scheme | None:
     """None if no 8-bit precision is asked, or the model is quantized already."""
     nodes = walk(model.nodes)
-    if not eight_bits or any(node.op in QUANTIZERS or rounds_activations(node) for node in nodes):
+    if not quantized or any(node.op in QUANTIZERS or rounds_activations(node) for node in nodes):
         return None
-    dtype = FP8 if eight_bits == "fp8" else "int8"
+    dtype = FP8 if quantized is NumberFormat.FP8 else "int8"
     if dtype not in limits.dtypes:
-        raise OptionError(f"This backend has no {eight_bits}.")
-    weight_only = options.weight_only or eight_bits == "int4"
+        raise OptionError(f"This backend has no {quantized}.")
+    weight_only = options.weight_only or quantized is NumberFormat.INT4
     return Scheme(
         dtype,
         weight_only=weight_only,

@@ -10,7 +10,6 @@ from trtsub.backend_rules import rules_for
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import PathLike, is_bundle, read_manifest
 from trtsub.bundle.writing import publish, staging
-from trtsub.checks.error import TOLERANCES
 from trtsub.compiler.accuracy import tolerances_for
 from trtsub.compiler.backend_choice import BackendChoice
 from trtsub.compiler.builder import Builder
@@ -90,7 +89,7 @@ def _compile_with_backend(
         if "precision" not in options.model_fields_set:
             options = options.model_copy(update={"precision": prepared.own_precision})
         # A tolerance for a misspelt output is refused before anything is built.
-        tolerances_for(prepared, options, TOLERANCES[options.precision])
+        tolerances_for(prepared, options, options.precision.tolerance)
         builder = Builder(choice.worker(), weights, scratch, options.cache_dir, makes_plans)
         draft = compile_model(prepared, options, builder, scratch)
     builder.cache.trim()

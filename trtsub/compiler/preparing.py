@@ -22,6 +22,7 @@ from trtsub.graph.normalize import index_model
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
+from trtsub.options.precision import Precision
 from trtsub.precision.widening import is_mostly
 from trtsub.requests.feeds import BFLOAT16, Port
 from trtsub.shapes.inference import Inference
@@ -43,6 +44,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     ranging = ranging_for(model, graph, operators, options)
     ranges, samples = ranging.ranges(options, scratch)
     ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph))
+    unless_bf16 = Precision.FP16 if is_mostly("float16", graph) else Precision.FP32
     return Prepared(
         model=model,
         graph=graph,
@@ -58,7 +60,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         cpu=ranging.cpu,
         lenient=lenient,
         replaced=replaced,
-        own_precision="bf16" if is_in_bf16 else "fp16" if is_mostly("float16", graph) else "fp32",
+        own_precision=Precision.BF16 if is_in_bf16 else unless_bf16,
         decoder=ranging.decoder(options),
     )
 

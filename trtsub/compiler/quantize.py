@@ -20,6 +20,7 @@ from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.patterns import matching_glob
 from trtsub.graph.weights import Weights
+from trtsub.options.precision import Precision
 from trtsub.options.readers import path_of, whole_number, yes_or_no
 from trtsub.precision import calibration
 from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
@@ -59,15 +60,16 @@ def quantize(
         }
     )
     scheme = Scheme(
-        FP8 if options.precision == "fp8" else "int8",
+        FP8 if options.precision is Precision.FP8 else "int8",
         whole_number("bits", bits, least=2, most=8),
         options.weight_only,
         yes_or_no("fake", fake),
     )
-    if options.precision not in ("int8", "fp8") or (scheme.dtype == FP8 and (fake or bits != 8)):
+    is_8_bits_alone = options.precision in (Precision.INT8, Precision.FP8)
+    if not is_8_bits_alone or (scheme.dtype == FP8 and (fake or bits != 8)):
         raise OptionError("quantize writes int8 at 2 to 8 bits, or fp8 as Q/DQ at 8 bits.")
     watcher = calibration.read_observer(
-        "observer", observer or calibration.usual_observer(options.precision), bits
+        "observer", observer or calibration.usual_observer(options.precision.quantized), bits
     )
     destination = path_of("output", output)
     if (

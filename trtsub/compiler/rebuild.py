@@ -14,7 +14,6 @@ from trtsub.bundle.manifest import REFERENCE_FILE, Checked
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
 from trtsub.checks.engine_check import Relation
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.simulation import typed_graph
 from trtsub.compiler.backend_choice import BackendChoice
 from trtsub.compiler.builder import Builder, Built, Failure, not_run
@@ -110,13 +109,10 @@ def _check(draft: Draft, builder: Builder, options: Options) -> dict[str, Checke
     graph = typed_graph(draft.read(REFERENCE_FILE), draft.path, cpu)
     hints = hints_for(graph, cost_by_manifest(manifest, graph))
     recording = ReferenceRecorder(builder.worker, cpu, (), hints, draft.path.parent).cases(draft)
-    # A quantized model has the tolerance of 8 bits, whatever its precision.
-    usual = manifest.usual_tolerance or TOLERANCES[manifest.build.precision]
-    is_exact = not manifest.inexact and usual <= TOLERANCES["tf32"]
     checked = {}
     for segment in engines:
         _log.info("Checking %s", segment.name)
-        result = builder.check(draft, segment, recording, Relation(is_exact), cpu)
+        result = builder.check(draft, segment, recording, Relation(manifest.is_exact(segment)), cpu)
         if isinstance(result, Failure):
             raise _failure(f"{builder.backend.name} gets {segment.name} wrong", result)
         checked[segment.name] = result

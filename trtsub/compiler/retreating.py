@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from trtsub.compiler.builder import Failure
 from trtsub.compiler.passes import Passes
+from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 from trtsub.precision.overrides import Overrides
 
-# A rewrite or a precision, and a node.
-_Suspect = tuple[str, str]
+# A rewrite's name or a number format, and a node.
+_Suspect = TypeVar("_Suspect", tuple[str, str], tuple[NumberFormat, str])
 _log = logging.getLogger("trtsub")
 
 
@@ -34,11 +36,11 @@ def retreat(
     return Overrides(plain_engines={anchor: failure.message})
 
 
-def _undoing(causes: Mapping[_Suspect, str]) -> Overrides:
+def _undoing(causes: Mapping[tuple[str, str], str]) -> Overrides:
     return Overrides(undone=causes)
 
 
-def _widening(causes: Mapping[_Suspect, str]) -> Overrides:
+def _widening(causes: Mapping[tuple[NumberFormat, str], str]) -> Overrides:
     return Overrides(too_narrow=causes)
 
 

@@ -14,6 +14,7 @@ Shape = tuple[int | None, ...]
 
 # Values of up to this many elements are tracked, folded and stored inline.
 SMALL = 512
+HALF_TYPES = "float16", "bfloat16"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -93,9 +93,3 @@ def cache_folder(cache_dir: Any) -> Path | None:
     if cache_dir is None or cache_dir is True:
         return platformdirs.user_cache_path("trtsub", appauthor=False)
     return path_of("cache_dir", cache_dir).absolute()
-
-
-def precision_parts(precision: str) -> tuple[str, str]:
-    """The quantized type, which may be "", and the type of all that is not quantized."""
-    first, _, rest = precision.partition("+")
-    return (first, rest or "fp32") if first in ("int4", "int8", "fp8") else ("", first)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.errors import OptionError, choose
+from trtsub.options.precision import NumberFormat
 from trtsub.options.readers import path_of
 from trtsub.precision.histograms import LeastSquaredError, Percentile
 from trtsub.precision.observers import (
@@ -36,9 +37,9 @@ _KEY = "thresholds"
 _log = logging.getLogger("trtsub")
 
 
-def usual_observer(precision: str) -> str:
+def usual_observer(quantized: NumberFormat | None) -> str:
     # fp8 is coarse near its top and fine near zero, so clipping gains it nothing.
-    return "range_abs_max" if precision == "fp8" else "mse"
+    return "range_abs_max" if quantized is NumberFormat.FP8 else "mse"
 
 
 def unknown_tensors(

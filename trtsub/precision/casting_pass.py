@@ -6,6 +6,7 @@ from functools import cached_property
 
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import rounds_activations
+from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 from trtsub.precision.casting import in_low_precision
 from trtsub.precision.fp32_form import Fp32Form
@@ -13,13 +14,11 @@ from trtsub.precision.lists import MixedPrecisionLists
 from trtsub.precision.mixed import WidthChoice, overflows, starts_low
 from trtsub.precision.overrides import Overrides
 
-SIXTEEN_BITS = {"fp16": "float16", "bf16": "bfloat16"}
-
 
 @dataclass(frozen=True)
 class CastingPass:
-    # "fp16" or "bf16". With any other, the pass changes nothing.
-    precision: str
+    # Unless it has 16 bits, the pass changes nothing.
+    format: NumberFormat
     lists: MixedPrecisionLists
     # The ops that the backend cannot run in that type.
     unsupported_ops: Collection[str]
@@ -31,7 +30,7 @@ class CastingPass:
 
     @property
     def dtype(self) -> str | None:
-        return SIXTEEN_BITS.get(self.precision)
+        return self.format.dtype if self.format.bits == 16 else None
 
     def layers(self, segment: Segment, overrides: Overrides) -> list[str]:
         """The nodes that are in 16 bits in their own right. The others follow these."""
@@ -48,12 +47,12 @@ class CastingPass:
         """Shows the error that these layers and their gray followers cause by themselves."""
         graph = self.fp32.graph(segment)
         others = (n.name for n in walk(graph.nodes) if starts_low(n, graph, self.lists))
-        spared = {(self.precision, name): "" for name in others if name not in names}
+        spared = {(self.format, name): "" for name in others if name not in names}
         return self.apply(graph, segment, Overrides(too_narrow=spared))
 
     def cannot_hold(self, node: Node, overrides: Overrides) -> bool:
         """Whether the node overflows on a sample, or has failed in this precision."""
-        has_failed = (self.precision, node.name) in overrides.too_narrow
+        has_failed = (self.format, node.name) in overrides.too_narrow
         return has_failed or overflows(node, self.magnitudes)
 
     def refused_white_ops(self, segment: Segment, overrides: Overrides) -> set[str]:
@@ -66,7 +65,7 @@ class CastingPass:
             self._blank_choice(),
             is_kept=self.fp32.keeps(segment, overrides),
             is_passed_over=lambda node: any(
-                (self.precision, name) in overrides.too_narrow for name in node.origins
+                (self.format, name) in overrides.too_narrow for name in node.origins
             ),
             huge_tensors=set(self._huge_tensors),
             # A scale in 16 bits moves the model's own grid a little, and so changes many roundings.
@@ -77,7 +76,7 @@ class CastingPass:
 
     def _blank_choice(self) -> WidthChoice:
         return WidthChoice(
-            dtype=SIXTEEN_BITS[self.precision],
+            dtype=self.format.dtype,
             lists=self.lists,
             unsupported_ops=self.unsupported_ops,
             magnitudes=self.magnitudes,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.opsets import in_opset
 from trtsub.graph.patterns import matching_glob, names_op
+from trtsub.options.precision import NumberFormat, Precision
 from trtsub.partition.segments import Segment
 from trtsub.precision.options import PrecisionOptions
 from trtsub.precision.overrides import Overrides
@@ -17,14 +18,14 @@ _BF16_OPSET = 22
 
 
 class Fp32Form:
-    """`eight_bits` and `floats` are the two parts of the precision, where the target has them."""
+    """`floats` is the format of what is not quantized, if the target has it, and else fp32."""
 
     def __init__(
-        self, prepared: Prepared, options: PrecisionOptions, eight_bits: str, floats: str
+        self, prepared: Prepared, options: PrecisionOptions, quantizes: bool, floats: NumberFormat
     ) -> None:
         self._options, self._floats = options, floats
-        self.model_is_fp16 = prepared.own_precision == "fp16"
-        is_lowered = eight_bits or floats in ("fp16", "bf16")
+        self.model_is_fp16 = prepared.own_precision is Precision.FP16
+        is_lowered = quantizes or floats.bits == 16
         # The nodes that need float32, whatever the samples show.
         self.sensitive = sensitive_nodes(prepared.ranked) if is_lowered else set()
         self._graphs: dict[Segment, Graph] = {}
@@ -33,7 +34,7 @@ class Fp32Form:
         if segment not in self._graphs:
             graph = widened(segment.converted) if self.model_is_fp16 else segment.converted
             self._graphs[segment] = (
-                in_opset(graph, _BF16_OPSET) if self._floats == "bf16" else graph
+                in_opset(graph, _BF16_OPSET) if self._floats is NumberFormat.BF16 else graph
             )
         return self._graphs[segment]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 from trtsub.errors import listing
+from trtsub.options.precision import NumberFormat
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,8 @@ class Overrides:
     raised: frozenset[str] = frozenset()
     # The layers whose weights it raised from 4 bits to 8.
     in_8_bits: frozenset[str] = frozenset()
-    # By a precision and a node: why that node cannot have it.
-    too_narrow: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    # By a format and a node: why that node cannot have it.
+    too_narrow: Mapping[tuple[NumberFormat, str], str] = field(default_factory=dict)
     # By a rewrite's name and a node: why that node's engine does without the rewrite.
     undone: Mapping[tuple[str, str], str] = field(default_factory=dict)
     # By a node: why its engine has no rewrite and no lower precision at all.
@@ -26,8 +27,8 @@ class Overrides:
         names = (each.name for each in fields(other))
         return replace(self, **{n: getattr(self, n) | getattr(other, n) for n in names})
 
-    def warnings(self, floats: str) -> list[str]:
-        """A warning for each override. `floats` is the precision of what is not quantized."""
+    def warnings(self, floats: NumberFormat) -> list[str]:
+        """A warning for each override. `floats` is the format of what is not quantized."""
         nodes = defaultdict(list)
         for (precision, name), why in self.too_narrow.items():
             nodes[precision, why].append(f"'{name}'")

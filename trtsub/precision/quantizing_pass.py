@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from trtsub.graph.index import Graph
+from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 from trtsub.precision.fp32_form import Fp32Form
 from trtsub.precision.overrides import Overrides
@@ -14,8 +15,8 @@ from trtsub.precision.quantizing import Scheme, layers, quantized, takes_int4, w
 
 @dataclass(frozen=True)
 class QuantizingPass:
-    # "int8", "fp8" or "int4". With the last, `scheme` is for the layers that have 8 bits.
-    precision: str
+    # With int4, `scheme` is for the layers that have 8 bits.
+    format: NumberFormat | None
     # None if nothing is to be quantized.
     scheme: Scheme | None
     fp32: Fp32Form
@@ -36,7 +37,7 @@ class QuantizingPass:
             for node in layers(self.fp32.graph(segment))
             if not is_kept(node)
             and node.name not in overrides.unquantized
-            and (self.precision, node.name) not in overrides.too_narrow
+            and (self.format, node.name) not in overrides.too_narrow
         ]
 
     def activations(self, segment: Segment) -> list[str]:
@@ -47,7 +48,7 @@ class QuantizingPass:
 
     def in_4_bits(self, segment: Segment, overrides: Overrides) -> list[str]:
         graph = self.fp32.graph(segment)
-        chosen = {*(self.layers(segment, overrides) if self.precision == "int4" else ())}
+        chosen = {*(self.layers(segment, overrides) if self.format is NumberFormat.INT4 else ())}
         chosen -= overrides.in_8_bits
         return [
             node.name for node in graph.nodes if node.name in chosen and takes_int4(node, graph)

@@ -1,9 +1,13 @@
-"""Tells which precision a convolution or matrix product runs in."""
+"""Tells which precision a graph, and each of its convolutions and matrix products, runs in."""
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.graph.tensors import HALF_TYPES
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.options.precision import NumberFormat
+from trtsub.partition.segments import Segment
 
-_LABELS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8"}
+_LABELS = {each.dtype: str(each) for each in NumberFormat if each is not NumberFormat.TF32}
 
 
 def precisions(graph: Graph) -> dict[str, str]:
@@ -27,3 +31,16 @@ def _precision(node: Node, graph: Graph) -> str:
         return label(node.inputs[0])
     stored = label(weight.inputs[0])
     return stored if data else f"{label(node.inputs[0])} with {stored} weights"
+
+
+def is_lowered(graph: Graph) -> bool:
+    """Whether any node is quantized, or computes in 16 bits."""
+    return any(
+        node.op in QUANTIZERS or graph.tensor(node.writes[0]).dtype in HALF_TYPES
+        for node in walk(graph.nodes)
+    )
+
+
+def is_exact(segment: Segment, graph: Graph) -> bool:
+    """Whether an engine's graph computes what the segment's nodes do, up to float32 rounding."""
+    return not (is_lowered(graph) or any(each.inexact for each in segment.converters))

@@ -55,7 +55,7 @@ class Report:
             "backend": manifest.build.backend,
             "backend_version": manifest.build.version,
             "target": list(manifest.build.target),
-            "precision": manifest.build.precision,
+            "precision": str(manifest.build.precision),
             "provisional": self._provisional,
             "placement": manifest.placement,
             "engines": sum(segment.kind == "engine" for segment in segments),

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from trtsub.backends.protocol import Kernels
 from trtsub.bundle.manifest import Checked, Manifest, NodeEntry, ProgramEntry, SegmentEntry
 from trtsub.errors import listing
-from trtsub.options.readers import precision_parts
+from trtsub.options.precision import NumberFormat
 from trtsub.report.layout import plural, share
 
 _USUAL = "TensorRT gives no reason. Any op on the scores but a scale or a mask can prevent it."
 _BY_SIZE = "It fuses at the sizes of another profile."
 _ENOUGH = 0.9
-_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
+_BITS = {str(each): each.bits for each in NumberFormat}
 # A label starts with its type: "bf16", or a quantized model's own, such as "uint8".
 _NARROW = r"[a-z]+(4|8|16)(?!\d)"
 _Test = Callable[[NodeEntry], bool]
@@ -73,9 +73,9 @@ def _work(manifest: Manifest) -> Counter[str]:
 
 def too_little_lowered(manifest: Manifest) -> Iterator[str]:
     asked, work = manifest.build.precision, work_by_precision(manifest)
-    widest = max(_BITS.get(part, 32) for part in asked.split("+"))
+    widest = asked.formats[-1].bits
     # A label such as "fp32 with int8 weights" is what int8 with `weight_only` asks for.
-    narrow_weights = f"{asked.partition('+')[0]} weights"
+    narrow_weights = f"{asked.formats[0]} weights"
     lowered = sum(
         part
         for label, part in work.items()
@@ -105,7 +105,7 @@ def kernels_by_profile(segment: SegmentEntry) -> dict[str, Kernels]:
 
 def kernel_warnings(manifest: Manifest) -> Iterator[str]:
     asked = manifest.build.precision
-    floats = _BITS.get(precision_parts(asked)[1], 32)
+    floats = asked.floats.bits
     unfused: dict[str, list[str]] = defaultdict(list)
     widened = {}
     for segment in manifest.program.walk():
@@ -126,7 +126,7 @@ def kernel_warnings(manifest: Manifest) -> Iterator[str]:
                 wanted = min(floats, _BITS.get(str(node.precision), 32))
                 if node.precision and not node.kept_wide and _BITS[str(kernel.precision)] > wanted:
                     widened[node.name] = str(kernel.precision)
-    for where, names in unfused.items() if _BITS.get(asked) != 32 else ():
+    for where, names in unfused.items() if asked.formats[0].bits < 32 else ():
         why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else _USUAL
         yield (
             f"{plural(len(names), 'attention')} did not fuse{where}, at {listing(names, 3)}. "

@@ -11,11 +11,11 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
-from trtsub.checks.error import TOLERANCES
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
 from trtsub.child import Died
 from trtsub.errors import Error, OptionError, RequestError
+from trtsub.options.precision import Precision
 from trtsub.runtime.fallbacks import Refused
 from trtsub.runtime.session import Session
 from trtsub.serving.background import BackgroundTask
@@ -133,7 +133,7 @@ def _judge(
     original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
     case = Case(dict(answers.feed), original.run(answers.feed), _has_nan(answers.feed), original)
     # ONNX Runtime's CUDA provider computes in TF32 by default.
-    usual = max(tolerances.usual, TOLERANCES["tf32"])
+    usual = max(tolerances.usual, Precision.TF32.tolerance)
     for name, found in _mismatches(answers.of_caller, case, Tolerances(usual, usual=usual)).items():
         return Difference(
             f"the session's own '{name}' {found.note} on the model's files, as when its options "

@@ -9,10 +9,11 @@ from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE, Manifest
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.comparison import Mismatch, compare, plain_error
-from trtsub.checks.error import TOLERANCES, Measure
+from trtsub.checks.error import Measure
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import OptionError, RequestError
+from trtsub.options.precision import Precision
 from trtsub.options.readers import library_paths
 from trtsub.requests.feeds import made_up
 from trtsub.serving.batching import port_without_a_batch_axis
@@ -74,7 +75,7 @@ def _mixed_outputs(original: Original, one: Feed, other: Feed) -> Iterator[str]:
                 yield name
                 continue
             row = value[place : place + 1]
-            found = compare({name: row}, case, Tolerances(TOLERANCES["fp32"]))[name]
+            found = compare({name: row}, case, Tolerances(Precision.FP32.tolerance))[name]
             moved = plain_error(row, same[name][place : place + 1], _UNCHANGED)
             if isinstance(found, Mismatch) or (
                 moved > _UNCHANGED.tolerance and not case.is_random(name)

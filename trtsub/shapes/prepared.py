@@ -4,6 +4,7 @@ import onnx
 
 from trtsub.backends.cpu import Cpu
 from trtsub.graph.index import Graph, Node
+from trtsub.options.precision import Precision
 from trtsub.requests.feeds import Port
 from trtsub.shapes.decoders import Decoder
 from trtsub.shapes.operators import Operators
@@ -33,6 +34,6 @@ class Prepared:
     # The ops that ONNX Runtime lacks, for which a converter's nodes stand.
     replaced: frozenset[str]
     # What most of its layers compute in, as it was given.
-    own_precision: str
+    own_precision: Precision
     # With the option `context`.
     decoder: Decoder | None

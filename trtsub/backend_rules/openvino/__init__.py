@@ -18,6 +18,7 @@ from trtsub.converters.division import ExactDivision
 from trtsub.converters.non_finite import InfiniteExtremes, KeptNan
 from trtsub.converters.uneven_resize import UnevenResize, may_keep_its_size
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.options.precision import NumberFormat
 
 _IN_32_BITS = "Add Cast CumSum Mul Sub"
 _IN_FLOAT32 = """Einsum Gemm MatMul Pow ReduceL1 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
@@ -49,10 +50,14 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             UnevenSplit(),
         ],
         advice=[
-            Advice(MATRIX_OPS, each, _SATURATES if each == "int8" else _EMULATES.format(each))
+            Advice(
+                MATRIX_OPS,
+                each,
+                _SATURATES if each is NumberFormat.INT8 else _EMULATES.format(each),
+            )
             for each in identity.emulated
         ],
-        weight_bits=7 if "int8" in identity.emulated else 8,
+        weight_bits=7 if NumberFormat.INT8 in identity.emulated else 8,
         has_unsigned=True,
         # It holds int64 in 32 bits, and computes these ops on integers in float32.
         integer_bounds=dict.fromkeys(_IN_32_BITS.split(), 2**31 - 128)

@@ -19,6 +19,7 @@ from trtsub.converters.shifted_layers import ShiftedLayers
 from trtsub.converters.short_sorts import ShortSort
 from trtsub.converters.uneven_resize import UnevenResize, is_uneven
 from trtsub.converters.zeros import AddZeros
+from trtsub.options.precision import NumberFormat
 from trtsub.tuning import attention, convolutions, movement, norms, projections, weights, widths
 
 _FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it from data"
@@ -26,7 +27,8 @@ _FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it fr
 
 def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]) -> Rules:
     is_rtx = identity.backend == "tensorrt-rtx"
-    lacks_products = is_rtx and "sm75" in identity.target and "fp16" not in settings.precision
+    floats = settings.precision.floats
+    lacks_products = is_rtx and "sm75" in identity.target and floats is not NumberFormat.FP16
     for_16_bits = attention.fusible_masks, norms.whole_layer_norms, widths.narrow_gelu
     return Rules(
         tellers=[
@@ -76,7 +78,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             convolutions.folded_scales,
             convolutions.split_convolutions,
             convolutions.channels_last_means,
-            *(for_16_bits if settings.precision.endswith("16") else ()),
+            *(for_16_bits if floats.bits == 16 else ()),
         ],
         lacking={
             part: f"{target} has no {part}, which needs compute capability {first}."
@@ -99,8 +101,8 @@ def _for_rtx(settings: BuildSettings, identity: Identity) -> list[Advice]:
             f"TensorRT-RTX does not fuse what follows an {each} convolution, so it takes more "
             "kernels than fp16. Time both on your GPU.",
         )
-        for each in ("int8", "fp8")
-        if settings.precision.startswith(each)
+        for each in (NumberFormat.INT8, NumberFormat.FP8)
+        if settings.precision.quantized is each
     ]
     if "sm75" in identity.target:
         text = (

@@ -27,6 +27,7 @@ from trtsub.backends.openvino.outputs import (
 )
 from trtsub.backends.protocol import BuildSettings, Identity, Job, Outcome
 from trtsub.errors import OptionError
+from trtsub.options.precision import NumberFormat
 
 # For rules that go by TensorRT's version, it counts as a current one.
 _GENERATION = 10
@@ -48,14 +49,15 @@ class OpenVinoBuilder:
         features = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         target = f"{cpu}{' with bf16' * ('BF16' in features)}"
         version = self._openvino.__version__.split("-")[0]
-        emulated = tuple(each for each in ("fp16", "bf16") if each.upper() not in features)
+        floats = NumberFormat.FP16, NumberFormat.BF16
+        emulated = tuple(each for each in floats if each.name not in features)
         return Identity(
             "openvino",
             version,
             (target,),
             _GENERATION,
             True,
-            emulated + ("int8",) * self._saturates,
+            emulated + (NumberFormat.INT8,) * self._saturates,
         )
 
     def supports(self, op: str) -> bool:
@@ -99,7 +101,7 @@ class OpenVinoBuilder:
                 is_narrow = (
                     bool(job.states)
                     and config is AS_WRITTEN
-                    and "fp16" in self.identity().emulated
+                    and NumberFormat.FP16 in self.identity().emulated
                     and keep_weights_narrow(model, ops)
                 )
                 detach_sequences(model, ops)

@@ -30,6 +30,7 @@ from trtsub.backends.tensorrt.targets import (
     rtx_targets,
 )
 from trtsub.errors import CompileError, EngineError, OptionError
+from trtsub.options.precision import Precision
 from trtsub.store import Store
 
 # TensorRT-RTX has its own version numbers, and the ops of TensorRT 10.
@@ -183,7 +184,7 @@ class TensorRTBuilder:
         config = self._builder.create_builder_config()
         # Without it, TensorRT tells only the names of its kernels.
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-        if settings.precision != "tf32" or not allows_tf32:
+        if settings.precision is not Precision.TF32 or not allows_tf32:
             config.clear_flag(trt.BuilderFlag.TF32)
         if settings.workspace is not None:
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace)

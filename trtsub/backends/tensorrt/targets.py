@@ -2,16 +2,18 @@
 
 from typing import Any
 
+from trtsub.options.precision import NumberFormat, Precision
+
 # Data-centre cards that standard TensorRT builds for: Hopper and Blackwell.
 STANDARD_ONLY = "sm90", "sm100", "sm103"
-_FIRST_WITH = {"bf16": 80, "fp8": 89}
+_FIRST_WITH = {NumberFormat.BF16: 80, NumberFormat.FP8: 89}
 
 
-def missing_types(target: str, precision: str) -> dict[str, str]:
+def missing_types(target: str, precision: Precision) -> dict[NumberFormat, str]:
     """For each part of the precision that a target such as "sm86" lacks, the first that has it."""
     return {
         part: f"{first / 10:.1f}"
-        for part in precision.split("+")
+        for part in precision.formats
         if int(target.removeprefix("sm")) < (first := _FIRST_WITH.get(part, 0))
     }
 

@@ -8,6 +8,7 @@ from trtsub.errors import CompileError
 from trtsub.graph.index import walk
 from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.options.precision import Precision
 from trtsub.partition.refusals import Refusal
 
 
@@ -73,7 +74,7 @@ def _all_raised_if_sensitive(candidate: Candidate) -> Decisions:
 
 def _products_in_tf32(candidate: Candidate) -> frozenset[str]:
     """TensorRT has one switch for tf32, so they are raised all at once."""
-    is_tf32 = candidate.options.precision == "tf32" and candidate.builder.runs_plans
+    is_tf32 = candidate.options.precision is Precision.TF32 and candidate.builder.runs_plans
     if not is_tf32 or candidate.decisions.raised:
         return frozenset()
     nodes = (node for each in candidate.program.engines for node in walk(each.converted.nodes))

@@ -18,8 +18,10 @@ from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.recovery import Recovery
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
+from trtsub.graph.op_facts import rounds_activations
+from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
+from trtsub.precision.shares import is_exact, is_lowered
 from trtsub.store import Store
 
 _log = logging.getLogger("trtsub")
@@ -97,19 +99,17 @@ class _EngineCheck:
         return self._builder.check(draft, entry, recording, relation, self._candidate.prepared.cpu)
 
     def _relation(self, segment: Segment, graph: Graph) -> Relation:
-        is_lowered = any(
-            node.op in QUANTIZERS or "16" in graph.tensor(node.writes[0]).dtype
-            for node in walk(graph.nodes)
-        )
         used = segment.converters
         is_inexact, converted = any(each.inexact for each in used), None
         # Where the plan runs in float32, its own check covers the converters.
-        if used and not is_inexact and (is_lowered or not self._builder.runs_plans):
+        if used and not is_inexact and (is_lowered(graph) or not self._builder.runs_plans):
             converted = cut(segment.converted, overridable=False).SerializeToString()
         types = {segment.graph.tensor(n).dtype for node in walk(segment.nodes) for n in node.writes}
         is_quantized = any(map(rounds_activations, walk(segment.nodes)))
-        own = "int8" if is_quantized else "fp16" if "float16" in types else "fp32"
-        return Relation(not (is_lowered or is_inexact), converted, own)
+        own = Precision.FP16 if "float16" in types else Precision.FP32
+        return Relation(
+            is_exact(segment, graph), converted, Precision.INT8 if is_quantized else own
+        )
 
     @cached_property
     def _draft(self) -> Draft:
