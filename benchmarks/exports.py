@@ -78,7 +78,9 @@ def flan_t5_encoder(path):
     def forward(model, ids, mask):
         return model(ids, attention_mask=mask).last_hidden_state
 
-    _export_on_tokens(wrapped(T5EncoderModel.from_pretrained(FLAN_T5), forward), path)
+    # PyTorch cannot export this model's fused attention.
+    model = T5EncoderModel.from_pretrained(FLAN_T5, attn_implementation="eager")
+    _export_on_tokens(wrapped(model, forward), path)
 
 
 def _export_on_tokens(module, path):

@@ -59,6 +59,16 @@ def _speech_windows():
 TOKENS = dict.fromkeys(
     ("input_ids", "attention_mask", "token_type_ids"), ((1, 1), (1, 128), (8, 256))
 )
+_IDS_AND_MASK = {name: TOKENS[name] for name in ("input_ids", "attention_mask")}
+
+
+def _instructions():
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(hub(exports.FLAN_T5, "tokenizer.json")))
+    texts = *real.SENTENCES, *(f"Translate to German: {each}" for each in real.SENTENCES[:4])
+    rows = (np.array([tokenizer.encode(text).ids]) for text in texts)
+    return [{"input_ids": ids, "attention_mask": np.ones_like(ids)} for ids in rows]
 
 
 def sentences():
@@ -154,11 +164,12 @@ MODELS = {
                 "attention_mask": np.array([[1, 1, 1, 1], [0, 0, 1, 1]]),
             }
         ],
-        {name: TOKENS[name] for name in ("input_ids", "attention_mask")},
+        _IDS_AND_MASK,
     ),
     "gpt2-cache": Model(exports.gpt2, lambda: _turns(6, 12), _cache_shapes(6, 12)),
     "gpt2-fused": Model(variants.gpt2_fused, lambda: _turns(6, 12), _cache_shapes(6, 12)),
     "smollm2-cache": Model(exports.smollm2, lambda: _turns(30, 3), _cache_shapes(30, 3)),
+    "flan-t5": Model(exports.flan_t5_encoder, _instructions, _IDS_AND_MASK),
     "wav2vec2": Model(
         exports.wav2vec2,
         lambda: [{"input_values": speech()[None]}],

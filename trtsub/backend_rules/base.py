@@ -43,6 +43,10 @@ class Rules:
     tellers: Sequence[Teller] = ()
     converters: Sequence[BaseConverter] = ()
     rewrites: Sequence[Tuning] = ()
+    # The rewrites of a graph that has its casts to 16 bits already.
+    rewrites_after_casting: Sequence[Tuning] = ()
+    # One more of those, which has every layer sum in fp32. The accuracy guard may ask for it.
+    fp32_sums: Tuning | None = None
     # The formats that the target cannot run, each with a sentence that says so.
     lacking: Mapping[NumberFormat, str] = field(default_factory=dict)
     advice: Sequence[Advice] = ()
@@ -56,6 +60,8 @@ class Rules:
     fixed_sizes: str = ""
     # Whether a decoder's cache has a fixed size in the engine. Otherwise the backend grows it.
     caches_need_room: bool = False
+    # The largest head that the backend fuses attention for, if that is known.
+    largest_fused_head: int | None = None
     # Without it, attention on such a cache is ONNX's.
     own_attention: OwnAttention | None = None
     # For each op whose integers are exact only below some magnitude: that magnitude.

@@ -133,8 +133,10 @@ class EngineEntry(_Record):
     is_exact: bool | None = None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = {}
-    # The plan's last output, if it counts the values of a request that it computes wrongly.
+    # The plan's last outputs, where it has them. The first counts the values of a request that it
+    # computes wrongly. The second is NaN or infinite if fp16 has overflowed.
     unsafe_count: str | None = None
+    overflow_sum: str | None = None
     cache: CacheEntry | None = None
 
 

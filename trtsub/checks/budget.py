@@ -30,13 +30,14 @@ class Cost:
 
 
 class Budget:
-    def __init__(self, cost: Cost) -> None:
-        self._cost, self._spent = cost, 0.0
+    def __init__(self, cost: Cost, times: float = 1) -> None:
+        """`times` makes it that many times as large."""
+        self._cost, self._spent, self._times = cost, 0.0, times
 
     def fits(self, shapes: Shapes, share: float = 1) -> bool:
         """Whether the requests so far and this one stay within that share of the budget."""
-        is_small = self._cost.largest_bytes * self._cost.growth(shapes) <= _MOST_BYTES
-        return is_small and self._spent + self._flops(shapes) <= share * _MOST_FLOPS
+        is_small = self._cost.largest_bytes * self._cost.growth(shapes) <= self._times * _MOST_BYTES
+        return is_small and self._spent + self._flops(shapes) <= share * self._times * _MOST_FLOPS
 
     def fits_at_need(self, shapes: Shapes) -> bool:
         growth = self._cost.growth(shapes)

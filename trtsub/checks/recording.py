@@ -4,10 +4,12 @@ It runs in the worker, because a made-up request may bring ONNX Runtime down.
 """
 
 import contextlib
+import math
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,8 @@ _MOST_SAMPLES = 8
 _FEWEST_MADE_UP = 2
 # An output whose mean magnitude stays below this, as a saturated Sigmoid's does, hides its error.
 _SILENT = 1e-3
+# The longest request runs only once, so it may be this much larger than those of a check.
+_TIMES_THE_BUDGET = 8
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,32 @@ def record_traces(
         for feed in requests.loud() if min(strengths.values(), default=1) < _SILENT else ():
             add(feed)
     return files
+
+
+def record_magnitudes(
+    draft: Draft, cpu: Cpu, hints: Hints, names: Sequence[str], only_extreme: bool
+) -> dict[str, float]:
+    """The largest value of each of these outputs of the draft's segments, on made-up requests."""
+    reference, found = Reference(draft, cpu), dict.fromkeys(names, 0.0)
+
+    def feeds() -> Iterator[Feed]:
+        manifest = draft.manifest
+        if manifest.decoder:
+            yield from () if only_extreme else _conversation(draft, cpu)
+            return
+        for ranges in manifest.ranges_by_profile.values():
+            within = partial(Requests, manifest.inputs, ranges, hints, {})
+            yield from () if only_extreme else within(Budget(hints.cost)).ordinary()
+            yield from within(Budget(hints.cost, _TIMES_THE_BUDGET)).extreme()
+
+    for feed in feeds():
+        with contextlib.suppress(RequestError):
+            for case in (case for cases in reference.cases(feed).values() for case in cases):
+                for name in found.keys() & case.expected.keys():
+                    # NaN or an infinity only shows that the request is outside the model's domain.
+                    if math.isfinite(largest := float(case.expected[name].max(initial=0))):
+                        found[name] = max(found[name], largest)
+    return found
 
 
 def _conversation(draft: Draft, cpu: Cpu) -> Iterator[Feed]:

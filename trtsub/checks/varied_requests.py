@@ -86,7 +86,6 @@ class Requests:
 
     def ordinary(self) -> Iterator[Feed]:
         """For the accuracy guard: the request that `verify` makes up, and some more."""
-        tables = {name: (0, length - 1) for name, length in self._hints.tables.items()}
         if not self._is_possible:
             return
         if self._budget.fits_at_need(shapes := self._shapes(sizes := self._sizes("opt", True))):
@@ -98,14 +97,36 @@ class Requests:
             if fits(shapes):
                 self._budget.spend(shapes)
                 # Beside token ids, real numbers are a cache or a state, and no smooth signal.
-                yield self._feed(sizes, tables, "" if tables else style)
+                yield self._feed(sizes, self._declared_spans, "" if self._hints.tables else style)
 
     def loud(self) -> Iterator[Feed]:
         """Strong noise, for a model such as a detector that finds nothing in ordinary requests."""
-        tables = {name: (0, length - 1) for name, length in self._hints.tables.items()}
         sizes = self._sizes("opt", True)
         if self._is_possible and self._budget.fits_at_need(self._shapes(sizes)):
-            yield self._feed(sizes, tables, "loud")
+            yield self._feed(sizes, self._declared_spans, "loud")
+
+    def extreme(self) -> Iterator[Feed]:
+        """A request that makes sums large: the longest, with full masks and the brightest bytes.
+
+        Real numbers declare no range, so a model that takes nothing else has no such request.
+        """
+        if self._is_possible and any("float" not in port.dtype for port in self._ports):
+            sizes, spans = self._longest("max"), self._declared_spans
+            brightest = {
+                n: (high, high) for n, (_, high) in spans.items() if n not in self._hints.tables
+            }
+            if self._budget.fits_at_need(self._shapes(sizes)):
+                yield self._feed(sizes, spans | brightest, "full")
+
+    @property
+    def _declared_spans(self) -> dict[str, _Span]:
+        """Those of the inputs that are bytes or look up a table. Other integers are ones."""
+        spans = {
+            port.name: (int(np.iinfo(port.dtype).min), int(np.iinfo(port.dtype).max))
+            for port in self._ports
+            if port.dtype in ("int8", "uint8") and port.name not in self._hints.deciding
+        }
+        return spans | {name: (0, length - 1) for name, length in self._hints.tables.items()}
 
     def _forms(
         self, tries: Sequence[_Sizes], spans: Mapping[str, _Span], style: str
@@ -149,6 +170,9 @@ class Requests:
         sizes = self._sizes(place, in_step)
         if place not in ("max", "any") or self._budget.fits(self._shapes(sizes)):
             return sizes
+        return self._longest(place)
+
+    def _longest(self, place: str) -> _Sizes:
         shapes = [points for (_, kind), points in self._ranges.items() if kind == "shape"]
         ends = {(low, high) for each in shapes for low, _, high in zip(*each, strict=True)}
         longest = max(ends, key=lambda each: (each[1] - each[0], each), default=None)
@@ -233,7 +257,7 @@ class Requests:
     def _values(self, port: Port, shape: tuple[int, ...], span: _Span, style: str) -> Any:
         random, is_deciding = self._random, port.name in self._hints.deciding
         if port.dtype == "bool":
-            values = np.asarray(random.random(shape) < 0.5)
+            values = np.asarray(random.random(shape) < (1 if style == "full" else 0.5))
         elif "int" in port.dtype:
             values = np.asarray(self._integers(shape, span, style))
         elif is_deciding:

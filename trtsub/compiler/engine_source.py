@@ -122,6 +122,7 @@ def _source(
         "allows_tf32": not any(n.annotations.get(WIDTH) == NO_TF32 for n in walk(part.nodes)),
         "index_ranges": checked.index_ranges,
         "unsafe_count": checked.unsafe_count,
+        "overflow_sum": checked.overflow_sum,
     }
     return EngineSource(model, ranges.model_copy(update=rest))
 

@@ -1,10 +1,12 @@
-"""What the samples show of the engines' tensors. Each tensor is watched once."""
+"""What the samples, or made-up requests, show of the engines' tensors. Each is watched once."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from trtsub.bundle.draft import Draft
 from trtsub.checks.reference import Reference
 from trtsub.compiler.drafting import Drafter
+from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.errors import BundleError, OptionError, RequestError
 from trtsub.graph.index import Graph
 from trtsub.graph.patch import Patch
@@ -23,19 +25,25 @@ from trtsub.values import Feed
 
 
 class Observations:
-    def __init__(self, prepared: Prepared, options: PrecisionOptions, drafter: Drafter) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        options: PrecisionOptions,
+        drafter: Drafter,
+        recorder: ReferenceRecorder | None,
+    ) -> None:
+        """Without a `recorder`, no request is made up."""
         self._prepared, self._options, self._drafter = prepared, options, drafter
+        self._recorder = recorder
         # The largest magnitude of each tensor, and where each activation is clipped.
         self.magnitudes: dict[str, float] = {}
         self.thresholds = dict(options.scales or {})
 
     def measure_magnitudes(self, program: Program) -> None:
-        """Finds each tensor's largest magnitude. The graph takes the maxima, so no
-        tensor is kept.
-        """
+        """Finds each tensor's largest magnitude. The graph takes the maxima, to keep no tensor."""
         engines = [each.converted for each in program.segments if each.is_engine]
         wanted = {name for graph in engines for name in _floats(graph)} - self.magnitudes.keys()
-        if not (wanted and self._prepared.samples):
+        if not (wanted and (self._prepared.samples or self._recorder)):
             return
         named = self._prepared.graph.names.derived
 
@@ -51,10 +59,11 @@ class Observations:
                 [*graph.nodes, *patch.nodes], graph.inputs, [*graph.outputs, *largest]
             )
 
-        for values in self._watch(program, extend):
-            for name in wanted:
-                largest = float(values[named(name, "largest")].max(initial=0))
-                self.magnitudes[name] = max(largest, self.magnitudes.get(name, 0))
+        draft, outputs = self._extended(program, extend), [named(n, "largest") for n in wanted]
+        found = self._recorder.magnitudes(draft, outputs) if self._recorder else {}
+        for values in self._watch(draft):
+            found = {n: max(float(values[n].max(initial=0)), found.get(n, 0)) for n in outputs}
+        self.magnitudes |= {name: found.get(named(name, "largest"), 0) for name in wanted}
 
     def calibrate(
         self,
@@ -74,13 +83,16 @@ class Observations:
             return replace(graph, outputs=tuple(dict.fromkeys((*graph.outputs, *written))))
 
         observer = self._options.observer or read_observer("observer", usual_observer(quantized))
-        self.thresholds |= calibrate(observer, wanted, self._watch(program, extend))
+        self.thresholds |= calibrate(observer, wanted, self._watch(self._extended(program, extend)))
 
-    def _watch(self, program: Program, extend: Callable[[Segment], Graph]) -> Iterator[Feed]:
-        """For each sample, the tensors at the cuts. `extend` gives an engine more outputs."""
+    def _extended(self, program: Program, extend: Callable[[Segment], Graph]) -> Draft:
+        """`extend` gives an engine more outputs."""
         graphs = {each: extend(each) for each in program.segments if each.is_engine}
-        cpu = replace(self._prepared.cpu, optimize=False)
-        reference = Reference(self._drafter.draft(program, graphs), cpu)
+        return self._drafter.draft(program, graphs)
+
+    def _watch(self, draft: Draft) -> Iterator[Feed]:
+        """For each sample, the tensors at the cuts."""
+        reference = Reference(draft, replace(self._prepared.cpu, optimize=False))
         for sample in with_progress(self._prepared.samples):
             try:
                 cases = (case for each in reference.cases(sample).values() for case in each)

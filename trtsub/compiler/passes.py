@@ -8,15 +8,15 @@ from trtsub.backend_rules import Rules
 from trtsub.backends.failures import FailureKind
 from trtsub.backends.protocol import Limits
 from trtsub.compiler.builder import Failure
-from trtsub.compiler.drafting import Drafter
 from trtsub.compiler.engine_source import EngineSource, engine_source, source_with_cache
 from trtsub.compiler.in_place import why_not_in_place
 from trtsub.compiler.observing import Observations
 from trtsub.compiler.options import Options
+from trtsub.compiler.overflow_watch import overflow_watch
 from trtsub.compiler.parting import parted
 from trtsub.compiler.value_checks import ValueChecks
 from trtsub.errors import OptionError
-from trtsub.graph.index import NO_TF32, Graph, walk
+from trtsub.graph.index import NO_TF32, WIDE, WIDTH, Graph, Node, walk
 from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
 from trtsub.graph.opsets import OpsetError
 from trtsub.graph.work import MATRIX_OPS
@@ -28,6 +28,7 @@ from trtsub.precision.lists import MixedPrecisionLists
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.quantizing import FP8, Scheme
 from trtsub.precision.quantizing_pass import QuantizingPass
+from trtsub.precision.streams import safe_residual_streams
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import NoRange, input_sizes
 from trtsub.shapes.symbolic import SymbolicShapes
@@ -37,14 +38,19 @@ from trtsub.tuning.editor import Tuning, TuningContext, TuningError, tuned
 
 class Passes:
     def __init__(
-        self, prepared: Prepared, options: Options, limits: Limits, rules: Rules, drafter: Drafter
+        self,
+        prepared: Prepared,
+        options: Options,
+        limits: Limits,
+        rules: Rules,
+        observed: Observations,
     ) -> None:
         self._prepared, self._options, self._rules = prepared, options, rules
         asked = options.precision
         quantized = None if asked.quantized in rules.lacking else asked.quantized
         floats = NumberFormat.FP32 if asked.floats in rules.lacking else asked.floats
         scheme = _scheme(quantized, prepared.graph, options, limits, rules)
-        self.observed = Observations(prepared, options, drafter)
+        self.observed = observed
         self.fp32 = Fp32Form(prepared, options, scheme is not None, floats)
         self.quantizing = QuantizingPass(
             quantized, scheme, self.fp32, prepared.ranked, self.observed.thresholds
@@ -67,8 +73,8 @@ class Passes:
     ) -> dict[Segment, EngineSource | Failure]:
         """What the builder is to be given for each engine.
 
-        It first runs the samples, for the tensors that no earlier round has watched. `graph` needs
-        their magnitudes and thresholds, so it serves only the segments of such a program.
+        It first runs some requests, for the tensors that no earlier round has watched. `graph`
+        needs their magnitudes and thresholds, so it serves only the segments of such a program.
         """
         if self.casting.format is NumberFormat.FP16:
             self.observed.measure_magnitudes(program)
@@ -81,11 +87,12 @@ class Passes:
         """A graph that cannot be made, or that has no range, fails as a refused one does."""
         try:
             graph, decoder = make_graph(), self._prepared.decoder
+            watch = overflow_watch(graph)
             if decoder and any(map(is_cached_attention, graph.nodes)):
                 parts = parted(graph, decoder, self._rules, self._prepared.cpu)
-                checked = self._value_checks.of(parts.engine)
+                checked = self._value_checks.of(parts.engine, watch)
                 return source_with_cache(checked, parts, graph, decoder)
-            checked = self._value_checks.of(graph)
+            checked = self._value_checks.of(graph, watch)
             return engine_source(checked, self._prepared, with_types=self._options.check)
         except NoRange as error:
             return Failure(str(error), FailureKind.NO_RANGE)
@@ -102,8 +109,17 @@ class Passes:
         undone = {rewrite for rewrite, node in overrides.undone if node in names}
         decoder = self._prepared.decoder
         has_cache = decoder and not why_not_in_place(segment, decoder, self._prepared.graph)
-        wanted = [*([cached_attention] if has_cache else ()), *self._rules.rewrites]
+        wanted = [
+            *([cached_attention] if has_cache else ()),
+            *([safe_residual_streams] if self.casting.format is NumberFormat.FP16 else ()),
+            *self._rules.rewrites,
+            *self._after_casting(overrides),
+        ]
         return [each for each in wanted if each.__name__ not in undone]
+
+    def _after_casting(self, overrides: Overrides) -> list[Tuning]:
+        sums = filter(None, [self._rules.fp32_sums] if overrides.has_fp32_sums else ())
+        return [*self._rules.rewrites_after_casting, *sums] if self.casting.dtype else []
 
     def lowered_nodes(
         self, segment: Segment, overrides: Overrides
@@ -140,30 +156,32 @@ class Passes:
     def _new_graph(self, segment: Segment, overrides: Overrides) -> Graph:
         if any(unit.node.name in overrides.plain_engines for unit in segment.units):
             return segment.converted
-        if self.stays_as_exported(segment, overrides):
-            return self._tuned(segment.converted, segment, overrides)
-        graph = self.quantizing.apply(segment, overrides)
-        graph = self._tuned(graph, segment, overrides)
+        is_cast = self.stays_as_exported(segment, overrides)
+        graph = segment.converted if is_cast else self.quantizing.apply(segment, overrides)
+        rewrites, later = self.rewrites(segment, overrides), self._after_casting(overrides)
+        context = self._context(graph, segment, overrides, cached_attention in rewrites)
+        graph = tuned(graph, [each for each in rewrites if each not in later], context)
         if self._options.precision is Precision.TF32 and overrides.raised:
             nodes = (n.standing_for((), NO_TF32 * (n.op in MATRIX_OPS)) for n in graph.nodes)
             return replace(graph, nodes=tuple(nodes))
-        return self.casting.apply(graph, segment, overrides)
+        graph = graph if is_cast else self.casting.apply(graph, segment, overrides)
+        return tuned(graph, [each for each in rewrites if each in later], context)
 
-    def _tuned(self, graph: Graph, segment: Segment, overrides: Overrides) -> Graph:
-        prepared, is_kept = self._prepared, self.fp32.keeps(segment, overrides)
-        rewrites, caches = self.rewrites(segment, overrides), []
-        if prepared.decoder and cached_attention in rewrites:
+    def _context(
+        self, graph: Graph, segment: Segment, overrides: Overrides, has_cache: bool
+    ) -> TuningContext:
+        prepared, is_kept, caches = self._prepared, self.fp32.keeps(segment, overrides), []
+        if prepared.decoder and has_cache:
             # The runtime lets a request into such an engine only if its lengths agree.
             sizes, caches = prepared.decoder.shapes_from(graph.inputs), [*prepared.decoder.caches]
         else:
             sizes = SymbolicShapes(input_sizes(graph, prepared.ranges, prepared.inputs))
-        context = TuningContext(
-            sizes,
-            prepared.operators,
-            lambda node: self.casting.cannot_hold(node, overrides) or is_kept(node),
-            caches,
-        )
-        return tuned(graph, rewrites, context)
+
+        def is_pinned(node: Node) -> bool:
+            is_wide_layer = node.op in MATRIX_OPS and node.annotations.get(WIDTH) == WIDE
+            return is_wide_layer or self.casting.cannot_hold(node, overrides) or is_kept(node)
+
+        return TuningContext(sizes, prepared.operators, is_pinned, caches, self.observed.magnitudes)
 
 
 def _scheme(

@@ -24,6 +24,7 @@ from trtsub.compiler.judges.refused import refused
 from trtsub.compiler.judges.slow import slow
 from trtsub.compiler.judges.unprofitable import unprofitable
 from trtsub.compiler.judges.wrong import wrong
+from trtsub.compiler.observing import Observations
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.placing import marker_for, partition
@@ -103,11 +104,13 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
     rules = rules_for(backend, options.build_settings, identity, builder.worker.supports)
     marker = marker_for(prepared, options, backend, rules, identity.generation)
     drafter = Drafter(prepared, options, identity)
-    passes = Passes(prepared, options, backend.limits, rules, drafter)
     hints = hints_for(prepared.graph, cost_by_ranges(prepared))
     recorder = ReferenceRecorder(
         builder.worker, prepared.cpu, prepared.samples.files, hints, scratch
     )
+    # Without plans, as for `explain`, the weights may not have been read.
+    observed = Observations(prepared, options, drafter, recorder if builder.makes_plans else None)
+    passes = Passes(prepared, options, backend.limits, rules, observed)
 
     decisions = Decisions()
     while True:
@@ -128,5 +131,5 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
         decisions |= found
 
     if options.save_scales:
-        save_scales(options.save_scales, passes.observed.thresholds)
+        save_scales(options.save_scales, observed.thresholds)
     return emit(candidate, rules, marker.warnings)

@@ -9,7 +9,7 @@ from pathlib import Path
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
-from trtsub.checks.recording import Recording, record, record_part, record_traces
+from trtsub.checks.recording import Recording, record, record_magnitudes, record_part, record_traces
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints
 from trtsub.child import Died
@@ -55,6 +55,17 @@ class ReferenceRecorder:
         """For a draft that takes the inputs of the engine whose cases are in the file `whole`."""
         given = self._hints, whole, self._scratch / "part"
         return self._worker.run(record_part, draft, self._cpu, *given)
+
+    def magnitudes(self, draft: Draft, names: Sequence[str]) -> dict[str, float]:
+        """On made-up requests. Beside samples, only the extremes that the model declares count."""
+        given = self._hints, names, bool(self._samples)
+        try:
+            return self._worker.run(
+                record_magnitudes, draft, replace(self._cpu, optimize=False), *given
+            )
+        except (BundleError, Died):
+            # The accuracy guard says so, if ONNX Runtime cannot run the model.
+            return {}
 
     def traces(self, cuts: object, draft: Draft) -> Traces:
         """For the accuracy guard. They are recorded again only when the `cuts` have changed."""

@@ -6,18 +6,18 @@ checks an index that is an input as it stands, which costs the engine nothing. F
 engine counts them in one more output.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper
 
-from trtsub.graph.index import Body, Graph, Node, walk
-from trtsub.graph.loading import subgraphs
+from trtsub.compiler.overflow_sum import with_overflow_sum
+from trtsub.compiler.overflow_watch import Watch
+from trtsub.compiler.tally import Tally
+from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.lookups import Lookup, lookups, source_among
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
-from trtsub.graph.patch import Patch
 
 # Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
@@ -27,9 +27,10 @@ _LARGE_OPERAND = 1 << 15
 
 @dataclass(frozen=True)
 class CheckedGraph:
-    # The engine's graph, with the output `unsafe_count` last if it needs that.
+    # The engine's graph. Its last outputs are the next two, where it needs them.
     graph: Graph
     unsafe_count: str | None
+    overflow_sum: str | None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]]
 
@@ -41,8 +42,8 @@ class ValueChecks:
     integer_bounds: Mapping[str, int]
     loops_need_a_turn: bool
 
-    def of(self, part: Graph) -> CheckedGraph:
-        counter, ranges, rest = _Counter(part.overlay()), dict[str, tuple[int, int]](), {}
+    def of(self, part: Graph, watch: Watch) -> CheckedGraph:
+        counter, ranges, rest = _Counter(part.overlay(), "unsafe"), dict[str, tuple[int, int]](), {}
         for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
             for each, graph in self._request_lookups.get(name, ()):
                 source, length = source_among(part.inputs, each.indices, graph), each.length(graph)
@@ -60,7 +61,7 @@ class ValueChecks:
                 if node.bodies:
                     if self.loops_need_a_turn and _stacks_turns(node):
                         counter.check_first_turn(node)
-                    node = counter.counting_in_bodies(node, lambda body: check(graph.body(body)))
+                    node = counter.through_bodies(node, lambda body: check(graph.body(body)))
                 elif node in built and any(rest.get(name) == node.op for name in node.origins):
                     wrap = graph.producer(built[node].indices, "Where")
                     is_wrapped = wrap and not rest.keys().isdisjoint(wrap.origins)
@@ -72,7 +73,9 @@ class ValueChecks:
                 counter.patch.nodes.append(node)
 
         check(part)
-        return CheckedGraph(*counter.finished(), ranges)
+        counting, unsafe_count = counter.finished()
+        graph, overflow_sum = with_overflow_sum(counting, watch)
+        return CheckedGraph(graph, unsafe_count, overflow_sum, ranges)
 
     def _is_for_all_turns(self, lookup: Lookup, graph: Graph) -> bool:
         """Whether a converter made it of a Loop's body, whose own lookups it no longer names."""
@@ -144,16 +147,8 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
             yield from _with_bodies(graph.body(body))
 
 
-def _scalar(name: str) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
-
-
-class _Counter:
+class _Counter(Tally):
     """Writes the nodes that count unsafe values, among an engine's own."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.patch = Patch(graph, max(graph.opsets[""], 11), ("trtsub", "unsafe"))
-        self._graph, self._counts = graph, list[str]()
 
     def checking_indices(self, lookup: Lookup, may_be_negative: bool) -> Node:
         """Counts the lookup's bad indices. None may be negative if a converter has wrapped them."""
@@ -206,47 +201,5 @@ class _Counter:
                 number, half = self.patch.cast(name, "float32"), np.array(0.5, np.float32)
                 self._count(self.patch.op("Less", number, self.patch.constant(half), dtype="bool"))
 
-    def counting_in_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
-        """The node with one more output, first, for its bodies' count. A loop carries that."""
-        outer = self.patch.nodes, self._counts
-        checked: dict[Body, tuple[list[Node], list[str]]] = {}
-        for body in node.bodies.values():
-            self.patch.nodes, self._counts = checked[body] = [], []
-            check(body)
-        if not any(counts for _, counts in checked.values()):
-            self.patch.nodes, self._counts = outer
-            return node
-        zero, bodies = self.patch.constant(np.array(0, np.float32)), {}
-        is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
-        for key, body in node.bodies.items():
-            self.patch.nodes, counts = checked[body]
-            start = self.patch.tensor("float32", ()) if is_carried else zero
-            total = self._sum([start, *(counts or [zero])])
-            inputs, outputs = list(body.input_infos), list(body.output_infos)
-            inputs[place:place] = [_scalar(start)] * is_carried
-            # A Loop's body gives its condition first.
-            outputs.insert(place // 2, _scalar(total))
-            bodies[key] = Body(tuple(self.patch.nodes), tuple(inputs), tuple(outputs))
-        self.patch.nodes, self._counts = outer
-        self._counts.append(self.patch.tensor("float32", ()))
-        operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
-        proto = node.rewired(operands, [self._counts[-1], *node.outputs]).proto
-        for key, graph in subgraphs(proto):
-            del graph.input[:], graph.output[:]
-            graph.input.extend(bodies[key].input_infos)
-            graph.output.extend(bodies[key].output_infos)
-        return Node(proto, node.opset, bodies).with_bodies(lambda body: body.nodes)
-
-    def finished(self) -> tuple[Graph, str | None]:
-        graph = self._graph
-        if not self._counts:
-            return graph, None
-        total = self._sum(self._counts)
-        return replace(graph, nodes=tuple(self.patch.nodes), outputs=(*graph.outputs, total)), total
-
-    def _sum(self, counts: list[str]) -> str:
-        return reduce(lambda a, b: self.patch.op("Add", a, b, shape=()), counts)
-
     def _count(self, is_bad: str) -> None:
-        flat = self.patch.op("Reshape", self.patch.cast(is_bad, "float32"), [-1])
-        self._counts.append(self.patch.op("ReduceSum", flat, shape=(), keepdims=0))
+        self.add_sum_of(self.patch.op("Reshape", self.patch.cast(is_bad, "float32"), [-1]))

@@ -1,6 +1,6 @@
 """The one way in which trtsub's own passes write new nodes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,13 +41,14 @@ class Patch:
         dtype: str = "",
         shape: Shape | None = None,
         width: str = "",
+        annotations: Mapping[str, str] | None = None,
         **attrs: Any,
     ) -> str:
         """Adds a node, and returns its output: a new tensor, or the one that `into` names.
 
         `dtype` is the first input's unless it is given. `width` is NARROW or WIDE.
         """
-        return self.node(op, inputs, [into], dtype, shape, width, **attrs)[0]
+        return self.node(op, inputs, [into], dtype, shape, width, annotations, **attrs)[0]
 
     def node(
         self,
@@ -57,13 +58,16 @@ class Patch:
         dtype: str = "",
         shape: Shape | None = None,
         width: str = "",
+        annotations: Mapping[str, str] | None = None,
         **attrs: Any,
     ) -> list[str]:
         """As `op`, for several outputs. Each None is a new tensor."""
         graph, name = self.graph, self._name(op)
         reads = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         writes = [each or graph.names.derived(name, f"out{n}") for n, each in enumerate(outputs)]
-        node = Node(helper.make_node(op, reads, writes, name, **attrs), self.opset)
+        proto = helper.make_node(op, reads, writes, name, **attrs)
+        helper.set_metadata_props(proto, dict(annotations or {}))
+        node = Node(proto, self.opset)
         if self.origins or width:
             node = node.standing_for(self.origins, width)
         stated = [Tensor(dtype or graph.tensor(reads[0]).dtype, shape)] * len(writes)

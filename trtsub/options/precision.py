@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from trtsub.errors import choose
 
+FP16_MAX = 65504.0
+
 
 class NumberFormat(StrEnum):
     FP32 = "fp32"

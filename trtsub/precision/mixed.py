@@ -11,12 +11,13 @@ from trtsub.graph.index import NARROW, WIDE, WIDTH, Graph, Node
 from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import onnx_dtype
+from trtsub.options.precision import FP16_MAX
 from trtsub.precision.lists import ARITHMETIC, MOVEMENT, MixedPrecisionLists
 from trtsub.values import Array
 
-# A request may be this many times larger than the samples.
+# A request may be this many times larger than the samples, or than the made-up requests.
 _HEADROOM = 2
-_LARGEST = {"float16": 65504.0, "bfloat16": float(ml_dtypes.bfloat16(3.38e38))}
+_LARGEST = {"float16": FP16_MAX, "bfloat16": float(ml_dtypes.bfloat16(3.38e38))}
 # In fp16, a smaller scale would be over 0.4% off, and a larger one overflow on fp8's 448.
 _SCALES = 2.0**-17, 2.0**7
 
@@ -28,7 +29,7 @@ class WidthChoice:
     dtype: str
     lists: MixedPrecisionLists
     unsupported_ops: Collection[str]
-    # The largest magnitude of each tensor in the samples.
+    # The largest magnitude of each tensor, in the samples or in made-up requests.
     magnitudes: Mapping[str, float]
     # By weight: its largest finite magnitude. Shared between walks, because it takes a full read.
     weight_magnitudes: dict[str, float]
@@ -137,9 +138,12 @@ class WidthChoice:
 
 
 def overflows(node: Node, magnitudes: Mapping[str, float]) -> bool:
-    """Whether a sample brings one of its tensors near fp16's limit."""
-    largest = max(magnitudes.get(name, 0) for name in (*node.reads, *node.writes))
-    return largest * _HEADROOM > _LARGEST["float16"]
+    """Whether a request brings one of its tensors near fp16's limit."""
+    return is_near_the_limit(max(magnitudes.get(name, 0) for name in (*node.reads, *node.writes)))
+
+
+def is_near_the_limit(magnitude: float) -> bool:
+    return magnitude * _HEADROOM > FP16_MAX
 
 
 def starts_low(node: Node, graph: Graph, lists: MixedPrecisionLists) -> bool:

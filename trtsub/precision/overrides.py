@@ -16,6 +16,8 @@ class Overrides:
     raised: frozenset[str] = frozenset()
     # The layers whose weights it raised from 4 bits to 8.
     in_8_bits: frozenset[str] = frozenset()
+    # Whether it has asked for sums in fp32 in the layers that stay in 16 bits.
+    has_fp32_sums: bool = False
     # By a format and a node: why that node cannot have it.
     too_narrow: Mapping[tuple[NumberFormat, str], str] = field(default_factory=dict)
     # By a rewrite's name and a node: why that node's engine does without the rewrite.

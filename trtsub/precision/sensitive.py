@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.work import MATRIX_OPS
 from trtsub.precision.lists import ARITHMETIC, MOVEMENT
 from trtsub.tuning.attention import attentions
 
@@ -39,6 +40,7 @@ def sensitive_nodes(graph: Graph) -> set[str]:
         *_leading_to([*needs, *indices], nodes, lambda node: node.op in _ARITHMETIC),
         *_leading_to((name for node in nodes for name in size_inputs(node)), nodes, decides_a_size),
         *_on_positions(graph, nodes),
+        *_masking_results(graph, nodes),
     ]
     return {node.name for node in found if "float" in graph.tensor(node.writes[0]).dtype}
 
@@ -74,6 +76,27 @@ def _on_positions(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
             positions.update(node.writes)
             yield node
         elif node.op in ("Add", "Sub") and node not in on_scores and positions & {*varying}:
+            yield node
+
+
+def _masking_results(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
+    """The nodes after the last layer that combine its result with numbers from the request.
+
+    Those may be a mask of -1e9 or of -inf, which only fp32 tells apart from an overflow.
+    """
+    given, before_a_layer = {n for n in graph.inputs if _holds(graph, n, ["float32"])}, set[str]()
+    for node in reversed(nodes):
+        if node.op in MATRIX_OPS or not before_a_layer.isdisjoint(node.writes):
+            before_a_layer.update(node.reads, *(body.outputs for body in node.bodies.values()))
+    for node in nodes:
+        varying = {
+            n for n in node.reads if not graph.is_constant(n) and _holds(graph, n, ["float32"])
+        }
+        if given.isdisjoint(varying) or node.op not in _ARITHMETIC:
+            continue
+        if varying <= given:
+            given.update(node.writes)
+        elif node.op in ("Add", "Sub", "Where") and before_a_layer.isdisjoint(node.writes):
             yield node
 
 

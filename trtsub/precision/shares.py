@@ -28,7 +28,11 @@ def _precision(node: Node, graph: Graph) -> str:
 
     data, weight = (graph.producer(node.input(n), "DequantizeLinear") for n in (0, 1))
     if weight is None:
-        return label(node.inputs[0])
+        # Two operands that are cast up from 16 bits only ask for sums in fp32.
+        casts = [graph.producer(node.input(n), "Cast") for n in (0, 1)]
+        sources = [each.inputs[0] for each in casts if each]
+        is_narrow = [graph.tensor(name).dtype for name in sources] == ["float16"] * 2
+        return label(sources[0] if is_narrow else node.inputs[0])
     stored = label(weight.inputs[0])
     return stored if data else f"{label(node.inputs[0])} with {stored} weights"
 

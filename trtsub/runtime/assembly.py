@@ -67,7 +67,8 @@ class Assembly:
             return cpu
         self.standby.append(cpu)
         tensors = self.bundle.manifest.tensors
-        extra = dict.fromkeys(filter(None, [segment.engine.unsafe_count]), "float32")
+        checks = segment.engine.unsafe_count, segment.engine.overflow_sum
+        extra = dict.fromkeys(filter(None, checks), "float32")
         cache = segment.engine.cache
         caches, held = (cache.caches, tuple(cache.held)) if cache else ({}, ())
         sent = segment.engine.shapes.keys() - {*caches.values(), *held}

@@ -13,6 +13,7 @@ import numpy as np
 from trtsub.backends.protocol import CacheRunner, Wiring
 from trtsub.bundle.manifest import Manifest, SegmentEntry
 from trtsub.errors import EngineError
+from trtsub.options.precision import FP16_MAX
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
@@ -91,6 +92,10 @@ class CachedEngineStep(EngineStep):
         if kept is None or any(each is not kept for each in pasts):
             kept = None
             self._bring_to_host(values, executor)
+            # After an overflow, the fallback may have left numbers in the cache that fp16 lacks.
+            arrays = (values[slot] for slot in self._pasts.values())
+            if self._watches_overflow and not all(map(_fits_fp16, arrays)):
+                return self._overflowed()
         lengths = self._lengths(values, kept)
         if isinstance(lengths, Miss):
             return self._missed(lengths)
@@ -190,3 +195,7 @@ class CachedEngineStep(EngineStep):
         rows = kept.rows or range(kept.batch)
         # Another sequence that shares it will not write to it, so `filled` holds.
         return _Memory(runner.copied(memory.handle, rows, None if is_clean else past), past)
+
+
+def _fits_fp16(array: Array) -> bool:
+    return bool(array.min(initial=0) >= -FP16_MAX and array.max(initial=0) <= FP16_MAX)

@@ -15,9 +15,10 @@ OVERRIDDEN = "overridden_default"
 LOAD_FAILED = "load_failed"
 RUN_FAILED = "run_failed"
 UNSAFE_VALUES = "unsafe_values"
-CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED, UNSAFE_VALUES
+OVERFLOW = "overflow"
+CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED, UNSAFE_VALUES, OVERFLOW
 # The request is one that the engine was not built for, so nothing has failed.
-BY_DESIGN = OUT_OF_RANGE, OVERRIDDEN, UNSAFE_VALUES
+BY_DESIGN = OUT_OF_RANGE, OVERRIDDEN, UNSAFE_VALUES, OVERFLOW
 
 _MOST_MISSES = 64
 _log = logging.getLogger("trtsub")

@@ -1,5 +1,6 @@
 """The steps that run a segment: on ONNX Runtime, or on an engine that can fall back to it."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -82,6 +83,7 @@ class EngineStep:
         self._inputs = [slots[name] for name in wiring.inputs]
         self._outputs = [slots[name] for name in segment.outputs if name in wiring.outputs]
         self._counts_unsafe = segment.engine.unsafe_count is not None
+        self._watches_overflow = segment.engine.overflow_sum is not None
         ranges = segment.engine.index_ranges.items()
         self._index_ranges = [(slots[name], low, high) for name, (low, high) in ranges]
         self._profiles = Profiles(segment.engine, (*wiring.inputs, *wiring.held))
@@ -135,8 +137,11 @@ class EngineStep:
                 lap("transfer")
         except EngineError as error:
             return self._failed(error, executor)
+        is_finite = not self._watches_overflow or math.isfinite(executor.to_host(results.pop()))
         if self._counts_unsafe and executor.to_host(results.pop()):
             return causes.UNSAFE_VALUES
+        if not is_finite:
+            return self._overflowed()
         for slot, result in zip(self._outputs, results, strict=True):
             values[slot] = result
         executor.trail.append(self._served[profile])
@@ -156,6 +161,13 @@ class EngineStep:
         for name, kind, seen in miss.inputs:
             self._fallbacks.record_miss(self.segment.name, name, kind, seen)
         return self._allowed(causes.OUT_OF_RANGE, miss.detail)
+
+    def _overflowed(self) -> str:
+        detail = (
+            "a number became NaN or infinite in fp16. If such requests are common, compile again "
+            "with one of them among the samples"
+        )
+        return self._allowed(causes.OVERFLOW, detail)
 
     def _failed(self, error: EngineError, executor: Executor) -> str:
         if isinstance(error, DeviceFault | causes.Refused):

@@ -119,7 +119,7 @@ class BundleFinder:
                 self._fail(f"its requests cannot be copied for the process that compiles: {error}")
 
     def note_miss(self, feed: Request, is_out_of_range: bool) -> None:
-        """Keeps a request that was out of range or beyond the tolerance, for the next compile."""
+        """Keeps a request that the engines could not take or got wrong, for the next compile."""
         if self.can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
             self._has_outgrown_its_ranges |= is_out_of_range
             self.kept.add(feed, is_pinned=not is_out_of_range)

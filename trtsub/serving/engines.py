@@ -10,6 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from trtsub.backends.failures import is_short_of_memory
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError, Error, FallbackWarning, printable
@@ -102,6 +104,12 @@ class Engines:
 
     def note_out_of_range(self, feed: Request) -> None:
         self._finder.note_miss(feed, is_out_of_range=True)
+
+    def note_overflow(self, feed: Request) -> None:
+        """A request that is not finite itself would teach the next compile nothing."""
+        reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
+        if all(np.isfinite(each).all() for each in reals):
+            self._finder.note_miss(feed, is_out_of_range=False)
 
     def compare_later(self, serving: ComparedSession, feed: Callable[[], Request]) -> None:
         serving.pause_comparing(since=(started := time.monotonic()))

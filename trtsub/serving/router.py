@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from trtsub.errors import OptionError, RequestError
-from trtsub.runtime.fallbacks import OUT_OF_RANGE, Fallbacks, Refused
+from trtsub.runtime.fallbacks import OUT_OF_RANGE, OVERFLOW, Fallbacks, Refused
 from trtsub.runtime.session import Session
 from trtsub.serving import exec_folder
 from trtsub.serving.counts import NO_ENGINE, DropInCounts
@@ -108,6 +108,8 @@ class Router:
         self.count_unserved(segment, cause)
         if cause == OUT_OF_RANGE:
             engines.note_out_of_range(tensors.on_host(feed))
+        elif cause == OVERFLOW:
+            engines.note_overflow(tensors.on_host(feed))
         elif not cause:
             engines.note_unserved(partial(tensors.on_host, feed))
         if self._recorder and feed:

@@ -29,14 +29,18 @@ class AttentionPattern:
     # From the product of the queries and keys on: each node, with its input that holds the scores.
     steps: tuple[tuple[Node, str], ...]
     softmax: Node
+    # That of the queries and keys, and that of the weights and values.
+    products: tuple[Node, Node]
 
 
 def attentions(graph: Graph) -> Iterator[AttentionPattern]:
     for node in graph.nodes:
-        if node.qualified_op == "Softmax" and _weighs_values(graph, node.outputs[0], _MOST_STEPS):
-            steps = _steps(graph, node.inputs[0], _MOST_STEPS)
-            if steps is not None:
-                yield AttentionPattern(steps, node)
+        is_softmax = node.qualified_op == "Softmax"
+        last = _product_with_values(graph, node.outputs[0], _MOST_STEPS) if is_softmax else None
+        if last and (steps := _steps(graph, node.inputs[0], _MOST_STEPS)) is not None:
+            first = graph.producer(steps[0][1] if steps else node.inputs[0])
+            assert first
+            yield AttentionPattern(steps, node, (first, last))
 
 
 def attention_products(graph: Graph) -> set[str]:
@@ -45,12 +49,14 @@ def attention_products(graph: Graph) -> set[str]:
     return {node.name for node in nodes if _is_between_activations(graph, node)}
 
 
-def _weighs_values(graph: Graph, name: str, budget: int) -> bool:
-    return budget > 0 and any(
-        _is_between_activations(graph, reader)
-        or (reader.op in _ON_WEIGHTS and _weighs_values(graph, reader.outputs[0], budget - 1))
-        for reader in graph.readers(name)
-    )
+def _product_with_values(graph: Graph, weights: str, budget: int) -> Node | None:
+    for reader in graph.readers(weights) if budget else ():
+        if _is_between_activations(graph, reader):
+            return reader
+        is_passed = reader.op in _ON_WEIGHTS
+        if is_passed and (found := _product_with_values(graph, reader.outputs[0], budget - 1)):
+            return found
+    return None
 
 
 def _is_between_activations(graph: Graph, node: Node) -> bool:
@@ -75,7 +81,7 @@ def fusible_masks(editor: Editor) -> None:
     # Two Softmax nodes may share their steps.
     shared: dict[Node, str] = {}
     for attention in attentions(editor.graph):
-        if not _is_self_contained(editor, attention):
+        if not is_self_contained(editor, attention):
             shared.update(attention.steps)
             continue
         steps = [(n, scores) for n, scores in attention.steps if not _only_scales(editor, n)]
@@ -107,17 +113,16 @@ def _widen_sums(editor: Editor, steps: Iterable[tuple[Node, str]]) -> None:
             editor.ask(node, WIDE)
 
 
-def _is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
+def is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
     """Whether the scores serve only this Softmax, which takes each row by itself."""
     softmax, graph = attention.softmax, editor.graph
     scores = [*(name for _, name in attention.steps), softmax.inputs[0]]
     axis = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1)
-    product = graph.producer(scores[0])
     return (
         axis in (-1, len(editor.dims(scores[-1]) or ()) - 1)
         and all(sum(each.op != "Shape" for each in graph.readers(name)) == 1 for name in scores)
         and set(graph.outputs).isdisjoint(scores)
-        and not (product and editor.is_pinned(product))
+        and not editor.is_pinned(attention.products[0])
     )
 
 

@@ -40,10 +40,10 @@ def cached_attention(editor: Editor) -> None:
     caches = {copied_from(graph, each.extended): each for each in editor.caches}
     unread = dict(caches)
     for attention in attentions(graph):
-        scores = attention.steps[0][1] if attention.steps else attention.softmax.inputs[0]
-        product = graph.producer(scores, "MatMul")
-        keys = product and _operand(editor, product, caches.keys(), is_transposed=True)
-        if product and keys:
+        product = attention.products[0]
+        if product.op == "MatMul" and (
+            keys := _operand(editor, product, caches.keys(), is_transposed=True)
+        ):
             values = _rewrite(editor, attention, product, keys, [*caches])
             unread = {n: each for n, each in unread.items() if n not in (keys.cache, values)}
     for each in unread.values():

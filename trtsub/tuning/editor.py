@@ -1,8 +1,8 @@
 """What a rewrite reads a graph through, and writes its changes to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.normalize import ordered
@@ -11,6 +11,7 @@ from trtsub.graph.tensors import Tensor
 from trtsub.shapes.decoders import Cache
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
+from trtsub.shapes.polynomials import Size
 from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
 
 
@@ -26,6 +27,8 @@ class TuningContext:
     is_pinned: Callable[[Node], bool]
     # A decoder's caches, if the engine is to keep them in place.
     caches: Sequence[Cache] = ()
+    # The largest magnitude of each tensor, in the samples or in made-up requests.
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
 
 
 class Editor:
@@ -33,7 +36,7 @@ class Editor:
 
     def __init__(self, graph: Graph, context: TuningContext, label: str) -> None:
         self.graph, self.is_pinned, self.caches = graph, context.is_pinned, context.caches
-        self._context, self._label = context, label
+        self.magnitudes, self._context, self._label = context.magnitudes, context, label
         self._added: dict[Node, list[Node]] = defaultdict(list)
         self._patches: Counter[Node] = Counter()
         self._rewritten: set[str] = set()
@@ -45,6 +48,11 @@ class Editor:
             self._context.sizes.follow(self.graph.nodes, self.graph)
             self._is_followed = True
         return self._context.sizes.dims(name, self.graph)
+
+    def values(self, name: str) -> list[Size] | None:
+        """Those of a small tensor of sizes, as expressions of the same kind."""
+        self.dims(name)
+        return self._context.sizes.values(name)
 
     def is_shaped_like(self, one: str, other: str) -> bool:
         return self.dims(one) is not None and self.dims(one) == self.dims(other)

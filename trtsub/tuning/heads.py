@@ -65,6 +65,15 @@ def _with_a_later_factor(editor: Editor, part: Part) -> Part:
     return later
 
 
+def after_its_moves(editor: Editor, part: Part) -> Part:
+    """The part after the Transposes, and any factor, that are all that reads it."""
+    while (reader := editor.only_reader(part.name, "Mul", "Transpose")) and (
+        steps := _through(editor, reader, part)
+    ):
+        (part,) = steps
+    return part
+
+
 def _through(editor: Editor, node: Node, part: Part) -> list[Part]:
     part = replace(part, name=node.outputs[0], nodes=(*part.nodes, node))
     op, columns, tokens = node.qualified_op, part.columns, part.token_axes

@@ -34,7 +34,8 @@ def whole_layer_norms(editor: Editor) -> None:
             and graph.tensor(gamma).shape == graph.tensor(beta).shape == width
             and editor.dims(centred) == editor.dims(shifted.outputs[0])
             and all(_is_over_the_last_axis(editor, each) for each in (mean, variance))
-            and not any(map(editor.is_pinned, (mean, node, *steps)))
+            # The squares may be too large for fp16, but the op computes those in fp32.
+            and not any(map(editor.is_pinned, (mean, node, divided, scaled, shifted)))
         ):
             editor.instead_of(mean, node, *steps, opset=_OPSET).op(
                 "LayerNormalization",

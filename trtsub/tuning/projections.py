@@ -19,6 +19,8 @@ from trtsub.values import Array
 
 _PER_COLUMN_OPSET = 13
 _ONE_LAYER = 3
+# Annotates a product whose result attention reads where it is, so that packing would add a copy.
+READ_IN_PLACE = "trtsub.read_in_place"
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class _Weight:
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
+    """A product with constant weights, its bias, and the heads that its result is split into."""
+
     product: Node
     add: Node | None
     weight: _Weight
@@ -48,16 +52,17 @@ def packed_projections(editor: Editor) -> None:
     """Makes one product of the queries, keys and values, and one kernel of their moves."""
     groups = defaultdict(list)
     for node in editor.graph.nodes:
-        if found := _projection(editor, node):
+        if READ_IN_PLACE not in node.annotations and (found := projection(editor, node)):
             depth = found.parts[0].heads.shape[1]
             groups[node.inputs[0], found.weight.kind, depth].append(found)
     for (x, _, depth), group in groups.items():
         parts = [part for each in group for part in each.parts]
-        if len(parts) > 1:
+        # In a batch, attention with one head does not fuse if its operands are packed.
+        if len(parts) > 1 and any(len(part.heads) > 1 for part in parts):
             _split(editor, _packed(editor, x, group), parts, depth)
 
 
-def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
+def _packed(editor: Editor, x: str, group: Sequence[Projection]) -> str:
     def joined(arrays: Sequence[Array]) -> Array:
         pairs = zip(arrays, group, strict=True)
         return np.concatenate(
@@ -67,7 +72,7 @@ def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
     parts = [part for each in group for part in each.parts]
     # Folded into the weights, a factor costs no kernel.
     factors = np.concatenate(
-        [np.full(part.heads.size, part.factor if _folds(part) else 1) for part in parts]
+        [np.full(part.heads.size, part.factor if is_foldable(part) else 1) for part in parts]
     )
 
     def scaled(array: Array) -> Array:
@@ -92,7 +97,7 @@ def _packed(editor: Editor, x: str, group: Sequence[_Projection]) -> str:
     return product
 
 
-def _folds(part: Part) -> bool:
+def is_foldable(part: Part) -> bool:
     """A factor near 1 keeps weights within fp16's range, and a quantizer's scale positive."""
     return part.factor is not None and bool(1 / 16 <= part.factor <= 16)
 
@@ -108,7 +113,7 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
     pieces = patch.split(patch.op("Transpose", heads, perm=swap), counts, axis)
     for part, piece in zip(parts, pieces, strict=True):
         piece = patch.op("Transpose", piece, perm=swap)
-        if part.factor is not None and not _folds(part):
+        if part.factor is not None and not is_foldable(part):
             piece = patch.op("Mul", piece, part.factor)
         if part.is_unproven:
             last = part.nodes[-1]
@@ -118,7 +123,7 @@ def _split(editor: Editor, packed: str, parts: Sequence[Part], depth: int) -> No
             patch.op("Transpose", piece, into=part.name, perm=order)
 
 
-def _projection(editor: Editor, node: Node) -> _Projection | None:
+def projection(editor: Editor, node: Node) -> Projection | None:
     graph = editor.graph
     weight = _weight(graph, node.inputs[1]) if node.qualified_op == "MatMul" else None
     if weight is None:
@@ -132,7 +137,7 @@ def _projection(editor: Editor, node: Node) -> _Projection | None:
     nodes = (node, add or node, *(each for part in parts for each in part.nodes))
     if len({part.heads.shape[1] for part in parts}) != 1 or any(map(editor.is_pinned, nodes)):
         return None
-    return _Projection(node, add, weight, bias, parts)
+    return Projection(node, add, weight, bias, parts)
 
 
 def _weight(graph: Graph, name: str) -> _Weight | None:

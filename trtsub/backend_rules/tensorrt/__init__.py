@@ -20,7 +20,18 @@ from trtsub.converters.short_sorts import ShortSort
 from trtsub.converters.uneven_resize import UnevenResize, is_uneven
 from trtsub.converters.zeros import AddZeros
 from trtsub.options.precision import NumberFormat
-from trtsub.tuning import attention, convolutions, movement, norms, projections, weights, widths
+from trtsub.tuning import (
+    attention,
+    biases,
+    constants,
+    convolutions,
+    movement,
+    norms,
+    projections,
+    sums,
+    weights,
+    widths,
+)
 
 _FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it from data"
 
@@ -29,7 +40,12 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
     is_rtx = identity.backend == "tensorrt-rtx"
     floats = settings.precision.floats
     lacks_products = is_rtx and "sm75" in identity.target and floats is not NumberFormat.FP16
-    for_16_bits = attention.fusible_masks, norms.whole_layer_norms, widths.narrow_gelu
+    for_16_bits = (
+        norms.whole_layer_norms,
+        attention.fusible_masks,
+        widths.narrow_gelu,
+        biases.unbiased_attention,
+    )
     return Rules(
         tellers=[
             *([tellers.DataSizeTeller()] if is_rtx else []),
@@ -67,10 +83,12 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             OnnxAttention(),
         ],
         rewrites=[
+            constants.folded_constants,
             movement.no_idle_nodes,
             movement.unflattened_products,
             movement.direct_transposes,
             movement.constant_reshapes,
+            *(for_16_bits if floats.bits == 16 else ()),
             projections.packed_projections,
             weights.scales_after_products,
             movement.merged_transposes,
@@ -78,8 +96,10 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             convolutions.folded_scales,
             convolutions.split_convolutions,
             convolutions.channels_last_means,
-            *(for_16_bits if floats.bits == 16 else ()),
         ],
+        rewrites_after_casting=[sums.fp32_weights_kept, sums.fp32_sums_in_attention],
+        fp32_sums=sums.fp32_sums_in_layers,
+        largest_fused_head=256 if is_rtx else None,
         lacking={
             part: f"{target} has no {part}, which needs compute capability {first}."
             for target in identity.target

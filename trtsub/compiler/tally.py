@@ -1,0 +1,70 @@
+"""Gives an engine one more output: a sum of scalars from all over its graph and its bodies."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from trtsub.graph.index import Body, Graph, Node
+from trtsub.graph.loading import subgraphs
+from trtsub.graph.patch import Patch
+
+
+class Tally:
+    """The caller appends the engine's own nodes to `patch.nodes`, and its terms among them."""
+
+    def __init__(self, graph: Graph, label: str) -> None:
+        self.patch = Patch(graph, max(graph.opsets[""], 11), ("trtsub", label))
+        self._graph, self._terms = graph, list[str]()
+
+    def add_sum_of(self, name: str) -> None:
+        """`name` is a tensor in float32."""
+        self._terms.append(self.patch.op("ReduceSum", name, shape=(), keepdims=0))
+
+    def through_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
+        """The node with one more output, first, for its bodies' sum. A loop carries that."""
+        outer = self.patch.nodes, self._terms
+        checked: dict[Body, tuple[list[Node], list[str]]] = {}
+        for body in node.bodies.values():
+            self.patch.nodes, self._terms = checked[body] = [], []
+            check(body)
+        if not any(terms for _, terms in checked.values()):
+            self.patch.nodes, self._terms = outer
+            return node
+        zero, bodies = self.patch.constant(np.array(0, np.float32)), {}
+        is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
+        for key, body in node.bodies.items():
+            self.patch.nodes, terms = checked[body]
+            start = self.patch.tensor("float32", ()) if is_carried else zero
+            total = self._sum([start, *(terms or [zero])])
+            inputs, outputs = list(body.input_infos), list(body.output_infos)
+            inputs[place:place] = [_scalar(start)] * is_carried
+            # A Loop's body gives its condition first.
+            outputs.insert(place // 2, _scalar(total))
+            bodies[key] = Body(tuple(self.patch.nodes), tuple(inputs), tuple(outputs))
+        self.patch.nodes, self._terms = outer
+        self._terms.append(self.patch.tensor("float32", ()))
+        operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
+        proto = node.rewired(operands, [self._terms[-1], *node.outputs]).proto
+        for key, graph in subgraphs(proto):
+            del graph.input[:], graph.output[:]
+            graph.input.extend(bodies[key].input_infos)
+            graph.output.extend(bodies[key].output_infos)
+        return Node(proto, node.opset, bodies).with_bodies(lambda body: body.nodes)
+
+    def finished(self) -> tuple[Graph, str | None]:
+        """The graph, and its new last output. With no terms, the graph is unchanged."""
+        graph = self._graph
+        if not self._terms:
+            return graph, None
+        total = self._sum(self._terms)
+        return replace(graph, nodes=tuple(self.patch.nodes), outputs=(*graph.outputs, total)), total
+
+    def _sum(self, terms: list[str]) -> str:
+        return reduce(lambda a, b: self.patch.op("Add", a, b, shape=()), terms)
+
+
+def _scalar(name: str) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
