@@ -85,8 +85,9 @@ def engine_count(report):
 
 
 def source_ops(bundle, segment="engine_0"):
+    """Without the nodes that watch for an overflow."""
     source = onnx.load(bundle / f"{segment}.onnx", load_external_data=False)
-    return [node.op_type for node in source.graph.node]
+    return [n.op_type for n in source.graph.node if not n.name.startswith("trtsub/overflow")]
 
 
 def runs(session):

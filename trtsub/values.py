@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -10,3 +11,9 @@ Array = NDArray[Any]
 Value = Any
 # A request, or its answer, by the names of the tensors.
 Feed = dict[str, Value]
+
+
+def is_finite(value: Value) -> bool:
+    """False only for an array of real numbers that holds NaN or an infinity."""
+    is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return not is_real or bool(np.isfinite(value).all())

@@ -134,11 +134,11 @@ def test_a_warm_step_replays_one_graph_and_copies_no_cache(decoders):
                 before = calls.copy()
                 for seed in range(10):
                     take(steps, plain, tokens(1, 1, seed), 0.03)
-            # Four small inputs go up, and the logits come down.
+            # Four small inputs go up, and the logits come down with the sum that shows an overflow.
             assert calls - before == {
                 "upload": 40,
                 "launch_graph": 10,
-                "download": 10,
+                "download": 20,
                 "synchronize": 10,
             }
     # The second sequence takes over the memory of the first, with its graph. The other graph is

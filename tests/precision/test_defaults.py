@@ -100,7 +100,7 @@ def test_an_output_that_stays_silent_is_tried_on_a_loud_request(bundle):
         w=W * 30,
         far=np.float32(180),
     )
-    assert compiled(proto, bundle, precision="fp16")["accuracy"]["raised"] == ["a"]
+    assert compiled(proto, bundle, precision="fp16", tolerance=0.01)["accuracy"]["raised"] == ["a"]
 
 
 def test_a_tolerance_near_the_models_own_noise_is_still_met(bundle):

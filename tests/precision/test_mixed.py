@@ -33,7 +33,8 @@ def lowered(bundle):
         assert engine_count(report) == 1
         onnx.checker.check_model(bundle / "engine_0.onnx", full_check=True)
         source = onnx.load(bundle / "engine_0.onnx").graph
-        assert [each.type for each in source.output] == [each.type for each in proto.graph.output]
+        outputs = [each for each in source.output if not each.name.startswith("trtsub/overflow")]
+        assert [each.type for each in outputs] == [each.type for each in proto.graph.output]
         nodes = [
             *source.node,
             *(n for each in source.node for _, body in subgraphs(each) for n in body.node),
@@ -123,13 +124,14 @@ def test_bodies_are_lowered(lowered, bundle):
 def test_the_simulation_overflows_and_samples_prevent_that(lowered, bundle, no_gpu):
     proto = model(
         "(float[4,32] x) => (float[4,32] y) { a = MatMul(x, big)  b = Relu(a)  y = MatMul(b, small) }",
-        big=W * 3e4,
+        big=W * 3e3,
         small=W / 100,
     )
-    feeds = [{"x": normal(4, 32) * 10}]
-    assert lowered(proto, tolerance=np.inf) == "aby"
+    feeds = [{"x": normal(4, 32) * 100}]
+    assert lowered(proto) == "aby"
     result = trtsub.verify(bundle, feeds, tolerance=0.01)
-    assert (result.ok, result.outputs["y"].error) == (False, np.inf)
+    assert (result.ok, result.fallbacks) == (False, {"engine_0": 1})
+    assert "fp16 overflowed on request 0" in str(result)
     assert "simulation of fp16" in str(result)
     assert lowered(proto, samples=feeds) == ""
     assert trtsub.verify(bundle, feeds).ok

@@ -68,7 +68,7 @@ def test_no_kernels_are_claimed_where_none_are_told(bundle):
 
 @pytest.mark.parametrize(
     ("on_scores", "precision", "hint"),
-    [("Tanh", "fp16", "no reason"), ("Identity", "int8", "int8+fp16")],
+    [("Tanh", "fp16", "A Tanh caps its scores"), ("Identity", "int8", "int8+fp16")],
 )
 def test_attention_that_is_not_fused(on_scores, precision, hint, bundle):
     proto = attention(on_scores)

@@ -21,6 +21,7 @@ from cuda.bindings.runtime import cudaError_t
 from tests import standin
 from tests.standin import builds
 from tests.standin.gpu import CudaError, Gpu
+from tests.standin.rounding import rounding_at_random
 from tests.standin.tensorrt import TensorRTModule
 from trtsub.backends import worker
 from trtsub.backends.tensorrt import TensorRT, library
@@ -43,6 +44,9 @@ class Machine(Gpu):
     wrong_kernels  The strategy of RTX under which an engine with a Tanh gives other numbers.
     full           The stage at which memory runs out: "start", "build" or "run".
     full_for       The op that this happens to, if not to all. `full_times` bounds how often.
+    rounds         Whether engines round each 16-bit result up or down at random, unlike trtsub's
+                   simulation, which takes the nearest.
+    fp16_sums      How far off an engine is whose MatMuls do not ask for sums in fp32.
     free_share     What CUDA says is free.
     inspector      What standard TensorRT's inspector says.
     """
@@ -76,6 +80,8 @@ class Machine(Gpu):
             if built["module"] in faults.get("no_context", ()):
                 known["no_context"] = "cuDNN graph compilation failed."
             known |= {name: faults[name] for name in faults.keys() & {"inspector"}}
+            if faults.get("rounds"):
+                known["computes"] = rounding_at_random(self.folder / f"{digest}.onnx")
             return known | {"source": self.folder / f"{digest}.onnx"}
         return super().plan(digest)
 
@@ -89,7 +95,9 @@ class Machine(Gpu):
         if self.is_full("run", ops):
             raise CudaError("synchronize")
         is_wrong = "Tanh" in ops and kernels == faults.get("wrong_kernels", "")
-        return [each + 1 if is_wrong else each for each in run(feed)]
+        factor = 1 + faults.get("fp16_sums", 0) * known.get("sums_in_fp16", False)
+        results = [e * e.dtype.type(factor) if factor != 1 else e for e in run(feed)]
+        return [each + 1 if is_wrong else each for each in results]
 
     def is_full(self, stage, ops):
         faults = self.faults
@@ -177,5 +185,8 @@ class _Module(TensorRTModule):
             stem = gpu.folder / hashlib.sha256(plan).hexdigest()
             onnx.load_external_data_for_model(source, str(self._parsed[1]))
             onnx.save(source, stem.with_suffix(".onnx"))
-            stem.with_suffix(".ops").write_text(json.dumps({"ops": ops, "module": self._name}))
+            products = (node for node in source.graph.node if node.op_type == "MatMul")
+            is_narrow = any(node.output[0].endswith("float16") for node in products)
+            note = {"ops": ops, "module": self._name, "sums_in_fp16": is_narrow}
+            stem.with_suffix(".ops").write_text(json.dumps(note))
         return plan

@@ -1,13 +1,16 @@
 """What a backend has the compiler do to a graph for its sake."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
 
 from trtsub.converters.base import BaseConverter
+from trtsub.graph.index import Graph
+from trtsub.graph.work import Typical
 from trtsub.options.precision import NumberFormat
 from trtsub.tellers import Teller
+from trtsub.tuning.attention import AttentionPattern
 from trtsub.tuning.editor import Tuning
 
 
@@ -60,8 +63,8 @@ class Rules:
     fixed_sizes: str = ""
     # Whether a decoder's cache has a fixed size in the engine. Otherwise the backend grows it.
     caches_need_room: bool = False
-    # The largest head that the backend fuses attention for, if that is known.
-    largest_fused_head: int | None = None
+    # For an attention that did not fuse: a sentence with the cause, or "" if none is known.
+    why_unfused: Callable[[AttentionPattern, Graph, Typical], str] | None = None
     # Without it, attention on such a cache is ONNX's.
     own_attention: OwnAttention | None = None
     # For each op whose integers are exact only below some magnitude: that magnitude.

@@ -121,6 +121,12 @@ class Kernels:
     scratch_bytes: int
     later_profiles: tuple["Kernels", ...] = ()
 
+    @property
+    def in_fused_attention(self) -> set[str]:
+        """The nodes that are in such a kernel in every profile."""
+        own = {name for each in self.launches if each.kind == "attention" for name in each.nodes}
+        return own.intersection(*(each.in_fused_attention for each in self.later_profiles))
+
 
 @dataclass(frozen=True)
 class Outcome:

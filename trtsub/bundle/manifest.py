@@ -126,6 +126,8 @@ class EngineEntry(_Record):
     split_cause: str | None = None
     # One node for each attention in it, fused or not.
     attention: list[str] = []
+    # For those of them that have something which is known to prevent fusion: a sentence on that.
+    attention_obstacles: dict[str, str] = {}
     # False if the accuracy guard has found the precision tf32 too coarse.
     allows_tf32: bool = True
     # Whether its ONNX computes what the original nodes do, up to float32 rounding. None in a
@@ -213,6 +215,30 @@ class BuildEntry(_Record):
     optimization_level: int | None = None
 
 
+class TradeOff(_Record):
+    """One choice of layers to raise. Its costs are estimates, beyond those with nothing raised."""
+
+    raised: int
+    # That of the worst row, which a `tolerance` is held to, or the metric's. An overflow has the
+    # largest float, since JSON has no infinity.
+    error: float
+    # The output that came nearest to its limit, or went furthest beyond it.
+    output: str | None
+    extra_bytes: int
+    # As a share of the time that the convolutions and matrix products take.
+    extra_time: float
+
+
+class Price(_Record):
+    """What the layers that the accuracy guard raised have cost."""
+
+    # From nothing raised to what the bundle has.
+    trade_offs: list[TradeOff]
+    # None where the backend does not tell its kernels.
+    extra_kernels: int | None
+    lost_attention: int | None
+
+
 class Accuracy(_Record):
     """What the accuracy guard measured, and the nodes that it raised to fp32."""
 
@@ -226,6 +252,13 @@ class Accuracy(_Record):
     by_metric: bool = False
     # Whether `samples` counts made-up requests, since the user gave none.
     made_up: bool = False
+    # Where the tolerance follows the model, and the worst row needed that: the error of the whole
+    # output, and its limit. `tolerance` is then the worst row's own limit.
+    whole_error: float | None = None
+    whole_tolerance: float | None = None
+    # Whether the layers in 16 bits were made to sum in fp32.
+    has_fp32_sums: bool = False
+    price: Price | None = None
 
 
 class Metadata(_Record):
@@ -266,6 +299,10 @@ class Manifest(_Record):
     usual_tolerance: float | None = None
     output_tolerances: dict[str, float] = {}
     metric_tolerance: float | None = None
+    # The name of a built-in metric. A user's own is never stored.
+    metric: str | None = None
+    # If the tolerance follows the model: the bits that the operands of its products are rounded to.
+    mantissa_bits: int | None = None
     warnings: list[str] = []
     # The warnings that go at the head of the report.
     alerts: list[str] = []

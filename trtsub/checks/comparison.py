@@ -1,11 +1,14 @@
 """The one comparison, for the engine check, the accuracy guard, `verify` and `check_converter`.
 
-An output that is beyond its tolerance is compared with the other right answers that the original
+The default tolerance of 16 bits follows the model: it holds for the whole output, while the worst
+row may be three times as far off as rounding the products' operands takes it, as TF32 does.
+
+An output that is beyond its limits is compared with the other right answers that the original
 has when it rounds in another way. Those excuse the values that they change, and no others.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +32,9 @@ _MARGIN = 3
 # A few runs cannot show every value that rounding moves. Where they show this share of a part,
 # the part is judged as a whole.
 _MANY = 0.25
+# Which row rounding hits, and how hard, varies tenfold from one way of rounding to the next. So the
+# operands are rounded under each of these factors, and the worst result counts.
+_ROUNDINGS = 1.0, 1.3, 1.7, 1.5
 _Pick = Callable[[Sequence[Feed]], list[Array]]
 
 
@@ -37,6 +43,17 @@ class Comparison:
     error: float
     # What follows the output's name in a sentence.
     note: str = ""
+    # Where the tolerance follows the model: the error over the whole output, and what the worst
+    # row or channel may have, going by what rounding does to the original.
+    whole_error: float = 0
+    allowance: float = 0
+
+    def judged(self, verdict: type["Comparison"], note: str) -> "Comparison":
+        return verdict(self.error, note, self.whole_error, self.allowance)
+
+    def multiple_of(self, tolerance: float) -> float:
+        """At most 1 if it is within its limits."""
+        return max(self.error / max(tolerance, self.allowance), self.whole_error / tolerance)
 
 
 class Match(Comparison):
@@ -76,16 +93,80 @@ def plain_error(got: Value, expected: Value, measure: Measure) -> float:
     return max(map(measure.error, ours, theirs), default=0.0)
 
 
-def _compare_output(name: str, got: Value, case: Case, tolerances: Tolerances) -> Comparison:
+def measured(name: str, got: Value, case: Case, tolerances: Tolerances) -> Comparison:
+    """The output's errors and limits, with no value excused."""
     measure = tolerances.measure_of(name)
-    if (error := _error_in_domain(got, case.expected[name], case, measure)) <= measure.tolerance:
-        is_void = _is_all_nan(case.expected[name])
-        return Inconclusive(error, "is all NaN in the original too") if is_void else Match(error)
+    error, whole = errors_in_domain(got, case.expected[name], case, measure)
+    is_near = error <= tolerances.aim * measure.tolerance
+    if is_near or error == math.inf or not tolerances.follows_the_model(name):
+        return Comparison(error)
+    allowance = 0.0
+    for rounded, _ in _errors_of_rounding(name, case, tolerances):
+        allowance = max(allowance, _MARGIN * rounded)
+        if error <= tolerances.aim * allowance:
+            break
+    return Comparison(error, "", whole, allowance)
+
+
+def _errors_of_rounding(
+    name: str, case: Case, tolerances: Tolerances
+) -> Iterator[tuple[float, float]]:
+    """The original's own two errors, for each way of rounding its operands. Each takes a run."""
+    measure, bits = tolerances.measure_of(name), tolerances.mantissa_bits or 0
+    for factor in _ROUNDINGS:
+        if (key := (name, measure, bits, factor)) not in case.errors:
+            rounded = (each[name] for each in case.with_rounded_operands(bits, factor))
+            found = (errors_in_domain(e, case.expected[name], case, measure) for e in rounded)
+            # Where rounding changes a size or makes a NaN, it says nothing of how far values move.
+            case.errors[key] = next((each for each in found if each[0] < math.inf), (0, 0))
+        yield case.errors[key]
+
+
+def _compare_output(name: str, got: Value, case: Case, tolerances: Tolerances) -> Comparison:
+    found, tolerance = measured(name, got, case, tolerances), tolerances.of(name)
+    if found.multiple_of(tolerance) <= 1:
+        if _is_all_nan(case.expected[name]):
+            return Inconclusive(found.error, "is all NaN in the original too")
+        note = f"is {found.whole_error:.2%} off as a whole, and the model amplifies rounding"
+        return found.judged(Match, note if found.error > tolerance else "")
+    if _is_too_sensitive(found, name, case, tolerances):
+        return found.judged(
+            Inconclusive, "changes as much when the original's operands are rounded"
+        )
+    verdict = _by_other_answers(name, got, found.error, case, tolerances)
+    if isinstance(verdict, Match) or not found.whole_error:
+        return verdict
+    note = verdict.note
+    if isinstance(verdict, Mismatch):
+        note += (
+            f" in its worst row or channel, which may be {max(tolerance, found.allowance):.1%} "
+            f"off, and {found.whole_error:.2%} as a whole"
+        )
+    return found.judged(type(verdict), note)
+
+
+def _is_too_sensitive(found: Comparison, name: str, case: Case, tolerances: Tolerances) -> bool:
+    """For a made-up request on which the original misses the tolerance too, once it is in TF32.
+
+    Such a request is noise to the model, as a blank picture is to a detector, and tells nothing of
+    real ones. An output that is far off counts all the same.
+    """
+    tolerance = tolerances.of(name)
+    is_near = tolerance < found.whole_error <= 2 * tolerance and found.error <= found.allowance
+    rounded = _errors_of_rounding(name, case, tolerances)
+    return case.is_made_up and is_near and any(whole > tolerance for _, whole in rounded)
+
+
+def _by_other_answers(
+    name: str, got: Value, error: float, case: Case, tolerances: Tolerances
+) -> Comparison:
+    """For an output that is beyond its limits."""
+    measure = tolerances.measure_of(name)
     if error < math.inf and case.is_amplified(name):
         return Inconclusive(error, "follows a point where the model amplifies rounding")
     # Without VNNI, the int8 kernels that ONNX Runtime's optimizer picks saturate.
     expected = case.as_written[name]
-    if (error := _error_in_domain(got, expected, case, measure)) <= measure.tolerance:
+    if (error := errors_in_domain(got, expected, case, measure)[0]) <= measure.tolerance:
         return Match(error, "against the original with no optimization")
     if case.is_random(name):
         return Inconclusive(error, "depends on a random op")
@@ -191,10 +272,13 @@ def _in_domain(got: Array, wanted: Array, case: Case) -> Array:
     return got
 
 
-def _error_in_domain(got: Value, expected: Value, case: Case, measure: Measure) -> float:
+def errors_in_domain(
+    got: Value, expected: Value, case: Case, measure: Measure
+) -> tuple[float, float]:
+    """That of the worst row or channel, and that of the whole."""
     if isinstance(got, np.ndarray) and isinstance(expected, np.ndarray):
-        got = _in_domain(got, expected, case)
-    return plain_error(got, expected, measure)
+        return measure.errors(_in_domain(got, expected, case), expected)
+    return (plain_error(got, expected, measure),) * 2
 
 
 def _difference(got: Array, wanted: Array, error: float) -> str:

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +17,19 @@ from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
-from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch, compare, plain_error
+from trtsub.checks.comparison import (
+    Comparison,
+    Inconclusive,
+    Match,
+    Mismatch,
+    compare,
+    errors_in_domain,
+    plain_error,
+)
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
 from trtsub.checks.original import Case, Original
 from trtsub.checks.recording import read_cases
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.tolerances import Tolerances, default_tolerances
 from trtsub.errors import RequestError, listing
 from trtsub.options.precision import Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
@@ -31,6 +41,8 @@ _MOST_NOISE_WHEN_LOWERED = 0.5
 # A fault may show several times as much on a real request as on a made-up one. So in float32, even
 # this error counts, if it is so many times what rounding does to the original.
 _SMALL_FAULT, _TIMES_THE_NOISE = Precision.FP32.tolerance / 10, 10
+# An engine in 16 bits may be this many times as far off as the worst of its simulations.
+_TIMES_THE_SIMULATION = 3
 _Found = tuple[Case, dict[str, Comparison]]
 
 
@@ -102,6 +114,28 @@ def compare_closely(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, 
     return found
 
 
+def _leaving_rounding_to_the_guard(
+    found: dict[str, Comparison], got: Feed, case: Case, tolerances: Tolerances
+) -> dict[str, Comparison]:
+    """Where a model amplifies rounding, each way of rounding hits other values, so a simulation
+    cannot tell which. But it can tell how far off the worst row and the whole output get.
+    """
+    for name, each in found.items():
+        if isinstance(each, Mismatch) and each.error < math.inf:
+            errors = partial(
+                errors_in_domain,
+                expected=case.expected[name],
+                case=case,
+                measure=tolerances.measure_of(name),
+            )
+            noise = [pair for other in case.variants if (pair := errors(other[name]))[0] < math.inf]
+            limits = _TIMES_THE_SIMULATION * np.max(noise or [(0, 0)], axis=0)
+            worst, whole = errors(got[name])
+            if worst <= limits[0] and whole <= min(limits[1], _MOST_NOISE_WHEN_LOWERED):
+                found[name] = Match(each.error, "is no further off than its own simulation")
+    return found
+
+
 def _passes(
     draft: Draft, settings: RunSettings, cases: list[Case]
 ) -> Iterator[tuple[RunSettings, list[Case]]]:
@@ -137,7 +171,10 @@ def _on_the_plan(
                 )
                 return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
             got = dict(zip(case.expected, results, strict=True))
-            found.append((case, compare_closely(got, case, tolerances)))
+            verdicts = compare_closely(got, case, tolerances)
+            if tolerances.most_noise and default_tolerances(tolerances.usual).mantissa_bits:
+                verdicts = _leaving_rounding_to_the_guard(verdicts, got, case, tolerances)
+            found.append((case, verdicts))
             if failure := _first_failure(iter(found[-1:])):
                 return failure
     return found

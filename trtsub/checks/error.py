@@ -33,12 +33,15 @@ class Measure:
     floor: float = floor_for(Precision.FP32.tolerance)
 
     def error(self, got: Array, expected: Array) -> float:
-        """The error of the worst row or channel. It is infinite if the shape or the
-        type differs.
-        """
+        return self.errors(got, expected)[0]
+
+    def errors(self, got: Array, expected: Array) -> tuple[float, float]:
+        """Of the worst row or channel, and of the whole. Infinite if the shape or type differs."""
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
-            return math.inf
-        return worst_part(differences(got, expected, self.scale(expected)), is_amount(expected))
+            return math.inf, math.inf
+        found, are_amounts = differences(got, expected, self.scale(expected)), is_amount(expected)
+        whole = part_errors(found, tuple(range(found.ndim)), are_amounts)
+        return worst_part(found, are_amounts), float(whole)
 
     def scale(self, expected: Array) -> Array | None:
         """What each value's difference is divided by. None for values that must be equal."""

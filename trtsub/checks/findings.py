@@ -21,6 +21,8 @@ class Finding:
     error: float | None
     ran: str
     note: str = ""
+    # The request that it is from: its file in quotes, or else its position, from 0.
+    request: str = ""
 
     @property
     def severity(self) -> tuple[int, float]:
@@ -74,6 +76,10 @@ class Verification:
                     name, worst = max(alike.items(), key=lambda item: item[1].severity)
                     error = "" if worst.error is None else f"{worst.error:.1e}"
                     about = "" if status == PASSED else f"'{name}' {worst.note}"
+                    if status in (FAILED, NOT_CHECKED):
+                        about += f", on request {worst.request}"
+                    elif status == PASSED and worst.note and (worst.error or 0) > self.tolerance:
+                        about = f"'{name}' {worst.note}"
                     if status == FAILED and len(alike) > 1:
                         about += f"; also {listing([each for each in alike if each != name], 4)}"
                     rows.append((part, worst.ran, str(len(alike)), error, status, about))

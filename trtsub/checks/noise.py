@@ -8,6 +8,7 @@ import numpy as np
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
 from trtsub.graph.patch import Patch
+from trtsub.graph.work import MATRIX_OPS
 from trtsub.precision.lists import MOVEMENT
 
 # How far a right kernel may be off, relatively, in each type.
@@ -31,6 +32,37 @@ def perturbed(graph: Graph, with_jitter: bool) -> Graph:
     rounding has touched stays exact, so that a tie is still a tie.
     """
     return _Perturbing(graph.overlay(), with_jitter).graph()
+
+
+def with_rounded_operands(graph: Graph, mantissa_bits: int) -> Graph:
+    """Each product rounds its two operands to that many bits, and all else stays in float32.
+
+    The graph has one more input, a factor from 1 to 2 that the operands are rounded under. Each
+    factor gives errors of the same size, but other ones.
+    """
+    graph = graph.overlay()
+    patch = Patch(graph, max(graph.opsets[""], 7), (graph.names.fresh("rounded"),))
+    factor = patch.tensor("float32", ())
+    # Veltkamp's splitting. Unlike a Cast, it keeps the range of float32.
+    splitter = patch.constant(np.float32(2 ** (23 - mantissa_bits) + 1))
+
+    def rounded(x: str) -> str:
+        if graph.tensor(x).dtype != "float32":
+            return x
+        large = patch.op("Mul", x := patch.op("Mul", x, factor), splitter)
+        return patch.op("Div", patch.op("Sub", large, patch.op("Sub", large, x)), factor)
+
+    def rewrite(nodes: Iterable[Node]) -> list[Node]:
+        out: list[Node] = []
+        for node in nodes:
+            node = node.with_bodies(lambda body: rewrite(body.nodes))
+            patch.nodes = out
+            if node.op in MATRIX_OPS:
+                node = node.rewired([*map(rounded, node.inputs[:2]), *node.inputs[2:]])
+            out.append(node)
+        return out
+
+    return replace(graph, nodes=tuple(rewrite(graph.nodes)), inputs=(*graph.inputs, factor))
 
 
 def downstream_of(graph: Graph, ops: Iterable[str]) -> set[str]:

@@ -32,6 +32,7 @@ class Original:
         self._cpu = replace(cpu, spin=False)
         self._sessions: dict[object, Any] = {}
         self._perturbed: dict[tuple[Graph, bool], Graph] = {}
+        self._rounding: dict[int, Graph] = {}
 
     def run(self, inputs: Mapping[str, Value], optimize: bool = True) -> Feed:
         try:
@@ -51,6 +52,17 @@ class Original:
             yield from self._nudged(graph, inputs, 4 * jitter, _JITTERED_RUNS, with_jitter=True)
             # A nudge takes all the values near a step to one side of it. Jitter alone parts them.
             yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
+
+    def with_rounded_operands(
+        self, inputs: Feed, mantissa_bits: int, factor: float
+    ) -> Iterator[Feed]:
+        """The model's answer when only the operands of its products are rounded."""
+        from trtsub.checks.noise import with_rounded_operands
+
+        if mantissa_bits not in self._rounding:
+            self._rounding[mantissa_bits] = with_rounded_operands(self._graphs[0], mantissa_bits)
+        graph = self._rounding[mantissa_bits]
+        return self._answers(graph, [inputs | {graph.inputs[-1]: np.array(factor, np.float32)}])
 
     def near_choices(self, inputs: Feed, share: float) -> Iterator[Feed]:
         """The model's answers when the scores behind its choices are off by that share."""
@@ -146,6 +158,8 @@ class Case:
     # Without one, nothing but `expected` is right. It is not pickled.
     original: Original | None = None
     answers: dict[object, list[Feed]] = field(default_factory=dict)
+    # How far some of those are from `expected`, since that takes long for a large output.
+    errors: dict[object, tuple[float, float]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"original": None}
@@ -162,6 +176,11 @@ class Case:
     @property
     def variants(self) -> list[Feed]:
         return self._once("variants", lambda original: original.variants(self.inputs))
+
+    def with_rounded_operands(self, bits: int, factor: float) -> list[Feed]:
+        return self._once(
+            (bits, factor), lambda each: each.with_rounded_operands(self.inputs, bits, factor)
+        )
 
     def near_choices(self, name: str, share: float) -> list[Feed]:
         if not (self.original and name in self.original.chosen):

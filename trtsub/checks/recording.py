@@ -22,7 +22,7 @@ from trtsub.checks.original import Case
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints, Requests
 from trtsub.errors import BundleError, RequestError
-from trtsub.values import Feed, Value
+from trtsub.values import Feed, is_finite
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
@@ -170,7 +170,7 @@ class _Tape:
         outputs = (
             value for each in answers for name, value in each.items() if name in self._outputs
         )
-        return found is not None and all(map(_is_finite, outputs))
+        return found is not None and all(map(is_finite, outputs))
 
     def add(self, forms: Iterable[Feed], is_made_up: bool) -> None:
         """Records the first of the requests that the model takes."""
@@ -201,8 +201,3 @@ class _Tape:
 
 def _shapes(feed: Feed) -> Shapes:
     return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-
-
-def _is_finite(value: Value) -> bool:
-    is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    return not is_real or bool(np.isfinite(value).all())

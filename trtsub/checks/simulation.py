@@ -42,18 +42,20 @@ class SourceRuntime(HostLane):
         # Its optimizer would turn Q/DQ into kernels that round differently.
         self._cpu = replace(cpu, optimize=False)
         manifest = bundle.manifest
-        self._sources = {
-            manifest.files[segment.plan]: str(segment.source)
+        self._segments = {
+            manifest.files[segment.plan]: segment
             for segment in manifest.program.walk()
             if segment.plan
         }
 
     def load(self, plan: bytes) -> bytes:
-        source = self._bundle.read(self._sources[hashlib.sha256(plan).hexdigest()])
+        segment = self._segments[hashlib.sha256(plan).hexdigest()]
+        source = self._bundle.read(str(segment.source))
         if self._bundle.manifest.build.precision.floats.bits != 16:
             return source
         graph = typed_graph(source, self._bundle.path, self._cpu)
-        return cut(with_explicit_rounding(graph)).SerializeToString()
+        fused = segment.kernels.in_fused_attention if segment.kernels else ()
+        return cut(with_explicit_rounding(graph, fused)).SerializeToString()
 
     def lane(self) -> "SourceRuntime":
         return self

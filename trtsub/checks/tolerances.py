@@ -3,25 +3,25 @@
 import copy
 import math
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.checks.error import ATOL, Measure, floor_for
+from trtsub.checks.metrics import BuiltInMetric, Metric, read_metric
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
-from trtsub.options.precision import Precision
+from trtsub.options.precision import NumberFormat, Precision
 from trtsub.options.readers import many, positive_number
+from trtsub.requests.feeds import Port
 from trtsub.values import Feed, Value
 
-# From the outputs and the original's, both by name, to one error.
-Metric = Callable[[dict[str, Any], dict[str, Any]], float]
 _REST = "*"
 # Stands for infinity, which a manifest's JSON cannot hold.
 UNBOUNDED = sys.float_info.max
+_MANTISSA_BITS = {NumberFormat.FP16: 10, NumberFormat.BF16: 7}
 
 
 def read_tolerance(option: str, value: Value) -> dict[str, float]:
@@ -40,15 +40,9 @@ def read_tolerance(option: str, value: Value) -> dict[str, float]:
     return read
 
 
-def read_metric(option: str, value: Value) -> Any:
-    if not callable(value):
-        raise OptionError(f"{option} is a function of (outputs, reference). Got {value!r}.")
-    return value
-
-
 @dataclass(frozen=True)
 class Tolerances:
-    """A metric judges the outputs that are not `named`, and is held to the `rest`."""
+    """A metric judges outputs that are not `named`, and is held to the `rest`."""
 
     rest: float
     named: dict[str, float] = field(default_factory=dict)
@@ -59,6 +53,16 @@ class Tolerances:
     # If rounding moves most of an output by more than this, the comparison is inconclusive.
     # By default, that is a third of the output's tolerance.
     most_noise: float | None = None
+    # The only outputs that the metric judges, if it is a built-in one.
+    for_the_metric: frozenset[str] | None = None
+    # For the default tolerance of 16 bits, which follows the model: the mantissa bits of that type.
+    mantissa_bits: int | None = None
+    # An error above this share of the tolerance is measured against the model's own rounding.
+    aim: float = 1
+
+    def with_metric(self, metric: Metric | None, outputs: Sequence[Port]) -> "Tolerances":
+        judged = metric.judged(outputs) if isinstance(metric, BuiltInMetric) else None
+        return replace(self, metric=metric, for_the_metric=judged)
 
     def with_globs(self, globs: Mapping[str, float], outputs: Collection[str]) -> "Tolerances":
         """An output's own name comes first, then the first glob that matches."""
@@ -72,7 +76,8 @@ class Tolerances:
         found = {n: n if n in patterns else matching_glob(n, patterns) for n in outputs}
         named = {name: globs[glob] for name, glob in found.items() if glob}
         if _REST in globs:
-            return replace(self, rest=globs[_REST], named=named)
+            bits = self.mantissa_bits if self.metric else None
+            return replace(self, rest=globs[_REST], named=named, mantissa_bits=bits)
         return replace(self, named=self.named | named)
 
     @property
@@ -87,13 +92,21 @@ class Tolerances:
         return Measure(self.of(output), self.atol, floor_for(self.usual))
 
     def of(self, output: str) -> float:
-        return self.named.get(output, self.rest)
+        is_rest = self.metric is None or self.is_by_metric(output)
+        return self.named.get(output, self.rest if is_rest else self.usual)
+
+    def follows_the_model(self, output: str) -> bool:
+        """Whether its worst row may be as far off as the model's own rounding explains."""
+        return not (self.mantissa_bits is None or output in self.named or self.is_by_metric(output))
 
     def is_by_metric(self, output: str) -> bool:
-        return self.metric is not None and output not in self.named
+        is_judged = self.for_the_metric is None or output in self.for_the_metric
+        return self.metric is not None and is_judged and output not in self.named
 
     def by_metric(self, outputs: Feed, reference: Feed) -> float:
         assert self.metric is not None
+        if self.for_the_metric is not None:
+            reference = {name: each for name, each in reference.items() if self.is_by_metric(name)}
         try:
             # It may sort its arrays in place.
             result = self.metric(*copy.deepcopy((outputs, reference)))
@@ -107,11 +120,18 @@ class Tolerances:
         return math.inf if math.isnan(error) else error
 
 
-def stored_tolerances(manifest: Manifest, metric: Metric | None) -> Tolerances:
-    """The tolerances that a bundle was compiled with. The metric is not stored, so it is passed."""
+def default_tolerances(usual: float) -> Tolerances:
+    """For a bundle whose coarsest format has that default tolerance."""
+    bits = {each.tolerance: count for each, count in _MANTISSA_BITS.items()}.get(usual)
+    return Tolerances(usual, usual=usual, mantissa_bits=bits)
+
+
+def stored_tolerances(manifest: Manifest, metric: object) -> Tolerances:
+    """Those that a bundle was compiled with. A `metric` that is given replaces the stored one."""
+    given = manifest.metric if metric is None else metric
     return Tolerances(
-        rest=(manifest.metric_tolerance if metric else None) or manifest.tolerance,
+        rest=(manifest.metric_tolerance if given else None) or manifest.tolerance,
         named=manifest.output_tolerances,
-        metric=metric,
         usual=manifest.default_tolerance,
-    )
+        mantissa_bits=manifest.mantissa_bits,
+    ).with_metric(None if given is None else read_metric("metric", given), manifest.outputs)

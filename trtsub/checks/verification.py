@@ -22,19 +22,19 @@ from trtsub.checks.findings import (
     Finding,
     Verification,
 )
+from trtsub.checks.metrics import Metric
 from trtsub.checks.reference import Reference
-from trtsub.checks.requests import requests_for
+from trtsub.checks.requests import labelled_requests_for
 from trtsub.checks.simulation import SourceRuntime
 from trtsub.checks.tolerances import (
-    Metric,
     Tolerances,
-    read_metric,
     read_tolerance,
     stored_tolerances,
 )
+from trtsub.errors import listing
 from trtsub.options.readers import positive_number, yes_or_no
 from trtsub.runtime.engines import open_runtime
-from trtsub.runtime.fallbacks import BY_DESIGN
+from trtsub.runtime.fallbacks import BY_DESIGN, OVERFLOW
 from trtsub.runtime.loading import LoadOptions
 from trtsub.runtime.session import Session
 from trtsub.shapes.samples import SamplesLike
@@ -47,7 +47,7 @@ def verify(
     feeds: SamplesLike = None,
     *,
     tolerance: float | Mapping[str, float] | None = None,
-    metric: Metric | None = None,
+    metric: Metric | str | None = None,
     require_plans: bool = False,
     atol: float = ATOL,
     device: int = 0,
@@ -66,9 +66,10 @@ def verify(
     has_engines = any(segment.engine for segment in manifest.program.walk())
     reference, passes = Reference(opened, cpu), for_all_kernels(manifest, settings)
     if manifest.decoder and feeds is None:
-        requests = list(conversation(manifest, reference.original(None).run))
+        steps = conversation(manifest, reference.original(None).run)
+        requests = [(str(number), feed) for number, feed in enumerate(steps)]
     else:
-        requests = list(requests_for(manifest, feeds))
+        requests = list(labelled_requests_for(manifest, feeds))
     real = open_runtime(opened, passes[0], "silent") if has_engines else None
     runtime: Runtime = real or SourceRuntime(opened, cpu)
     ran = "plan" if real else "onnx" if has_engines else "cpu"
@@ -78,9 +79,9 @@ def verify(
         first = each is passes[0]
         opening = (lambda: runtime) if first else partial(open_runtime, opened, each, "silent")
         with Session(opened if first else Bundle(bundle), cpu, opening, "silent", 1) as session:
-            for feed in requests:
+            for label, feed in requests:
                 trace = reference.trace(feed, is_made_up=feeds is None)
-                findings.add(compare_answers(answer(session, trace), trace, allowed))
+                findings.add(compare_answers(answer(session, trace), trace, allowed), label)
     # An engine that loads may still be in a branch that no request takes.
     has_run = real is not None and any(e["engine_runs"] for e in session.stats().values())
     description = {
@@ -99,9 +100,16 @@ def verify(
         )
     if ran == "onnx" and manifest.build.precision.formats[0].bits < 32:
         description += f" This is a simulation of {manifest.build.precision}."
+    if allowed.metric and manifest.metric and metric is None:
+        description += f" The bundle's metric is {manifest.metric}."
+    if findings.overflowed:
+        description += (
+            f" fp16 overflowed on request {listing(findings.overflowed, 4)}, so the fallback "
+            "answered. If such requests are common, compile again with one among the samples."
+        )
     has_failed = any(each.status == FAILED for each in findings.outputs.values())
-    if has_failed and metric is None and manifest.metric_tolerance:
-        description += " It was compiled with a metric: give that to trtsub.verify too."
+    if has_failed and allowed.metric is None and manifest.metric_tolerance:
+        description += " It was compiled with a metric: give that to verify too."
     if has_failed and feeds is None and manifest.accuracy and not manifest.accuracy.made_up:
         description += (
             " It met its tolerance on samples, which a made-up request may not resemble: "
@@ -116,7 +124,6 @@ def verify(
 
 
 def _tolerances(manifest: Manifest, tolerance: Any, metric: Any, atol: float) -> Tolerances:
-    metric = None if metric is None else read_metric("metric", metric)
     stored = replace(
         stored_tolerances(manifest, metric), atol=atol and positive_number("atol", atol)
     )
@@ -131,26 +138,31 @@ class _Findings:
         self.outputs: dict[str, Finding] = {}
         self.segments: dict[str, dict[str, Finding]] = defaultdict(dict)
         self.fallbacks: Counter[str] = Counter()
+        # The requests in which fp16 overflowed, in their order.
+        self.overflowed: dict[str, None] = {}
         self._outputs_of = {each.name: each.outputs for each in manifest.program.walk()}
         self._ran = ran
 
-    def add(self, found: Comparisons) -> None:
-        _keep_worst(self.outputs, _findings(found.outputs, "bundle"))
+    def add(self, found: Comparisons, request: str) -> None:
+        _keep_worst(self.outputs, _findings(found.outputs, "bundle", request))
         for segment, runs in found.segments.items():
             for served, outputs in runs:
                 if served in ("engine", "cpu"):
-                    new = _findings(outputs, self._ran if served == "engine" else "cpu")
+                    new = _findings(outputs, self._ran if served == "engine" else "cpu", request)
                 else:
                     self.fallbacks[segment] += 1
+                    self.overflowed |= {request: None} if served == OVERFLOW else {}
                     status = NOT_CHECKED if served in BY_DESIGN else FAILED
                     note = f"came from the fallback ({served.replace('_', ' ')})"
-                    finding = Finding(status, None, "fallback", note)
+                    finding = Finding(status, None, "fallback", note, request)
                     new = dict.fromkeys(self._outputs_of[segment], finding)
                 _keep_worst(self.segments[segment], new)
 
 
-def _findings(outputs: Mapping[str, Comparison], ran: str) -> dict[str, Finding]:
-    return {n: Finding(_STATUSES[type(e)], e.error, ran, e.note) for n, e in outputs.items()}
+def _findings(outputs: Mapping[str, Comparison], ran: str, request: str) -> dict[str, Finding]:
+    return {
+        n: Finding(_STATUSES[type(e)], e.error, ran, e.note, request) for n, e in outputs.items()
+    }
 
 
 def _keep_worst(kept: dict[str, Finding], new: dict[str, Finding]) -> None:

@@ -27,6 +27,9 @@ library_flags = flags(
     several("--op-library", "op_libraries", metavar="FILE", help="ONNX Runtime custom ops."),
     several("--plugin-library", "plugin_libraries", metavar="FILE", help="TensorRT plugins."),
 )
+metric_flag = click.option(
+    "--metric", metavar="NAME", help="Judge by cosine, top1, kl or MODULE:FUNCTION."
+)
 cache_flags = flags(
     click.option("--cache-dir", metavar="FOLDER", help="Default: the user's cache folder."),
     click.option("--no-cache", is_flag=True, help="Neither read nor write the cache."),
@@ -71,6 +74,7 @@ model_flags = flags(
         metavar="[OUTPUT=]ERROR",
         help="The error to hold. Default: by precision. inf: none.",
     ),
+    metric_flag,
     several("--fp32-tensors", metavar="GLOB,...", help="Tensor names that stay in fp32."),
     several("--white-ops", metavar="OP,...", help="More op types to run in 16 bits."),
     several("--black-ops", metavar="OP,...", help="More op types to keep in fp32."),

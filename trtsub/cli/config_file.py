@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from trtsub.checks.metrics import read_metric
 from trtsub.checks.tolerances import read_tolerance
 from trtsub.compiler.options import Options
 from trtsub.compiler.plugins import plugin_names
@@ -77,6 +78,8 @@ def _add(options: dict[str, Any], typed: str, value: Any, folder: Path) -> None:
         value = dict(_dotted(value))
     elif key == "plugin":
         value = plugin_names(value, folder)
+    elif key == "metric":
+        value = read_metric(key, value, folder)
     elif key == "profiles" and isinstance(value, dict):
         value = {name: _profile(each, folder) for name, each in value.items()}
     options[key] = value

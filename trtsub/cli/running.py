@@ -11,6 +11,7 @@ from trtsub.cli.compiling import (
     cache_flags,
     given_options,
     library_flags,
+    metric_flag,
     several,
     with_the_rest,
 )
@@ -91,6 +92,7 @@ def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given:
 @click.argument("bundle")
 @request_flags
 @several("--tolerance", metavar="[OUTPUT=]ERROR", help="The error allowed. Default: by precision.")
+@metric_flag
 @click.option("--require-plans", is_flag=True, help="Fail if no plan ran, as with no GPU.")
 @click.option("--atol", type=float, help="The absolute error allowed. Default: 1e-5.")
 @device_flags

@@ -7,40 +7,51 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from trtsub.bundle.manifest import Accuracy
+from trtsub.bundle.manifest import Accuracy, TradeOff
 from trtsub.checks.answers import Answers, compare_answers, save_answers
-from trtsub.checks.comparison import Inconclusive, plain_error
+from trtsub.checks.comparison import Comparison, Inconclusive, Mismatch, measured
 from trtsub.checks.draft_sessions import for_all_kernels
 from trtsub.checks.reference import Trace
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.tolerances import UNBOUNDED, Tolerances, default_tolerances
 from trtsub.compiler.builder import Built
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.drafting import Forms, usual_tolerance
+from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
+from trtsub.compiler.raise_costs import RaiseCosts
 from trtsub.compiler.recorder import Traces
 from trtsub.errors import CompileError
 from trtsub.graph.index import Graph, walk
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Segment
+from trtsub.precision.overrides import Overrides
 from trtsub.precision.rounding import with_explicit_rounding
+from trtsub.runtime.fallbacks import OVERFLOW
 from trtsub.shapes.prepared import Prepared
+from trtsub.values import is_finite
 
 # Gives another graph for each engine, such as one with some layers raised.
 GraphMaker = Callable[[Segment], Graph]
 
 
 class OutputError(NamedTuple):
-    # The error, as a multiple of the tolerance.
-    multiple: float
+    found: Comparison
     tolerance: float
-    # None where all the outputs have one tolerance.
-    output: str | None
+    output: str
     by_metric: bool
-    is_conclusive: bool
+
+    @property
+    def multiple(self) -> float:
+        """The error, as a multiple of what is allowed."""
+        return self.found.multiple_of(self.tolerance)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return not isinstance(self.found, Inconclusive)
 
 
 def tolerances_for(prepared: Prepared, options: Options, usual: float) -> Tolerances:
-    defaults = Tolerances(usual, metric=options.metric, usual=usual)
+    defaults = default_tolerances(usual).with_metric(options.metric, prepared.outputs)
     return defaults.with_globs(options.tolerance or {}, prepared.graph.outputs)
 
 
@@ -55,11 +66,14 @@ def worst_multiples(errors: list[list[OutputError]], counts_inconclusive: bool) 
 class AccuracyEvaluator:
     """Where the engines cannot run, it simulates them. Requests go by their numbers."""
 
-    def __init__(self, candidate: Candidate) -> None:
+    def __init__(self, candidate: Candidate, aim: float = 1) -> None:
+        """`aim` is the share of the tolerance that the caller wants the errors to stay below."""
         self._candidate, self._builder = candidate, candidate.builder
         self._program = program = candidate.program
         usual = usual_tolerance(program, candidate.options)
-        self._allowed = tolerances_for(candidate.prepared, candidate.options, usual)
+        self._allowed = replace(
+            tolerances_for(candidate.prepared, candidate.options, usual), aim=aim
+        )
         self._cuts = tuple((tuple(n.name for n in s.nodes), s.is_engine) for s in program.walk())
 
     @property
@@ -86,7 +100,7 @@ class AccuracyEvaluator:
             return self._compare(forms, range(len(self._traces.files)))
 
         keys = (each.key for each in candidate.built.values())
-        return self._builder.once(("accuracy", self._cuts, *keys), measure)
+        return self._builder.once(("accuracy", self._allowed.aim, self._cuts, *keys), measure)
 
     def errors_with(
         self, graph_of: GraphMaker, requests: Collection[int]
@@ -98,26 +112,27 @@ class AccuracyEvaluator:
             forms: Forms = {
                 segment: built
                 if isinstance(built := plans.get(segment), Built)
-                else with_explicit_rounding(graph_of(segment))
+                else with_explicit_rounding(graph_of(segment), self._fused)
                 for segment in self._program.engines
             }
             return self._compare(forms, requests)
 
     def rough_errors_with(self, graph_of: GraphMaker, requests: Collection[int]) -> list[float]:
         """On a simulation, and with nothing excused. That is enough to rank layers by."""
-        allowed, found = self._allowed, []
+        # With an aim of 0, a small error is held to the same limits as a large one.
+        allowed, found = replace(self._allowed, aim=0), []
         for _, answers, trace in self._answers(self._simulated(graph_of), requests):
             if allowed.metric:
                 found.append(allowed.by_metric(answers.whole, trace.whole.expected) / allowed.rest)
                 continue
             pairs = [
-                (got, case.expected)
+                (got, case)
                 for name, cases in trace.segments.items()
                 for (_, got), case in zip(answers.segments[name], cases, strict=True)
             ]
             errors = (
-                plain_error(value, expected[name], allowed.measure_of(name)) / allowed.of(name)
-                for got, expected in pairs or [(answers.whole, trace.whole.expected)]
+                measured(name, value, case, allowed).multiple_of(allowed.of(name))
+                for got, case in pairs or [(answers.whole, trace.whole)]
                 for name, value in got.items()
             )
             found.append(math.hypot(*errors))
@@ -125,23 +140,56 @@ class AccuracyEvaluator:
 
     def accuracy(self) -> Accuracy | None:
         """What the report shows. None if the guard is off, or nothing could be compared."""
-        measured, decisions = self.errors() if self.is_on else [], self._candidate.decisions
-        compared = [error for each in measured for error in each if error.is_conclusive]
+        candidate, errors = self._candidate, self.errors() if self.is_on else []
+        compared = [error for each in errors for error in each if error.is_conclusive]
         if not compared:
             return None
-        worst = max(compared, key=lambda each: each.multiple)
+        worst, decisions = max(compared, key=lambda each: each.multiple), candidate.decisions
         nodes = (node.name for each in self._program.engines for node in walk(each.converted.nodes))
-        raised = decisions.raised | decisions.unquantized | decisions.in_8_bits
+        is_named = self._allowed.named or worst.output not in self._program.outputs
+        kernels = [each.kernels for each in candidate.built.values()]
         return Accuracy(
-            tolerance=worst.tolerance,
-            error=worst.multiple * worst.tolerance,
-            output=worst.output,
+            tolerance=max(worst.tolerance, worst.found.allowance),
+            error=worst.found.error,
+            whole_error=worst.found.whole_error or None,
+            whole_tolerance=worst.tolerance if worst.found.whole_error else None,
+            output=worst.output if is_named and not worst.by_metric else None,
             by_metric=worst.by_metric,
-            samples=len(measured),
-            made_up=not self._candidate.prepared.samples,
+            samples=len(errors),
+            made_up=not candidate.prepared.samples,
             checked_by="engines" if self._builder.runs_plans else "simulation",
-            raised=list(filter(raised.__contains__, nodes)),
+            raised=list(filter(decisions.widened.__contains__, nodes)),
+            has_fp32_sums=decisions.has_fp32_sums,
+            price=candidate.search_log.price(self.trade_off(decisions, errors), kernels)
+            if decisions.widened
+            else None,
         )
+
+    def trade_off(self, overrides: Overrides, errors: list[list[OutputError]]) -> TradeOff:
+        """What those overrides cost, beside the errors that were measured with them."""
+        found = [error for each in errors for error in each if error.is_conclusive]
+        deciding = max(found, key=lambda each: each.multiple, default=None)
+        # A metric's error and a tensor's have different units.
+        alike = (e.found.error for e in found if deciding and e.by_metric == deciding.by_metric)
+        precision = self._candidate.options.precision
+        bits, floats = precision.formats[0].bits, precision.floats.bits
+        unquantized = overrides.unquantized - overrides.raised
+        extra = (
+            self.costs.of_raising(overrides.raised, bits, 32)
+            + self.costs.of_raising(unquantized, bits, floats)
+            + self.costs.of_raising(overrides.in_8_bits - unquantized - overrides.raised, bits, 8)
+        )
+        return TradeOff(
+            raised=len(overrides.widened),
+            error=min(max(alike, default=0), UNBOUNDED),
+            output=deciding.output if deciding and not deciding.by_metric else None,
+            extra_bytes=round(extra.bytes),
+            extra_time=extra.seconds / (self.costs.of_all_layers(bits).seconds or 1),
+        )
+
+    @cached_property
+    def costs(self) -> RaiseCosts:
+        return RaiseCosts(self._program.engines, self._candidate.prepared.ranges.typical)
 
     def alerts(self) -> Iterator[str]:
         if self.is_on and not self.accuracy():
@@ -154,32 +202,41 @@ class AccuracyEvaluator:
         return self._candidate.recorder.traces(self._cuts, original)
 
     def _simulated(self, graph_of: GraphMaker) -> Forms:
-        return {each: with_explicit_rounding(graph_of(each)) for each in self._program.engines}
+        engines = self._program.engines
+        return {each: with_explicit_rounding(graph_of(each), self._fused) for each in engines}
+
+    @cached_property
+    def _fused(self) -> set[str]:
+        """The model's nodes that are in fused attention, in the engines as they stand."""
+        found = set[str]()
+        for segment, built in self._candidate.built.items():
+            names = [node.name for node in walk(segment.nodes)]
+            if kernels := in_the_models_names(built.kernels, built.source.model, names):
+                found |= kernels.in_fused_attention
+        return found
 
     def _compare(self, forms: Forms, requests: Collection[int]) -> list[list[OutputError]]:
         found = {number: list[OutputError]() for number in requests}
         for number, answers, trace in self._answers(forms, requests):
-            known = sum(len(case.answers) for _, case in trace.cases())
             found[number] += self._output_errors(answers, trace)
-            if sum(len(case.answers) for _, case in trace.cases()) > known:
-                # The comparison has run variants of the original, which the next one will need.
-                self._traces.files[number].write_bytes(pickle.dumps(trace))
         return list(found.values())
 
     def _output_errors(self, answers: Answers, trace: Trace) -> Iterator[OutputError]:
         allowed = self._allowed
         compared = compare_answers(answers, trace, allowed)
         for name, each in compared.outputs.items():
-            by_metric, limit = allowed.is_by_metric(name), allowed.of(name)
-            shown = name if allowed.named and not by_metric else None
-            is_conclusive = not isinstance(each, Inconclusive)
-            yield OutputError(each.error / limit, limit, shown, by_metric, is_conclusive)
-        of_segments = (outputs for runs in compared.segments.values() for _, outputs in runs)
-        for name, each in (pair for outputs in of_segments for pair in outputs.items()):
-            limit = allowed.without_metric().of(name)
-            is_conclusive = not isinstance(each, Inconclusive)
-            if name not in compared.outputs or (is_conclusive and each.error > limit):
-                yield OutputError(each.error / limit, limit, name, False, is_conclusive)
+            yield OutputError(each, allowed.of(name), name, allowed.is_by_metric(name))
+        for segment, runs in compared.segments.items():
+            cases = trace.segments.get(segment, [trace.whole])
+            for (served, outputs), case in zip(runs, cases, strict=True):
+                # The fallback has answered rightly, but that is too slow to be left so.
+                if served == OVERFLOW and all(map(is_finite, case.expected.values())):
+                    name = next(iter(case.expected))
+                    yield OutputError(Mismatch(math.inf), allowed.usual, name, False)
+                for name, each in outputs.items():
+                    error = OutputError(each, allowed.without_metric().of(name), name, False)
+                    if name not in compared.outputs or (error.is_conclusive and error.multiple > 1):
+                        yield error
 
     def _answers(
         self, forms: Forms, requests: Collection[int]
@@ -194,4 +251,8 @@ class AccuracyEvaluator:
                 raise CompileError(f"The tolerance cannot be checked: {failed.failure}.")
             for number, (trace, answers) in zip(requests, files.items(), strict=True):
                 revived = traces.reference.revived(pickle.loads(trace.read_bytes()))
+                known = sum(len(case.answers) for _, case in revived.cases())
                 yield number, pickle.loads(answers.read_bytes()), revived
+                if sum(len(case.answers) for _, case in revived.cases()) > known:
+                    # The comparison has run variants of the original, which the next will need.
+                    trace.write_bytes(pickle.dumps(revived))

@@ -10,6 +10,7 @@ from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.drafting import Drafter
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
+from trtsub.compiler.price import SearchLog
 from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.graph.index import Graph
 from trtsub.partition.segments import Program, Segment
@@ -32,6 +33,7 @@ class Candidate:
     builder: Builder
     drafter: Drafter
     recorder: ReferenceRecorder
+    search_log: SearchLog
 
     @cached_property
     def built(self) -> dict[Segment, Built]:

@@ -1,10 +1,12 @@
 """Adds to a draft's manifest what the report shows."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from trtsub.backend_rules import Rules
 from trtsub.bundle import manifest as stored
+from trtsub.checks.metrics import BuiltInMetric
+from trtsub.checks.tolerances import default_tolerances
 from trtsub.compiler.accuracy import tolerances_for
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.drafting import segment_names
@@ -22,13 +24,14 @@ from trtsub.precision.shares import is_exact, precisions
 from trtsub.shapes.decoders import find_caches
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.ranges import Ranges
+from trtsub.tuning.attention import attentions
 
 
 def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> stored.Manifest:
     """Adds the report's facts to a manifest that has the accuracy and the warnings already."""
     prepared, options = candidate.prepared, candidate.options
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
-    describer = _Describer(candidate, [*raised, *candidate.passes.fp32.sensitive])
+    describer = _Describer(candidate, rules, [*raised, *candidate.passes.fp32.sensitive])
     described = manifest.program.with_changes(describer.segment)
     found = {(node.op, node.precision) for segment in described.walk() for node in segment.nodes}
     advice = [
@@ -55,6 +58,10 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
         if allowed.are_off
         else allowed.rest,
         "output_tolerances": allowed.named,
+        "metric": options.metric.name if isinstance(options.metric, BuiltInMetric) else None,
+        "mantissa_bits": (
+            default_tolerances(allowed.usual) if allowed.are_off else allowed
+        ).mantissa_bits,
         "warnings": [
             *prepared.ranges.warnings,
             *manifest.warnings,
@@ -76,7 +83,8 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
 
 
 class _Describer:
-    def __init__(self, candidate: Candidate, raised: Sequence[str]) -> None:
+    def __init__(self, candidate: Candidate, rules: Rules, raised: Sequence[str]) -> None:
+        self._rules = rules
         self._candidate, self._prepared, program = candidate, candidate.prepared, candidate.program
         self._segments = {name: segment for segment, name in segment_names(program).items()}
         self._split_causes = {split.node: split.cause for split in program.splits}
@@ -111,6 +119,7 @@ class _Describer:
         engine: dict[str, Any] = {
             "split_cause": next(filter(None, splits), None),
             "attention": attention,
+            "attention_obstacles": self._obstacles(segment, attention),
             "is_exact": is_exact(segment, self._candidate.graph(segment)),
         }
         if (cache := entry.engine.cache) and built.plan:
@@ -122,6 +131,15 @@ class _Describer:
             "engine": entry.engine.model_copy(update=engine),
             "kernels": in_the_models_names(built.kernels, built.source.model, list(own)),
         }
+
+    def _obstacles(self, segment: Segment, names: Collection[str]) -> dict[str, str]:
+        why_unfused, graph, found = self._rules.why_unfused, segment.converted, dict[str, str]()
+        for each in attentions(graph):
+            why = why_unfused(each, graph, self._prepared.ranges.typical) if why_unfused else ""
+            if not why and any(self._precisions.get(e.name) == "fp32" for e in each.products):
+                why = "Its products stay in fp32, for accuracy or by an option."
+            found |= {name: why for name in each.softmax.origins if why and name in names}
+        return found
 
     def _nodes(self, node: Node, mark: Mark, segment: Segment) -> list[stored.NodeEntry]:
         """The node, and those in its bodies unless they have segments of their own."""

@@ -19,7 +19,6 @@ from trtsub.shapes.decoders import GROUP_QUERY, Cache, Decoder, copied_from
 from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
 from trtsub.tuning.cached_attention import is_cached_attention
 from trtsub.tuning.editor import TuningError
-from trtsub.tuning.sums import in_fp32
 
 _OPSET = 24
 # TensorRT's attention kernels work on whole tiles of keys.
@@ -167,13 +166,7 @@ class InPlace:
         scale = np.array(node.attrs["scale"], self._graph.tensor(node.inputs[0]).dtype)
         inputs = patch.op("Mul", node.inputs[0], scale), *rest
         named = {"domain": function.domain, "overload": function.overload, **attributes}
-        own = replace(patch, opset=1, prefix=(node.name, "own op"))
-        if scale.dtype == np.float16:
-            # Between these Casts, the op still reads fp16, and sums in fp32.
-            (y,) = own.node(function.name, in_fp32(patch, inputs), [None], **named)
-            patch.cast(y, "float16", into=node.outputs[0])
-        else:
-            own.node(function.name, inputs, node.outputs, **named)
+        replace(patch, opset=1).node(function.name, inputs, node.outputs, **named)
         self.functions += [function] * (function not in self.functions)
 
     def _padded(self, mask: str) -> str:

@@ -9,7 +9,8 @@ from pydantic import SkipValidation
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
-from trtsub.checks.tolerances import Metric, read_metric, read_tolerance
+from trtsub.checks.metrics import Metric, read_metric
+from trtsub.checks.tolerances import read_tolerance
 from trtsub.compiler.gates import Gates
 from trtsub.compiler.plugins import all_plugins, instances, plugin_names
 from trtsub.converters import Converter

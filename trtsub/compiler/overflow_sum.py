@@ -26,8 +26,9 @@ def with_overflow_sum(graph: Graph, watch: Watch) -> tuple[Graph, str | None]:
                 tensor = graph.tensor(name)
                 wide = name if tensor.dtype == "float32" else patch.cast(name, "float32")
                 # One sum over all axes would keep TensorRT-RTX 1.7 from fusing the whole model.
-                has_rows = (tensor.rank or 0) > 1
-                tally.add_sum_of(patch.reduce("ReduceSum", wide, [-1]) if has_rows else wide)
+                if (tensor.rank or 0) > 1:
+                    wide = patch.reduce("ReduceSum", wide, [-1], keepdims=0)
+                tally.add_sum_of(wide)
 
     if watch.tensors:
         add_sums(graph)

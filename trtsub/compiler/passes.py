@@ -117,6 +117,10 @@ class Passes:
         ]
         return [each for each in wanted if each.__name__ not in undone]
 
+    @property
+    def can_sum_in_fp32(self) -> bool:
+        return self._rules.fp32_sums is not None and self.casting.format is NumberFormat.FP16
+
     def _after_casting(self, overrides: Overrides) -> list[Tuning]:
         sums = filter(None, [self._rules.fp32_sums] if overrides.has_fp32_sums else ())
         return [*self._rules.rewrites_after_casting, *sums] if self.casting.dtype else []

@@ -29,6 +29,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.placing import marker_for, partition
 from trtsub.compiler.preparing import prepare
+from trtsub.compiler.price import SearchLog
 from trtsub.compiler.recorder import ReferenceRecorder
 from trtsub.errors import OptionError, listing
 from trtsub.graph.formats import other_format
@@ -112,12 +113,12 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
     observed = Observations(prepared, options, drafter, recorder if builder.makes_plans else None)
     passes = Passes(prepared, options, backend.limits, rules, observed)
 
-    decisions = Decisions()
+    decisions, log = Decisions(), SearchLog()
     while True:
         program = partition(marker.mark(decisions), decisions, prepared, options, backend, rules)
         engines = builder.build(passes.apply(program, decisions))
         candidate = Candidate(
-            program, engines, decisions, prepared, options, passes, builder, drafter, recorder
+            program, engines, decisions, prepared, options, passes, builder, drafter, recorder, log
         )
         found = (
             refused(candidate)

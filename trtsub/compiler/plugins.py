@@ -1,8 +1,6 @@
 """Finds users' tellers and converters: in a module, and through entry points."""
 
-import importlib
 import inspect
-import runpy
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any
 
 from trtsub.converters import Converter
 from trtsub.errors import OptionError
+from trtsub.options.modules import imported, located
 from trtsub.options.readers import installed_plugins, many
 from trtsub.tellers import Teller
 
@@ -29,25 +28,14 @@ def instances(option: str, value: Any, kind: type) -> tuple[Any, ...]:
 
 def all_plugins(names: Iterable[str]) -> Plugins:
     """The tellers and converters of the named modules or files, and then the installed ones."""
-    named = (_contents(name, partial(_import, name)) for name in names)
+    named = (_contents(name, partial(imported, name)) for name in names)
     installed = (_contents(point.value, point.load) for point in installed_plugins())
     return _sorted(each for found in (*named, *installed) for each in found)
 
 
 def plugin_names(given: Any, folder: Path = Path()) -> tuple[str, ...]:
     """Each is a module's name, or else a file's whole path, which any process can load."""
-
-    def resolved(name: str) -> str:
-        files = Path(name).expanduser(), Path(f"{name.replace('.', '/')}.py")
-        return next((str((folder / e).absolute()) for e in files if (folder / e).is_file()), name)
-
-    return tuple(resolved(str(each)) for each in many(given))
-
-
-def _import(name: str) -> Any:
-    if Path(name).is_file():
-        return runpy.run_path(name, run_name=Path(name).stem)
-    return importlib.import_module(name)
+    return tuple(located(str(each), folder) for each in many(given))
 
 
 def _contents(label: str, load: Callable[[], Any]) -> list[Any]:

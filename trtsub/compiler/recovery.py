@@ -1,6 +1,7 @@
 """Finds what made an engine fail, and turns that into a refusal, a split or an override."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ _log = logging.getLogger("trtsub")
 class Recovery:
     candidate: Candidate
     attempt: Attempt
+    # For the search among rewrites and precisions, which may take two attempts for each node.
+    most_attempts: float = math.inf
 
     def decisions(self, segment: Segment) -> Decisions:
         """Finds why the engine failed, and decides enough that the next round makes another."""
@@ -35,7 +38,7 @@ class Recovery:
         # A rewrite or a lower precision never costs a node its place in the engine.
         attempt, candidate = partial(self._lowered, segment), self.candidate
         return Decisions.overriding(
-            retreat(segment, candidate.decisions, candidate.passes, attempt)
+            retreat(segment, candidate.decisions, candidate.passes, attempt, self.most_attempts)
         )
 
     @property

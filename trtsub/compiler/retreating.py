@@ -1,5 +1,6 @@
 """An engine passes as the model has it, but not tuned and lowered. Finds the least to give up."""
 
+import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -12,6 +13,7 @@ from trtsub.precision.overrides import Overrides
 
 # A rewrite's name or a number format, and a node.
 _Suspect = TypeVar("_Suspect", tuple[str, str], tuple[NumberFormat, str])
+_NOT_CLEARED = "it fails in some of these nodes, and the search for those has used up its budget"
 _log = logging.getLogger("trtsub")
 
 
@@ -20,6 +22,7 @@ def retreat(
     overrides: Overrides,
     passes: Passes,
     attempt: Callable[[Overrides], Failure | None],
+    most_attempts: float,
 ) -> Overrides:
     """The rewrites or precisions to do without. `attempt` tries the engine with more overrides."""
     anchor = segment.units[0].node.name
@@ -27,12 +30,12 @@ def retreat(
     lowered = passes.lowered_nodes(segment, overrides)
     untuned, wide = _undoing(dict.fromkeys(rewrites, "")), _widening(dict.fromkeys(lowered, ""))
     if rewrites and not attempt(untuned):
-        return _least(rewrites, _undoing, attempt)
+        return _least(rewrites, _undoing, attempt, most_attempts)
     if not (failure := attempt(wide)):
         _log.info("Looking for the nodes that fail in the lower precision")
-        return _least(lowered, _widening, attempt)
+        return _least(lowered, _widening, attempt, most_attempts)
     if rewrites and not attempt(wide | untuned):
-        return _least(rewrites, _undoing, lambda more: attempt(wide | more))
+        return _least(rewrites, _undoing, lambda more: attempt(wide | more), most_attempts)
     return Overrides(plain_engines={anchor: failure.message})
 
 
@@ -48,11 +51,17 @@ def _least(
     suspects: Sequence[_Suspect],
     giving_up: Callable[[Mapping[_Suspect, str]], Overrides],
     attempt: Callable[[Overrides], Failure | None],
+    most_attempts: float,
 ) -> Overrides:
-    """The fewest suspects to give up, for an engine that passes if all of them are given up."""
-    causes = dict.fromkeys(suspects, "")
+    """The fewest suspects to give up, for an engine that passes if all of them are given up.
+
+    Those that it has not cleared within `most_attempts` are given up too.
+    """
+    causes, attempts = dict.fromkeys(suspects, _NOT_CLEARED), itertools.count()
 
     def take_back(group: Sequence[_Suspect]) -> None:
+        if next(attempts) >= most_attempts:
+            return
         members = set(group)
         rest = {name: why for name, why in causes.items() if name not in members}
         failure = attempt(giving_up(rest))

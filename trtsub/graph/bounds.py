@@ -18,7 +18,7 @@ from trtsub.values import Array
 _MOST_NODES_BACK = 24
 _WITHIN_ONE = "Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"
 _NO_LARGER = COPY_FIRST_INPUT | {"AveragePool", "GlobalAveragePool", "MaxPool", "Neg", "ReduceMean"}
-_NO_LARGER |= {"Relu", "Split"}
+_NO_LARGER |= {"Gelu", "HardSwish", "Relu", "Split", "Swish"}
 _OF_A_TYPE = {"bool": 1, "int4": 8, "uint4": 15, "int8": 128, "uint8": 255, "float8_e4m3fn": 448}
 
 
@@ -83,6 +83,9 @@ class Bounds:
             return of(0).plus(of(1))
         if op == "Mul":
             return min(of(0).times(of(1).peak), of(1).times(of(0).peak), key=lambda e: e.rms)
+        if op == "Div" and (divisor := self._graph.constant(node.inputs[1])) is not None:
+            least = float(np.abs(divisor).min(initial=np.inf))
+            return of(0).times(1 / least) if least > 0 else _NONE
         if op == "DequantizeLinear":
             return of(0).plus(of(2)).times(of(1).peak)
         if op == "RotaryEmbedding":

@@ -96,9 +96,11 @@ class Patch:
             return self.node("Split", [x], parts, axis=axis, split=sizes)
         return self.node("Split", [x, sizes], parts, axis=axis)
 
-    def reduce(self, op: str, x: str, axes: Sequence[int]) -> str:
+    def reduce(self, op: str, x: str, axes: Sequence[int], **attrs: Any) -> str:
         takes_an_input = self.opset >= (13 if op == "ReduceSum" else 18)
-        return self.op(op, x, axes) if takes_an_input else self.op(op, x, axes=axes)
+        return (
+            self.op(op, x, axes, **attrs) if takes_an_input else self.op(op, x, axes=axes, **attrs)
+        )
 
     def _name(self, kind: str) -> str:
         self._count += 1

@@ -25,6 +25,11 @@ class Overrides:
     # By a node: why its engine has no rewrite and no lower precision at all.
     plain_engines: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def widened(self) -> frozenset[str]:
+        """The layers that the accuracy guard has given a wider format of any kind."""
+        return self.raised | self.unquantized | self.in_8_bits
+
     def __or__(self, other: "Overrides") -> Self:
         names = (each.name for each in fields(other))
         return replace(self, **{n: getattr(self, n) | getattr(other, n) for n in names})

@@ -106,7 +106,7 @@ def kernels_by_profile(segment: SegmentEntry) -> dict[str, Kernels]:
 def kernel_warnings(manifest: Manifest) -> Iterator[str]:
     asked = manifest.build.precision
     floats = asked.floats.bits
-    unfused: dict[str, list[str]] = defaultdict(list)
+    unfused: dict[tuple[str, str], list[str]] = defaultdict(list)
     widened = {}
     for segment in manifest.program.walk():
         if not (segment.engine and segment.kernels):
@@ -119,15 +119,16 @@ def kernel_warnings(manifest: Manifest) -> Iterator[str]:
                 where = (
                     f" in the profile {listing(lacking)}" if len(lacking) < len(profiles) else ""
                 )
-                unfused[where].append(name)
+                known = segment.engine.attention_obstacles.get(name, _USUAL)
+                unfused[where, known].append(name)
         launches = (each for kernels in profiles.values() for each in kernels.launches)
         for kernel in (each for each in launches if each.kind in _PRODUCTS and each.precision):
             for node in (nodes[name] for name in kernel.nodes if name in nodes):
                 wanted = min(floats, _BITS.get(str(node.precision), 32))
                 if node.precision and not node.kept_wide and _BITS[str(kernel.precision)] > wanted:
                     widened[node.name] = str(kernel.precision)
-    for where, names in unfused.items() if asked.formats[0].bits < 32 else ():
-        why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else _USUAL
+    for (where, known), names in unfused.items() if asked.formats[0].bits < 32 else ():
+        why = f"It needs 16 bits: try {asked}+fp16." if floats == 32 else known
         yield (
             f"{plural(len(names), 'attention')} did not fuse{where}, at {listing(names, 3)}. "
             f"{_BY_SIZE if where else why}"

@@ -1,6 +1,7 @@
 """The report, for a terminal."""
 
 import itertools
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -197,18 +198,61 @@ def _accuracy(report: Json) -> Iterator[str]:
         where = f" in '{found['output']}'" if found["output"] else ""
         where = " by the metric" if found["by_metric"] else where
         requests = plural(found["samples"], "made-up request" if found["made_up"] else "sample")
+        limits = f"a tolerance of {found['tolerance']:g}"
+        if found["whole_error"]:
+            limits = (
+                f"a limit of {found['tolerance']:.2g} in the worst row or channel, which follows "
+                f"the model. The whole output has {found['whole_error']:.2g}, for a tolerance of "
+                f"{found['whole_tolerance']:g}"
+            )
         yield (
-            f"Error {found['error']:.2g}{where} on {requests}, for "
-            f"a tolerance of {found['tolerance']:g}. "
+            f"Error {found['error']:.2g}{where} on {requests}, for {limits}. "
             f"Checked by {by or 'the ' + found['checked_by']}."
             + " Give samples, to check it on values like your own."
             * found["made_up"]
         )
+        if found["has_fp32_sums"]:
+            yield "The products in fp16 sum in fp32, which halves their peak rate on GeForce cards."
+        if found["price"]:
+            yield from _price(found["price"], found["made_up"])
         if found["raised"]:
             yield "Raised to a wider precision, each with what follows it up to the next layer"
         yield from (f"  {name}" for name in found["raised"][:_MOST_RAISED])
         if (more := len(found["raised"]) - _MOST_RAISED) > 0:
             yield f"  and {more} more, which the JSON report lists"
+
+
+def _price(price: Json, is_made_up: bool) -> Iterator[str]:
+    unraised, *_, chosen = price["trade_offs"]
+    where = f"in '{unraised['output']}'" if unraised["output"] else "by the metric"
+    costs = [f"an estimated {amount(chosen['extra_bytes'], 'B')} more to move"]
+    if price["extra_kernels"] is not None:
+        costs.append(plural(price["extra_kernels"], "kernel"))
+        costs.append(plural(price["lost_attention"], "fused attention"))
+    yield (
+        f"With nothing raised, the error {where} is {_error(unraised)}. "
+        f"Raising {plural(chosen['raised'], 'layer')} costs {listing(costs)}."
+    )
+    rows = [
+        (
+            "",
+            each["raised"],
+            _error(each),
+            amount(each["extra_bytes"], "B"),
+            f"{each['extra_time']:.0%}",
+        )
+        for each in price["trade_offs"]
+    ]
+    yield from table([("", "Raised", "Error", "More bytes", "More time, estimated"), *rows])
+    yield (
+        "For a faster row, give a tolerance above its error"
+        + " (twice that, where it raises layers without samples)" * is_made_up
+        + ", or a metric that fits the task."
+    )
+
+
+def _error(trade_off: Json) -> str:
+    return "infinite" if trade_off["error"] == sys.float_info.max else f"{trade_off['error']:.2g}"
 
 
 def _ranges(report: Json) -> Iterator[str]:

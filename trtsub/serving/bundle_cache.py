@@ -48,6 +48,8 @@ class BundleCache:
         points = installed_plugins()
         plugins = [(each.value, each.dist and each.dist.version) for each in points]
         modules = [*(each.module for each in points), *many(options.get("plugin"))]
+        if isinstance(metric := options.get("metric"), str) and ":" in metric:
+            modules.append(metric.rpartition(":")[0])
         parts = model.digest, gpu, cpu, deciding, plugins, list(map(_source_digest, modules))
         return BundleCache(store, model, Store.key("bundle", own_version(), *parts))
 
@@ -127,7 +129,9 @@ class BundleCache:
 
 
 def _source_digest(module: str) -> str | None:
-    """An editable install keeps its version number. A plugin's file counts among the options."""
+    """Of a file or a module, since an editable install keeps its version number."""
+    if Path(module).is_file():
+        return digest_of(Path(module))
     with contextlib.suppress(ImportError, ValueError, OSError):
         if (spec := find_spec(module)) and spec.origin:
             return digest_of(Path(spec.origin))

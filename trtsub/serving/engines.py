@@ -10,8 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from trtsub.backends.failures import is_short_of_memory
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError, Error, FallbackWarning, printable
@@ -28,6 +26,7 @@ from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.replay import ComparedSession, Difference, RunCaller, UnequalAnswers
 from trtsub.serving.settings import Settings
+from trtsub.values import is_finite
 
 _log = logging.getLogger("trtsub")
 
@@ -107,8 +106,7 @@ class Engines:
 
     def note_overflow(self, feed: Request) -> None:
         """A request that is not finite itself would teach the next compile nothing."""
-        reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
-        if all(np.isfinite(each).all() for each in reals):
+        if all(map(is_finite, feed.values())):
             self._finder.note_miss(feed, is_out_of_range=False)
 
     def compare_later(self, serving: ComparedSession, feed: Callable[[], Request]) -> None:

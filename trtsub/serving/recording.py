@@ -24,8 +24,8 @@ from trtsub.store.files import digest_of, is_as_written, write_stamped
 MODEL, OPTIONS, _SAMPLES = "model.onnx", "options.toml", "samples"
 _MOST_REQUESTS = 32
 _COMMAND = "trtsub exec --record"
-# These belong to the machine that compiles, or cannot be written in a file.
-_NOT_RECORDED = "cache_dir", "converters", "device", "metric", "samples", "tellers"
+# These belong to the machine that compiles, or cannot be written in a file. Nor can a function.
+_NOT_RECORDED = "cache_dir", "converters", "device", "samples", "tellers"
 
 
 class Recorder:
@@ -147,7 +147,7 @@ def _copy_model(model: ModelSource, data: list[str], folder: Path) -> None:
 
 
 def _recorded(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: each for name, each in options.items() if name not in _NOT_RECORDED}
+    return {n: each for n, each in options.items() if n not in _NOT_RECORDED and not callable(each)}
 
 
 def _write_options(folder: Path, options: Mapping[str, Any]) -> None:

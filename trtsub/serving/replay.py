@@ -11,8 +11,9 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
+from trtsub.checks.metrics import Metric
 from trtsub.checks.original import Case, Original
-from trtsub.checks.tolerances import Metric, Tolerances, stored_tolerances
+from trtsub.checks.tolerances import Tolerances, stored_tolerances
 from trtsub.child import Died
 from trtsub.errors import Error, OptionError, RequestError
 from trtsub.options.precision import Precision

@@ -75,13 +75,16 @@ class Settings:
         of_compile["backend"] = choose("backend", given.get("backend", "auto"), ("auto", *BACKENDS))
         if of_compile.keys() - _OF_BOTH - {"backend"}:
             # Late, since the compiler takes a second to import. A typo must not wait for a compile.
+            from trtsub.checks.metrics import ImportedMetric
             from trtsub.compiler.options import Options
             from trtsub.shapes.samples import each_feed
 
             refuse_unknown(given, [*Options.model_fields, *_OF_LOAD - _OF_BOTH, *sorted(_OWN)])
-            plugins = Options.for_compile(of_compile).plugin
+            read = Options.for_compile(of_compile)
             if "plugin" in of_compile:
-                of_compile["plugin"] = plugins
+                of_compile["plugin"] = read.plugin
+            if isinstance(read.metric, ImportedMetric):
+                of_compile["metric"] = str(read.metric)
             if "samples" in of_compile:
                 of_compile["samples"] = list(each_feed(of_compile["samples"]))
         wait = yes_or_no("wait", given.get("wait", False))

@@ -58,7 +58,12 @@ class Samples:
 
 def each_feed(samples: SamplesLike) -> Iterator[SavedRequest]:
     """Each request as it was saved. Unnamed arrays get their names later, from `with_names`."""
-    return (_read(source) for _, source in _expand(samples))
+    return (request for _, request in each_labelled_feed(samples))
+
+
+def each_labelled_feed(samples: SamplesLike) -> Iterator[tuple[str, SavedRequest]]:
+    """The label is a file's path in quotes, or else the request's position, from 0."""
+    return ((label, _read(source)) for label, source in _expand(samples))
 
 
 def _read(source: Path | SavedRequest) -> SavedRequest:

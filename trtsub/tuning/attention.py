@@ -43,12 +43,6 @@ def attentions(graph: Graph) -> Iterator[AttentionPattern]:
             yield AttentionPattern(steps, node, (first, last))
 
 
-def attention_products(graph: Graph) -> set[str]:
-    """The names of the products between activations, in a graph that has attention."""
-    nodes = graph.nodes if any(attentions(graph)) else ()
-    return {node.name for node in nodes if _is_between_activations(graph, node)}
-
-
 def _product_with_values(graph: Graph, weights: str, budget: int) -> Node | None:
     for reader in graph.readers(weights) if budget else ():
         if _is_between_activations(graph, reader):

@@ -11,7 +11,7 @@ it first copies the result into another layout, which moves every value twice mo
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -24,8 +24,10 @@ from trtsub.tuning.heads import Part, after_its_moves
 from trtsub.tuning.projections import READ_IN_PLACE, Projection, is_foldable, projection
 from trtsub.values import Array
 
-# The mean that the LayerNorm's result is given. A larger one would amplify the weights' rounding.
-_SHIFT = 0.25
+# The shift that a LayerNorm is given, in units of its gain. A larger one costs its result bits.
+_SHIFT = 1 / 16
+# A smaller gain moves into the weights, since one over it would drown them.
+_LEAST_GAIN = 1 / 16
 # A fill at least this low leaves a masked key no weight, however the other scores are shifted.
 _HIDES = -1e4
 
@@ -45,7 +47,7 @@ class _Operand:
     part: Part
     role: _Role
     attention: AttentionPattern
-    # With a column for each of the part's own, and with its factor folded in.
+    # With a column for each of the part's own.
     weight: Array
     bias: Array
 
@@ -56,8 +58,8 @@ def unbiased_attention(editor: Editor) -> None:
     for each in attentions(editor.graph):
         first, last = each.products
         if first.op == last.op == "MatMul":
-            operands = zip((*first.inputs, last.inputs[1]), _Role, strict=True)
-            roles |= {name: (role, each) for name, role in operands}
+            pairs = zip((*first.inputs, last.inputs[1]), _Role, strict=True)
+            roles |= {name: (role, each) for name, role in pairs}
     groups: dict[str, list[_Operand | None]] = defaultdict(list)
     for node in editor.graph.nodes if roles else ():
         if source := projection(editor, node):
@@ -66,13 +68,50 @@ def unbiased_attention(editor: Editor) -> None:
                 _operand(editor, source, each, *roles[each.name]) if each.name in roles else None
                 for each in parts
             )
-    for x, found in groups.items():
-        group = list(filter(None, found))
-        is_fixed = all(isinstance(size, int) for size in editor.dims(x) or [None])
-        if len(group) == len(found) and (is_fixed or not any(e.bias.any() for e in group)):
-            plain, folded = _with_the_norm_folded(editor, x, group)
-            for operand in folded:
-                _rewrite(editor, plain, operand)
+    chosen = {
+        x: group
+        for x, found in groups.items()
+        if len(group := list(filter(None, found))) == len(found)
+        and (_is_fixed(editor, x) or not any(each.bias.any() for each in group))
+    }
+    others = (each for x, found in groups.items() if x not in chosen for each in found if each)
+    _drop_the_keys_biases(editor, others)
+    operands = [each for group in chosen.values() for each in group]
+    for x, group in chosen.items():
+        scaled = [_with_the_scale_folded(each, operands) for each in group]
+        plain, folded = _with_the_norm_folded(editor, x, scaled)
+        for operand in folded:
+            _rewrite(editor, plain, operand)
+
+
+def _drop_the_keys_biases(editor: Editor, operands: Iterable[_Operand]) -> None:
+    """That saves no kernel. But a large bias leaves the keys and scores few bits of their own."""
+    biases: dict[tuple[Node, Node], Array] = {}
+    for operand in operands:
+        source, columns = operand.source, operand.part.heads.ravel()
+        is_shared = sum(np.isin(part.heads, columns).any() for part in source.parts) > 1
+        is_idle = operand.role is _Role.KEYS and _ignores_a_shift(editor, operand.attention)
+        if source.add and is_idle and not is_shared:
+            biases.setdefault((source.product, source.add), source.bias.copy())[columns] = 0
+    for (product, add), bias in biases.items():
+        editor.instead_of(add).op("Add", product.outputs[0], bias, into=add.outputs[0])
+
+
+def _is_fixed(editor: Editor, name: str) -> bool:
+    return all(isinstance(size, int) for size in editor.dims(name) or [None])
+
+
+def _with_the_scale_folded(operand: _Operand, operands: Sequence[_Operand]) -> _Operand:
+    """The queries take the keys' factor too. The two often make a power of two, which is exact."""
+    pair = {
+        each.role: 1 if each.part.factor is None else each.part.factor
+        for each in operands
+        if each.attention is operand.attention
+    }
+    factor = pair[operand.role]
+    if operand.role is not _Role.VALUES and {_Role.QUERIES, _Role.KEYS} <= pair.keys():
+        factor = factor * pair[_Role.KEYS] if operand.role is _Role.QUERIES else 1
+    return replace(operand, weight=operand.weight * factor, bias=operand.bias * factor)
 
 
 def _operand(
@@ -88,8 +127,7 @@ def _operand(
         or any(map(editor.is_pinned, attention.products))
     ):
         return None
-    columns, factor = part.heads.ravel(), 1 if part.factor is None else part.factor
-    weight, bias = (each[..., columns] * factor for each in (source.weight.values, source.bias))
+    weight, bias = (each[..., part.heads.ravel()] for each in (source.weight.values, source.bias))
     return _Operand(source, part, role, attention, weight, bias)
 
 
@@ -98,9 +136,9 @@ def _with_the_norm_folded(
 ) -> tuple[str, Sequence[_Operand]]:
     """Another input for the products, with which the queries need no bias.
 
-    A normalized row sums to 0. So centring each column of the weights changes no result, and
-    makes the products blind to a constant shift of the row. A column that sums to
-    bias / shift then gives exactly that bias.
+    A normalized row sums to 0. With a shift of c times the gain, the row divided by the gain sums
+    to c times its length, for every request. So weights can hold a bias, as a multiple of that sum.
+    The weights of the keys and values change as little as they can, since many are exact in fp16.
     """
     graph, products = editor.graph, {each.source.product for each in group}
     norm = graph.producer(x, "LayerNormalization")
@@ -120,15 +158,17 @@ def _with_the_norm_folded(
     ):
         return x, group
 
-    def folded(operand: _Operand) -> _Operand:
-        weight = gain[:, None].astype(np.float64) * operand.weight
-        bias = operand.bias + shift.astype(np.float64) @ operand.weight
-        weight -= weight.mean(axis=0)
-        if operand.role is _Role.QUERIES:
-            weight, bias = weight + bias / (_SHIFT * width), np.zeros_like(bias)
-        return replace(operand, weight=weight.astype(gain.dtype), bias=bias.astype(gain.dtype))
+    kept = np.where(np.abs(gain) < _LEAST_GAIN, 1, gain).astype(gain.dtype)
 
-    inputs = norm.inputs[0], np.ones_like(gain), np.full_like(gain, _SHIFT)
+    def folded(operand: _Operand) -> _Operand:
+        weight = (gain / kept)[:, None] * operand.weight
+        bias = operand.bias + (shift.astype(np.float64) - _SHIFT * gain) @ operand.weight
+        if operand.role is not _Role.QUERIES:
+            return replace(operand, weight=weight, bias=bias)
+        weight = weight + np.outer(1 / kept.astype(np.float64), bias) / (_SHIFT * width)
+        return replace(operand, weight=weight, bias=np.zeros_like(bias))
+
+    inputs = norm.inputs[0], kept, np.asarray(_SHIFT * kept, gain.dtype)
     plain = editor.instead_of(norm, opset=norm.opset).op(norm.op, *inputs, **norm.attrs)
     return plain, list(map(folded, group))
 

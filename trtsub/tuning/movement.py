@@ -62,7 +62,12 @@ def direct_transposes(editor: Editor) -> None:
         if not (swap and flatten) or swap.attrs.get("perm") != [0, 2, 1]:
             continue
         before, flat, after = map(editor.dims, (flatten.inputs[0], swap.inputs[0], node.outputs[0]))
-        if before and flat and before[-2:] == flat[1:] and after == (*before[:-2], *flat[:0:-1]):
+        if not (before and flat and after) or after[:-1] != (*before[:-2], before[-1]):
+            continue
+        # A target's 0 would copy another size, but then the tensor is empty.
+        target = tuple(editor.values(flatten.input(1)) or flat)
+        keeps_the_rest = after[-1] == before[-2] or all(least(size) > 0 for size in after[:-1])
+        if before[-2:] in (flat[1:], target[1:]) and keeps_the_rest:
             order = [*range(len(before) - 2), len(before) - 1, len(before) - 2]
             patch = editor.instead_of(flatten, swap, node)
             patch.op("Transpose", flatten.inputs[0], into=node.outputs[0], perm=order)

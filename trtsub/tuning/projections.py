@@ -57,8 +57,7 @@ def packed_projections(editor: Editor) -> None:
             groups[node.inputs[0], found.weight.kind, depth].append(found)
     for (x, _, depth), group in groups.items():
         parts = [part for each in group for part in each.parts]
-        # In a batch, attention with one head does not fuse if its operands are packed.
-        if len(parts) > 1 and any(len(part.heads) > 1 for part in parts):
+        if len(parts) > 1:
             _split(editor, _packed(editor, x, group), parts, depth)
 
 

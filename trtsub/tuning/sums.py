@@ -4,11 +4,8 @@ TensorRT-RTX 1.7 reads Cast16(MatMul(Cast32(a), Cast32(b))) as a product of 16-b
 sums in fp32. That takes the same kernels and bytes as the plain product.
 """
 
-from collections.abc import Sequence
-
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import COPY_FIRST_INPUT
-from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import HALF_TYPES
 from trtsub.tuning.attention import attentions
 from trtsub.tuning.editor import Editor
@@ -41,16 +38,8 @@ def _sum_in_fp32(editor: Editor, product: Node) -> None:
     is_fp16 = graph.tensor(product.outputs[0]).dtype == "float16"
     if product.qualified_op == "MatMul" and is_fp16 and is_plain:
         patch = editor.instead_of(product)
-        wide = patch.op("MatMul", *in_fp32(patch, product.inputs))
+        wide = patch.op("MatMul", *(patch.cast(name, "float32") for name in product.inputs))
         patch.cast(wide, "float16", into=product.outputs[0])
-
-
-def in_fp32(patch: Patch, names: Sequence[str]) -> list[str]:
-    """Casts those that are in fp16. An omitted input stays omitted."""
-    return [
-        patch.cast(name, "float32") if patch.graph.tensor(name).dtype == "float16" else name
-        for name in names
-    ]
 
 
 def fp32_weights_kept(editor: Editor) -> None:

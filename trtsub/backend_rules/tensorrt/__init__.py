@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.tensorrt import converters, tellers
-from trtsub.backend_rules.tensorrt.attention import ATTENTION
+from trtsub.backend_rules.tensorrt.attention import ATTENTION, why_unfused
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
@@ -25,6 +25,7 @@ from trtsub.tuning import (
     biases,
     constants,
     convolutions,
+    lone_heads,
     movement,
     norms,
     projections,
@@ -92,6 +93,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             projections.packed_projections,
             weights.scales_after_products,
             movement.merged_transposes,
+            *([lone_heads.unmoved_lone_heads] if floats.bits == 16 else ()),
             convolutions.pointwise_convolutions,
             convolutions.folded_scales,
             convolutions.split_convolutions,
@@ -99,7 +101,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         ],
         rewrites_after_casting=[sums.fp32_weights_kept, sums.fp32_sums_in_attention],
         fp32_sums=sums.fp32_sums_in_layers,
-        largest_fused_head=256 if is_rtx else None,
+        why_unfused=why_unfused if is_rtx else None,
         lacking={
             part: f"{target} has no {part}, which needs compute capability {first}."
             for target in identity.target

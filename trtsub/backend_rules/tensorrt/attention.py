@@ -1,11 +1,17 @@
-"""TensorRT's own op for attention, which can do two things that ONNX's cannot there.
+"""TensorRT's own op for attention, and the limits of its fused kernels.
 
-It can stop at each sequence's length, and it builds even where TensorRT has no fused kernel.
+That op can do two things that ONNX's cannot there. It can stop at each sequence's length, and it
+builds even where TensorRT has no fused kernel.
 """
 
 import onnx
 
 from trtsub.backend_rules.base import OwnAttention
+from trtsub.graph.index import Graph
+from trtsub.graph.work import Typical
+from trtsub.tuning.attention import AttentionPattern
+
+_LARGEST_HEAD = 256
 
 # TensorRT's parser knows the op and ignores these definitions. Everything else runs them.
 _HEAD = """<domain: "trt", overload: "{}", opset_import: ["": 24]>
@@ -46,3 +52,25 @@ ATTENTION = OwnAttention(
     # With lengths, TensorRT-RTX 1.7 fails to build a prompt whose heads have other sizes.
     depth_multiple=8,
 )
+
+
+def why_unfused(attention: AttentionPattern, graph: Graph, typical: Typical) -> str:
+    """What is known to keep TensorRT-RTX 1.7 from fusing it."""
+    first, last = attention.products
+    queries, values = (
+        graph.tensor(name).dims or typical(name).shape or graph.tensor(name).shape or ()
+        for name in (first.inputs[0], last.inputs[1])
+    )
+    if (depth := max(each[-1] or 0 for each in (queries, values, (0,)) if each)) > _LARGEST_HEAD:
+        return f"Its head has {depth} channels, and TensorRT-RTX fuses at most {_LARGEST_HEAD}."
+    if any(node.op == "Tanh" for node, _ in attention.steps):
+        return "A Tanh caps its scores, which TensorRT-RTX does not fuse."
+    if len(queries) > 4:
+        return f"Its queries have {len(queries)} axes, and TensorRT-RTX fuses at most 4."
+    if len(queries) > 2 and {*queries[:-2]} == {1}:
+        return "It has one head and a batch of one, which TensorRT-RTX does not fuse."
+    if attention.softmax.outputs[0] in graph.outputs:
+        return "Its weights are an output, and a fused kernel never stores them."
+    if any(each.op == "Mul" for each in graph.readers(attention.softmax.outputs[0])):
+        return "Its weights are multiplied after the Softmax, which TensorRT-RTX does not fuse."
+    return ""

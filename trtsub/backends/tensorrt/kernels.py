@@ -96,8 +96,10 @@ def _kernel(layer: _Layer) -> Kernel:
         if re.search(rf"\b(?:{words})\b", text)
     ]
     kind = _kind(layer.name, layer.type)
-    if kind == "attention":
-        # Its mask may be wider than its operands.
+    constants = layer.text.partition(", Constants: [")[2].partition(", Outputs: [")[0]
+    weights = re.search(r"Dimensions: \[[^]]*,[^}]*?Datatype: (Half|BFloat16)", constants)
+    if kind == "attention" or (kind == "gemm" and weights):
+        # Its mask, or a shortcut that it adds, may be wider than its operands.
         precisions.sort(key="fp32".__eq__)
     nodes = _NODE.findall(layer.metadata)
     return Kernel(layer.name, kind, next(iter(precisions), None), tuple(dict.fromkeys(nodes)))

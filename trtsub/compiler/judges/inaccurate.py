@@ -27,7 +27,7 @@ def inaccurate(candidate: Candidate) -> Decisions:
     if max(worst_multiples(errors, counts_inconclusive), default=0) <= 1:
         return Decisions()
     try:
-        return Decisions.overriding(layers_to_raise(candidate, evaluator, counts_inconclusive))
+        return Decisions.overriding(layers_to_raise(candidate, counts_inconclusive))
     except Unreachable as left:
         times = f"{left.multiple:.3g} times the tolerance"
     if is_blind and not droppable:

@@ -1,6 +1,7 @@
 """The judge of engines that build, but do not compute what their nodes do."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,11 +20,13 @@ from trtsub.compiler.recovery import Recovery
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.op_facts import rounds_activations
+from trtsub.graph.work import flops
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.shares import is_exact, is_lowered
 from trtsub.store import Store
 
+_MOST_SEARCH_FLOPS, _FLOPS_TO_BUILD_A_NODE = 200e9, 20e6
 _log = logging.getLogger("trtsub")
 
 
@@ -33,8 +36,18 @@ def wrong(candidate: Candidate) -> Decisions:
         for segment, result in check.results().items():
             if isinstance(result, Failure) and (cases := check.cases_of(segment)):
                 attempt = partial(check.try_part, segment, cases)
-                found |= Recovery(candidate, attempt).decisions(segment)
+                found |= Recovery(candidate, attempt, _most_attempts(candidate, segment)).decisions(
+                    segment
+                )
     return found
+
+
+def _most_attempts(candidate: Candidate, segment: Segment) -> float:
+    """Each builds the engine and runs it, so they are bounded by work, and never by the clock."""
+    nodes, typical = segment.nodes, candidate.prepared.ranges.typical
+    work = sum(flops(node, typical) for node in nodes) + _FLOPS_TO_BUILD_A_NODE * len(nodes)
+    # Finding one node among many takes two attempts for each halving.
+    return max(_MOST_SEARCH_FLOPS / work, 2 * math.log2(len(nodes)) + 4)
 
 
 def check_results(candidate: Candidate) -> dict[Segment, Checked | Failure]:
