@@ -89,8 +89,10 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.compile_time
 	$(BIN)/python -m benchmarks.checking
 	$(BIN)/python -m benchmarks.planted_faults
+	$(BIN)/python -m benchmarks.other_rounding
 
 kernels: .venv/bench
+	$(BIN)/python -m benchmarks.tasks
 	$(BIN)/python -m benchmarks.kernels
 
 decoders: .venv/bench

@@ -4,10 +4,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import tensorrt_rtx as trt
 
 import trtsub
+from benchmarks.downloads import export, made_once
+from benchmarks.exports import wrapped
 from benchmarks.measure import by_turns, hardware, seconds, show
 from benchmarks.zoo import MODELS
 from trtsub.backends.spare_child import spare
@@ -90,12 +93,35 @@ def growth_with_cuts(folder, rounds=3):
             yield name, cause, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"
 
 
+def _transformer(layers, path):
+    """A narrow GPT-2, with random weights."""
+    import torch
+    from transformers import GPT2Config, GPT2Model
+
+    torch.manual_seed(0)
+    model = GPT2Model(GPT2Config(n_layer=layers, n_embd=512, n_head=8, vocab_size=8000))
+    module = wrapped(model, lambda m, ids: m(ids, use_cache=False).last_hidden_state)
+    export(module, {"input_ids": np.ones((1, 128), np.int64)}, path)
+
+
+def growth_with_depth(folder):
+    options = {"precision": "fp16", "backend": "tensorrt-rtx", "cache_dir": False}
+    paths = {n: made_once(partial(_transformer, n), f"transformer-{n}")() for n in (12, 24)}
+    timers = {
+        layers: partial(cold, partial(trtsub.compile, path, folder / "deep", **options))
+        for layers, path in paths.items()
+    }
+    small, large = by_turns(timers, rounds=3).values()
+    return f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"
+
+
 def main():
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
         names = "minilm", "ocr-det", "ocr-rec", "resnet", "whisper-encoder"
         rows = [overhead(name, Path(folder)) for name in names]
-        cuts = list(growth_with_cuts(Path(folder)))
+        cuts, depth = list(growth_with_cuts(Path(folder))), growth_with_depth(Path(folder))
+    show("In fp16, in seconds (target: 2.5)", ("12 layers", "24 layers", "Ratio"), [depth])
     show("Compile time, in seconds (target: 2.5)", ("Model", "Bare", "trtsub", "Ratio"), rows)
     show("explain, in seconds (target: 13)", ("5,000 nodes", "50,000 nodes", "Ratio"), [growth()])
     header = "Command", "Refused by", "30 segments", "300 segments", "Ratio"

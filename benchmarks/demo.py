@@ -39,11 +39,11 @@ def fetch(name):
         np.savez(f"{name}/{number}.npz", **feed)
 
 
-def compile_and_verify(name, flags, for_tensorrt=""):
+def compile_and_verify(name, flags):
     """Returns the bundle whose engines run here: TensorRT's, or else OpenVINO's."""
     fetch(name)
     bundle = f"{name}.trtsub"
-    trtsub(f"compile {name}.onnx -o {bundle} {flags} {for_tensorrt}".rstrip())
+    trtsub(f"compile {name}.onnx -o {bundle} {flags}")
     with load(bundle, fallback="silent") as session:
         has_gpu = len(session.get_providers()) > 1
     if not has_gpu:
@@ -89,8 +89,8 @@ def piper():
 
 
 def minilm():
-    flags = "--dim batch_size=1:1:8 --dim sequence_length=1:128:256 --require-full"
-    bundle = compile_and_verify("minilm", flags, for_tensorrt="--precision fp16")
+    flags = "--dim batch_size=1:1:8 --dim sequence_length=1:128:256 --precision fp16"
+    bundle = compile_and_verify("minilm", f"{flags} --require-full")
     show_kernels()
     with load(bundle, fallback="error") as session:
         query, *texts = (embedding(session, each) for each in (QUERY, *real_inputs.SENTENCES))

@@ -73,6 +73,7 @@ def write(path, command=SECTIONS, title="trtsub on a GPU"):
         report.say("**TensorRT does not run here, as said above. No engine was tested or timed.**")
         return False
     passed.append(report.section("Latency", "latency", 0.4))
+    passed.append(report.section("Sums and overflow in fp16", "sums", 0.2))
     passed.append(report.section("Generation", "generation", 0.35))
     passed.append(report.section("Tests with engines", "engines", 0.6))
     passed.append(report.section("Conformance sample, on plans", "conformance", 1))

@@ -16,6 +16,7 @@ import trtsub
 from benchmarks.generation import generation
 from benchmarks.gpu_latency import latency
 from benchmarks.gpu_report import ROOT, SITE
+from benchmarks.gpu_sums import sums
 from tests.conformance import cases
 from tests.support import model, normal
 from trtsub.backends import AUTOMATIC
@@ -94,7 +95,18 @@ def conformance():
 
 SECTIONS = {
     each.__name__: each
-    for each in (card, backends, install, sharing, cuda, latency, generation, engines, conformance)
+    for each in (
+        card,
+        backends,
+        install,
+        sharing,
+        cuda,
+        latency,
+        sums,
+        generation,
+        engines,
+        conformance,
+    )
 }
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def checked(name, folder):
 
 def main(names):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        set_up(patch, Path(folder, "machine"), rounds=True)
+        set_up(patch, Path(folder, "machine"), rounds_at_random=True)
         rows = [checked(name, Path(folder)) for name in names or ("whisper-encoder", "detr")]
     show("The check, on the stand-in", ("Model", "Requests", "Work in fp16", "Check"), rows)
     return any(row[-1] != "passed" for row in rows)

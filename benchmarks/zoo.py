@@ -35,15 +35,16 @@ def _speech_features():
     from transformers import WhisperFeatureExtractor
 
     extract = WhisperFeatureExtractor.from_pretrained("openai/whisper-tiny")
-    return [dict(extract(speech(), sampling_rate=16000, return_tensors="np"))]
+    waves = map(speech, real.PHONEMES[::-1])
+    return [dict(extract(each, sampling_rate=16000, return_tensors="np")) for each in waves]
 
 
-def speech():
+def speech(phonemes=real.PHONEMES[1]):
     """A sentence spoken by Piper, at 16 kHz."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(hub(*real.PIPER_VOICE))
-    wave = session.run(None, real.piper_feed(real.PHONEMES[1]))[0].ravel()
+    wave = session.run(None, real.piper_feed(phonemes))[0].ravel()
     times = np.arange(0, len(wave), 22050 / 16000)
     return np.interp(times, np.arange(len(wave)), wave).astype(np.float32)
 
@@ -79,6 +80,11 @@ def photographs():
     return [{"pixel_values": each} for each in real.photographs(224, unseen=True)]
 
 
+def _objects():
+    names = "chelsea", "astronaut", "coffee", "camera"
+    return [{"pixel_values": real.picture(name, 480, 640)} for name in names]
+
+
 def _scenes(side):
     return [{"image": real.picture(name, side, side)} for name in ("chelsea", "page")]
 
@@ -88,11 +94,23 @@ def _cache_shapes(layers, heads):
     return {"input_ids": ((1, 1), (1, 1), (1, 16))} | {f"past_{n}": past for n in range(2 * layers)}
 
 
-def _turns(layers, heads):
-    """New tokens after a cache of noise."""
-    noise = np.random.default_rng(0).standard_normal((2 * layers, 1, heads, 9, 64), np.float32)
-    past = {f"past_{n}": each for n, each in enumerate(noise)}
-    return [{"input_ids": np.array([ids])} | past for ids in ([464], [464, 1755, 4512])]
+def _turns(path, repository):
+    """One token and then three, each after the cache of a sentence's first words."""
+    import onnxruntime
+    from tokenizers import Tokenizer
+
+    session, feeds = onnxruntime.InferenceSession(path()), []
+    tokenizer = Tokenizer.from_file(str(hub(repository, "tokenizer.json")))
+    empty = {e.name: np.zeros((1, e.shape[1], 0, 64), "f") for e in session.get_inputs()[1:]}
+    for sentence, new in zip(real.SENTENCES, (1, 3, 1, 3), strict=False):
+        ids = np.array([tokenizer.encode(sentence).ids])
+        _, *caches = session.run(None, {"input_ids": ids[:, :-new]} | empty)
+        feeds.append({"input_ids": ids[:, -new:]} | dict(zip(empty, caches, strict=True)))
+    return feeds
+
+
+def _gpt2_turns():
+    return _turns(exports.gpt2, "distilbert/distilgpt2")
 
 
 def _transcripts():
@@ -150,7 +168,7 @@ MODELS = {
     "minilm-4bit": Model(variants.minilm_4bit, sentences, TOKENS, float_model="minilm"),
     "resnet-qdq": Model(variants.resnet_qdq, photographs, float_model="resnet"),
     "resnet-qoperator": Model(variants.resnet_qoperator, photographs, float_model="resnet"),
-    "detr": Model(exports.detr, lambda: [{"pixel_values": real.picture("chelsea", 480, 640)}]),
+    "detr": Model(exports.detr, _objects),
     "yolo": Model(detectors.yolo, lambda: _scenes(640), offload="profitable"),
     "mask-rcnn": Model(detectors.mask_rcnn, lambda: _scenes(512), offload="profitable"),
     "vit": Model(
@@ -166,13 +184,15 @@ MODELS = {
         ],
         _IDS_AND_MASK,
     ),
-    "gpt2-cache": Model(exports.gpt2, lambda: _turns(6, 12), _cache_shapes(6, 12)),
-    "gpt2-fused": Model(variants.gpt2_fused, lambda: _turns(6, 12), _cache_shapes(6, 12)),
-    "smollm2-cache": Model(exports.smollm2, lambda: _turns(30, 3), _cache_shapes(30, 3)),
+    "gpt2-cache": Model(exports.gpt2, _gpt2_turns, _cache_shapes(6, 12)),
+    "gpt2-fused": Model(variants.gpt2_fused, _gpt2_turns, _cache_shapes(6, 12)),
+    "smollm2-cache": Model(
+        exports.smollm2, lambda: _turns(exports.smollm2, exports.SMOLLM2), _cache_shapes(30, 3)
+    ),
     "flan-t5": Model(exports.flan_t5_encoder, _instructions, _IDS_AND_MASK),
     "wav2vec2": Model(
         exports.wav2vec2,
-        lambda: [{"input_values": speech()[None]}],
+        lambda: [{"input_values": speech(each)[None]} for each in real.PHONEMES[::-1]],
         {"input_values": ((1, 8000), (1, 48000), (1, 160000))},
     ),
     "whisper-decoder": Model(

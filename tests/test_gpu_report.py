@@ -15,6 +15,7 @@ TITLE = "A rehearsal on a stand-in: no GPU was used, and no figure here is a mea
             [
                 "rtx: two contexts share",
                 "of the plain cast",
+                "With sums in fp32",
                 "Cache in place",
                 "binds_again",
                 "2 of them on plans",

@@ -19,6 +19,8 @@ from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
 from trtsub.checks import simulation
 from trtsub.report.text import flattened
+from trtsub.runtime.fallbacks import OVERFLOW, Refused
+from trtsub.values import is_finite
 
 # A few tests ask for none, which ONNX Runtime misses by a hair. This keeps them in the run.
 _USUAL_ATOL = 1e-7
@@ -53,7 +55,12 @@ def check(name, backend="auto", on_plans=False):
     feed = {info.name: value for info, value in zip(case.model.graph.input, inputs, strict=False)}
 
     def run(session, half_atol=0):
-        _assert_close(session.run(None, feed), expected, case, half_atol)
+        try:
+            _assert_close(session.run(None, feed), expected, case, half_atol)
+        except Refused as refusal:
+            # In fp16, a case's own NaN or infinity is left to the fallback.
+            if refusal.cause != OVERFLOW or all(map(is_finite, (*inputs, *expected))):
+                raise
 
     try:
         options = onnxruntime.SessionOptions()
@@ -79,7 +86,9 @@ def check(name, backend="auto", on_plans=False):
             if on_plans:
                 return result
             # The source as it is. The parsed network, below, is what rounds at every layer.
-            with mock.patch.object(simulation, "with_explicit_rounding", lambda graph: graph):
+            with mock.patch.object(
+                simulation, "with_explicit_rounding", lambda graph, fused: graph
+            ):
                 run(simulation.simulated_session(Bundle(path), Cpu(threads=1)))
             if result.has_engines:
                 stage = "As parsed: "

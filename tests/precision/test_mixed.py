@@ -48,7 +48,8 @@ def lowered(bundle):
 def test_white_gray_black_and_unlisted(precision, lowered, bundle):
     assert lowered(BLOCK, precision) == "abcdy"
     assert source_ops(bundle).count("Cast") == 4
-    assert len(onnx.load(bundle / "engine_0.onnx").graph.initializer) == 1
+    constants = onnx.load(bundle / "engine_0.onnx").graph.initializer
+    assert sum(len(each.dims) == 2 for each in constants) == 1
     result = trtsub.verify(bundle, [random_feed(BLOCK)])
     assert result.ok
     assert result.outputs["y"].error > 1e-5

@@ -21,7 +21,6 @@ from cuda.bindings.runtime import cudaError_t
 from tests import standin
 from tests.standin import builds
 from tests.standin.gpu import CudaError, Gpu
-from tests.standin.rounding import rounding_at_random
 from tests.standin.tensorrt import TensorRTModule
 from trtsub.backends import worker
 from trtsub.backends.tensorrt import TensorRT, library
@@ -44,8 +43,7 @@ class Machine(Gpu):
     wrong_kernels  The strategy of RTX under which an engine with a Tanh gives other numbers.
     full           The stage at which memory runs out: "start", "build" or "run".
     full_for       The op that this happens to, if not to all. `full_times` bounds how often.
-    rounds         Whether engines round each 16-bit result up or down at random, unlike trtsub's
-                   simulation, which takes the nearest.
+    rounds_at_random  Whether fp16 is rounded up or down at random, and not to the nearest.
     fp16_sums      How far off an engine is whose MatMuls do not ask for sums in fp32.
     free_share     What CUDA says is free.
     inspector      What standard TensorRT's inspector says.
@@ -79,9 +77,9 @@ class Machine(Gpu):
             known = json.loads((self.folder / digest).read_bytes()) | built
             if built["module"] in faults.get("no_context", ()):
                 known["no_context"] = "cuDNN graph compilation failed."
-            known |= {name: faults[name] for name in faults.keys() & {"inspector"}}
-            if faults.get("rounds"):
-                known["computes"] = rounding_at_random(self.folder / f"{digest}.onnx")
+            known |= {
+                name: faults[name] for name in faults.keys() & {"inspector", "rounds_at_random"}
+            }
             return known | {"source": self.folder / f"{digest}.onnx"}
         return super().plan(digest)
 

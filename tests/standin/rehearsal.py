@@ -6,7 +6,7 @@ import sys
 import pytest
 from onnx.backend.test.case import node
 
-from benchmarks import generation, gpu_latency, gpu_sections
+from benchmarks import generation, gpu_latency, gpu_sections, gpu_sums
 
 if __name__ == "__main__":
     patch = pytest.MonkeyPatch()
@@ -19,6 +19,7 @@ if __name__ == "__main__":
     patch.setattr(gpu_latency, "LAYERS", 1)
     patch.setattr(gpu_latency, "SECONDS", 0.01)
     patch.setattr(gpu_latency, "MODELS", {"Attention": gpu_latency.MODELS["Attention"]})
+    patch.setattr(gpu_sums, "DEPTHS", (64,))
     for name, small in {"SIZES": {"layers": 1}, "TOKENS": 3, "CONTEXT": 64}.items():
         patch.setattr(generation, name, small)
     sys.exit(int(gpu_sections.SECTIONS[sys.argv[1]]()))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import onnx
@@ -15,6 +16,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from tests.standin.context import ExecutionContext
 from tests.standin.gpu import CudaError, require
+from tests.standin.rounding import rounding
 
 _RTX_ONLY = "ComputeCapability", "CudaGraphStrategy", "DynamicShapesKernelSpecializationStrategy"
 _QUIET = real.Logger(real.Logger.INTERNAL_ERROR)
@@ -82,7 +84,9 @@ class Engine:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 4
-        model = known.get("computes", known["source"])
+        model = known.get("computes") or rounding(
+            Path(known["source"]), known.get("rounds_at_random")
+        )
         model = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         self._session = InferenceSession(model, options)
         self.num_io_tensors = len(self._described)

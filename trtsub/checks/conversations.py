@@ -6,8 +6,10 @@ A cache of noise would give attention scores that no real sequence has, and so o
 from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.random import Generator
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.manifest import DecoderEntry, Manifest
+from trtsub.errors import RequestError
 from trtsub.requests.feeds import made_up
 from trtsub.values import Array, Feed
 
@@ -76,23 +78,47 @@ class _Conversation:
                 feed[name] = state.get(name, self._plain[name])
                 continue
             shape = [each if isinstance(each, int) else lengths[each] for each in axes]
-            values = self._values(name, port.dtype, shape, past)
-            feed[name] = np.ascontiguousarray(np.broadcast_to(values, shape), port.dtype).reshape(
-                shape
-            )
+            feed[name] = _input(decoder, self._random, name, port.dtype, shape, past)
         return feed
 
-    def _values(self, name: str, dtype: str, shape: list[int], past: int) -> Array | int:
-        decoder = self._decoder
-        if name == decoder.switch:
-            return past > 0
-        if name in decoder.states.values():
-            return 0
-        if "mask" in name.lower() or (name in decoder.held and len(shape) == 2):
-            # One of more than two dimensions is added to the scores.
-            return len(shape) <= 2 or "float" not in dtype
-        if "float" in dtype:
-            return self._random.standard_normal(shape, np.float32)
-        if name == decoder.tokens:
-            return self._random.integers(0, decoder.vocabulary or _LEAST_VOCABULARY, shape)
-        return past + np.arange(shape[-1]) if "position" in name.lower() and shape else 0
+
+def with_its_own_cache(feed: Feed, decoder: DecoderEntry, run: Callable[[Feed], Feed]) -> Feed:
+    """A made-up request, as the step after a made-up prompt that is as long as its past."""
+    past, random = feed[next(iter(decoder.caches.values()))].shape[2], np.random.default_rng(0)
+    prompt, step, lengths = dict(feed), dict(feed), {"new": past, "past": 0, "total": past}
+    for name, axes in decoder.axes.items():
+        dtype, shape = feed[name].dtype.name, list(feed[name].shape)
+        if name == decoder.switch or lengths.keys() & axes:
+            longer = [lengths.get(str(each), size) for each, size in zip(axes, shape, strict=True)]
+            prompt[name] = _input(decoder, random, name, dtype, longer, 0)
+            if name not in (decoder.tokens, *decoder.caches.values()):
+                step[name] = _input(decoder, random, name, dtype, shape, past)
+    try:
+        outputs = run(prompt)
+    except RequestError:
+        return feed
+    return step | {name: outputs[present] for present, name in decoder.caches.items()}
+
+
+def _input(
+    decoder: DecoderEntry, random: Generator, name: str, dtype: str, shape: list[int], past: int
+) -> Array:
+    values = _values(decoder, random, name, dtype, shape, past)
+    return np.ascontiguousarray(np.broadcast_to(values, shape), dtype).reshape(shape)
+
+
+def _values(
+    decoder: DecoderEntry, random: Generator, name: str, dtype: str, shape: list[int], past: int
+) -> Array | int:
+    if name == decoder.switch:
+        return past > 0
+    if name in decoder.states.values():
+        return 0
+    if "mask" in name.lower() or (name in decoder.held and len(shape) == 2):
+        # One of more than two dimensions is added to the scores.
+        return len(shape) <= 2 or "float" not in dtype
+    if "float" in dtype:
+        return random.standard_normal(shape, np.float32)
+    if name == decoder.tokens:
+        return random.integers(0, decoder.vocabulary or _LEAST_VOCABULARY, shape)
+    return past + np.arange(shape[-1]) if "position" in name.lower() and shape else 0

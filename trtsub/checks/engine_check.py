@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,14 +33,14 @@ from trtsub.errors import RequestError, listing
 from trtsub.options.precision import Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 from trtsub.runtime.session import Session
-from trtsub.values import Feed
+from trtsub.values import Array, Feed
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
 # A fault may show several times as much on a real request as on a made-up one. So in float32, even
 # this error counts, if it is so many times what rounding does to the original.
 _SMALL_FAULT, _TIMES_THE_NOISE = Precision.FP32.tolerance / 10, 10
-# An engine in 16 bits may be this many times as far off as the worst of its simulations.
+# An engine in 16 bits may be this many times as far off as one of its simulations.
 _TIMES_THE_SIMULATION = 3
 _Found = tuple[Case, dict[str, Comparison]]
 
@@ -114,25 +113,28 @@ def compare_closely(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, 
     return found
 
 
-def _leaving_rounding_to_the_guard(
-    found: dict[str, Comparison], got: Feed, case: Case, tolerances: Tolerances
-) -> dict[str, Comparison]:
-    """Where a model amplifies rounding, each way of rounding hits other values, so a simulation
-    cannot tell which. But it can tell how far off the worst row and the whole output get.
+def _within_its_rounding(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
+    """The outputs of an engine in 16 bits that are no further off than its simulations suggest.
+
+    Where a model amplifies rounding, each way of rounding hits other values, so no simulation can
+    tell which. But it can tell how far off the worst row and the whole output get.
     """
-    for name, each in found.items():
-        if isinstance(each, Mismatch) and each.error < math.inf:
-            errors = partial(
-                errors_in_domain,
-                expected=case.expected[name],
-                case=case,
-                measure=tolerances.measure_of(name),
-            )
-            noise = [pair for other in case.variants if (pair := errors(other[name]))[0] < math.inf]
-            limits = _TIMES_THE_SIMULATION * np.max(noise or [(0, 0)], axis=0)
-            worst, whole = errors(got[name])
-            if worst <= limits[0] and whole <= min(limits[1], _MOST_NOISE_WHEN_LOWERED):
-                found[name] = Match(each.error, "is no further off than its own simulation")
+    if not (case.original and default_tolerances(tolerances.usual).mantissa_bits):
+        return {}
+
+    def errors(name: str, answer: Feed) -> Array:
+        measure = tolerances.measure_of(name)
+        return np.array(errors_in_domain(answer[name], case.expected[name], case, measure))
+
+    own, found = {name: errors(name, got) for name in got}, dict[str, Comparison]()
+    left = [name for name, (worst, _) in own.items() if tolerances.of(name) < worst < math.inf]
+    for simulated in case.original.simulations(case.inputs) if left else ():
+        for name in left:
+            limits = _TIMES_THE_SIMULATION * np.nan_to_num(errors(name, simulated), posinf=0)
+            if (own[name] <= limits).all() and own[name][1] < _MOST_NOISE_WHEN_LOWERED:
+                found[name] = Match(float(own[name][0]), "is as far off as its own simulation")
+        if not (left := [name for name in left if name not in found]):
+            break
     return found
 
 
@@ -171,10 +173,9 @@ def _on_the_plan(
                 )
                 return Outcome(f"it fails on {_described(case)}: {refusal.detail}", kind)
             got = dict(zip(case.expected, results, strict=True))
-            verdicts = compare_closely(got, case, tolerances)
-            if tolerances.most_noise and default_tolerances(tolerances.usual).mantissa_bits:
-                verdicts = _leaving_rounding_to_the_guard(verdicts, got, case, tolerances)
-            found.append((case, verdicts))
+            rounded = _within_its_rounding(got, case, tolerances)
+            rest = {name: value for name, value in got.items() if name not in rounded}
+            found.append((case, rounded | compare_closely(rest, case, tolerances)))
             if failure := _first_failure(iter(found[-1:])):
                 return failure
     return found

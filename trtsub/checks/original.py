@@ -42,16 +42,14 @@ class Original:
 
     def variants(self, inputs: Feed) -> Iterator[Feed]:
         """The model's answers when each number is rounded in another way."""
-        from trtsub.checks.noise import JITTER
+        yield from self._jittered(self._graphs[0], inputs)
+        yield from self.simulations(inputs)
 
-        for graph in self._graphs:
-            types = {graph.tensor(name).dtype for node in graph.nodes for name in node.writes}
-            jitter = max(JITTER[each] for each in types & JITTER.keys() | {"float32"})
-            if graph is not self._graphs[0]:
-                yield from self._answers(graph, [inputs])
-            yield from self._nudged(graph, inputs, 4 * jitter, _JITTERED_RUNS, with_jitter=True)
-            # A nudge takes all the values near a step to one side of it. Jitter alone parts them.
-            yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
+    def simulations(self, inputs: Feed) -> Iterator[Feed]:
+        """Those of the variants that come from `lowered`. Each is computed when it is asked for."""
+        for graph in self._graphs[1:]:
+            yield from self._answers(graph, [inputs])
+            yield from self._jittered(graph, inputs)
 
     def with_rounded_operands(
         self, inputs: Feed, mantissa_bits: int, factor: float
@@ -109,6 +107,15 @@ class Original:
 
         models = filter(None, (self._model, self._lowered))
         return [with_explicit_rounding(typed_graph(e, self._folder, self._cpu)) for e in models]
+
+    def _jittered(self, graph: "Graph", inputs: Feed) -> Iterator[Feed]:
+        from trtsub.checks.noise import JITTER
+
+        types = {graph.tensor(name).dtype for node in graph.nodes for name in node.writes}
+        jitter = max(JITTER[each] for each in types & JITTER.keys() | {"float32"})
+        yield from self._nudged(graph, inputs, 4 * jitter, _JITTERED_RUNS, with_jitter=True)
+        # A nudge takes all the values near a step to one side of it. Jitter alone parts them.
+        yield from self._nudged(graph, inputs, 0, 1, with_jitter=True)
 
     def _nudged(
         self, graph: "Graph", inputs: Feed, share: float, runs: int, with_jitter: bool

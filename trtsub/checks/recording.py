@@ -116,7 +116,7 @@ def record_traces(
         return files
     for ranges in () if samples else draft.manifest.ranges_by_profile.values():
         requests = Requests(draft.manifest.inputs, ranges, hints, {}, Budget(hints.cost))
-        for feed in requests.ordinary():
+        for feed in requests.ordinary(reference.original(None).run):
             add(feed)
         for feed in requests.loud() if min(strengths.values(), default=1) < _SILENT else ():
             add(feed)
@@ -136,7 +136,11 @@ def record_magnitudes(
             return
         for ranges in manifest.ranges_by_profile.values():
             within = partial(Requests, manifest.inputs, ranges, hints, {})
-            yield from () if only_extreme else within(Budget(hints.cost)).ordinary()
+            yield from (
+                ()
+                if only_extreme
+                else within(Budget(hints.cost)).ordinary(reference.original(None).run)
+            )
             yield from within(Budget(hints.cost, _TIMES_THE_BUDGET)).extreme()
 
     for feed in feeds():

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.bundle.manifest import GivenRange
+from trtsub.bundle.manifest import DecoderEntry, GivenRange
 from trtsub.checks.budget import Budget, Cost, Shapes
+from trtsub.checks.conversations import with_its_own_cache
 from trtsub.requests.feeds import CONTAINERS, Port, made_up
 from trtsub.shapes.formulas import Formula
 from trtsub.values import Feed
@@ -47,6 +48,8 @@ class Hints:
     # For each input that indexes a table: the table's length.
     tables: Mapping[str, int]
     cost: Cost
+    # For a model with a cache, what its inputs are, even if it is compiled without `context`.
+    decoder: DecoderEntry | None = None
 
 
 class Requests:
@@ -84,8 +87,11 @@ class Requests:
                 forms = self._forms(sizes[place not in ("low", "any") :], spans, style)
                 yield self._shapes(sizes[0]), forms
 
-    def ordinary(self) -> Iterator[Feed]:
-        """For the accuracy guard: the request that `verify` makes up, and some more."""
+    def ordinary(self, run: Callable[[Feed], Feed]) -> Iterator[Feed]:
+        """For the accuracy guard: the request that `verify` makes up, and some more.
+
+        `run` gives the model's outputs, from which a decoder's cache is taken.
+        """
         if not self._is_possible:
             return
         if self._budget.fits_at_need(shapes := self._shapes(sizes := self._sizes("opt", True))):
@@ -97,7 +103,9 @@ class Requests:
             if fits(shapes):
                 self._budget.spend(shapes)
                 # Beside token ids, real numbers are a cache or a state, and no smooth signal.
-                yield self._feed(sizes, self._declared_spans, "" if self._hints.tables else style)
+                feed = self._feed(sizes, self._declared_spans, "" if self._hints.tables else style)
+                decoder = self._hints.decoder
+                yield with_its_own_cache(feed, decoder, run) if decoder else feed
 
     def loud(self) -> Iterator[Feed]:
         """Strong noise, for a model such as a detector that finds nothing in ordinary requests."""

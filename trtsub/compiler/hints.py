@@ -1,23 +1,26 @@
 """Reads from a model's graph what it takes to make up requests for it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.manifest import DecoderEntry, Manifest
 from trtsub.checks.budget import Cost
 from trtsub.checks.varied_requests import Hints
+from trtsub.errors import OptionError
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.lookups import table_lengths
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.work import flops
+from trtsub.requests.feeds import Port
+from trtsub.shapes.decoders import find_decoder
 from trtsub.shapes.prepared import Prepared
 
 # A CPU does about this many operations in the time that it reads one byte of weights.
 _FLOPS_FOR_A_BYTE = 8
 
 
-def hints_for(graph: Graph, cost: Cost) -> Hints:
+def hints_for(graph: Graph, ports: Sequence[Port], cost: Cost) -> Hints:
     deciding, compared = set[str](), set[int]()
     for node in reversed(list(walk(graph.nodes))):
         deciding.update(size_inputs(node))
@@ -30,7 +33,16 @@ def hints_for(graph: Graph, cost: Cost) -> Hints:
             if value is not None and value.size == 1 and value.dtype.kind == "i":
                 compared.add(value.item())
     small = tuple(sorted(each for each in compared if abs(each) <= 2**20))
-    return Hints(frozenset(deciding).intersection(graph.inputs), small, table_lengths(graph), cost)
+    inputs = frozenset(deciding).intersection(graph.inputs)
+    return Hints(inputs, small, table_lengths(graph), cost, _as_a_decoder(graph, ports))
+
+
+def _as_a_decoder(graph: Graph, ports: Sequence[Port]) -> DecoderEntry | None:
+    try:
+        # Only the meanings of its inputs are used, so any context will do.
+        return find_decoder(graph, ports, context=2, dims={}).entry
+    except OptionError:
+        return None
 
 
 def cost_by_ranges(prepared: Prepared) -> Cost:

@@ -105,7 +105,7 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
     rules = rules_for(backend, options.build_settings, identity, builder.worker.supports)
     marker = marker_for(prepared, options, backend, rules, identity.generation)
     drafter = Drafter(prepared, options, identity)
-    hints = hints_for(prepared.graph, cost_by_ranges(prepared))
+    hints = hints_for(prepared.graph, prepared.inputs, cost_by_ranges(prepared))
     recorder = ReferenceRecorder(
         builder.worker, prepared.cpu, prepared.samples.files, hints, scratch
     )

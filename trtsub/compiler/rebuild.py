@@ -107,7 +107,7 @@ def _check(draft: Draft, builder: Builder, options: Options) -> dict[str, Checke
         return {e.name: not_run(options.check, e.name in parsed, has_plan=True) for e in engines}
     cpu = Cpu(op_libraries=options.op_libraries)
     graph = typed_graph(draft.read(REFERENCE_FILE), draft.path, cpu)
-    hints = hints_for(graph, cost_by_manifest(manifest, graph))
+    hints = hints_for(graph, manifest.inputs, cost_by_manifest(manifest, graph))
     recording = ReferenceRecorder(builder.worker, cpu, (), hints, draft.path.parent).cases(draft)
     checked = {}
     for segment in engines:

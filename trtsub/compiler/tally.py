@@ -1,4 +1,4 @@
-"""Gives an engine one more output: a sum of scalars from all over its graph and its bodies."""
+"""Gives an engine one more output: a sum of numbers from all over its graph and its bodies."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +11,9 @@ from trtsub.graph.index import Body, Graph, Node
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.patch import Patch
 
+# The shape of each term. For a scalar output, TensorRT-RTX 1.7 would launch one more kernel.
+_ONE = (1,)
+
 
 class Tally:
     """The caller appends the engine's own nodes to `patch.nodes`, and its terms among them."""
@@ -21,7 +24,9 @@ class Tally:
 
     def add_sum_of(self, name: str) -> None:
         """`name` is a tensor in float32."""
-        self._terms.append(self.patch.op("ReduceSum", name, shape=(), keepdims=0))
+        self._terms.append(
+            self.patch.op("ReduceSum", self.patch.op("Reshape", name, [-1]), shape=_ONE)
+        )
 
     def through_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
         """The node with one more output, first, for its bodies' sum. A loop carries that."""
@@ -33,19 +38,19 @@ class Tally:
         if not any(terms for _, terms in checked.values()):
             self.patch.nodes, self._terms = outer
             return node
-        zero, bodies = self.patch.constant(np.array(0, np.float32)), {}
+        zero, bodies = self.patch.constant(np.zeros(_ONE, np.float32)), {}
         is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
         for key, body in node.bodies.items():
             self.patch.nodes, terms = checked[body]
-            start = self.patch.tensor("float32", ()) if is_carried else zero
+            start = self.patch.tensor("float32", _ONE) if is_carried else zero
             total = self._sum([start, *(terms or [zero])])
             inputs, outputs = list(body.input_infos), list(body.output_infos)
-            inputs[place:place] = [_scalar(start)] * is_carried
+            inputs[place:place] = [_declared(start)] * is_carried
             # A Loop's body gives its condition first.
-            outputs.insert(place // 2, _scalar(total))
+            outputs.insert(place // 2, _declared(total))
             bodies[key] = Body(tuple(self.patch.nodes), tuple(inputs), tuple(outputs))
         self.patch.nodes, self._terms = outer
-        self._terms.append(self.patch.tensor("float32", ()))
+        self._terms.append(self.patch.tensor("float32", _ONE))
         operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
         proto = node.rewired(operands, [self._terms[-1], *node.outputs]).proto
         for key, graph in subgraphs(proto):
@@ -63,8 +68,8 @@ class Tally:
         return replace(graph, nodes=tuple(self.patch.nodes), outputs=(*graph.outputs, total)), total
 
     def _sum(self, terms: list[str]) -> str:
-        return reduce(lambda a, b: self.patch.op("Add", a, b, shape=()), terms)
+        return reduce(lambda a, b: self.patch.op("Add", a, b, shape=_ONE), terms)
 
 
-def _scalar(name: str) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ())
+def _declared(name: str) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, _ONE)

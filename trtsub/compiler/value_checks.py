@@ -202,4 +202,4 @@ class _Counter(Tally):
                 self._count(self.patch.op("Less", number, self.patch.constant(half), dtype="bool"))
 
     def _count(self, is_bad: str) -> None:
-        self.add_sum_of(self.patch.op("Reshape", self.patch.cast(is_bad, "float32"), [-1]))
+        self.add_sum_of(self.patch.cast(is_bad, "float32"))

@@ -137,10 +137,10 @@ class EngineStep:
                 lap("transfer")
         except EngineError as error:
             return self._failed(error, executor)
-        is_finite = not self._watches_overflow or math.isfinite(executor.to_host(results.pop()))
+        total = executor.to_host(results.pop()).item() if self._watches_overflow else 0
         if self._counts_unsafe and executor.to_host(results.pop()):
             return causes.UNSAFE_VALUES
-        if not is_finite:
+        if not math.isfinite(total):
             return self._overflowed()
         for slot, result in zip(self._outputs, results, strict=True):
             values[slot] = result
