@@ -77,6 +77,19 @@ def test_only_the_request_that_overflows_falls_back(ending, served):
     assert counts == (2, {"overflow": 1}) or (not served.rounds and counts == (3, {}))
 
 
+def test_a_relu_does_not_hide_an_overflow_of_a_layer_before_it(served):
+    """The request fits fp16. The first product does not, and the second makes NaN of that."""
+    proto = model(
+        f"""(float[4,16] x) => ({REAL}) {{
+            h = MatMul(x, heavy)  a = Relu(h)  b = MatMul(a, signs)  c = Relu(b)  y = MatMul(c, w) }}""",
+        heavy=np.abs(W) * 8,
+        signs=np.where(np.arange(16)[:, None] % 2, -np.abs(W), np.abs(W)) / 64,
+        w=W,
+    )
+    counts = served(proto, {"x": ORDINARY}, {"x": np.full((4, 16), 20_000, "f")})
+    assert counts == (1, {"overflow": 1}) or (not served.rounds and counts == (2, {}))
+
+
 @pytest.mark.parametrize("fill", [-np.inf, -1e9])
 def test_a_mask_in_the_request_is_no_overflow(fill, served):
     proto = model(

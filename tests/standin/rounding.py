@@ -23,13 +23,26 @@ def rounding(source, at_random=False):
     with tempfile.TemporaryDirectory() as holder:
         folder = Path(holder)
         data = load_model(source, Weights(folder)).SerializeToString()
-        graph = with_explicit_rounding(typed_graph(data, folder, Cpu()))
+        graph = _losing_nan(with_explicit_rounding(typed_graph(data, folder, Cpu())))
         model = cut(_dithered(graph) if at_random else graph)
         onnx.load_external_data_for_model(model, holder)
     # An input that the engine does not read is still bound.
     del model.graph.input[:]
     model.graph.input.extend(onnx.load(source, load_external_data=False).graph.input)
     return model
+
+
+def _losing_nan(graph):
+    """CUDA's fmaxf gives the other operand for a NaN, where ONNX Runtime's Relu keeps it."""
+    from trtsub.graph.patch import Patch
+
+    patch = Patch(graph, 13, ("losing nan",))
+    for node in graph.nodes:
+        if node.op == "Relu" and graph.tensor(x := node.inputs[0]).dtype == "float32":
+            is_nan = patch.op("IsNaN", x, dtype="bool")
+            node = node.rewired([patch.op("Where", is_nan, np.float32(0), x, dtype="float32")])
+        patch.nodes.append(node)
+    return replace(graph, nodes=tuple(patch.nodes))
 
 
 def _dithered(graph):

@@ -20,6 +20,9 @@ def with_overflow_sum(graph: Graph, watch: Watch) -> tuple[Graph, str | None]:
                 patch.nodes.append(with_sum)
             elif node.writes[0] in watch.unsaturated:
                 _pass_an_overflow_on(patch, node)
+            elif node.writes[0] in watch.relus:
+                # TensorRT-RTX 1.7 builds this as max(x, 0 * x), inside the kernel of the layer.
+                patch.op("LeakyRelu", node.inputs[0], alpha=0.0, into=node.outputs[0])
             else:
                 patch.nodes.append(node)
             for name in filter(watch.tensors.__contains__, node.writes):

@@ -44,6 +44,8 @@ class Watch:
     tensors: set[str] = field(default_factory=set)
     # The results of the saturating ops that must pass an overflow on. That costs no kernel.
     unsaturated: set[str] = field(default_factory=set)
+    # The results of the Relus that must pass a NaN on. A GPU's maximum of NaN and 0 is 0.
+    relus: set[str] = field(default_factory=set)
 
 
 def overflow_watch(graph: Graph) -> Watch:
@@ -112,9 +114,13 @@ class _Choice:
     def follow_back(self, graph: Graph) -> None:
         bounds, in_attention = Bounds(graph), set(_inside_attention(graph))
         self._keys_and_values.update(_keys_and_values(graph))
+        # Quantized layers fuse only with a plain Relu, and their quantizers saturate in any case.
+        is_quantized = any(node.op == "QuantizeLinear" for node in graph.nodes)
         for node in reversed(graph.nodes):
             if node not in in_attention and self._would_saturate(node, graph, bounds):
                 self.watch.unsaturated.add(node.outputs[0])
+            if not is_quantized and self._is_a_relu_on_the_way(node, bounds):
+                self.watch.relus.add(node.outputs[0])
             for name in filter(self._risks.of_overflow.__contains__, node.writes):
                 if name in self._wanted or (name in self._hidden and name not in self._seen):
                     self._look_for_an_overflow(name, node, graph, bounds)
@@ -137,6 +143,18 @@ class _Choice:
         limit = math.inf if node.op == "Clip" else FP16_MAX
         is_a_relu = node.op == "Clip" and not (node.input(2) or "max" in node.attrs)
         return not (is_a_relu or _is_a_gate(node, graph) or bounds.peak(x) < limit)
+
+    def _is_a_relu_on_the_way(self, node: Node, bounds: Bounds) -> bool:
+        """Whether an overflow has to get through this Relu to reach a watched tensor."""
+        x = node.input(0)
+        return (
+            node.qualified_op == "Relu"
+            and node.outputs[0] in self._seen
+            and node.outputs[0] not in self._wanted
+            and x in self._risks.of_overflow
+            and not self._risks.is_masked(x)
+            and bounds.peak(x) > FP16_MAX
+        )
 
     def _look_for_an_overflow(self, name: str, node: Node, graph: Graph, bounds: Bounds) -> None:
         """Watches the tensor, or else wants those before it, if the node itself cannot overflow."""
