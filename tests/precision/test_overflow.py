@@ -41,6 +41,10 @@ ENDINGS = {
     "masked by a Where": (REAL, "m = Where(allowed, h, endless)  y = LogSoftmax(m)"),
     "masked by the lowest float": (REAL, "y = Where(allowed, h, lowest)"),
     "masked, then ArgMax": ("int64[4,1] y", "m = Add(h, banned)  y = ArgMax<axis = 1>(m)"),
+    "masked, then the Log of a Softmax": (
+        REAL,
+        "m = Where(allowed, h, endless)  p = Softmax(m)  y = Log(p)",
+    ),
     "in a Loop": (
         REAL,
         """y = Loop(twice, yes, h) <body = turn (int64 n, bool go, float[4,16] s) => (bool on, float[4,16] t) {
@@ -75,6 +79,52 @@ def test_only_the_request_that_overflows_falls_back(ending, served):
     counts = served(proto, {"x": ORDINARY}, {"x": PRICES}, {"x": ORDINARY})
     # A CPU without fp16 arithmetic may not overflow at all.
     assert counts == (2, {"overflow": 1}) or (not served.rounds and counts == (3, {}))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Abs(h)  b = Mul(a, six)  d = Add(b, six)  y = Div(h, d)",
+        "m = Where(allowed, h, endless)  y = Mul(m, six)",
+    ],
+    ids=["in a divisor", "after a mask"],
+)
+def test_an_overflow_that_leaves_no_trace_of_its_own(nodes, served):
+    """One row is large, and its product still fits fp16."""
+    proto = model(
+        f"(float[4,16] x) => ({REAL}) {{ h = MatMul(x, same)  {nodes} }}",
+        **WEIGHTS | {"same": np.eye(16, dtype="f")},
+    )
+    large = np.where(np.arange(4)[:, None] == 0, np.float32(20_000), ORDINARY)
+    runs, fallbacks = served(proto, {"x": large})
+    assert runs + fallbacks.get("overflow", 0) == 1
+
+
+def test_a_norm_over_another_axis_does_not_bound_a_row(served):
+    proto = model(
+        """(float[256,16] x) => (float[256,16] y) {
+            s = Mul(x, x)  m = ReduceMean(s, rows)  r = Sqrt(m)  n = Div(x, r)  y = MatMul(n, heavy) }""",
+        heavy=np.full((16, 16), 300, "f"),
+        rows=[0],
+    )
+    counts = served(proto, {"x": np.float32(np.arange(256)[:, None] == np.zeros(16))})
+    assert counts == (0, {"overflow": 1}) or (not served.rounds and counts == (1, {}))
+
+
+def test_classes_that_a_bias_bans_are_no_overflow(offload):
+    proto = model(
+        f"(float[4,16] x) => ({REAL}) {{ h = MatMul(x, w)  y = Gemm(h, w, banned) }}", **WEIGHTS
+    )
+    report = offload(proto, within=0.01, precision="fp16", require_full=True)
+    assert report.to_dict()["work_by_precision"] == {"fp16": 0.5, "fp32": 0.5}
+
+
+def test_the_report_warns_of_an_engine_that_always_falls_back(bundle):
+    proto = model(
+        f"(float[4,16] x) => ({REAL}) {{ h = MatMul(x, w)  r = Relu(h)  y = Log(r) }}", **WEIGHTS
+    )
+    report = trtsub.compile(proto, bundle, precision="fp16", require_full=True)
+    assert any("went to the fallback" in each for each in report.to_dict()["alerts"])
 
 
 def test_a_relu_does_not_hide_an_overflow_of_a_layer_before_it(served):

@@ -125,3 +125,25 @@ def test_a_weight_normalization_is_folded(tune, bundle):
     assert (
         max(np.prod(e.dims) for e in onnx.load(bundle / "engine_0.onnx").graph.initializer) == 3072
     )
+
+
+def test_a_bias_is_not_moved_into_the_next_attentions_projection(tune):
+    def attention(x, n):
+        orders = {"q": "0,2,1,3", "k": "0,2,3,1", "v": "0,2,1,3"}
+        parts = (
+            f"r{e}{n} = Reshape(p{e}{n}, heads)  {e}{n} = Transpose<perm = [{order}]>(r{e}{n})"
+            for e, order in orders.items()
+        )
+        return f"""m{n} = MatMul({x}, w)  a{n} = Add(m{n}, b)
+            pq{n}, pk{n}, pv{n} = Split<axis = -1, num_outputs = 3>(a{n})  {" ".join(parts)}
+            s{n} = MatMul(q{n}, k{n})  p{n} = Softmax<axis = -1>(s{n})  o{n} = MatMul(p{n}, v{n})
+            t{n} = Transpose<perm = [0,2,1,3]>(o{n})  y{n} = Reshape(t{n}, flat)"""
+
+    proto = model(
+        f"(float[2,32,64] x) => (float[2,32,64] y1) {{ {attention('x', 0)}  {attention('y0', 1)} }}",
+        w=normal(64, 192) / 16,
+        b=normal(192) / 2,
+        heads=[2, 32, 2, 32],
+        flat=[2, 32, 64],
+    )
+    assert tune(proto, FIXED)["fused_attention"] == 2

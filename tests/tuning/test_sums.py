@@ -66,3 +66,13 @@ def test_the_guard_tries_fp32_sums_before_it_raises_a_layer(error, has_fp32_sums
     )
     assert report["work_by_precision"] == {"fp16": 1}
     assert (b"accumulation_type=2" in (bundle / "engine_0.plan").read_bytes()) == has_fp32_sums
+
+
+def test_two_attentions_may_share_their_scores(bundle):
+    proto = model(
+        """(float16[2,16,32] q, float16[2,32,16] k, float16[2,16,32] v) => (float16[2,16,32] y, float16[2,16,32] z) {
+            s = MatMul(q, k)  p = Softmax<axis = -1>(s)  r = Softmax<axis = 1>(s)
+            y = MatMul(p, v)  z = MatMul(r, v) }"""
+    )
+    report = trtsub.compile(proto, bundle, require_full=True)
+    assert not [each for each in report.to_dict()["warnings"] if "undone" in each]

@@ -222,6 +222,8 @@ class TradeOff(_Record):
     # That of the worst row, which a `tolerance` is held to, or the metric's. An overflow has the
     # largest float, since JSON has no infinity.
     error: float
+    # That of the whole output, where the default tolerance holds that to a limit of its own.
+    whole_error: float | None = None
     # The output that came nearest to its limit, or went furthest beyond it.
     output: str | None
     extra_bytes: int

@@ -288,5 +288,9 @@ def _difference(got: Array, wanted: Array, error: float) -> str:
     if error == math.inf:
         return "has NaN or infinity in other places than ONNX Runtime's"
     if is_amount(wanted):
-        return f"is {error:.1%} off ONNX Runtime's"
+        return (
+            f"is {error:.1%} off ONNX Runtime's"
+            if error >= 1e-3
+            else f"is {error:.1e} off ONNX Runtime's"
+        )
     return f"differs from ONNX Runtime's in {np.count_nonzero(got != wanted)} of its values"

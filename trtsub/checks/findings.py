@@ -91,12 +91,14 @@ class Verification:
             f"{f' ({own})' if self.output_tolerances else ''}, "
             f"on {plural(self.requests, 'request')}."
         )
+        if unchecked := {part: 0 for part, _, each in self._rows() if each.status == NOT_CHECKED}:
+            verdict += f" No request ran on {listing(unchecked)}."
         if self.lacks_plans:
             verdict += " require_plans is set, but no plan ran."
         if skipped:
             verdict += f" Not comparable: {skipped} of the outputs."
-        if self.fallbacks:
-            verdict += f" Not checked on every request: {listing(self.fallbacks)}."
+        if partly := [name for name in self.fallbacks if name not in unchecked]:
+            verdict += f" Not checked on every request: {listing(partly)}."
         return lines_of([self.description, "", *table(rows, left=(0, 1, 4, 5)), "", verdict])
 
     def _rows(self) -> list[tuple[str, str, Finding]]:

@@ -129,9 +129,14 @@ def default_tolerances(usual: float) -> Tolerances:
 def stored_tolerances(manifest: Manifest, metric: object) -> Tolerances:
     """Those that a bundle was compiled with. A `metric` that is given replaces the stored one."""
     given = manifest.metric if metric is None else metric
+    read = None if given is None else read_metric("metric", given)
+    # The tolerance of one metric says nothing of another. A user's own is not stored by name.
+    is_the_same = (
+        read and (read.name if isinstance(read, BuiltInMetric) else None) == manifest.metric
+    )
     return Tolerances(
-        rest=(manifest.metric_tolerance if given else None) or manifest.tolerance,
+        rest=(manifest.metric_tolerance if is_the_same else None) or manifest.tolerance,
         named=manifest.output_tolerances,
         usual=manifest.default_tolerance,
         mantissa_bits=manifest.mantissa_bits,
-    ).with_metric(None if given is None else read_metric("metric", given), manifest.outputs)
+    ).with_metric(read, manifest.outputs)

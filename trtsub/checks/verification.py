@@ -102,6 +102,8 @@ def verify(
         description += f" This is a simulation of {manifest.build.precision}."
     if allowed.metric and manifest.metric and metric is None:
         description += f" The bundle's metric is {manifest.metric}."
+    if any(map(allowed.follows_the_model, manifest.program.outputs)):
+        description += " The default tolerance is for whole outputs. A row's follows the model."
     if findings.overflowed:
         description += (
             f" fp16 overflowed on request {listing(findings.overflowed, 4)}, so the fallback "

@@ -18,6 +18,7 @@ from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.drafting import Forms, usual_tolerance
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
+from trtsub.compiler.overflow_watch import overflow_watch
 from trtsub.compiler.raise_costs import RaiseCosts
 from trtsub.compiler.recorder import Traces
 from trtsub.errors import CompileError
@@ -32,6 +33,10 @@ from trtsub.values import is_finite
 
 # Gives another graph for each engine, such as one with some layers raised.
 GraphMaker = Callable[[Segment], Graph]
+
+
+class _FellBack(Inconclusive):
+    """The engine took a NaN or an infinity that the original has too for an overflow."""
 
 
 class OutputError(NamedTuple):
@@ -182,6 +187,7 @@ class AccuracyEvaluator:
         return TradeOff(
             raised=len(overrides.widened),
             error=min(max(alike, default=0), UNBOUNDED),
+            whole_error=deciding.found.whole_error or None if deciding else None,
             output=deciding.output if deciding and not deciding.by_metric else None,
             extra_bytes=round(extra.bytes),
             extra_time=extra.seconds / (self.costs.of_all_layers(bits).seconds or 1),
@@ -195,6 +201,13 @@ class AccuracyEvaluator:
         if self.is_on and not self.accuracy():
             why = self._traces.problem or "No output can be compared."
             yield f"The accuracy is not checked. {why}"
+        errors = self.errors() if self.is_on else []
+        if errors and all(any(isinstance(e.found, _FellBack) for e in each) for each in errors):
+            yield (
+                "Each request that was tried went to the fallback, since the model makes a NaN or "
+                "an infinity that cannot be told from an overflow of fp16. Use bf16, or keep the "
+                "nodes up to it in fp32."
+            )
 
     @cached_property
     def _traces(self) -> Traces:
@@ -204,6 +217,17 @@ class AccuracyEvaluator:
     def _simulated(self, graph_of: GraphMaker) -> Forms:
         engines = self._program.engines
         return {each: with_explicit_rounding(graph_of(each), self._fused) for each in engines}
+
+    @cached_property
+    def _watched(self) -> set[str]:
+        """The engines' outputs in which a NaN or an infinity counts as an overflow."""
+        found = set[str]()
+        for graph in map(self._candidate.graph, self._program.engines):
+            tensors = overflow_watch(graph).tensors
+            for name in graph.outputs:
+                cast = graph.producer(name, "Cast")
+                found.update([name] if {name, cast and cast.inputs[0]} & tensors else ())
+        return found
 
     @cached_property
     def _fused(self) -> set[str]:
@@ -230,9 +254,12 @@ class AccuracyEvaluator:
             cases = trace.segments.get(segment, [trace.whole])
             for (served, outputs), case in zip(runs, cases, strict=True):
                 # The fallback has answered rightly, but that is too slow to be left so.
-                if served == OVERFLOW and all(map(is_finite, case.expected.values())):
-                    name = next(iter(case.expected))
-                    yield OutputError(Mismatch(math.inf), allowed.usual, name, False)
+                # The guard's simulation has no fallback, so it goes by what the engine would watch.
+                watched = (case.expected[n] for n in self._watched.intersection(case.expected))
+                if served == OVERFLOW or not all(map(is_finite, watched)):
+                    is_real = all(map(is_finite, case.expected.values()))
+                    found = Mismatch(math.inf) if is_real else _FellBack(0)
+                    yield OutputError(found, allowed.usual, next(iter(case.expected)), False)
                 for name, each in outputs.items():
                     error = OutputError(each, allowed.without_metric().of(name), name, False)
                     if name not in compared.outputs or (error.is_conclusive and error.multiple > 1):

@@ -91,8 +91,11 @@ class _Risks:
     def _makes_a_mask(self, node: Node, graph: Graph, bounds: Bounds, is_at_risk: bool) -> bool:
         if node.op == "ConstantOfShape":
             return not np.abs(np.asarray(node.attrs.get("value", 0), float)).max() < _MASK
-        if node.op == "Log" and not is_at_risk:
-            return True
+        if node.op == "Log":
+            weights = graph.producer(node.inputs[0], "Softmax")
+            return not is_at_risk or bool(weights and self.is_masked(weights.inputs[0]))
+        if node.op in ("Conv", "Gemm") and not _writes_fp16(graph, node):
+            return graph.is_constant(node.input(2)) and bounds.peak(node.inputs[2]) >= _MASK
         return node.op in _PASSING_A_MASK and any(
             bounds.peak(name) >= _MASK if graph.is_constant(name) else name in self._masked
             for name in node.reads
@@ -105,10 +108,14 @@ class _Choice:
 
     def __init__(self, graph: Graph) -> None:
         self.watch, self._risks = Watch(), _Risks(graph)
-        # An overflow in these must be seen: in any case, and unless it reaches a watched tensor.
-        self._wanted, self._hidden = set(graph.outputs), set[str]()
-        # An overflow in these reaches a watched tensor: by any ops, and by none that may lose it.
-        self._seen, self._surely_seen = set[str](), set[str]()
+        # Each of these has to be watched, or else the tensors that it is made of.
+        self._wanted = set(graph.outputs)
+        # An op hides an overflow in these, so they are wanted unless they are also seen.
+        self._hidden = set[str]()
+        # Some path leads from each of these to a watched tensor.
+        self._seen = set[str]()
+        # The same, by a path with no op that may lose a NaN.
+        self._surely_seen = set[str]()
         self._keys_and_values = set[str]()
 
     def follow_back(self, graph: Graph) -> None:
@@ -205,12 +212,35 @@ class _Choice:
             self._hidden.update(node.reads)
             return
         sources = [*node.inputs, *(name for body in node.bodies.values() for name in body.outputs)]
+        if (position := _divisor(node, graph)) is not None:
+            # Dividing by an infinity gives 0.
+            self._hidden.update(self._nearest_in_fp16(sources.pop(position), graph))
         if not self._seen.isdisjoint(node.writes):
             self._seen.update(sources)
         may_lose = node.op in (*_ONE_SIDED, *_SATURATING)
         is_sure = not may_lose or node.outputs[0] in self.watch.unsaturated
         if is_sure and not self._surely_seen.isdisjoint(node.writes):
             self._surely_seen.update(sources)
+
+    def _nearest_in_fp16(self, name: str, graph: Graph) -> set[str]:
+        """The tensor, or those in fp16 that it is computed from. Only they can have overflowed."""
+        found, visited, pending = set[str](), set[str](), [name]
+        while pending:
+            if (name := pending.pop()) in visited or name not in self._risks.of_overflow:
+                continue
+            visited.add(name)
+            if graph.tensor(name).dtype == "float16" or not (node := graph.producer(name)):
+                found.add(name)
+            elif node.op not in READS_SHAPE_ONLY:
+                pending += node.reads
+        return found
+
+
+def _divisor(node: Node, graph: Graph) -> int | None:
+    """Its position among the node's inputs."""
+    if node.op == "Reciprocal" or (node.op == "Pow" and (graph.scalar(node.inputs[1]) or 0) < 0):
+        return 0
+    return 1 if node.op == "Div" else None
 
 
 def _is_a_gate(node: Node, graph: Graph) -> bool:

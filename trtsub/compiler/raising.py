@@ -22,16 +22,16 @@ _MOST_FOR_A_MARGIN = 1.5
 # Layers are ranked on the requests with the largest errors, because each takes a run of its own.
 _RANKING_REQUESTS = 2
 # An overflow makes the error infinite, which could not be ranked.
-_HOPELESS = 1e6
+_LARGEST_RANKED_ERROR = 1e6
 # How often a raised layer is lowered again, to see whether it is needed. Each is a full check.
-_MOST_SECOND_THOUGHTS = 8
+_MOST_LOWERED_AGAIN = 8
 # How often a group of layers is halved, to rank them. Each takes two simulated runs.
 _MOST_SPLITS = 16
 # Sums in fp32 slow some cards, so they must leave no more than this share of the error.
 _WORTH_FP32_SUMS = 0.9
 _Layers = frozenset[str]
 # What is raised together: one layer, or both products of an attention.
-Unit = tuple[str, ...]
+LayerGroup = tuple[str, ...]
 _log = logging.getLogger("trtsub")
 
 
@@ -128,10 +128,10 @@ class _Search:
         units = list(dict.fromkeys(costs.attentions.get(name, (name,)) for name in layers))
         _log.info("Ranking %d layers by the error that they cause", len(layers))
 
-        def caused_by(group: Sequence[Unit]) -> float:
+        def caused_by(group: Sequence[LayerGroup]) -> float:
             graph_of = partial(lower_only, _names(group))
             found = evaluator.rough_errors_with(graph_of, self._followed[:_RANKING_REQUESTS])
-            return sum(min(error, _HOPELESS) ** 2 for error in found)
+            return sum(min(error, _LARGEST_RANKED_ERROR) ** 2 for error in found)
 
         seconds = {unit: costs.of_raising(unit, *bits).seconds for unit in units}
         caused = shares_of_the_error(units, caused_by)
@@ -140,17 +140,19 @@ class _Search:
         )
 
 
-def _names(units: Collection[Unit]) -> _Layers:
+def _names(units: Collection[LayerGroup]) -> _Layers:
     return frozenset(name for unit in units for name in unit)
 
 
 def cheapest_to_raise(
-    caused: Mapping[Unit, float],
-    seconds: Mapping[Unit, float],
-    error_with: Callable[[Collection[Unit]], float],
+    caused: Mapping[LayerGroup, float],
+    seconds: Mapping[LayerGroup, float],
+    error_with: Callable[[Collection[LayerGroup]], float],
     aim: float,
-) -> list[Unit]:
-    """`caused` is the error that each unit causes alone. Raising all brings the error to 1."""
+) -> list[LayerGroup]:
+    """`caused` is the error that each unit causes alone. `error_with` gives the error with some
+    units raised, as a multiple of what is allowed, and is at most 1 for all of them.
+    """
     ranked = sorted(caused, key=lambda unit: -caused[unit] / seconds[unit])
 
     def fewest(limit: float, least: int, most: int) -> int:
@@ -168,15 +170,15 @@ def cheapest_to_raise(
     # The last one tipped the balance. It may have made some before it unnecessary: most likely
     # those that cause less error than it does. Of those, the costly ones are tried first.
     earlier.sort(key=lambda unit: (caused[unit] > caused[last], -seconds[unit], caused[unit]))
-    for unit in earlier[:_MOST_SECOND_THOUGHTS]:
+    for unit in earlier[:_MOST_LOWERED_AGAIN]:
         if error_with(rest := [each for each in raised if each != unit]) <= limit:
             raised = rest
     return raised
 
 
 def shares_of_the_error(
-    units: Sequence[Unit], caused_by: Callable[[Sequence[Unit]], float]
-) -> dict[Unit, float]:
+    units: Sequence[LayerGroup], caused_by: Callable[[Sequence[LayerGroup]], float]
+) -> dict[LayerGroup, float]:
     """The squared error that each unit causes. Those of a group that was not split share its own.
 
     A run for each layer would take minutes on a large model. So the group with the largest error

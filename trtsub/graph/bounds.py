@@ -67,7 +67,8 @@ class Bounds:
 
         op = node.qualified_op
         if norm := norm_ending_in(self._graph, node):
-            plain = _Bound(math.sqrt(self._row_length(norm)), 1)
+            length = self._row_length(norm)
+            plain = _Bound(math.sqrt(length), 1) if length < math.inf else _NONE
             return plain.times(of(1).peak).plus(of(2)) if op in NORM_OPS else plain
         if op in _WITHIN_ONE:
             return _Bound.of_each(1)

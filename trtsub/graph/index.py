@@ -218,6 +218,11 @@ class Graph:
         self.initializers[name] = self.weights.draft(name, array)
         return name
 
+    def scalar(self, name: str) -> float | None:
+        """The value of a constant that has just one."""
+        value = self.tensor(name).value if self.is_constant(name) else None
+        return float(value.item()) if value is not None and value.size == 1 else None
+
     def position(self, node: Node) -> int:
         return self._positions[node]
 

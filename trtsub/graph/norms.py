@@ -17,7 +17,7 @@ class Norm:
     # The ReduceMean of the squares, or the op that is all of the norm.
     mean: Node
     # The Add of an epsilon, where that is spelled out.
-    padding: Node | None = None
+    epsilon_add: Node | None = None
 
     @property
     def output(self) -> str:
@@ -41,22 +41,22 @@ class _Spelling:
         self._graph, self._nodes = graph, {last}
 
     def norm(self, x: str, factor: str, is_inverse: bool) -> Norm | None:
-        padded = self._under_the_root(factor, is_inverse)
-        padding = self._take(padded, "Add")
-        if padding:
-            terms = [name for name in padding.inputs if self._number(name) is None]
-            padded = terms[0] if len(terms) == 1 else ""
-        mean = self._take(padded, "ReduceMean")
+        radicand = self._under_the_root(factor, is_inverse)
+        epsilon_add = self._take(radicand, "Add")
+        if epsilon_add:
+            terms = [name for name in epsilon_add.inputs if self._graph.scalar(name) is None]
+            radicand = terms[0] if len(terms) == 1 else ""
+        mean = self._take(radicand, "ReduceMean")
         square = mean and self._take(mean.inputs[0], "Mul", "Pow")
         if not (mean and square and mean.attrs.get("keepdims", 1)):
             return None
-        is_square = self._number(square.inputs[1]) == 2 if square.op == "Pow" else None
+        is_square = self._graph.scalar(square.inputs[1]) == 2 if square.op == "Pow" else None
         if not (is_square or (square.op == "Mul" and len(square.reads) == 1)):
             return None
         source = self._before_centring(x)
         if self._before_casts(square.inputs[0]) != self._before_casts(x):
             return None
-        return Norm(source, tuple(sorted(self._nodes, key=self._graph.position)), mean, padding)
+        return Norm(source, tuple(sorted(self._nodes, key=self._graph.position)), mean, epsilon_add)
 
     def _under_the_root(self, factor: str, is_inverse: bool) -> str:
         """The tensor that `factor` is the root of, or one over the root of. Otherwise ""."""
@@ -65,8 +65,8 @@ class _Spelling:
         if is_inverse:
             inverse = self._take(factor, "Div", "Pow", "Reciprocal")
             if inverse and inverse.op == "Pow":
-                return inverse.inputs[0] if self._number(inverse.inputs[1]) == -0.5 else ""
-            if not inverse or (inverse.op == "Div" and self._number(inverse.inputs[0]) != 1):
+                return inverse.inputs[0] if self._graph.scalar(inverse.inputs[1]) == -0.5 else ""
+            if not inverse or (inverse.op == "Div" and self._graph.scalar(inverse.inputs[0]) != 1):
                 return ""
             factor = inverse.inputs[-1]
         root = self._take(factor, "Sqrt")
@@ -95,7 +95,3 @@ class _Spelling:
             self._nodes.add(cast)
             name = cast.inputs[0]
         return name
-
-    def _number(self, name: str) -> float | None:
-        value = self._graph.tensor(name).value if self._graph.is_constant(name) else None
-        return float(value.item()) if value is not None and value.size == 1 else None

@@ -16,4 +16,6 @@ def imported(name: str) -> dict[str, Any]:
     """The global names of a module or a file."""
     if Path(name).is_file():
         return runpy.run_path(name, run_name=Path(name).stem)
+    if name.endswith(".py"):
+        raise FileNotFoundError(f"there is no file '{name}'")
     return vars(importlib.import_module(name))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.work import MATRIX_OPS
+from trtsub.options.precision import FP16_MAX
 from trtsub.precision.lists import ARITHMETIC, MOVEMENT
 from trtsub.tuning.attention import attentions
 
@@ -82,12 +83,22 @@ def _on_positions(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
 def _masking_results(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
     """The nodes after the last layer that combine its result with numbers from the request.
 
-    Those may be a mask of -1e9 or of -inf, which only fp32 tells apart from an overflow.
+    Those may be a mask of -1e9 or of -inf, which only fp32 tells apart from an overflow. The same
+    holds for a last layer whose bias is such a mask, and for arithmetic on a masked result.
     """
     given, before_a_layer = {n for n in graph.inputs if _holds(graph, n, ["float32"])}, set[str]()
     for node in reversed(nodes):
         if node.op in MATRIX_OPS or not before_a_layer.isdisjoint(node.writes):
             before_a_layer.update(node.reads, *(body.outputs for body in node.bodies.values()))
+    masked = set[str]()
+    for node in (each for each in nodes if before_a_layer.isdisjoint(each.writes)):
+        follows_a_mask = not masked.isdisjoint(node.reads) and node.op in _ARITHMETIC
+        is_a_layer = node.op in MATRIX_OPS
+        masks = any(_is_a_mask(graph, name) for name in node.inputs[2 * is_a_layer :])
+        if follows_a_mask or masks:
+            masked.update(node.writes)
+        if (masks and is_a_layer) or (follows_a_mask and node.op in ("Add", "Div", "Mul", "Sub")):
+            yield node
     for node in nodes:
         varying = {
             n for n in node.reads if not graph.is_constant(n) and _holds(graph, n, ["float32"])
@@ -98,6 +109,11 @@ def _masking_results(graph: Graph, nodes: Sequence[Node]) -> Iterable[Node]:
             given.update(node.writes)
         elif node.op in ("Add", "Sub", "Where") and before_a_layer.isdisjoint(node.writes):
             yield node
+
+
+def _is_a_mask(graph: Graph, name: str) -> bool:
+    values = graph.constant(name) if _holds(graph, name, ["float32"]) else None
+    return values is not None and values.min(initial=0) < -FP16_MAX
 
 
 def _holds(graph: Graph, name: str, dtypes: Sequence[str]) -> bool:

@@ -109,14 +109,14 @@ def _norms_that_read(graph: Graph, stream: _Stream) -> list[Norm]:
 def _scale(editor: Editor, stream: _Stream, norms: list[Norm], factor: float) -> None:
     """Repeats the stream and its norms on new tensors, for which no large magnitude is known."""
     graph, renamed = editor.graph, dict[str, str]()
-    results, paddings = {each.output for each in norms}, {each.padding for each in norms}
+    results, epsilon_adds = {each.output for each in norms}, {each.epsilon_add for each in norms}
     for node in sorted(stream.union(*(each.nodes for each in norms)), key=graph.position):
         patch, attrs = editor.instead_of(node, opset=node.opset), dict(node.attrs)
         inputs = [renamed.get(name, name) for name in node.inputs]
         for position, name in _scaled_inputs(node).items():
             if name not in renamed and node in stream:
                 inputs[position] = _times(patch, name, factor)
-            elif name not in renamed and node in paddings:
+            elif name not in renamed and node in epsilon_adds:
                 inputs[position] = _times(patch, name, factor**2)
         if node.op in NORM_OPS:
             attrs["epsilon"] = attrs.get("epsilon", _DEFAULT_EPSILON) * factor**2

@@ -226,11 +226,11 @@ def _price(price: Json, is_made_up: bool) -> Iterator[str]:
     unraised, *_, chosen = price["trade_offs"]
     where = f"in '{unraised['output']}'" if unraised["output"] else "by the metric"
     costs = [f"an estimated {amount(chosen['extra_bytes'], 'B')} more to move"]
-    if price["extra_kernels"] is not None:
-        costs.append(plural(price["extra_kernels"], "kernel"))
-        costs.append(plural(price["lost_attention"], "fused attention"))
+    for key, word in ("extra_kernels", "more kernel"), ("lost_attention", "fused attention"):
+        costs += [plural(price[key], word)] if (price[key] or 0) > 0 else []
+    whole = f", and {unraised['whole_error']:.2g} as a whole" if unraised["whole_error"] else ""
     yield (
-        f"With nothing raised, the error {where} is {_error(unraised)}. "
+        f"With nothing raised, the error {where} is {_error(unraised)}{whole}. "
         f"Raising {plural(chosen['raised'], 'layer')} costs {listing(costs)}."
     )
     rows = [
@@ -245,9 +245,9 @@ def _price(price: Json, is_made_up: bool) -> Iterator[str]:
     ]
     yield from table([("", "Raised", "Error", "More bytes", "More time, estimated"), *rows])
     yield (
-        "For a faster row, give a tolerance above its error"
-        + " (twice that, where it raises layers without samples)" * is_made_up
-        + ", or a metric that fits the task."
+        "For a faster row, give a tolerance above its error, or a metric that fits the task."
+        + " Without samples the guard raises layers for a margin, so allow up to twice the error."
+        * is_made_up
     )
 
 

@@ -18,7 +18,7 @@ def activation_after(editor: Editor, name: str) -> tuple[list[Node], str]:
     for tensor in inside:
         for node in graph.readers(tensor):
             others = (each for each in node.reads if each not in inside)
-            is_alone = all(editor.scalar(each) is not None for each in others)
+            is_alone = all(editor.graph.scalar(each) is not None for each in others)
             if node.qualified_op in _ELEMENTWISE.split() and is_alone and node not in nodes:
                 nodes.append(node)
                 inside.append(node.outputs[0])

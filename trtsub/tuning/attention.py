@@ -122,7 +122,7 @@ def is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
 
 def _only_scales(editor: Editor, node: Node) -> bool:
     """Whether it leaves finite scores finite."""
-    factors = (editor.scalar(name) for name in node.inputs[node.op == "Div" :])
+    factors = (editor.graph.scalar(name) for name in node.inputs[node.op == "Div" :])
     is_scaling = node.op in ("Div", "Mul") and any(1e-4 < abs(each or 0) < 1e4 for each in factors)
     return is_scaling or node.op in ("Identity", "Reshape", "Tanh")
 
@@ -140,10 +140,10 @@ def _as_selection(editor: Editor, node: Node, scores: str) -> _Selection | None:
     if node.op == "Where":
         where, kept = node, [name == scores for name in node.inputs[1:]]
     elif node.op == "Add" and (found := editor.graph.producer(_other(node, scores), "Where")):
-        where, kept = found, [editor.scalar(name) == 0 for name in found.inputs[1:]]
+        where, kept = found, [editor.graph.scalar(name) == 0 for name in found.inputs[1:]]
     else:
         return None
-    fill = editor.scalar(where.inputs[2 if kept[0] else 1])
+    fill = editor.graph.scalar(where.inputs[2 if kept[0] else 1])
     ranks = {len(editor.dims(name) or ()) for name in (scores, node.outputs[0])}
     if not any(kept) or fill is None or len(ranks) > 1:
         return None
@@ -197,7 +197,7 @@ def nan_guard(editor: Editor, softmax: Node) -> Node | None:
             # A converter may have spelled it as a number that is not equal to itself.
             test = editor.graph.producer(test.inputs[0], "Equal")
         if test and test.reads == (weights,) and node.inputs[2] == weights:
-            is_plain = editor.scalar(node.inputs[1]) == 0
+            is_plain = editor.graph.scalar(node.inputs[1]) == 0
             return node if is_plain and editor.is_shaped_like(weights, node.outputs[0]) else None
     return None
 

@@ -53,7 +53,7 @@ class _Operand:
 
 
 def unbiased_attention(editor: Editor) -> None:
-    """Where sizes vary, this form takes four more small kernels, so it is not worth a bias."""
+    """With biases, only where the sizes are fixed. Otherwise it would add four kernels a layer."""
     roles: dict[str, tuple[_Role, AttentionPattern]] = {}
     for each in attentions(editor.graph):
         first, last = each.products
@@ -77,11 +77,12 @@ def unbiased_attention(editor: Editor) -> None:
     others = (each for x, found in groups.items() if x not in chosen for each in found if each)
     _drop_the_keys_biases(editor, others)
     operands = [each for group in chosen.values() for each in group]
+    projections = {each.source.product for found in groups.values() for each in found if each}
     for x, group in chosen.items():
         scaled = [_with_the_scale_folded(each, operands) for each in group]
         plain, folded = _with_the_norm_folded(editor, x, scaled)
         for operand in folded:
-            _rewrite(editor, plain, operand)
+            _rewrite(editor, plain, operand, projections)
 
 
 def _drop_the_keys_biases(editor: Editor, operands: Iterable[_Operand]) -> None:
@@ -173,7 +174,7 @@ def _with_the_norm_folded(
     return plain, list(map(folded, group))
 
 
-def _rewrite(editor: Editor, x: str, operand: _Operand) -> None:
+def _rewrite(editor: Editor, x: str, operand: _Operand, projections: set[Node]) -> None:
     source, part = operand.source, operand.part
     dtype = source.weight.values.dtype
     y = editor.instead_of(source.product).op(
@@ -187,7 +188,10 @@ def _rewrite(editor: Editor, x: str, operand: _Operand) -> None:
     if (
         not bias.any()
         or (operand.role is _Role.KEYS and _ignores_a_shift(editor, operand.attention))
-        or (operand.role is _Role.VALUES and _move_after(editor, operand.attention, bias))
+        or (
+            operand.role is _Role.VALUES
+            and _move_after(editor, operand.attention, bias, projections)
+        )
     ):
         patch.op("Transpose", heads, perm=order, into=part.name)
     else:
@@ -198,7 +202,7 @@ def _ignores_a_shift(editor: Editor, attention: AttentionPattern) -> bool:
     """Whether adding one number to a row of raw scores leaves its weights as they are."""
 
     def is_linear(node: Node, scores: str) -> bool:
-        others = [editor.scalar(name) for name in node.inputs if name != scores]
+        others = [editor.graph.scalar(name) for name in node.inputs if name != scores]
         if node.op == "Where":
             return (others[-1] or 0) <= _HIDES
         if node.op in ("Div", "Mul"):
@@ -208,8 +212,13 @@ def _ignores_a_shift(editor: Editor, attention: AttentionPattern) -> bool:
     return is_self_contained(editor, attention) and all(is_linear(*e) for e in attention.steps)
 
 
-def _move_after(editor: Editor, attention: AttentionPattern, bias: Array) -> bool:
-    """Adds the values' bias after the output projection. Returns whether it could."""
+def _move_after(
+    editor: Editor, attention: AttentionPattern, bias: Array, projections: set[Node]
+) -> bool:
+    """Adds the values' bias after the output projection. Returns whether it could.
+
+    It cannot if that is among the `projections` of another attention, whose biases are read.
+    """
     graph, last = editor.graph, attention.products[1]
     # A guard or a mask after the Softmax can give a row whose weights do not sum to 1.
     if last.inputs[0] != attention.softmax.outputs[0] or not is_self_contained(editor, attention):
@@ -223,6 +232,8 @@ def _move_after(editor: Editor, attention: AttentionPattern, bias: Array) -> boo
     product = merge and editor.only_reader(merge.outputs[0], "MatMul")
     weight = graph.constant(product.inputs[1]) if product else None
     is_merged = (editor.dims(name) or ())[-2:] == bias.shape[-2:]
+    if product in projections:
+        return False
     if not (product and is_merged) or weight is None or weight.shape[:-1] != (bias.size,):
         return False
     moved = bias.ravel().astype(np.float64) @ weight

@@ -77,11 +77,13 @@ def _rewrite(
         factors += mask.follow(node, scores)
     patch = editor.instead_of(last, first, softmax, *steps, opset=_OPSET)
     queries, scale = first.inputs[0], 1.0
-    while (mul := graph.producer(queries, "Mul")) and editor.scalar(mul.inputs[1]) is not None:
+    while (mul := graph.producer(queries, "Mul")) and editor.graph.scalar(
+        mul.inputs[1]
+    ) is not None:
         factors.append((mul.inputs[1], False))
         queries = mul.inputs[0]
     for name, divides in factors:
-        if (number := editor.scalar(name) or 0) > 0:
+        if (number := editor.graph.scalar(name) or 0) > 0:
             scale *= 1 / number if divides else number
         else:
             factor = patch.op("CastLike", name, queries)
@@ -124,7 +126,7 @@ class _Mask:
         is_scaling = node.op == "Mul" or (node.op == "Div" and node.inputs[0] == scores)
         if is_scaling and not self._sources and _is_one_number(editor, others[0]):
             return [(others[0], node.op == "Div")]
-        fill = editor.scalar(others[-1]) if node.op in ("Max", "Where") else None
+        fill = editor.graph.scalar(others[-1]) if node.op in ("Max", "Where") else None
         if node.op != "Add" and (fill is None or fill > HIDES):
             raise TuningError(f"the {node.op} '{node.name}' on the scores is no mask")
         self._absorbs = self._absorbs if node.op == "Add" else HIDES

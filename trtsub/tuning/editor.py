@@ -63,10 +63,6 @@ class Editor:
         is_alone = len(readers) == 1 and name not in self.graph.outputs
         return readers[0] if is_alone and (not ops or readers[0].qualified_op in ops) else None
 
-    def scalar(self, name: str) -> float | None:
-        value = self.graph.tensor(name).value if self.graph.is_constant(name) else None
-        return float(value.item()) if value is not None and value.size == 1 else None
-
     def instead_of(self, *nodes: Node, opset: int = 11) -> Patch:
         """New nodes that do the work of these, at the place of the first.
 

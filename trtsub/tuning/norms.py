@@ -28,8 +28,8 @@ def whole_layer_norms(editor: Editor) -> None:
         epsilon, gamma, beta = (_constant_input(editor, each) for each in (padded, scaled, shifted))
         width = (editor.dims(centred) or (None,))[-1:]
         if (
-            editor.scalar(square.inputs[1]) == 2
-            and editor.scalar(epsilon) is not None
+            editor.graph.scalar(square.inputs[1]) == 2
+            and editor.graph.scalar(epsilon) is not None
             and divided.inputs[0] == centred
             and graph.tensor(gamma).shape == graph.tensor(beta).shape == width
             and editor.dims(centred) == editor.dims(shifted.outputs[0])
@@ -41,7 +41,7 @@ def whole_layer_norms(editor: Editor) -> None:
                 "LayerNormalization",
                 *(node.inputs[0], gamma, beta),
                 into=shifted.outputs[0],
-                epsilon=editor.scalar(epsilon),
+                epsilon=editor.graph.scalar(epsilon),
             )
 
 

@@ -7,10 +7,10 @@ sums in fp32. That takes the same kernels and bytes as the plain product.
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import COPY_FIRST_INPUT
 from trtsub.graph.tensors import HALF_TYPES
+from trtsub.graph.work import MATRIX_OPS
 from trtsub.tuning.attention import attentions
 from trtsub.tuning.editor import Editor
 
-_LAYERS = "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"
 # TensorRT looks through these, or folds them into the layer before, when it looks for that pattern.
 _TRANSPARENT = COPY_FIRST_INPUT | {"Add", "BatchNormalization", "Div", "Mul", "Split", "Sub"}
 
@@ -18,11 +18,14 @@ _TRANSPARENT = COPY_FIRST_INPUT | {"Add", "BatchNormalization", "Div", "Mul", "S
 def fp32_sums_in_attention(editor: Editor) -> None:
     """Fused attention sums in fp16 by default, which loses most on long sequences."""
     graph = editor.graph
+    # Two attentions may share their scores.
+    products: dict[Node, None] = {}
     for attention in attentions(graph):
         # With a Softmax in fp32, the scores are summed in fp32 already.
         has_narrow_softmax = graph.tensor(attention.softmax.inputs[0]).dtype == "float16"
-        for product in attention.products[0 if has_narrow_softmax else 1 :]:
-            _sum_in_fp32(editor, product)
+        products |= dict.fromkeys(attention.products[0 if has_narrow_softmax else 1 :])
+    for product in products:
+        _sum_in_fp32(editor, product)
 
 
 def fp32_sums_in_layers(editor: Editor) -> None:
@@ -61,7 +64,7 @@ def fp32_weights_kept(editor: Editor) -> None:
 def _layer_before(graph: Graph, name: str) -> Node | None:
     node = _source(graph, name)
     is_wide = graph.tensor(name).dtype == "float32"
-    return node if node and is_wide and node.qualified_op in _LAYERS else None
+    return node if node and is_wide and node.op in MATRIX_OPS else None
 
 
 def _has_one_narrow_operand(graph: Graph, layer: Node) -> bool:
