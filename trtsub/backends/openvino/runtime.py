@@ -13,6 +13,7 @@ import numpy as np
 
 from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
+from trtsub.backends.openvino.kernel_caches import bound_the_shared_cache, own_cache_setting
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
 from trtsub.backends.protocol import HostLane, RunSettings, UnsafeValues, Wiring
 from trtsub.errors import EngineError
@@ -32,6 +33,7 @@ class OpenVinoRuntime(HostLane):
     def __init__(self, settings: RunSettings) -> None:
         self._openvino = load_openvino()
         self._core = self._openvino.Core()
+        bound_the_shared_cache(self._core, self._openvino)
         self.description = (
             f"{self._core.get_property('CPU', 'FULL_DEVICE_NAME').strip()} (OpenVINO)"
         )
@@ -55,7 +57,9 @@ class OpenVinoRuntime(HostLane):
         if self._loaded > _MOST_WITH_STREAMS:
             self._config["NUM_STREAMS"] = 0
         body = memoryview(plan)[len(NEEDS_EXACT_SUMS) * plan.startswith(NEEDS_EXACT_SUMS) :]
-        engine = _Engine(self._core, self._openvino.Tensor, dict(self._config), body)
+        engine = _Engine(
+            self._core, self._openvino.Tensor, self._config | own_cache_setting(len(plan)), body
+        )
         threads = engine.compiled.get_property("INFERENCE_NUM_THREADS")
         if self._config["NUM_STREAMS"] == threads == 1:
             # With one stream of one thread, OpenVINO 2026.5 swallows every error, and answers
