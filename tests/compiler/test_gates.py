@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -72,3 +73,31 @@ def test_require_plans(parted, bundle, no_gpu):
         assert trtsub.verify(bundle).ok
         result = CliRunner().invoke(main, ["verify", str(bundle), "--require-plans"])
         assert (result.exit_code, "but no plan ran" in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("node", "share"),
+    [
+        (
+            'com.microsoft.MoE<k = 2, activation_type = "silu">(h, scores, experts, "", experts)',
+            1 / 5,
+        ),
+        (
+            "com.microsoft.MatMulBnb4<K = 32, N = 32, block_size = 32, quant_type = 1>(h, packed, peaks)",
+            1 / 2,
+        ),
+        ('com.microsoft.CDist<metric = "euclidean">(h, w)', 1 / 2),
+    ],
+    ids=["experts", "4 bits", "an op that goes by its weights"],
+)
+def test_work_on_the_cpu_is_never_free(node, share):
+    proto = model(
+        f"(float[4,32] x, float[4,4] scores) => (float[4,32] y) {{ h = MatMul(x, w)  y = {node} }}",
+        w=normal(32, 32),
+        experts=normal(4, 32, 32),
+        packed=np.zeros(512, np.uint8),
+        peaks=np.ones(32, "f"),
+    )
+    report = trtsub.explain(proto, cpu_nodes="y", offload="all").to_dict()
+    assert report["offloaded_flops"] == pytest.approx(share)
+    assert report["work_by_precision"]["cpu"] == pytest.approx(1 - share)

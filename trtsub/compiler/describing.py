@@ -1,6 +1,9 @@
 """Adds to a draft's manifest what the report shows."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from trtsub.backend_rules import Rules
@@ -16,7 +19,7 @@ from trtsub.compiler.options import Options
 from trtsub.graph.index import Node, walk
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
 from trtsub.graph.weights import byte_count
-from trtsub.graph.work import MATRIX_OPS, flops
+from trtsub.graph.work import Typical, flops, is_matrix_work, turns
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.fp32_form import kept_by_options
@@ -151,8 +154,8 @@ class _Describer:
                 op=each.op,
                 reason=(str(refusal) if each is node else inside) if refusal else None,
                 reason_kind=(refusal.kind if each is node else "neighbour") if refusal else None,
-                flops=0 if each.bodies else flops(each, self._prepared.ranges.typical),
-                later_flops=[0 if each.bodies else flops(each, at) for at in self._later_profiles],
+                flops=self._flops(each, self._prepared.ranges.typical),
+                later_flops=[self._flops(each, at) for at in self._later_profiles],
                 converters=list(dict.fromkeys(converters)) if each is node else [],
                 precision=self._precision(each, mark),
                 kept_wide=each.name in self._kept_wide,
@@ -160,8 +163,21 @@ class _Describer:
             for each in ([node] if segment.bodies else walk([node]))
         ]
 
+    def _flops(self, node: Node, typical: Typical) -> int:
+        repeats = math.prod(turns(each, typical) for each in self._enclosing.get(node.name, ()))
+        return 0 if node.bodies else repeats * flops(node, typical)
+
+    @cached_property
+    def _enclosing(self) -> dict[str, list[Node]]:
+        """For each node in a body, by name: the nodes that it is inside of."""
+        found = defaultdict(list)
+        for outer in walk(self._prepared.graph.nodes):
+            for inner in walk(node for body in outer.bodies.values() for node in body.nodes):
+                found[inner.name].append(outer)
+        return found
+
     def _precision(self, node: Node, mark: Mark) -> str | None:
-        if node.op not in MATRIX_OPS:
+        if not is_matrix_work(node, self._prepared.ranges.typical):
             return None
         return "cpu" if mark.refusal else self._precisions.get(node.name)
 

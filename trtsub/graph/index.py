@@ -26,6 +26,8 @@ from trtsub.values import Array
 _UNKNOWN = Tensor()
 # Keys of a node's metadata_props, which follow it into the engine's file.
 ORIGIN, WIDTH = "trtsub.origin", "trtsub.width"
+# A converter has seen to it that this lookup's indices are neither negative nor too large.
+IN_RANGE = "trtsub.in_range"
 # A rewrite's wish for a node: 16 bits if an input has them, or fp32, whatever the lists say.
 NARROW, WIDE = "narrow", "wide"
 # The accuracy guard's wish for a product: all of fp32's bits.
@@ -244,7 +246,7 @@ class Graph:
 
 
 def describe_initializer(proto: onnx.TensorProto) -> Tensor:
-    tensor = Tensor(dtype_name(proto.data_type), tuple(proto.dims))
+    tensor = Tensor(dtype_name(proto.data_type), tuple(proto.dims), is_weight=True)
     return replace(tensor, value=numpy_helper.to_array(proto)) if tensor.size <= SMALL else tensor
 
 

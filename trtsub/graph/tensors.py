@@ -27,6 +27,8 @@ class Tensor:
     # The type of a sequence, optional or map, whose dtype is then that word.
     container: onnx.TypeProto | None = None
     items: "tuple[Tensor, ...] | None" = None
+    # Whether the model stores it.
+    is_weight: bool = False
 
     @staticmethod
     def of_array(array: Array) -> "Tensor":

@@ -9,6 +9,7 @@ from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.tensors import Tensor
+from trtsub.graph.work import MOST_TURNS
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.samples import Samples
 from trtsub.values import Array
@@ -16,15 +17,13 @@ from trtsub.values import Array
 # A size seen in the samples may be this many times smaller or larger in a request.
 HEADROOM = 2
 _LONGEST_SHAPE_TENSOR = 16
-# Exporters write a huge count for a Loop that only its condition ends.
-_MOST_TURNS = 2**16
 
 
 def bound_of_op(node: Node, output: str, tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
     """The least and the most that the one unknown dimension of the op's output can be."""
     if node.qualified_op == "Loop" and output in node.outputs[len(node.inputs) - 2 :]:
         count, starts = (tensors.get(node.input(n), Tensor()).value for n in (0, 1))
-        if count is None or not 0 <= count.item() <= _MOST_TURNS:
+        if count is None or not 0 <= count.item() <= MOST_TURNS:
             return None
         has_a_turn = count.item() > 0 and (
             not node.input(1) or (starts is not None and starts.all())
