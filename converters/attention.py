@@ -49,6 +49,8 @@ class MultiHeadAttention(Converter):
             raise Decline("it does not cover a packed query, key and value")
         if any(tensor.name for tensor in (*node.inputs[8:], *node.outputs[3:])):
             raise Decline("it does not cover a shared cache buffer, or the qk output")
+        if past[0] is not None and any(optional(node.outputs, n) is None for n in (1, 2)):
+            raise Decline("it does not cover a past without a present, which ONNX Runtime ignores")
         heads, width = node.attrs["num_heads"], graph.fixed(query, 2)
 
         def prepared(tensor: gs.Tensor, start: int) -> gs.Tensor:
@@ -86,12 +88,16 @@ def _attend(
     if extra is not None:
         scores = graph.op("Add", scores, extra)
     if mask is not None:
-        penalty = number(
-            max(node.attrs.get("mask_filter_value", -1e4), float(np.finfo(number).min) / 2)
-        )
+        fill, lowest = node.attrs.get("mask_filter_value", -1e4), np.finfo(number).min
         kept = _kept(graph, mask, node.inputs[0], columns)
-        scores = graph.op("Add", scores, graph.op("Where", kept, number(0), penalty))
-    if node.attrs.get("unidirectional"):
+        if fill <= np.finfo(np.float32).min:
+            # It swamps any score. Where it is the causal mask's number too, a row that is all mask
+            # weighs the later keys like the earlier ones.
+            scores = graph.op("Where", kept, scores, lowest if np.isfinite(fill) else number(fill))
+        else:
+            penalty = number(max(fill, float(lowest) / 2))
+            scores = graph.op("Add", scores, graph.op("Where", kept, number(0), penalty))
+    if node.attrs.get("unidirectional") == 1:
         rows = graph.op("Range", 0, queries, 1)
         # ONNX Runtime lets the last query see every key, however many there are.
         is_last = graph.op("Equal", rows, graph.op("Sub", queries, 1))

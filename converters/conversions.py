@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trtsub.converters.base import BaseConverter
+from trtsub.converters.known_forms import decline_the_unknown, known_form
 from trtsub.converters.surgery import Decline
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
@@ -63,9 +64,13 @@ class Conversions:
         return self._done[key]
 
     def _convert(self, converter: BaseConverter, node: Node, graph: Graph) -> Conversion | None:
-        claim = converter.claim(node, graph)
-        if claim is None:
+        # ONNX's own definition of an op covers all of it.
+        is_handwritten = converter.is_built_in and "*" not in converter.ops
+        form = known_form(node) if is_handwritten else None
+        if (is_handwritten and not form) or (claim := converter.claim(node, graph)) is None:
             return None
+        if form:
+            decline_the_unknown(node, form)
         claimed = sorted(set(claim) - {node}, key=graph.position)
         fragment, opset = converter.fragment(node, claimed, graph)
 

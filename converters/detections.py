@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
@@ -36,14 +37,19 @@ class EfficientNms(Converter):
         with graph.in_fp32():
             if (anchors := optional(node.inputs, 2)) is not None:
                 anchors = op("Unsqueeze", graph.cast(anchors, np.float32), [1])
-                boxes = _decoded(graph, boxes, anchors) if is_centred else op("Add", boxes, anchors)
+                if is_centred:
+                    boxes = _decoded(graph, boxes, anchors)
+                else:
+                    boxes = op("Add", _ordered(graph, boxes), _ordered(graph, anchors))
             if is_centred:
                 centres, sizes = graph.node("Split", boxes, [2, 2], axis=-1, outputs=2)
                 ends = (op(each, centres, op("Mul", sizes, _HALF)) for each in ("Sub", "Add"))
                 boxes = op("Concat", *ends, axis=-1)
-        # It keeps a score that equals the threshold, and ONNX does not.
+        # It keeps a score that equals its threshold, and drops a box whose overlap does. ONNX does
+        # neither. It takes no negative threshold for the overlap.
         least = np.nextafter(np.float32(attrs["score_threshold"]), _NONE)
-        limits = attrs["max_output_boxes"], np.float32(attrs["iou_threshold"]), least
+        overlap = np.nextafter(np.float32(attrs["iou_threshold"]), _ZERO)
+        limits = attrs["max_output_boxes"], overlap, least
         is_shared = graph.rank(node.inputs[0]) == 3 or graph.shape(node.inputs[0])[2] == 1
         kept = _kept(graph, boxes, scores, limits, is_shared, bool(attrs.get("class_agnostic")))
         found = _best(graph, boxes, kept, limits[0])
@@ -68,21 +74,30 @@ class BatchedNms(Converter):
         scores = op(
             "ScatterElements", op("Expand", _NONE, op("Shape", scores)), places, best, axis=2
         )
-        # In pixels, it counts both ends of a box.
-        in_pixels = not attrs.get("isNormalized", 1) and attrs.get("caffeSemantics", 1)
-        areas = op("Add", boxes, np.array([0, 0, 1, 1], np.float32)) if in_pixels else boxes
         limits = (
             attrs["keepTopK"],
             np.float32(attrs["iouThreshold"]),
             np.float32(attrs["scoreThreshold"]),
         )
-        kept = _kept(graph, areas, scores, limits, bool(attrs.get("shareLocation", 1)), False)
+        is_shared = bool(attrs.get("shareLocation", 1))
+        if attrs.get("isNormalized", 1):
+            kept = _kept(graph, boxes, scores, limits, is_shared, False)
+        elif attrs.get("caffeSemantics", 1):
+            # In pixels, it counts both ends of a box.
+            with graph.in_fp32():
+                areas = op("Add", _ordered(graph, boxes), np.array([0, 0, 1, 1], np.float32))
+            kept = _kept(graph, areas, scores, limits, is_shared, False)
+        else:
+            kept = _kept_by_uneven_overlap(graph, boxes, best, places, limits)
+            kept = op(
+                "ScatterElements", op("Expand", _NONE, op("Shape", scores)), places, kept, axis=2
+            )
         boxes = op("Clip", boxes, _ZERO, np.float32(1)) if attrs.get("clipBoxes", 1) else boxes
         found = _best(graph, boxes, kept, limits[0])
         classes = op("Where", found.is_found, found.classes, -1)
-        return found.count, *(
-            graph.cast(each, dtype) for each in (found.boxes, found.scores, classes)
-        )
+        # The older plugin's count has no axis beside the batch.
+        count = op("Squeeze", found.count, [1]) if node.op == "BatchedNMS_TRT" else found.count
+        return count, *(graph.cast(each, dtype) for each in (found.boxes, found.scores, classes))
 
 
 def _by_class(
@@ -97,6 +112,12 @@ def _by_class(
         is_background = op("Equal", op("Range", 0, graph.size(scores, 2), 1), background)
         scores = op("Where", is_background, _NONE, scores)
     return op("Transpose", boxes, perm=[0, 2, 1, 3]), op("Transpose", scores, perm=[0, 2, 1])
+
+
+def _ordered(graph: Rewrite, boxes: gs.Tensor) -> gs.Tensor:
+    """With the lesser corner first."""
+    corners = graph.node("Split", boxes, [2, 2], axis=-1, outputs=2)
+    return graph.op("Concat", graph.op("Min", *corners), graph.op("Max", *corners), axis=-1)
 
 
 def _decoded(graph: Rewrite, boxes: gs.Tensor, anchors: gs.Tensor) -> gs.Tensor:
@@ -130,6 +151,55 @@ def _kept(
     picks = op("NonMaxSuppression", boxes, scores, [limits[0]], *(e.reshape(1) for e in limits[1:]))
     nothing = op("Expand", _NONE, op("Shape", scores))
     return op("Reshape", op("ScatterND", nothing, picks, op("GatherND", scores, picks)), shape)
+
+
+def _kept_by_uneven_overlap(
+    graph: Rewrite,
+    boxes: gs.Tensor,
+    best: gs.Tensor,
+    places: gs.Tensor,
+    limits: tuple[int, np.float32, np.float32],
+) -> gs.Tensor:
+    """The `best` scores of each class, in their order, with -inf for each that is dropped.
+
+    In pixels and without Caffe's semantics, the plugin counts both ends of a box in its area, and
+    not in an intersection. ONNX's op has no such measure, so a Loop does the suppression.
+    """
+    op, one = graph.op, np.float32(1)
+    with graph.in_fp32():
+        every_class = op("Expand", boxes, op("Concat", op("Shape", best, end=2), [1, 1], axis=0))
+        picks = op("Expand", op("Unsqueeze", places, [3]), [4])
+        chosen = _ordered(graph, op("GatherElements", every_class, picks, axis=2))
+        low, high = graph.node("Split", chosen, [2, 2], axis=-1, outputs=2)
+        areas = op("ReduceProd", op("Add", op("Sub", high, low), one), axes=[-1])
+        # Each pair of a class's boxes, as [batch, classes, earlier, later].
+        starts, ends = (
+            op(extreme, op("Unsqueeze", each, [3]), op("Unsqueeze", each, [2]))
+            for extreme, each in (("Max", low), ("Min", high))
+        )
+        shared = op("ReduceProd", op("Relu", op("Sub", ends, starts)), axes=[-1], keepdims=0)
+        both = op("Sub", op("Add", areas, op("Transpose", areas, perm=[0, 1, 3, 2])), shared)
+        is_near = graph.cast(op("Less", limits[1], op("Div", shared, both)), np.float32)
+        suppresses = op("Trilu", is_near, 1)
+        is_candidate = op("Unsqueeze", op("Less", limits[2], best), [2])
+        candidates = graph.cast(is_candidate, np.float32)
+    kept = _until_settled(graph, candidates, suppresses)
+    return op("Where", graph.cast(op("Squeeze", kept, [2]), np.bool_), best, _NONE)
+
+
+def _until_settled(graph: Rewrite, candidates: gs.Tensor, suppresses: gs.Tensor) -> gs.Tensor:
+    """A candidate is kept if no kept one suppresses it. Each turn settles at least one more."""
+    body = onnx.parser.parse_graph(
+        """settle (int64 n, bool go, float[?,?,1,?] kept, float[?,?,1,?] all, float[?,?,?,?] pairs)
+        => (bool goes_on, float[?,?,1,?] next, float[?,?,1,?] same_all, float[?,?,?,?] same_pairs) {
+            hits = MatMul(kept, pairs)  left = Sub(all, hits)  next = Relu(left)
+            change = Sub(next, kept)  changes = ReduceL1<keepdims = 0>(change)
+            goes_on = Cast<to = 9>(changes)  same_all = Identity(all)  same_pairs = Identity(pairs)
+        }"""
+    )
+    carried = candidates, candidates, suppresses
+    turns = graph.size(candidates, 3)
+    return graph.node("Loop", turns, np.True_, *carried, body=body, outputs=3)[0]
 
 
 def _best(graph: Rewrite, boxes: gs.Tensor, kept: gs.Tensor, most: int) -> _Detections:

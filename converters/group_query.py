@@ -19,6 +19,7 @@ _UNCOVERED_INPUTS = {
     12: "a quantized cache",
     13: "a quantized cache",
     14: "q_norm_weight, which ONNX Runtime's CPU kernel lacks too",
+    15: "k_norm_weight, which ONNX Runtime's CPU kernel lacks too",
     16: "query_seqlens, which leaves padded rows unspecified",
 }
 
@@ -48,7 +49,7 @@ class GroupQueryAttention(Converter):
         steps = graph.op("Unsqueeze", graph.op("Range", 0, graph.size(q, 2), 1), [1])
         queries = graph.op("Add", _earlier(graph, lengths, total, q), steps)
         places = _Places(lengths, queries, graph.op("Range", 0, room, 1))
-        if node.attrs.get("do_rotary"):
+        if node.attrs.get("do_rotary") == 1:
             positions = _positions(graph, node, queries, steps, total)
             q, k = (_turned(graph, node, each, positions, depth) for each in (q, k))
         if past_k is not None and past_v is not None:
@@ -68,6 +69,8 @@ def _decline_the_uncovered(node: gs.Node) -> None:
             raise Decline(f"it does not cover {what}")
     if node.attrs.get("sliding_window_cache"):
         raise Decline("it does not cover sliding_window_cache")
+    if {node.attrs.get(f"{each}_quant_type", "NONE") for each in "kv"} != {"NONE"}:
+        raise Decline("it does not cover a quantized cache")
     if optional(node.outputs, 3) is not None:
         raise Decline("it does not cover the qk output")
 
@@ -110,7 +113,7 @@ def _turned(
     positions = graph.op("Slice", positions, [0], graph.op("Shape", heads, start=2, end=3), [2])
     cos, sin = (graph.op("Gather", table, positions) for table in node.inputs[7:9])
     turned = 2 * graph.fixed(node.inputs[7], 1)
-    return rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("rotary_interleaved", 0))
+    return rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("rotary_interleaved") == 1)
 
 
 def _attend(
@@ -165,7 +168,7 @@ def _mask(graph: Rewrite, node: gs.Node, places: _Places) -> gs.Tensor:
 
 
 def _has_sink(node: gs.Node) -> bool:
-    return optional(node.inputs, 11) is not None or bool(node.attrs.get("smooth_softmax"))
+    return optional(node.inputs, 11) is not None or node.attrs.get("smooth_softmax") == 1
 
 
 def _is_tiled(node: gs.Node) -> bool:

@@ -53,6 +53,8 @@ class EmbedLayerNorm(Converter):
         ids, segment_ids, words, positions, segments, gamma, beta, mask, position_ids = (
             optional(node.inputs, position) for position in range(9)
         )
+        if (segment_ids is None) != (segments is None):
+            raise Decline("it does not cover a table of segments without their ids")
         if position_ids is None:
             position_ids = graph.op("Range", 0, graph.size(node.inputs[0], 1), 1)
         total = graph.op(

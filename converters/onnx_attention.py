@@ -40,7 +40,7 @@ class OnnxAttention(Converter):
             scaled = graph.op("Div", q, graph.op("Sqrt", graph.cast(graph.size(q, 3), number)))
         scores = graph.op("MatMul", scaled, keys)
         left, right = (attrs.get(f"{side}_window_size", -1) for side in ("left", "right"))
-        seen = window(graph, q, k, earlier, left, 0 if attrs.get("is_causal") else right)
+        seen = window(graph, q, k, earlier, left, 0 if attrs.get("is_causal") == 1 else right)
         weights = graph.op("Softmax", _masked(graph, scores, mask, seen, number), axis=-1)
         if mask is not None or left >= 0:
             weights = graph.op("Where", graph.op("IsNaN", weights), number(0), weights)

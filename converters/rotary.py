@@ -31,7 +31,7 @@ class RotaryEmbedding(Converter):
             for cache in caches
         )
         heads = x if by_head else graph.op("Reshape", x, [0, 0, width // depth, depth])
-        y = rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("interleaved", 0))
+        y = rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("interleaved") == 1)
         return y if by_head else graph.op("Reshape", y, [0, 0, width])
 
 
@@ -42,7 +42,7 @@ def rotated(
     sin: gs.Tensor,
     turned: int,
     depth: int,
-    interleaved: int,
+    interleaved: bool,
 ) -> gs.Tensor:
     """`heads` has four axes. The first `turned` of the last one's `depth` entries turn in pairs."""
 

@@ -116,6 +116,55 @@ def test_the_plugins_for_nms(answer, op, own_boxes, mixes_classes):
     assert "scores" not in cpu_reasons(report)
 
 
+def one_class(answer, op, count_shape="[1,1]", **feed):
+    """The outputs of a plugin that keeps up to three boxes of one picture."""
+    feed = {name: np.float32([each]) for name, each in feed.items()}
+    inputs = ", ".join(f"float{list(each.shape)} {name}" for name, each in feed.items())
+    labels = "int32" if "Efficient" in op else "float"
+    outputs = f"int32{count_shape} n, float[1,3,4] b, float[1,3] s, {labels}[1,3] c"
+    return answer(
+        model(f"({inputs}) => ({outputs}) {{ n, b, s, c = {op}({', '.join(feed)}) }}"), feed
+    )[1]
+
+
+PIXELS = """<shareLocation = 1, backgroundLabelId = -1, numClasses = 1, topK = 3, keepTopK = 3,
+    scoreThreshold = 0.1, iouThreshold = 0.6, isNormalized = 0, clipBoxes = 0, caffeSemantics = {}>"""
+CORNERS = """EfficientNMS_TRT<score_threshold = 0.1, iou_threshold = 0.5, max_output_boxes = 3,
+    background_class = -1, score_activation = 0, box_coding = 0>"""
+SCORES = [[0.9], [0.8], [0.7]]
+
+
+@pytest.mark.parametrize(
+    ("caffe", "heights", "kept"),
+    [
+        # With both ends counted in the areas alone, the first two overlap by 80 / 140.
+        (0, [10, 8, 1], [0.9, 0.8, 0.7]),
+        (1, [10, 8, 1], [0.9, 0.7, 0]),
+        # The second is dropped, so it does not suppress the third.
+        (0, [100, 80, 60], [0.9, 0.7, 0]),
+    ],
+)
+def test_the_overlap_of_boxes_in_pixels(caffe, heights, kept, answer):
+    boxes = [[[0, 0, 10, each]] for each in heights]
+    found = one_class(answer, f"BatchedNMSDynamic_TRT{PIXELS.format(caffe)}", x=boxes, p=SCORES)
+    np.testing.assert_allclose(found[2][0], kept, 1e-6)
+
+
+def test_the_older_plugins_count_has_one_axis(answer):
+    op, boxes = f"BatchedNMS_TRT{PIXELS.format(1)}", [[[0, 0, 1, 1]]] * 3
+    assert one_class(answer, op, "[1]", x=boxes, p=SCORES)[0].tolist() == [1]
+
+
+def test_an_overlap_that_equals_the_threshold_suppresses(answer):
+    boxes = [[0, 0, 4, 4], [0, 0, 4, 2], [9, 9, 10, 10]]
+    assert one_class(answer, CORNERS, x=boxes, p=SCORES)[0].item() == 2
+
+
+def test_corners_are_ordered_before_their_anchors_are_added(answer):
+    given = {"x": [[1, 1, -1, -1]] * 3, "p": SCORES, "anchors": [[20, 20, 10, 10]] * 3}
+    assert one_class(answer, CORNERS, **given)[1][0, 0].tolist() == [9, 9, 21, 21]
+
+
 @pytest.mark.parametrize("backend", ["tensorrt-rtx", "openvino"])
 def test_a_model_in_bfloat16_runs_in_an_engine_and_on_the_cpu(bundle, gpu, backend):
     x, w = (each.astype(ml_dtypes.bfloat16) for each in (normal(9, 32), normal(32, 32) / 6))
