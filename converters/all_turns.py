@@ -12,10 +12,12 @@ import onnx_graphsurgeon as gs
 
 from trtsub.converters.counted_loops import count_of_turns
 from trtsub.converters.crops import cropped, crops_pictures
+from trtsub.converters.run_reductions import reduced_runs
 from trtsub.converters.surgery import Decline, Operand, Rewrite
 from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import ELEMENTWISE, is_random
+from trtsub.shapes.ranges import Ranges
 
 _REDUCTIONS = "ReduceMax", "ReduceMean", "ReduceSum"
 
@@ -34,19 +36,21 @@ class _Runs:
     """Each turn has a run of the rows of `tensor`, which has no axis for the turns."""
 
     tensor: gs.Tensor
-    # Whether each row is in each turn's run, as [turns, rows].
-    members: gs.Tensor
+    # The first row of each turn's run, and the row after its last, each as [turns, 1].
+    bounds: tuple[gs.Tensor, gs.Tensor]
+    most_rows: int
 
 
 class AllTurns:
     """`body` has the Loop's nodes in the opset of `graph`, which is 18 or later."""
 
-    def __init__(self, counting: Counting, body: Graph, graph: Rewrite) -> None:
+    def __init__(self, counting: Counting, body: Graph, graph: Rewrite, ranges: Ranges) -> None:
+        self._ranges = ranges
         self._counting, self._graph, self._op = counting, graph, graph.op
         self._count = count_of_turns(counting, graph)
         self._scopes = [body]
         self._values: dict[str, Turns | _Runs] = {}
-        self._members: dict[tuple[str, str], gs.Tensor] = {}
+        self._bounds: dict[tuple[str, str], tuple[gs.Tensor, gs.Tensor]] = {}
 
     def stacked(self, name: str) -> gs.Tensor:
         """Its values in all the turns, along a new first axis."""
@@ -238,21 +242,22 @@ class AllTurns:
             # Past the end, a Slice is empty. ValueChecks sends such a request to the CPU.
             self._refuse_in_a_branch(node)
             return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
-        # Slices of one run share their members, which tells later nodes that their rows line up.
-        if (key := (node.inputs[1], node.inputs[2])) not in self._members:
+        outer = self._counting.constant_through(node.inputs[0]) or node.inputs[0]
+        if (shapes := self._ranges.shape(outer) or self._ranges.shape(node.inputs[0])) is None:
+            raise Decline(f"the number of rows of '{node.inputs[0]}' has no range")
+        # Slices of one run share their bounds, which tells later nodes that their rows line up.
+        if (key := (node.inputs[1], node.inputs[2])) not in self._bounds:
             length = self._graph.size(data, 0)
-            start, end = (self._graph.cast(self.stacked(name), np.int64) for name in key)
-            start, end = (
-                op("Where", op("Less", e, 0), op("Add", e, length), e) for e in (start, end)
-            )
-            rows = op("Range", 0, length, 1)
-            self._members[key] = op("And", op("GreaterOrEqual", rows, start), op("Less", rows, end))
-        return _Runs(data, self._members[key])
+            given = (self._graph.cast(self.stacked(name), np.int64) for name in key)
+            from_0 = (op("Where", op("Less", e, 0), op("Add", e, length), e) for e in given)
+            start, end = (op("Max", op("Min", each, length), 0) for each in from_0)
+            self._bounds[key] = start, end
+        return _Runs(data, self._bounds[key], shapes[2][0])
 
     def _on_runs(self, node: Node, values: Sequence[Turns | _Runs | None]) -> Turns | _Runs:
         runs, kind = [each for each in values if isinstance(each, _Runs)], node.qualified_op
         others = (each for each in values if isinstance(each, Turns))
-        if all(each.members is runs[0].members for each in runs) and all(
+        if all(each.bounds is runs[0].bounds for each in runs) and all(
             e.rank is None for e in others
         ):
             if kind in _REDUCTIONS and self._axes(node, 1) == [0]:
@@ -282,28 +287,13 @@ class AllTurns:
         number = np.dtype(self._scopes[0].tensor(node.inputs[0]).dtype).type
         if not issubclass(number, np.floating):
             raise Decline("it covers reductions of real numbers")
-        keeps, zero = node.attrs.get("keepdims", 1), number(0)
-        if node.op == "ReduceMax":
-            members = graph.reshape(
-                runs.members, self._count, graph.size(runs.tensor, 0), *[1] * (rank - 1)
-            )
-            hidden = op("Where", members, runs.tensor, number(-np.inf))
-            return Turns(op("ReduceMax", hidden, [1], keepdims=keeps), rank - (not keeps))
-        members, rows = graph.cast(runs.members, number), op("Flatten", runs.tensor)
-        # In a product, a row with a NaN or an infinity would spoil all turns, and not just its own.
-        is_finite = op("Less", op("Abs", rows), number(np.inf))
-        sums = op("MatMul", members, op("Where", is_finite, rows, zero))
-
-        def some_row_fails(test: str, bound: float) -> gs.Tensor:
-            failing = graph.cast(op("Not", op(test, rows, number(bound))), number)
-            return op("Greater", op("MatMul", members, failing), zero)
-
-        # A NaN fails both tests, and gives NaN, as infinities of both signs do.
-        is_high, is_low = some_row_fails("Less", np.inf), some_row_fails("Greater", -np.inf)
-        when_high = op("Where", is_low, number(np.nan), number(np.inf))
-        sums = op("Where", is_high, when_high, op("Where", is_low, number(-np.inf), sums))
+        keeps = node.attrs.get("keepdims", 1)
+        neutral = number(-np.inf if node.op == "ReduceMax" else 0)
+        rows = op("Flatten", runs.tensor)
+        sums = reduced_runs(graph, rows, runs.bounds, runs.most_rows, neutral)
         if node.op == "ReduceMean":
-            sums = op("Div", sums, op("Max", op("ReduceSum", members, [1]), number(1)))
+            counts = op("Max", op("Sub", *runs.bounds[::-1]), 1)
+            sums = op("Div", sums, graph.cast(counts, number))
         shape = op("Concat", [0, *[1] * keeps], op("Shape", runs.tensor, start=1), axis=0)
         return Turns(op("Reshape", sums, shape), rank - (not keeps))
 
@@ -315,8 +305,10 @@ class AllTurns:
         condition, (one, other) = self.stacked(node.inputs[0]), map(self._value, names)
         if isinstance(one, _Runs) and isinstance(other, _Runs) and one.tensor is other.tensor:
             is_one = op("Reshape", condition, [-1, 1])
-            kept = op("And", is_one, one.members), op("And", op("Not", is_one), other.members)
-            return _Runs(one.tensor, op("Or", *kept))
+            start, end = (
+                op("Where", is_one, *e) for e in zip(one.bounds, other.bounds, strict=True)
+            )
+            return replace(one, bounds=(start, end))
         rank = self._rank(node.outputs[position])
         condition = op("Reshape", condition, [-1, *[1] * rank])
         return Turns(op("Where", condition, *map(self.stacked, names)), rank)

@@ -6,6 +6,7 @@ from trtsub.converters.surgery import Decline, Rewrite
 from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.opsets import in_opset
+from trtsub.shapes.ranges import Ranges
 
 _OPSET = 18
 
@@ -17,6 +18,9 @@ class IndependentTurns(BaseConverter):
     """
 
     ops = "ConcatFromSequence", "Loop"
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         loop = node if node.op == "Loop" else graph.producer(node.inputs[0], "Loop")
@@ -36,7 +40,7 @@ class IndependentTurns(BaseConverter):
         counting = Counting.of(loop, graph)
         body = in_opset(counting.body, _OPSET)
         rewrite = Rewrite([*claimed, node], graph, body.opsets[""])
-        turns, carried = AllTurns(counting, body, rewrite), len(loop.inputs) - 2
+        turns, carried = AllTurns(counting, body, rewrite, self._ranges), len(loop.inputs) - 2
         if loop is node:
             # Nothing reads what is carried, so its first value will do.
             starts = rewrite.nodes[0].inputs[2:]

@@ -13,7 +13,6 @@ from trtsub.converters.dft import MatrixDft
 from trtsub.converters.dynamic_quantization import IntegerLayers, MatMulIntegerToFloat
 from trtsub.converters.functions import ExpandFunction
 from trtsub.converters.group_query import GroupQueryAttention
-from trtsub.converters.independent_turns import IndependentTurns
 from trtsub.converters.nbits import MatMulNBits
 from trtsub.converters.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
 from trtsub.converters.pools import DilatedPool
@@ -53,7 +52,6 @@ def built_in() -> list[BaseConverter]:
         GatherBlockQuantized(),
         GeluFamily(),
         GroupQueryAttention(),
-        IndependentTurns(),
         IntegerLayers(),
         LinearModels(),
         MatMulIntegerToFloat(),

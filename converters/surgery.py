@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from trtsub.graph.index import WIDE, WIDTH, Graph, Node
+from trtsub.graph.index import IN_RANGE, WIDE, WIDTH, Graph, Node
 from trtsub.graph.tensors import onnx_dtype
 from trtsub.values import Array
 
@@ -54,6 +54,7 @@ class Rewrite(gs.Graph):
         self._stored: dict[str, _Stored] = {}
         self._count = len(nodes)
         self._wide: set[int] = set()
+        self._in_range: set[int] = set()
         self._outputs = nodes[-1].outputs
         # The opset that the node being converted is written in.
         self.source_opset = nodes[-1].opset
@@ -110,6 +111,12 @@ class Rewrite(gs.Graph):
         yield
         self._wide.update(map(id, self.nodes[first:]))
 
+    def rows_in_range(self, table: gs.Tensor, indices: gs.Tensor) -> gs.Tensor:
+        """A Gather whose indices are right for any request, so the engine need not check them."""
+        rows = self.op("Gather", table, indices)
+        self._in_range.add(id(self.nodes[-1]))
+        return rows
+
     def shape(self, tensor: gs.Tensor) -> Sequence[int | None]:
         """None stands for a size that varies. Declines the node if even the rank is unknown."""
         if tensor.shape is None:
@@ -162,6 +169,8 @@ class Rewrite(gs.Graph):
             )
             if id(node) in self._wide:
                 fragment.node[-1].metadata_props.add(key=WIDTH, value=WIDE)
+            if id(node) in self._in_range:
+                fragment.node[-1].metadata_props.add(key=IN_RANGE, value="yes")
         return fragment
 
     def given(self, name: str) -> gs.Tensor:

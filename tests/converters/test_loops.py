@@ -5,7 +5,16 @@ import pytest
 
 import trtsub
 from tests.network import parsed_session
-from tests.support import assert_same, cpu_reasons, layout, model, normal, reference, source_ops
+from tests.support import (
+    assert_same,
+    cpu_reasons,
+    layout,
+    model,
+    normal,
+    reference,
+    segments,
+    source_ops,
+)
 
 INTEGERS = {"zero": 0, "one": 1, "a0": [0], "a1": [1], "flat": [-1], "go": True}
 
@@ -109,6 +118,32 @@ def test_embedding_bags_as_torchscript_exports_them(as_parsed, bundle, reduction
     )
     as_parsed(proto, "IndependentTurns", BAGS, **BAG_SIZES)
     assert "Loop" not in source_ops(bundle)
+
+
+@pytest.mark.parametrize("backend", ["tensorrt-rtx", "openvino"])
+def test_many_bags_take_memory_in_proportion_to_their_ids(backend, answered):
+    proto = model(
+        f"""{BAG_PORTS} {{ {BAG_COUNT}
+            y = Loop(n, go) <body = bag (int64 i, bool c) => (bool c2, float[3] sum) {{
+                next = Add(i, one)  low = Gather(edges, i)  high = Gather(edges, next)
+                from = Unsqueeze(low, a0)  to = Unsqueeze(high, a0)  part = Slice(ids, from, to, a0)
+                rows = Gather(table, part)  sum = ReduceSum<keepdims = 0>(rows, a0)
+                c2 = Identity(c) }}> }}""",
+        table=normal(8, 3),
+        **INTEGERS,
+    )
+    random = np.random.default_rng(0)
+    # The bags overlap, and some are empty, count from the end, or reach past it.
+    feeds = [
+        {"ids": random.integers(0, 8, n), "edges": random.integers(-n - 2, n + 3, 200)}
+        for n in (1, 2, 255, 256, 777)
+    ]
+    report = answered(
+        proto, feeds, backend, 1e-3, dims={"N": (1, 65536), "E": (2, 2049)}, require_full=True
+    )
+    (engine,) = segments(report)
+    assert engine["flops"] > 1000
+    assert backend == "openvino" or engine["kernels"]["scratch_bytes"] < 20e6
 
 
 def test_embedding_bags_that_fill_a_sequence(as_parsed):

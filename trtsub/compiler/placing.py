@@ -8,6 +8,7 @@ from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.options import Options
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.empty_mean import EmptyMean
+from trtsub.converters.independent_turns import IndependentTurns
 from trtsub.converters.library import built_in
 from trtsub.converters.masks import PaddedSelection
 from trtsub.partition.cost import Estimator
@@ -49,6 +50,7 @@ def marker_for(
         # A size that depends on data makes the host wait only for a device that runs beside it.
         *([padding] if backend.costs.asynchronous else ()),
         EmptyMean(prepared.ranges),
+        IndependentTurns(prepared.ranges),
         *rules.converters,
         *built_in(),
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import IN_RANGE, Graph, Node
 
 # Each value of the first input is in the result, and no other.
 _KEEP_EVERY_VALUE = "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
@@ -28,7 +28,7 @@ class Lookup:
 
 
 def lookups(graph: Graph) -> Iterator[Lookup]:
-    for node in graph.nodes:
+    for node in (each for each in graph.nodes if IN_RANGE not in each.annotations):
         op = node.qualified_op
         if op in ("Gather", "GatherElements", "Scatter", "ScatterElements"):
             yield Lookup(node, 1, node.inputs[0], (node.attrs.get("axis", 0),))
@@ -36,6 +36,8 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
             first = node.attrs.get("batch_dims", 0)
             if depth := (graph.tensor(node.inputs[1]).shape or (None,))[-1]:
                 yield Lookup(node, 1, node.inputs[0], tuple(range(first, first + depth)))
+        elif op == "RotaryEmbedding" and node.input(3):
+            yield Lookup(node, 3, node.inputs[1], (0,))
         elif op == "com.microsoft::EmbedLayerNormalization":
             # The tokens, their segments and their positions, each with its table.
             for position, table in (0, 2), (1, 4), (8, 3):

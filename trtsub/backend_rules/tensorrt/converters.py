@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.converters.surgery import Results
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import IN_RANGE, Graph, Node
 from trtsub.graph.signs import may_be_negative
 
 
@@ -158,7 +158,7 @@ class WrappedIndices(Converter):
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         # ONNX Runtime takes them before opset 11 too, where ONNX does not.
-        if node.domain:
+        if node.domain or IN_RANGE in node.annotations:
             return None
         data, indices = (graph.tensor(name).shape for name in node.inputs[:2])
         if node.op == "OneHot":
