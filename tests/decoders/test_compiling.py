@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import trtsub
 from tests.decoders.models import POSITIONS, PlainLoop, decoder, hybrid, merged, tokens
 from tests.network import parsed_session
-from tests.support import assert_same, model, runs, segments
+from tests.support import assert_same, cpu_reasons, model, runs, segments
 from trtsub.backends.openvino.library import load_openvino
 from trtsub.cli import main
 
@@ -82,6 +82,7 @@ def test_a_decoder_that_is_cut_still_takes_the_whole_interface(bundle):
     options = {"backend": "openvino", "cpu_nodes": "o0", "dims": {"batch": (1, 2)}}
     report = trtsub.compile(proto, bundle, context=40, offload="all", **options)
     assert "Each step copies the whole cache" in str(report)
+    assert list(cpu_reasons(report)) == ["o0"]
     plain = PlainLoop(proto, 2)
     with trtsub.load(bundle, fallback="error") as session, session.sequence() as steps:
         steps.run(None, {"input_ids": tokens(1, 8)})

@@ -192,3 +192,18 @@ def test_a_recurrent_state_is_carried_beside_the_caches(decoders):
         with pytest.raises(trtsub.RequestError, match="cannot forget tokens"):
             steps.rewind(1)
     assert (runs(session), decoders.cache["held"]) == ({"engine_0": (3, 0)}, [])
+
+
+def test_another_encoder_output_is_used_or_refused(decoders):
+    proto, ids = merged(), tokens(1, 3)
+    first, second = ({"encoder_states": normal(1, 5, 32, seed=n)} for n in (0, 1))
+    with decoders.load(proto) as session, session.sequence() as steps:
+        steps.run(["logits"], {"input_ids": ids} | first)
+        steps.run(["logits"], {"input_ids": ids[:, :1]} | first)
+        with pytest.raises(trtsub.RequestError, match="Open a new sequence"):
+            steps.run(["logits"], {"input_ids": ids[:, :1]} | second)
+        steps.rewind(4)
+        got = steps.run(["logits"], {"input_ids": ids} | second)
+        with session.sequence() as fresh:
+            assert_same(got, fresh.run(["logits"], {"input_ids": ids} | second))
+    assert decoders.cache

@@ -16,6 +16,7 @@ from trtsub.errors import ModelError, suggestion
 from trtsub.graph.bfloat16 import needs_widening, without_bfloat16
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
+from trtsub.graph.joined_rotary import with_chosen_rotary_tables
 from trtsub.graph.limits import DECODING_GROWTH, check_constant
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.normalize import index_model
@@ -39,6 +40,10 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     declared, is_in_bf16 = model.graph, is_mostly("bfloat16", graph)
     if needs_widening(graph):
         model = without_bfloat16(model, weights)
+        graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
+
+    if choosing := with_chosen_rotary_tables(model, graph):
+        model = choosing
         graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
 
     ranging = ranging_for(model, graph, operators, options)

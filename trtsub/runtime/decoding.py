@@ -31,7 +31,9 @@ class Decoding:
         if not isinstance(feed, Mapping):
             return feed, state, {}
         if given := [name for name in entry.held if name in feed]:
-            state = state | {name: self._copy(name, feed[name]) for name in given}
+            copies = {name: self._copy(name, feed[name]) for name in given}
+            self._check_none_is_stale(copies, feed, state)
+            state = state | copies
             feed = {name: value for name, value in feed.items() if name not in given}
         if self._pasts[0] not in state and entry.tokens in feed:
             empty = (*entry.carried.values(), *entry.first_step.values())
@@ -83,6 +85,22 @@ class Decoding:
             return replace(each, length=left) if type(each) is KeptCache else each[:, :, :left]
 
         return state | _each_once({name: state[name] for name in self._pasts}, shorter)
+
+    def _check_none_is_stale(self, new: Feed, feed: Mapping[str, Value], state: Feed) -> None:
+        """Cross-attention's cache was made of the encoder's output, and is read in its place."""
+        held, past = self.held(state), feed.get(self._pasts[0], state.get(self._pasts[0]))
+        is_made_again = self._entry.first_step and (past is None or not _length(past))
+        if is_made_again and not np.any(feed.get(self._entry.switch or "", False)):
+            return
+        stale = [name for name in held if name not in new and len(self._entry.axes[name]) == 4]
+        for name, value in new.items() if stale else ():
+            is_real = "float" in self._ports[name].dtype
+            if is_real and name in held and not np.array_equal(value, held[name], equal_nan=True):
+                raise RequestError(
+                    f"'{name}' differs from the one that this sequence holds, and the step would "
+                    f"read '{stale[0]}', which was made of the old one. Open a new sequence for "
+                    "another encoder output."
+                )
 
     def _empty(self, name: str, batch: int) -> Value:
         sizes = {"batch": batch, "past": 0, "source": 0}
