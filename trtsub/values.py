@@ -1,5 +1,8 @@
 """The types of the values that go into a model, pass between its steps, and come out of it."""
 
+import math
+from collections.abc import Callable
+from enum import IntFlag
 from typing import Any
 
 import numpy as np
@@ -17,3 +20,30 @@ def is_finite(value: Value) -> bool:
     """False only for an array of real numbers that holds NaN or an infinity."""
     is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
     return not is_real or bool(np.isfinite(value).all())
+
+
+class NonFinite(IntFlag):
+    NAN = 1
+    INFINITY = 2
+
+    def test(self) -> Callable[[Array], bool]:
+        """Tells whether an array holds such a value."""
+        if self is NonFinite.INFINITY:
+            return lambda array: bool(np.isinf(array).any())
+        return _has_a_nan if self is NonFinite.NAN else _is_not_all_finite
+
+
+# These two run on each request. On a small array, argmax is several times as quick as max or isnan,
+# and it takes a NaN for the largest value.
+def _has_a_nan(array: Array) -> bool:
+    return array.size > 0 and math.isnan(array.item(array.argmax()))
+
+
+def _is_not_all_finite(array: Array) -> bool:
+    ends = array.item(array.argmax()) - array.item(array.argmin()) if array.size else 0
+    return not math.isfinite(ends)
+
+
+def has_nan(feed: Feed) -> bool:
+    reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
+    return any(map(_has_a_nan, reals))

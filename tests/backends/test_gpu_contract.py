@@ -71,6 +71,7 @@ def test_outputs_belong_to_the_caller(rig):
     for feed, outputs in zip(feeds, results, strict=True):
         assert_same(outputs, reference(LAYER, feed))
         assert outputs[0].flags.writeable
+    assert runs(session) == {"engine_0": (4, 0)}
 
 
 def test_inputs_of_any_layout(rig):
@@ -78,6 +79,7 @@ def test_inputs_of_any_layout(rig):
     with rig.load(LAYER, shapes=ROWS) as session:
         for x in wide[:, ::2], np.asfortranarray(wide[:, :8]), np.broadcast_to(wide[0, :8], (3, 8)):
             assert_same(session.run(None, {"x": x}), reference(LAYER, {"x": x.copy()}))
+    assert runs(session) == {"engine_0": (3, 0)}
 
 
 def test_every_boundary_type(rig):

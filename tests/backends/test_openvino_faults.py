@@ -15,6 +15,7 @@ from tests.support import (
     random_feed,
     reference,
     runs,
+    segments,
 )
 
 ONE_THREAD = {"threads": 1, "concurrency": 1}
@@ -136,7 +137,9 @@ def test_a_branch_that_gives_an_empty_constant(bundle):
             y, kept = If<then_branch = a () => (float[N,3] p, float[0,3] none) { p = Neg(x)  none = Constant<value = float[0,3] {}>() },
                          else_branch = b () => (float[N,3] q, float[N,3] some) { some = Sin(x)  q = Exp(some) }>(c) }"""
     )
-    assert not cpu_reasons(compiled(proto, bundle, shapes={"x": ROWS})).keys() & {"p", "some", "q"}
+    report = compiled(proto, bundle, shapes={"x": ROWS})
+    in_engines = {n["op"] for s in segments(report) if s["kind"] == "engine" for n in s["nodes"]}
+    assert in_engines >= {"Neg", "Sin", "Exp"}
     feeds = [f | {"c": np.array(c)} for f in growing_and_shrinking(proto) for c in (False, True)]
     assert_answers(proto, bundle, feeds)
 
@@ -164,7 +167,9 @@ def test_a_branch_that_gives_an_empty_constant(bundle):
 )
 def test_int64_is_not_cut_to_32_bits(text, x, refused, bundle):
     proto = model(text, factor=92821, buckets=13)
-    assert list(cpu_reasons(compiled(proto, bundle)))[-1:] == refused
+    reasons = cpu_reasons(compiled(proto, bundle))
+    assert list(reasons)[-1:] == refused
+    assert all("32 bits" in reasons[name] for name in refused)
     assert_answers(proto, bundle, [{"x": x}], fallback="silent")
 
 

@@ -8,7 +8,8 @@ from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Inconclusive, Match, Mismatch, compare
 from trtsub.checks.error import Measure
 from trtsub.checks.original import Case, Original
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.tolerances import Tolerances, default_tolerances
+from trtsub.options.precision import Precision
 
 
 @pytest.fixture
@@ -123,3 +124,13 @@ def test_a_value_at_half_a_step_may_round_up_only_if_the_division_is_inexact(
     assert (
         judged(proto, {"x": np.float32([2.5, *range(7)]) * np.float32(scale)}, round_up) is verdict
     )
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "int4+fp16"])
+@pytest.mark.parametrize(
+    "expected", [normal(4, 100), np.eye(100, dtype="f")[:4]], ids=["dense", "peaked"]
+)
+def test_no_default_passes_an_output_that_is_halved(precision, expected):
+    allowed, case = default_tolerances(Precision(precision).tolerance), Case({}, {"y": expected})
+    verdicts = [type(compare({"y": expected * e}, case, allowed)["y"]) for e in (0.99, 0.5, 0)]
+    assert verdicts == [Match, Mismatch, Mismatch]

@@ -17,6 +17,7 @@ from tests.compiler.mistakes import (
 )
 from tests.support import (
     cpu_reasons,
+    engine_count,
     layout,
     model,
     normal,
@@ -55,7 +56,7 @@ def not_a_number(graph, right):
 def test_a_wrong_node_goes_to_the_cpu_with_what_differed(mistake, difference, bundle):
     report = compiled(CHAIN, bundle, mistake, shapes=SHAPES)
     assert layout(report) == ["engine: a", "cpu: b", "engine: y"]
-    assert "openvino gets it wrong: " in cpu_reasons(report)["b"]
+    assert " gets it wrong: " in cpu_reasons(report)["b"]
     assert difference in cpu_reasons(report)["b"]
     assert [each["by"] for each in checked(report)] == ["engine", "engine"]
     assert_answers(CHAIN, bundle, *(random_feed(CHAIN, N=size) for size in (1, 4, 40)))
@@ -104,7 +105,8 @@ def test_a_wrong_form_gives_way_to_the_nodes_own(bundle):
 
 def test_a_sample_shows_what_no_made_up_request_does(bundle):
     def capped(graph, right):
-        return graph.op("Min", right, np.float32(100))
+        is_hit = graph.op("Equal", right, np.float32(400))
+        return graph.op("Where", is_hit, np.float32(100), right)
 
     proto = model("(float[2,1,1] x) => (float[2] y) { b = Det(x)  y = Neg(b) }")
     assert layout(compiled(proto, bundle, capped)) == ["engine: b y"]
@@ -222,3 +224,22 @@ def test_a_lower_precision_raises_no_alarm(precision, bundle):
     assert layout(report) == ["engine: a b y"]
     assert segments(report)[0]["nodes"][0]["precision"] == precision
     assert checked(report)[0]["by"] == "engine"
+
+
+@pytest.mark.parametrize(
+    ("source", "scale"), [("x", 0.1), ("d", 1e-4)], ids=["beside a quantizer", "after a fine one"]
+)
+def test_a_quantizer_excuses_only_what_its_step_explains(source, scale, bundle):
+    def three_percent_more(graph, right):
+        return graph.op("Mul", right, np.float32(1.03))
+
+    proto = model(
+        f"""(float[64] x) => (float[64] d, float[64] y) {{
+            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)  y = Abs({source}) }}""",
+        21,
+        scale=np.float32(scale),
+        zero=np.int8(0),
+    )
+    report = compiled(proto, bundle, three_percent_more)
+    assert engine_count(report) == 1
+    assert any("Mistaken" in each for each in report.to_dict()["alerts"])

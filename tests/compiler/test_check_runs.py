@@ -127,11 +127,11 @@ def test_rebuild_refuses_a_wrong_engine_and_leaves_the_bundle(bundle):
     assert (bundle / "manifest.json").read_bytes() == before
 
 
-def test_without_a_gpu_the_report_says_why_nothing_ran(bundle, no_gpu, checks):
+def test_without_a_gpu_the_report_says_why_nothing_ran(bundle, no_gpu):
     proto = model("(float[4] x) => (float[4] y) { y = Exp(x) }")
     for report in trtsub.compile(proto, bundle), trtsub.rebuild(bundle):
         (done,) = checked(report)
-        assert (done["by"], done["requests"], checks) == ("parser", 0, [])
+        assert (done["by"], done["requests"]) == ("parser", 0)
         assert "cannot run its plan: `trtsub rebuild` on the GPU checks it" in done["note"]
     assert checked(trtsub.explain(proto))[0]["note"] == "It is not built."
 

@@ -75,7 +75,9 @@ def test_a_fault_in_only_the_last_profile_is_found(bundle):
     proto = model("(float[N,1,1] x) => (float[N] y) { y = Det(x) }")
     profiles = {"few": {"dims": {"N": (1, 8)}}, "many": {"dims": {"N": 30}}}
     options = {"backend": "openvino", "converters": [FirstEight()], "profiles": profiles}
-    assert layout(trtsub.compile(proto, bundle, **options)) == ["cpu: y"]
+    report = trtsub.compile(proto, bundle, **options)
+    assert layout(report) == ["cpu: y"]
+    assert "FirstEight gives wrong results" in report.to_dict()["alerts"][0]
 
 
 def test_values_and_samples_of_a_profile(offload):

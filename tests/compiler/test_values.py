@@ -104,8 +104,9 @@ def test_ties_and_non_finite_values_on_openvino(nodes, x, opened):
 
 def test_a_cast_through_float16_rounds_on_openvino(bundle):
     proto = model("(float[64] x) => (float[64] y) { h = Cast<to = 10>(x)  y = Cast<to = 1>(h) }")
-    trtsub.compile(proto, bundle, backend="openvino", offload="all", check=False)
-    with trtsub.load(bundle) as session:
+    report = trtsub.compile(proto, bundle, backend="openvino", offload="all", check=False)
+    assert layout(report) == ["engine: h", "cpu: y"]
+    with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, {"x": normal(64)}), reference(proto, {"x": normal(64)}), 0)
 
 
@@ -139,6 +140,7 @@ def test_a_wrongly_inferred_rank_at_a_cut_refuses_nothing(bundle):
     with trtsub.load(bundle, fallback="silent") as session:
         for feed in {"x": normal(3, 4)}, {"x": normal(1, 4)}:
             assert_same(session.run(None, feed), reference(proto, feed))
+    assert runs(session)["engine_0"][0] > 0
 
 
 def test_a_wide_range_is_checked_on_small_requests(bundle):
@@ -180,6 +182,7 @@ def test_negative_axes_in_an_old_opset_give_the_right_rank_at_a_cut(bundle):
     trtsub.compile(proto, bundle, backend="openvino", **options)
     with trtsub.load(bundle, fallback="error") as session:
         assert session.run(None, {"x": normal(3, 5)})[0].shape == (1, 3, 5)
+    assert runs(session) == {"engine_0": (1, 0)}
 
 
 def test_a_normalization_of_dequantized_values_keeps_its_epsilon(opened):
@@ -189,3 +192,25 @@ def test_a_normalization_of_dequantized_values_keeps_its_epsilon(opened):
     proto, feed = model(f"(float[3,2,7] x) => (y) {{ {nodes} }}", **weights), {"x": normal(3, 2, 7)}
     with opened(proto, check=False) as session:
         assert_same(session.run(None, feed), reference(proto, feed))
+
+
+@pytest.mark.parametrize("backend", ["tensorrt-rtx", "openvino"])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "ai.onnx.ml.ArrayFeatureExtractor(table, i)",
+        "com.microsoft.RotaryEmbedding(x, i, table, table)",
+    ],
+)
+def test_a_lookup_that_a_converter_writes_checks_its_index(node, backend, bundle, gpu):
+    more = ", float[1,2,16] x" * ("Rotary" in node)
+    proto = model(f"(int64[1,2] i{more}) => (y) {{ y = {node} }}", table=normal(8, 8))
+    proto.opset_import.add(domain="ai.onnx.ml", version=3)
+    trtsub.compile(proto, bundle, backend=backend, require_full=True)
+    gpu.know(bundle)
+    rest = {"x": normal(1, 2, 16)} if "Rotary" in node else {}
+    with trtsub.load(bundle, fallback="error") as session:
+        good = rest | {"i": np.array([[1, 7]])}
+        assert_same(session.run(None, good), reference(proto, good))
+        with pytest.raises(trtsub.RequestError):
+            session.run(None, rest | {"i": np.array([[1, 8]])})

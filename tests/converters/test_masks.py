@@ -55,8 +55,8 @@ SEPARATE = {
         "l = Gather<axis = 1>(rows, first)  s = Log(l)  f = Mul(rows, s)"
     ),
     "a bad index where not selected": masked(
-        """l = Gather<axis = 1>(rows, i0)  r = Sqrt(l)  t = Mul(r, ten)  i = Cast<to = 7>(t)
-        f = Gather(table, i)"""
+        """l = Gather<axis = 1>(rows, i0)  m = Mul(l, ten)  n = Neg(m)  r = Exp(n)
+        t = Mul(r, ten)  i = Cast<to = 7>(t)  f = Gather(table, i)"""
     ),
     "TorchScript's assignment": masked(
         f"""s = Tanh(rows)  {WIDE}  flat = Reshape(s, last)  n = Shape<end = 1>(each)

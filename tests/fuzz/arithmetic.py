@@ -23,6 +23,12 @@ def guarded(g):
     return g.add(op, positive, *([g.choose(2.0, 0.5, -1.0, 1.5)] if op == "Pow" else []))
 
 
+def unguarded(g):
+    """Tame on ordinary requests. On others it may give a NaN of its own."""
+    x = g.add("Add", g.pick(), 6.0)
+    g.add(g.choose("Sqrt", "Log"), x)
+
+
 def binary(g):
     x = g.pick(g.choose("f", "f", "i"), ANY_RANK)
     g.add(g.choose("Add", "Sub", "Mul", "Min", "Max"), x, g.partner(x))
@@ -117,5 +123,17 @@ def quantized(g):
 
 MOVES = [
     *(unary, binary, with_constant, cast, reduce) * 2,
-    *(guarded, integer, large, rounding, compare, logic, where, cumulative, ranking, quantized),
+    *(
+        guarded,
+        unguarded,
+        integer,
+        large,
+        rounding,
+        compare,
+        logic,
+        where,
+        cumulative,
+        ranking,
+        quantized,
+    ),
 ]

@@ -1,6 +1,7 @@
 """The case of a seed."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,21 @@ def generate(seed):
         # ONNX Runtime refuses a few graphs whose every node it runs, as it infers a wrong shape.
         with contextlib.suppress(Exception):
             answers(case.model, case.requests)
-            return case
+            return replace(case, requests=(*case.requests, *_unusual_requests(case, random)))
+
+
+def _unusual_requests(case, random):
+    """Very small values, very large ones, and a NaN. The graph was drawn to be tame without them."""
+
+    def with_nan(x):
+        return np.where(np.arange(x.size).reshape(x.shape) == random.integers(x.size), np.nan, x)
+
+    for change in (lambda x: x * 1e-6), (lambda x: x * 1e6), with_nan:
+        given = case.requests[0].items()
+        feed = {name: change(x) if x.dtype.kind == "f" else x for name, x in given}
+        with contextlib.suppress(Exception):
+            answers(case.model, [feed])
+            yield feed
 
 
 def _drawn_case(random):

@@ -28,7 +28,9 @@ def test_local_functions_are_inlined(offload):
     proto = model("(float[4] x) => (float[4] y) { y = custom.Twice(x) }")
     text = '<domain: "custom", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }'
     proto.functions.append(onnx.parser.parse_function(text))
-    assert [n["op"] for n in offload(proto).to_dict()["segments"][0]["nodes"]] == ["Add"]
+    assert [
+        n["op"] for n in offload(proto, require_full=True).to_dict()["segments"][0]["nodes"]
+    ] == ["Add"]
 
 
 def test_unnamed_repeated_and_unordered_nodes():

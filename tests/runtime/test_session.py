@@ -101,6 +101,7 @@ def test_a_cpu_segment_that_hands_on_an_engines_output_copies_it(bundle, gpu):
         first = session.run(None, {"x": normal(4)})
         session.run(None, {"x": normal(4, seed=1)})
     assert_same(first, [np.exp(normal(4))])
+    assert runs(session) == {"engine_0": (2, 0)}
 
 
 def test_what_each_entry_point_imports(hybrid):

@@ -9,8 +9,12 @@ import pytest
 
 import trtsub
 from tests.serving.test_session import OPTIONS, PROTO, ask, served
-from tests.support import assert_same, model, normal
+from tests.support import assert_same, model, normal, reference
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.openvino import runtime
+from trtsub.bundle.manifest import REFERENCE_FILE
+from trtsub.checks.tolerances import default_tolerances
+from trtsub.options.precision import Precision
 from trtsub.serving import replay
 from trtsub.serving.background_compiler import BackgroundCompiler
 
@@ -100,6 +104,15 @@ def test_a_gross_error_sends_the_traffic_back(spoil, always_compared):
         assert session.stats()["onnxruntime"]["beyond_tolerance"] == 1
     with trtsub.InferenceSession(DATA, **OPTIONS) as restarted:
         assert restarted.get_providers() == ["CPUExecutionProvider"]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4+fp16"])
+def test_zeros_are_a_gross_error_in_any_precision(precision, tmp_path):
+    (tmp_path / REFERENCE_FILE).write_bytes(DATA)
+    right = {"y": reference(PROTO, {"x": X})[0]}
+    answers = replay.UnequalAnswers({"x": X}, {"y": 0 * right["y"]}, right)
+    tolerances = default_tolerances(Precision(precision).tolerance)
+    assert replay._judge(answers, tmp_path, Cpu(), tolerances).is_gross
 
 
 def test_a_small_error_is_counted_and_becomes_a_sample(spoil, always_compared, monkeypatch):

@@ -88,7 +88,7 @@ def test_padding_across_a_cut_never_falls_back(rest, offload):
     proto = padded(8, rest)
     feeds = [random_feed(proto, T=length) for length in range(8, 65)]
     report = offload(proto, feeds, shapes={"x": ((8, 2), (16, 2), (64, 2))}, cpu_ops="Cos")
-    assert [s["kind"] for s in segments(report)].count("cpu") == 1
+    assert [s["kind"] for s in segments(report)].count("cpu") == 1 < len(segments(report))
 
 
 def test_a_size_is_followed_as_a_scalar_too(offload):

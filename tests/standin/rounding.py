@@ -14,7 +14,7 @@ def rounding(source, at_random=False):
         return source
     # Late, because each process of a test imports the stand-in, and some must not load these.
     from trtsub.backends.cpu import Cpu
-    from trtsub.checks.simulation import typed_graph
+    from trtsub.checks.stored_graphs import typed_graph
     from trtsub.graph.cutting import cut
     from trtsub.graph.loading import load_model
     from trtsub.graph.weights import Weights

@@ -18,6 +18,8 @@ class FailureKind(StrEnum):
     NO_RANGE = "no range"
     # The engine builds, but does not compute what it was given.
     WRONG = "wrong"
+    # The ONNX that it was given does not compute what the model's nodes do.
+    WRONG_ONNX = "wrong onnx"
     # A crash, or an error from the device. It is the engine's own only if it happens again.
     FAULT = "fault"
     TIMED_OUT = "timed out"

@@ -146,7 +146,7 @@ class Outcome:
     @property
     def may_pass(self) -> bool:
         """Whether the same job might succeed another time, so that this must not be cached."""
-        return self.kind not in (FailureKind.REFUSED, FailureKind.NO_RANGE, FailureKind.WRONG)
+        return self.kind in (FailureKind.FAULT, FailureKind.TIMED_OUT, FailureKind.OUT_OF_MEMORY)
 
 
 class BackendBuilder(Protocol):

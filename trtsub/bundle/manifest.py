@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from trtsub.backends.protocol import Kernels, Points
 from trtsub.options.precision import Precision
 from trtsub.requests.feeds import Port
+from trtsub.values import NonFinite
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
@@ -135,6 +136,8 @@ class EngineEntry(_Record):
     is_exact: bool | None = None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = {}
+    # For some inputs: what they must not hold, if on the host. 1 is NaN, 2 infinity, and 3 both.
+    unsafe_reals: dict[str, NonFinite] = {}
     # The plan's last outputs, where it has them. The first counts the values of a request that it
     # computes wrongly. The second is NaN or infinite if fp16 has overflowed.
     unsafe_count: str | None = None

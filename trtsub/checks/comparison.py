@@ -18,6 +18,7 @@ from trtsub.checks.error import (
     Measure,
     differences,
     is_amount,
+    is_off_scale,
     part_errors,
     parts,
     worst_part,
@@ -25,7 +26,8 @@ from trtsub.checks.error import (
 from trtsub.checks.original import Case
 from trtsub.checks.rows import error_of_matched_rows
 from trtsub.checks.tolerances import Tolerances
-from trtsub.values import Array, Feed, Value
+from trtsub.options.precision import Precision
+from trtsub.values import Array, Feed, Value, has_nan
 
 # A value may be this many times as far off as rounding alone takes it.
 _MARGIN = 3
@@ -47,13 +49,16 @@ class Comparison:
     # row or channel may have, going by what rounding does to the original.
     whole_error: float = 0
     allowance: float = 0
+    # Whether it is far too small or too large as a whole, which no default tolerance allows.
+    is_off_scale: bool = False
 
     def judged(self, verdict: type["Comparison"], note: str) -> "Comparison":
-        return verdict(self.error, note, self.whole_error, self.allowance)
+        return verdict(self.error, note, self.whole_error, self.allowance, self.is_off_scale)
 
     def multiple_of(self, tolerance: float) -> float:
         """At most 1 if it is within its limits."""
-        return max(self.error / max(tolerance, self.allowance), self.whole_error / tolerance)
+        of_the_worst = self.error / max(tolerance, self.allowance)
+        return max(of_the_worst, self.whole_error / tolerance, 2 * self.is_off_scale)
 
 
 class Match(Comparison):
@@ -97,6 +102,10 @@ def measured(name: str, got: Value, case: Case, tolerances: Tolerances) -> Compa
     """The output's errors and limits, with no value excused."""
     measure = tolerances.measure_of(name)
     error, whole = errors_in_domain(got, case.expected[name], case, measure)
+    # Narrower tolerances do not let an output through that is off in its scale.
+    is_wide_default = measure.tolerance == tolerances.usual >= Precision.BF16.tolerance
+    if is_wide_default and error <= measure.tolerance and is_off_scale(got, case.expected[name]):
+        return Comparison(error, is_off_scale=True)
     is_near = error <= tolerances.aim * measure.tolerance
     if is_near or error == math.inf or not tolerances.follows_the_model(name):
         return Comparison(error)
@@ -129,6 +138,8 @@ def _compare_output(name: str, got: Value, case: Case, tolerances: Tolerances) -
             return Inconclusive(found.error, "is all NaN in the original too")
         note = f"is {found.whole_error:.2%} off as a whole, and the model amplifies rounding"
         return found.judged(Match, note if found.error > tolerance else "")
+    if found.is_off_scale and not (case.is_random(name) or case.is_amplified(name)):
+        return found.judged(Mismatch, "is much smaller or larger as a whole than ONNX Runtime's")
     if _is_too_sensitive(found, name, case, tolerances):
         return found.judged(
             Inconclusive, "changes as much when the original's operands are rounded"
@@ -264,10 +275,13 @@ def _is_all_nan(value: Value) -> bool:
 
 
 def _in_domain(got: Array, wanted: Array, case: Case) -> Array:
-    """A made-up request may lie outside the model's domain, where NaN and infinity mean nothing."""
+    """A made-up request may lie outside the model's domain, where NaN and infinity mean nothing.
+
+    A NaN that is in the request is a missing value, and must come out where the original has it.
+    """
     if case.is_made_up and got.dtype == wanted.dtype and wanted.dtype.kind == "f":
         is_finite = np.isfinite(wanted)
-        if got.shape == wanted.shape and not is_finite.all():
+        if got.shape == wanted.shape and not (is_finite.all() or has_nan(case.inputs)):
             return np.where(is_finite, got, wanted)
     return got
 

@@ -17,6 +17,8 @@ from trtsub.values import Array, Feed
 _TURNS = 24, 1, 7, 1
 # The last request is as far into the context as a cache of this size reaches.
 _MOST_CACHE_BYTES = 100 << 20
+# Sums of many more terms differ by their order alone, more than a check allows.
+_LONGEST_CACHE = 1 << 15
 _SOURCE = 48
 # Where the graph does not tell, every vocabulary is taken to have this many tokens.
 _LEAST_VOCABULARY = 10
@@ -62,7 +64,7 @@ class _Conversation:
             state |= {carried[name]: outputs[name] for name in carried}
             past += new
         token = sum(state[name].nbytes for name in decoder.caches.values()) // past
-        if (longest := min(decoder.context - 1, _MOST_CACHE_BYTES // token)) > past:
+        if (longest := min(decoder.context - 1, _MOST_CACHE_BYTES // token, _LONGEST_CACHE)) > past:
             # The first token draws attention as no other does, so it is not repeated.
             positions = [0, *(1 + n % (past - 1) for n in range(longest - 1))]
             state |= {name: state[name].take(positions, 2) for name in decoder.caches.values()}

@@ -28,12 +28,13 @@ from trtsub.checks.comparison import (
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
 from trtsub.checks.original import Case, Original
 from trtsub.checks.recording import read_cases
+from trtsub.checks.simulation import simulated_session
 from trtsub.checks.tolerances import Tolerances, default_tolerances
 from trtsub.errors import RequestError, listing
-from trtsub.options.precision import Precision
+from trtsub.options.precision import NumberFormat, Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 from trtsub.runtime.session import Session
-from trtsub.values import Array, Feed
+from trtsub.values import Array, Feed, has_nan
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
@@ -42,6 +43,8 @@ _MOST_NOISE_WHEN_LOWERED = 0.5
 _SMALL_FAULT, _TIMES_THE_NOISE = Precision.FP32.tolerance / 10, 10
 # An engine in 16 bits may be this many times as far off as one of its simulations.
 _TIMES_THE_SIMULATION = 3
+# Through many layers, steps explain any error. A larger one than this must come from rounding.
+_MOST_BY_STEPS = 0.05
 _Found = tuple[Case, dict[str, Comparison]]
 
 
@@ -51,7 +54,7 @@ class Relation:
 
     # Whether it computes the same, up to float32 rounding.
     is_exact: bool
-    # Its ONNX before it was lowered, if the converters in that are to be checked by themselves.
+    # Its ONNX before it was tuned and lowered, if that has converters which claim to be exact.
     converted: bytes | None = None
     # The type that the model itself computes in, and so its converters too.
     own_precision: Precision = Precision.FP32
@@ -60,16 +63,31 @@ class Relation:
 def check_engine(
     draft: Draft, cpu: Cpu, settings: RunSettings | None, file: Path, relation: Relation
 ) -> Checked | Outcome:
-    """Without `settings`, no plan can run, and only the converters are checked."""
-    (segment,), cases = draft.manifest.program.segments, read_cases(file)
+    """Without `settings`, no plan can run, and only the engine's ONNX is checked."""
+    cases = read_cases(file)
+    # A wrong converter would be in a lowered engine's simulation too, and pass for rounding.
+    if not relation.is_exact and (failure := _wrong_converter(draft, cpu, cases, relation)):
+        return failure
+    if settings:
+        found = _on_every_plan(draft, cpu, settings, cases, relation)
+    else:
+        found = list(_simulated(draft, cpu, cases)) if relation.is_exact else []
+        if failure := _first_failure(iter(found)):
+            return replace(failure, kind=FailureKind.WRONG_ONNX)
+    if isinstance(found, Outcome):
+        return found
+    # A converter that makes a NaN of its own sends every request to the fallback.
+    may_hide = relation.is_exact and len(found) < sum(not has_nan(e.inputs) for e in cases) / 2
+    if may_hide and (failure := _wrong_converter(draft, cpu, cases, relation)):
+        return failure
+    return _summary(found) if settings else Checked(by=None)
+
+
+def _on_every_plan(
+    draft: Draft, cpu: Cpu, settings: RunSettings, cases: list[Case], relation: Relation
+) -> list[_Found] | Outcome:
+    (segment,) = draft.manifest.program.segments
     model = draft.read(str(segment.original))
-    if relation.converted:
-        # Otherwise a wrong converter would be in the simulation too, and pass for rounding.
-        original, converted = (Original(e, draft.path, cpu) for e in (model, relation.converted))
-        if failure := _first_failure(_on_the_cpu(converted, original, cases, relation)):
-            return failure
-    if settings is None:
-        return Checked(by=None)
     lowered = None if relation.is_exact else draft.read(str(segment.whole or segment.source))
     original = Original(model, draft.path, cpu, lowered)
     cases = [replace(case, original=original, answers={}) for case in cases]
@@ -84,7 +102,7 @@ def check_engine(
             steps = _in_a_sequence(session, segment.engine.cache.caches, cases)
             if failure := _first_failure(steps):
                 return failure
-    return _summary(found)
+    return found
 
 
 def _tolerances(draft: Draft, relation: Relation) -> Tolerances:
@@ -92,17 +110,36 @@ def _tolerances(draft: Draft, relation: Relation) -> Tolerances:
     if relation.is_exact and precision is not Precision.TF32:
         return Tolerances(Precision.FP32.tolerance)
     usual = draft.manifest.default_tolerance
-    return _for_faults(usual, None if relation.is_exact else _MOST_NOISE_WHEN_LOWERED)
+    return _for_faults(
+        usual, precision.floats, None if relation.is_exact else _MOST_NOISE_WHEN_LOWERED
+    )
 
 
-def _for_faults(usual: float, most_noise: float | None) -> Tolerances:
-    # The usual error of 8 bits would hide a fault. One step of a quantized output is 1% to 2%,
-    # and any value may move by a step or two.
-    return Tolerances(min(usual, Precision.BF16.tolerance), usual=usual, most_noise=most_noise)
+def _for_faults(usual: float, floats: NumberFormat, most_noise: float | None) -> Tolerances:
+    """The usual error of 8 bits would hide a fault, so only that of the floats is allowed."""
+    tolerance = min(usual, max(floats.tolerance, Precision.FP16.tolerance))
+    return Tolerances(tolerance, usual=usual, most_noise=most_noise)
+
+
+def _with_quantizers_steps(got: Feed, case: Case, tolerances: Tolerances) -> Tolerances:
+    """A backend may round a quantized value the other way. An output may be as far off as that
+    takes it, which is nowhere if no quantizer reaches it.
+    """
+
+    def error(name: str, answer: Feed, expected: Feed) -> float:
+        return plain_error(answer[name], expected[name], tolerances.measure_of(name))
+
+    if not case.original or tolerances.usual < Precision.INT8.tolerance:
+        return tolerances
+    beyond = [name for name in got if error(name, got, case.expected) > tolerances.rest]
+    for plain, stepped in case.original.by_one_step(case.inputs) if beyond else ():
+        steps = {n: min(error(n, stepped, plain), _MOST_BY_STEPS) for n in beyond if n in plain}
+        return replace(tolerances, named={n: e for n, e in steps.items() if e > tolerances.rest})
+    return tolerances
 
 
 def compare_closely(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Comparison]:
-    found = compare(got, case, tolerances)
+    found = compare(got, case, _with_quantizers_steps(got, case, tolerances))
     for name, each in found.items() if tolerances.usual == Precision.FP32.tolerance else ():
         if isinstance(each, Match) and not each.note and each.error > _SMALL_FAULT:
             measure, expected = tolerances.measure_of(name), case.expected[name]
@@ -204,17 +241,43 @@ def _in_a_sequence(
             yield alone, compare(got, alone, Tolerances(Precision.FP16.tolerance))
 
 
+def _simulated(draft: Draft, cpu: Cpu, cases: list[Case]) -> Iterator[_Found]:
+    """Runs the ONNX that the builder was given, with the runtime's own tests of each request."""
+    (segment,) = draft.manifest.program.segments
+    original = Original(draft.read(str(segment.original)), draft.path, cpu)
+    with simulated_session(draft, cpu) as session:
+        for case in (replace(each, original=original) for each in cases):
+            try:
+                got = dict(zip(case.expected, session.run(None, case.inputs), strict=True))
+            except (Refused, RequestError):
+                # The request is not for the engine, or has met an op that only the backend has.
+                continue
+            yield case, compare(got, case, Tolerances(Precision.FP32.tolerance))
+
+
+def _wrong_converter(
+    draft: Draft, cpu: Cpu, cases: list[Case], relation: Relation
+) -> Outcome | None:
+    if not relation.converted:
+        return None
+    model = draft.read(str(draft.manifest.program.segments[0].original))
+    original, converted = (Original(e, draft.path, cpu) for e in (model, relation.converted))
+    failure = _first_failure(_on_the_cpu(converted, original, cases, relation))
+    return failure and replace(failure, kind=FailureKind.WRONG_ONNX)
+
+
 def _on_the_cpu(
     converted: Original, original: Original, cases: list[Case], relation: Relation
 ) -> Iterator[_Found]:
-    tolerances = _for_faults(relation.own_precision.tolerance, None)
-    for case in (replace(each, original=original) for each in cases):
+    tolerances = _for_faults(relation.own_precision.tolerance, NumberFormat.FP32, None)
+    # Where a converter's nodes would lose a NaN, the engine sends the request to the fallback.
+    for case in (replace(each, original=original) for each in cases if not has_nan(each.inputs)):
         try:
             got = converted.run(case.inputs, optimize=False)
         except RequestError:
             # A converter may write an op that only the backend has.
             continue
-        yield case, compare(got, case, tolerances)
+        yield case, compare(got, case, _with_quantizers_steps(got, case, tolerances))
 
 
 def _first_failure(found: Iterator[_Found]) -> Outcome | None:
@@ -227,7 +290,10 @@ def _first_failure(found: Iterator[_Found]) -> Outcome | None:
 
 def _summary(found: list[_Found]) -> Checked:
     if not found:
-        return Checked(by=None, note="Each request that reached it was outside its range.")
+        return Checked(
+            by=None,
+            note="Each request that reached it was outside its range, or had unsafe values.",
+        )
     pairs = [(case, name, each) for case, outputs in found for name, each in outputs.items()]
     matches = [(id(case), name) for case, name, each in pairs if isinstance(each, Match)]
     matched = {name for _, name in matches}

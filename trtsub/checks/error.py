@@ -12,11 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtsub.options.precision import Precision
-from trtsub.values import Array
+from trtsub.values import Array, Value
 
 ATOL = 1e-5
 # A part with fewer values has no typical size, and its error is spread over this many.
 FEWEST = 8
+# An output may be this much smaller or larger as a whole, if it has a value of at least that size.
+_MOST_OFF_SCALE, _LEAST_WITH_A_SCALE = 0.4, 1e-3
 Axes = tuple[int, ...]
 
 
@@ -63,6 +65,23 @@ class Measure:
                 typical = np.minimum(typical, np.where(counts >= FEWEST, of_part, overall))
         least = self.floor * (overall if overall <= 1 else min(overall, _small_size(ordinary)))
         return np.asarray(np.fmax(sizes, np.maximum(typical, least)) + self.atol / self.tolerance)
+
+
+def is_off_scale(got: Value, expected: Value) -> bool:
+    """Whether the output as a whole is much smaller or larger than it should be, as if halved.
+
+    The error of a row is a mean over all its values, so it shows little of that if few are large.
+    """
+    if not (isinstance(got, np.ndarray) and isinstance(expected, np.ndarray)):
+        return False
+    if got.shape != expected.shape or "float" not in expected.dtype.name:
+        return False
+    sizes = np.nan_to_num(np.abs(expected.astype(np.float64)), posinf=0)
+    counts = (sizes > 0) & (sizes < _least_mask(sizes))
+    if sizes.max(initial=0, where=counts) < _LEAST_WITH_A_SCALE:
+        return False
+    ours, theirs = got[counts].astype(np.float64), expected[counts].astype(np.float64)
+    return bool(abs((ours * theirs).sum() / (theirs * theirs).sum() - 1) > _MOST_OFF_SCALE)
 
 
 def is_amount(array: Array) -> bool:

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.op_facts import READS_SHAPE_ONLY
+from trtsub.graph.op_facts import READS_SHAPE_ONLY, rounds_activations
 from trtsub.graph.patch import Patch
 from trtsub.graph.work import MATRIX_OPS
 from trtsub.precision.lists import MOVEMENT
@@ -63,6 +64,41 @@ def with_rounded_operands(graph: Graph, mantissa_bits: int) -> Graph:
         return out
 
     return replace(graph, nodes=tuple(rewrite(graph.nodes)), inputs=(*graph.inputs, factor))
+
+
+def with_other_steps(graph: Graph) -> Graph:
+    """Each activation that is quantized moves one step up or down, at random."""
+    graph = graph.overlay()
+    patch = Patch(graph, max(graph.opsets[""], 12), (graph.names.fresh("steps"),))
+    half, yes = patch.constant(np.float32(0.5)), patch.constant(np.True_)
+
+    def up_or_down(x: str, step: float) -> str:
+        coins = patch.tensor("bool")
+        patch.node("Dropout", [x, half, yes], [None, coins], seed=len(patch.nodes))
+        return patch.op("Where", coins, np.float32(step), np.float32(-step), dtype="float32")
+
+    def rewrite(nodes: Iterable[Node]) -> list[Node]:
+        out: list[Node] = []
+        for node in nodes:
+            node = node.with_bodies(lambda body: rewrite(body.nodes))
+            if not rounds_activations(node) or graph.is_constant(node.inputs[0]):
+                out.append(node)
+                continue
+            patch.nodes, dtype = out, graph.tensor(result := node.outputs[0]).dtype
+            out.append(node.rewired(outputs=[plain := patch.tensor(dtype), *node.outputs[1:]]))
+            x = patch.cast(plain, "float32")
+            if "int" in dtype:
+                limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+                ends = np.float32(limits.min), np.float32(limits.max)
+                x = patch.op("Clip", patch.op("Add", x, up_or_down(x, 1)), *ends)
+            else:
+                # The steps of fp8, or of the 8 bits inside an op that gives real numbers.
+                step = 1 / 8 if dtype.startswith("float8") else 1 / 32
+                x = patch.op("Add", x, patch.op("Mul", x, up_or_down(x, step)))
+            patch.cast(x, dtype, into=result)
+        return out
+
+    return replace(graph, nodes=tuple(rewrite(graph.nodes)))
 
 
 def downstream_of(graph: Graph, ops: Iterable[str]) -> set[str]:

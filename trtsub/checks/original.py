@@ -62,6 +62,12 @@ class Original:
         graph = self._rounding[mantissa_bits]
         return self._answers(graph, [inputs | {graph.inputs[-1]: np.array(factor, np.float32)}])
 
+    def by_one_step(self, inputs: Feed) -> Iterator[tuple[Feed, Feed]]:
+        """The last form's answer, and its answer with each quantized activation one step off."""
+        if self._stepped:
+            graphs = self._graphs[-1], self._stepped
+            yield from zip(*(self._answers(each, [inputs]) for each in graphs), strict=False)
+
     def near_choices(self, inputs: Feed, share: float) -> Iterator[Feed]:
         """The model's answers when the scores behind its choices are off by that share."""
         return self._nudged(self._graphs[0], inputs, share, len(_NUDGES), with_jitter=False)
@@ -100,9 +106,18 @@ class Original:
         return amplified_tensors(self._graphs[0])
 
     @cached_property
+    def _stepped(self) -> "Graph | None":
+        from trtsub.checks.noise import with_other_steps
+        from trtsub.graph.index import walk
+        from trtsub.graph.op_facts import rounds_activations
+
+        graph = self._graphs[-1]
+        return with_other_steps(graph) if any(map(rounds_activations, walk(graph.nodes))) else None
+
+    @cached_property
     def _graphs(self) -> list["Graph"]:
         # These imports load onnx, which an answer within the tolerance never needs.
-        from trtsub.checks.simulation import typed_graph
+        from trtsub.checks.stored_graphs import typed_graph
         from trtsub.precision.rounding import with_explicit_rounding
 
         models = filter(None, (self._model, self._lowered))

@@ -4,6 +4,7 @@ It runs in the worker, because a made-up request may bring ONNX Runtime down.
 """
 
 import contextlib
+import itertools
 import math
 import pickle
 from collections import defaultdict
@@ -19,20 +20,44 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.budget import Budget, Shapes
 from trtsub.checks.conversations import conversation
 from trtsub.checks.original import Case
-from trtsub.checks.reference import Reference
+from trtsub.checks.reference import Misses, Reference, SegmentFailed
 from trtsub.checks.varied_requests import Hints, Requests
 from trtsub.errors import BundleError, RequestError
+from trtsub.runtime.profiles import Miss
 from trtsub.values import Feed, is_finite
 
 # An engine in a loop is recorded for this many turns of each request.
 _TURNS = 3
 _MOST_SAMPLES = 8
-# So many made-up requests of each profile are run even when the budget is spent.
-_FEWEST_MADE_UP = 2
 # An output whose mean magnitude stays below this, as a saturated Sigmoid's does, hides its error.
 _SILENT = 1e-3
 # The longest request runs only once, so it may be this much larger than those of a check.
 _TIMES_THE_BUDGET = 8
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """How the segments failed on a request, where they answered none."""
+
+    message: str
+    is_in_an_engines_fallback: bool
+    is_made_up: bool
+    # Whether the uncut model answers the same request.
+    is_valid: bool
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How many requests a recording makes up."""
+
+    # A share of the usual budget.
+    budget: float
+    # So many of each profile are run even when that is spent.
+    fewest: int
+
+
+# For plans. For an engine's ONNX, which has fewer ways to be wrong. For no check at all.
+THOROUGH, LIGHT, ONE_REQUEST = Effort(1, 2), Effort(1 / 16, 1), Effort(0, 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +68,11 @@ class Recording:
     skipped: int = 0
     # Why the model answered no request at all.
     problem: str = ""
+    unanswered: Unanswered | None = None
+    # The segments that some request has run.
+    ran: frozenset[str] = frozenset()
+    # The engines that no made-up request was let into, each with what was wrong with the first.
+    unreached: dict[str, Miss] = field(default_factory=dict)
 
 
 def read_cases(file: Path) -> list[Case]:
@@ -50,28 +80,40 @@ def read_cases(file: Path) -> list[Case]:
 
 
 def record(
-    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, make_up: bool, to: Path
+    draft: Draft,
+    cpu: Cpu,
+    samples: Sequence[Path],
+    hints: Hints,
+    effort: Effort,
+    make_up: bool,
+    to: Path,
 ) -> Recording:
     """The samples get half of the budget, and made-up requests the rest."""
-    tape, skipped = _Tape(draft, cpu, Budget(hints.cost)), max(0, len(samples) - _MOST_SAMPLES)
+    tape, skipped = (
+        _Tape(draft, cpu, Budget(hints.cost, effort.budget)),
+        max(0, len(samples) - _MOST_SAMPLES),
+    )
     first: Feed = pickle.loads(samples[0].read_bytes()) if samples else {}
     for file in samples[:_MOST_SAMPLES]:
         feed = pickle.loads(file.read_bytes())
-        if tape.cases and not tape.budget.fits(_shapes(feed), 0.5):
+        if tape.has_answered and not tape.budget.fits(_shapes(feed), 0.5):
             skipped += 1
         else:
             tape.add([feed], is_made_up=False)
     profiles = draft.manifest.ranges_by_profile.values() if make_up else ()
     if make_up and draft.manifest.decoder:
         profiles = ()
-        for feed in _conversation(draft, cpu):
+        # A prompt and a token are the least that shows a sequence to work.
+        for feed in itertools.islice(_conversation(draft, cpu), None if effort.budget else 2):
             tape.add([feed], is_made_up=True)
     made = [Requests(draft.manifest.inputs, e, hints, first, tape.budget) for e in profiles]
     for turn, requests in enumerate(
         zip(*(each.varied(tape.accepts) for each in made), strict=True)
     ):
         for shapes, forms in requests:
-            is_needed = turn < _FEWEST_MADE_UP or not tape.cases
+            is_needed = turn < effort.fewest or not (
+                tape.cases if effort.budget else tape.has_answered
+            )
             if tape.budget.fits_at_need(shapes) if is_needed else tape.budget.fits(shapes):
                 tape.add(forms, is_made_up=True)
             else:
@@ -165,7 +207,10 @@ class _Tape:
         self._engines = {each.name for each in draft.manifest.program.walk() if each.engine}
         self._outputs = set(draft.manifest.program.outputs)
         self.cases: dict[str, list[Case]] = defaultdict(list)
-        self._problem, self._has_answered = "", False
+        self._problem, self.has_answered = "", False
+        self._misses: Misses = {}
+        self._ran = set[str]()
+        self._first_failure: tuple[SegmentFailed, Feed, bool] | None = None
 
     def accepts(self, feed: Feed) -> bool:
         """Whether the model answers it, with finite numbers."""
@@ -179,7 +224,9 @@ class _Tape:
     def add(self, forms: Iterable[Feed], is_made_up: bool) -> None:
         """Records the first of the requests that the model takes."""
         for feed in forms:
-            if (found := self._run(feed, is_made_up)) is not None:
+            if (
+                found := self._run(feed, is_made_up, self._misses if is_made_up else None)
+            ) is not None:
                 self.budget.spend(_shapes(feed))
                 for name in self._engines.intersection(found):
                     self.cases[name] += found[name][:_TURNS]
@@ -191,15 +238,33 @@ class _Tape:
             (folder / name).write_bytes(pickle.dumps(each))
         files = {name: folder / name for name in self.cases}
         problem = self._problem or "Its inputs are too large, or of a kind that cannot be made up."
-        return Recording(files, skipped, "" if self._has_answered else problem)
+        if not self.has_answered:
+            return Recording(files, skipped, problem, self._unanswered())
+        unreached = {n: each[0] for n, each in self._misses.items() if each[0] and all(each)}
+        return Recording(files, skipped, ran=frozenset(self._ran), unreached=unreached)
 
-    def _run(self, feed: Feed, is_made_up: bool) -> dict[str, list[Case]] | None:
+    def _unanswered(self) -> Unanswered | None:
+        if self._first_failure is None:
+            return None
+        error, feed, is_made_up = self._first_failure
         try:
-            found = self._reference.cases(feed, is_made_up)
+            is_valid = bool(self._reference.original(None).run(feed))
+        except RequestError:
+            is_valid = False
+        return Unanswered(str(error), error.segment.engine is not None, is_made_up, is_valid)
+
+    def _run(
+        self, feed: Feed, is_made_up: bool, misses: Misses | None = None
+    ) -> dict[str, list[Case]] | None:
+        try:
+            found = self._reference.cases(feed, is_made_up, misses)
         except (BundleError, RequestError) as error:
+            if isinstance(error, SegmentFailed) and not self._first_failure:
+                self._first_failure = error, feed, is_made_up
             self._problem = f"ONNX Runtime answered no request. {error}"
             return None
-        self._has_answered = True
+        self.has_answered = True
+        self._ran.update(found)
         return found
 
 

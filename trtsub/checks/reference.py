@@ -7,13 +7,19 @@ from functools import cached_property
 
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
-from trtsub.bundle.manifest import REFERENCE_FILE
+from trtsub.bundle.manifest import REFERENCE_FILE, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.original import Case, Original
+from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
+from trtsub.runtime.profiles import Miss
 from trtsub.runtime.schedule import Step
 from trtsub.runtime.session import Session
+from trtsub.runtime.steps import EngineStep
 from trtsub.values import Feed, Value
+
+# For each engine and each request that came to it: what kept that from the engine, if anything.
+Misses = dict[str, list[Miss | None]]
 
 
 @dataclass
@@ -29,15 +35,23 @@ class Trace:
         yield from ((name, case) for name, cases in self.segments.items() for case in cases)
 
 
+class SegmentFailed(RequestError):
+    def __init__(self, segment: SegmentEntry, message: str) -> None:
+        super().__init__(message)
+        self.segment = segment
+
+
 class Reference:
     def __init__(self, bundle: Bundle | Draft, cpu: Cpu) -> None:
         self._bundle, self._cpu = bundle, replace(cpu, spin=False)
         self._segments = {each.name: each for each in bundle.manifest.program.walk()}
         self._originals: dict[str | None, Original] = {}
 
-    def cases(self, feed: Mapping[str, Value], is_made_up: bool = False) -> dict[str, list[Case]]:
+    def cases(
+        self, feed: Mapping[str, Value], is_made_up: bool = False, misses: Misses | None = None
+    ) -> dict[str, list[Case]]:
         """Each segment's, from one run of the original segments, one after the other."""
-        recorder = _Recorder(is_made_up)
+        recorder = _Recorder(is_made_up, misses)
         self._session.core.run_watched(feed, recorder)
         for name, cases in recorder.cases.items():
             for case in cases:
@@ -73,8 +87,8 @@ class Reference:
 class _Recorder:
     """A Watcher, which keeps the inputs and outputs of each step."""
 
-    def __init__(self, is_made_up: bool) -> None:
-        self._is_made_up = is_made_up
+    def __init__(self, is_made_up: bool, misses: Misses | None) -> None:
+        self._is_made_up, self._misses = is_made_up, misses
         self.cases: dict[str, list[Case]] = defaultdict(list)
 
     def run(self, step: Step, values: list[Value], executor: Executor) -> None:
@@ -84,5 +98,12 @@ class _Recorder:
         segment = step.segment
         overrides = {n: v for n, v in executor.overrides.items() if n in segment.defaults}
         inputs = read(segment.inputs) | overrides
-        step.run(values, executor)
+        if self._misses is not None and isinstance(step, EngineStep):
+            self._misses.setdefault(segment.name, []).append(step.miss(values, executor))
+        try:
+            step.run(values, executor)
+        except SegmentFailed:
+            raise
+        except RequestError as error:
+            raise SegmentFailed(segment, str(error)) from error
         self.cases[segment.name].append(Case(inputs, read(segment.outputs), self._is_made_up))

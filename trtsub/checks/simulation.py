@@ -4,32 +4,17 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from trtsub.backends.cpu import Cpu, complaint
 from trtsub.backends.protocol import HostLane, Wiring
+from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import EngineError
-from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph
-from trtsub.graph.normalize import index_model
-from trtsub.graph.weights import Weights
-from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.runtime.session import Session
-from trtsub.shapes.inference import Inference
-from trtsub.shapes.operators import Operators
 from trtsub.values import Array, Feed, Value
-
-
-def typed_graph(model: bytes, folder: Path, cpu: Cpu) -> Graph:
-    """One of a bundle's ONNX files, with what is known of its tensors."""
-    graph = index_model(onnx.ModelProto.FromString(model), Weights(folder))
-    Inference(Operators(cpu.op_libraries), graph.tensors).run(graph.nodes)
-    return graph
 
 
 class SourceRuntime(HostLane):
@@ -37,7 +22,7 @@ class SourceRuntime(HostLane):
 
     description = "ONNX Runtime's CPU provider"
 
-    def __init__(self, bundle: Bundle, cpu: Cpu) -> None:
+    def __init__(self, bundle: Bundle | Draft, cpu: Cpu) -> None:
         self._bundle = bundle
         # Its optimizer would turn Q/DQ into kernels that round differently.
         self._cpu = replace(cpu, optimize=False)
@@ -53,9 +38,11 @@ class SourceRuntime(HostLane):
         source = self._bundle.read(str(segment.source))
         if self._bundle.manifest.build.precision.floats.bits != 16:
             return source
-        graph = typed_graph(source, self._bundle.path, self._cpu)
+        # Loading onnx takes longer than all the rest of a check in fp32.
+        from trtsub.checks.stored_graphs import rounding_in_16_bits
+
         fused = segment.kernels.in_fused_attention if segment.kernels else ()
-        return cut(with_explicit_rounding(graph, fused)).SerializeToString()
+        return rounding_in_16_bits(source, self._bundle.path, self._cpu, fused)
 
     def lane(self) -> "SourceRuntime":
         return self
@@ -121,5 +108,11 @@ class SimulatedRunner:
         self._memory, self._held = memory, held
 
 
-def simulated_session(bundle: Bundle, cpu: Cpu) -> Session:
+def simulated_session(bundle: Bundle | Draft, cpu: Cpu) -> Session:
+    if isinstance(bundle, Draft):
+        # A draft has no checksums to tell its plans by, and their names are quicker to read.
+        plans = {e.plan: e.plan.encode() for e in bundle.manifest.program.walk() if e.plan}
+        digests = {name: hashlib.sha256(each).hexdigest() for name, each in plans.items()}
+        manifest = bundle.manifest.model_copy(update={"files": digests})
+        bundle = replace(bundle, manifest=manifest, files={**bundle.files, **plans})
     return Session(bundle, cpu, lambda: SourceRuntime(bundle, cpu), "error", 1)

@@ -27,6 +27,7 @@ _SMALL = 9
 # shrink in turn. A large model gets only the first few.
 _PLAN = (
     *(("low", ""), ("opt", "small"), ("max", ""), ("min", "compared")),
+    *(("low", "tiny"), ("low", "missing"), ("low", "huge")),
     *(("low", "ties"), ("any", "masked"), ("low", "positive"), ("max", "ties")),
     *(("min", ""), ("any", "negative"), ("low", "masked"), ("opt", "")),
 )
@@ -280,6 +281,9 @@ class Requests:
                 "smooth": _smoothed,
                 "faint": lambda x: _smoothed(x) / 5,
                 "loud": lambda x: 3 * x,
+                "tiny": lambda x: 1e-6 * x,
+                "huge": lambda x: 1e6 * x,
+                "missing": lambda x: np.where(x == x.min(initial=np.inf), np.nan, x),
             }
             values = np.asarray(changes.get(style, np.asarray)(values))
         if style == "masked" and values.size > 1 and ("int" not in port.dtype or span[0] <= 0):

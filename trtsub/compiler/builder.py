@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -138,12 +138,12 @@ class Builder:
         return result
 
     def check_once(
-        self, built: Built, requests: str, check: Callable[[], Checked | Failure]
-    ) -> Checked | Failure:
-        """`requests` is a digest of all that decides the requests. Only a pass is kept on disk."""
-        key = self.cache.key("check", built.key, requests)
+        self, about: Sequence[object], check: Callable[[], Checked | _Result]
+    ) -> Checked | _Result:
+        """`about` is all that decides the result. Only a pass is kept on disk."""
+        key = self.cache.key("check", *about)
 
-        def cached_or_new() -> Checked | Failure:
+        def cached_or_new() -> Checked | _Result:
             if passed := self.cache.passed_check(key):
                 return passed
             if isinstance(result := check(), Checked):

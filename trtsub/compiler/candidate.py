@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trtsub.bundle.draft import Draft
+from trtsub.checks.recording import LIGHT, ONE_REQUEST, THOROUGH, Recording
 from trtsub.compiler.builder import Builder, Built, Failure
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.drafting import Drafter
@@ -12,9 +13,11 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.price import SearchLog
 from trtsub.compiler.recorder import ReferenceRecorder
+from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph
 from trtsub.partition.segments import Program, Segment
 from trtsub.shapes.prepared import Prepared
+from trtsub.store import Store
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,21 @@ class Candidate:
 
     def draft(self) -> Draft:
         return self.drafter.draft(self.program, self.built)
+
+    @cached_property
+    def recording(self) -> Recording:
+        """The check's requests, as they went through the CPU segments and the fallbacks."""
+        effort = THOROUGH if self.builder.runs_plans else LIGHT
+        return self.recorder.cases(self.draft(), effort if self.options.check else ONE_REQUEST)
+
+    @property
+    def requests_digest(self) -> str:
+        """Of all that decides the check's requests: the model, the samples and the ranges."""
+        prepared, samples = self.prepared, self.recorder.samples_digest
+
+        def digest() -> str:
+            model = prepared.graph.weights.digest_of_model(cut(prepared.graph))
+            given = [(e.given_shapes, e.given_values) for e in prepared.ranges.profiles.values()]
+            return Store.key(model, samples, given)
+
+        return self.builder.once("the check's requests", digest)

@@ -13,6 +13,8 @@ from trtsub.tuning.cached_attention import HIDES
 
 # Windows and chunks show at the end of the context, so a longer prompt would tell no more.
 _LONGEST_TRIED = 512
+# A mask has a value for each new token and each token of the context.
+_MOST_VALUES = 1 << 23
 
 
 def causal_unless_padded(
@@ -30,6 +32,7 @@ def causal_unless_padded(
     if any(is_batched or entry.axes[name][1:] != ["total"] for name in paddings):
         return None
     longest = min(decoder.lengths["new"][2], _LONGEST_TRIED, entry.context - 1)
+    longest = min(longest, max(2, _MOST_VALUES // entry.context))
     batch, steps = decoder.lengths["batch"][0], []
     for new in 1, min(3, longest), longest:
         steps += [(new, 0), (new, entry.context - new)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from trtsub.backends.cpu import has_a_kernel
 from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
 from trtsub.bundle.draft import Draft
@@ -111,13 +112,19 @@ class Drafter:
         part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
         is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
 
+        # ONNX Runtime expands such an op into its definition, whose Scan fails without ranks.
+        needs_ranks = any(not (n.domain or has_a_kernel(n.op)) for n in walk(segment.nodes))
+
         def declared(name: str) -> Tensor:
             """A shape at a cut is only inferred. Were it wrong, every request would be refused."""
             tensor = part.tensor(name)
             # ONNX Runtime takes a list of sizes for empty, unless it knows the length.
             is_short = tensor.rank == 1 and (tensor.shape or (0,))[0] in range(_LONGEST_SHAPE + 1)
             is_kept = (is_short and tensor.dtype == "int64") or name in prepared.graph.inputs
-            return tensor if is_kept and not is_lenient else replace(tensor, shape=None)
+            if is_kept and not is_lenient:
+                return tensor
+            rank = prepared.ranked.tensor(name).rank if needs_ranks and not is_lenient else None
+            return replace(tensor, shape=None if rank is None else (None,) * rank)
 
         return cut(part, {name: declared(name) for name in part.inputs})
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import onnx
 
 from trtsub.backend_rules import Rules
-from trtsub.backends.cpu import complaint
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
 from trtsub.compiler.accuracy import AccuracyEvaluator
@@ -15,12 +14,12 @@ from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.describing import describe
 from trtsub.compiler.drafting import segment_names
+from trtsub.compiler.judges.unanswered import doubts_that_it_answers
 from trtsub.compiler.judges.wrong import check_results
 from trtsub.compiler.placing import weighs_cost
-from trtsub.errors import ModelError, listing
+from trtsub.errors import listing
 from trtsub.graph.weights import DRAFTS_FILE, Weights, is_draft
 from trtsub.report.shortfalls import unchecked_engines
-from trtsub.shapes.prepared import Prepared
 
 
 def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> Draft:
@@ -49,7 +48,7 @@ def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> D
             ),
             *converter_warnings,
             *_precision_warnings(candidate),
-            *_check_original_nodes(candidate.prepared, draft),
+            *doubts_that_it_answers(candidate),
         ],
     }
     manifest = describe(draft.manifest.model_copy(update=facts), candidate, rules)
@@ -87,30 +86,6 @@ def _precision_warnings(candidate: Candidate) -> Iterator[str]:
             f"The model is quantized already: precision={candidate.options.precision} quantizes no "
             "more of it, and the options for that do not apply."
         )
-
-
-def _check_original_nodes(prepared: Prepared, draft: Draft) -> list[str]:
-    """Raises if a CPU segment cannot run. Returns a warning for each engine without a fallback."""
-    warnings = []
-    for segment in draft.manifest.program.walk():
-        fault = _why_not_open(prepared, draft.read(str(segment.original or segment.source)))
-        if fault and segment.engine:
-            warnings.append(f"{segment.name} has no fallback, and verify no reference: {fault}")
-        elif fault and not segment.bodies:
-            raise ModelError(f"Neither the backend nor ONNX Runtime can run a node: {fault}")
-    return warnings
-
-
-def _why_not_open(prepared: Prepared, model: bytes) -> str | None:
-    # Unoptimized is quick. But the optimizer removes some nodes that have no kernel.
-    for optimize in False, True:
-        try:
-            cpu = replace(prepared.cpu, optimize=optimize, threads=1)
-            cpu.open(model, prepared.graph.weights.folder)
-            return None
-        except Exception as error:
-            fault = complaint(error)
-    return fault
 
 
 def write_files(draft: Draft, weights: Weights) -> None:

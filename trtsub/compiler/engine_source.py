@@ -121,6 +121,7 @@ def _source(
         # TensorRT has one switch for a whole engine.
         "allows_tf32": not any(n.annotations.get(WIDTH) == NO_TF32 for n in walk(part.nodes)),
         "index_ranges": checked.index_ranges,
+        "unsafe_reals": checked.unsafe_reals,
         "unsafe_count": checked.unsafe_count,
         "overflow_sum": checked.overflow_sum,
     }

@@ -28,10 +28,7 @@ def with_overflow_sum(graph: Graph, watch: Watch) -> tuple[Graph, str | None]:
             for name in filter(watch.tensors.__contains__, node.writes):
                 tensor = graph.tensor(name)
                 wide = name if tensor.dtype == "float32" else patch.cast(name, "float32")
-                # One sum over all axes would keep TensorRT-RTX 1.7 from fusing the whole model.
-                if (tensor.rank or 0) > 1:
-                    wide = patch.reduce("ReduceSum", wide, [-1], keepdims=0)
-                tally.add_sum_of(wide)
+                tally.add(tally.sum_of(wide, tensor.rank))
 
     if watch.tensors:
         add_sums(graph)

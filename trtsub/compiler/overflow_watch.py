@@ -46,6 +46,8 @@ class Watch:
     unsaturated: set[str] = field(default_factory=set)
     # The results of the Relus that must pass a NaN on. A GPU's maximum of NaN and 0 is 0.
     relus: set[str] = field(default_factory=set)
+    # A NaN in these reaches a watched tensor, by a path with no op that may lose it.
+    covered: set[str] = field(default_factory=set)
 
 
 def overflow_watch(graph: Graph) -> Watch:
@@ -114,8 +116,6 @@ class _Choice:
         self._hidden = set[str]()
         # Some path leads from each of these to a watched tensor.
         self._seen = set[str]()
-        # The same, by a path with no op that may lose a NaN.
-        self._surely_seen = set[str]()
         self._keys_and_values = set[str]()
 
     def follow_back(self, graph: Graph) -> None:
@@ -131,7 +131,7 @@ class _Choice:
             for name in filter(self._risks.of_overflow.__contains__, node.writes):
                 if name in self._wanted or (name in self._hidden and name not in self._seen):
                     self._look_for_an_overflow(name, node, graph, bounds)
-                elif name in self._seen and name not in self._surely_seen:
+                elif name in self._seen and name not in self.watch.covered:
                     # An input is the likeliest to overflow, and a Relu must not hide that.
                     self._watch_if_an_input(name, node, bounds)
             if node not in in_attention:
@@ -197,7 +197,7 @@ class _Choice:
             self._watch(name)
 
     def _watch(self, name: str) -> None:
-        for each in self.watch.tensors, self._seen, self._surely_seen:
+        for each in self.watch.tensors, self._seen, self.watch.covered:
             each.add(name)
 
     def _pass_on(self, node: Node, graph: Graph) -> None:
@@ -219,8 +219,8 @@ class _Choice:
             self._seen.update(sources)
         may_lose = node.op in (*_ONE_SIDED, *_SATURATING)
         is_sure = not may_lose or node.outputs[0] in self.watch.unsaturated
-        if is_sure and not self._surely_seen.isdisjoint(node.writes):
-            self._surely_seen.update(sources)
+        if is_sure and not self.watch.covered.isdisjoint(node.writes):
+            self.watch.covered.update(sources)
 
     def _nearest_in_fp16(self, name: str, graph: Graph) -> set[str]:
         """The tensor, or those in fp16 that it is computed from. Only they can have overflowed."""

@@ -18,6 +18,8 @@ from trtsub.compiler.step_sizes import with_direct_sizes
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes
 from trtsub.graph.op_facts import is_random
 from trtsub.graph.patch import Patch
+from trtsub.precision.casting import cast_node
+from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.shapes.decoders import Decoder
 from trtsub.shapes.polynomials import variables
 from trtsub.shapes.symbolic import SymbolicShape
@@ -56,8 +58,13 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
     nodes = (*_measuring(free_tensors(nodes), graph, decoder.entry, lengths, patch), *nodes)
     inputs = [name for name in free_tensors(nodes) if not graph.is_constant(name)]
 
-    results = [*(name for name in inputs if name in on_host), *conditions]
-    host_nodes = live_nodes(graph.nodes, results)
+    # ONNX Runtime cannot hand over bfloat16, so such a tensor crosses in float32.
+    in_bf16 = [n for n in inputs if n in on_host and graph.tensor(n).dtype == "bfloat16"]
+    wide = {n: graph.add_like(graph.names.derived(n, "crossing"), n, "float32") for n in in_bf16}
+    widening = [cast_node(graph, name, each) for name, each in wide.items()]
+    nodes = (*(cast_node(graph, each, name) for name, each in wide.items()), *nodes)
+    results = [*(wide.get(name, name) for name in inputs if name in on_host), *conditions]
+    host_nodes = live_nodes([*graph.nodes, *widening], results)
     made = {name for node in host_nodes for name in node.writes}
     read = dict.fromkeys((*free_tensors(host_nodes), *results))
     given = [name for name in read if name not in made and not graph.is_constant(name)]
@@ -69,8 +76,11 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
             raise TuningError(f"the size of '{name}' changes from step to step, or is not known")
         return dims
 
+    input_sizes = {wide.get(name, name): steady_dims(name) for name in inputs}
+    host = graph.part(host_nodes, given, results)
+    has_bf16 = any(graph.tensor(n).dtype == "bfloat16" for node in host_nodes for n in node.reads)
     entry = CacheEntry(
-        inputs=inputs,
+        inputs=list(input_sizes),
         caches={each.extended: each.past for each in decoder.caches},
         held=held,
         room=in_place.room,
@@ -80,9 +90,10 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
         by_lengths=not in_place.has_masks,
     )
     return Parted(
-        graph.part(nodes, inputs, outputs),
-        {name: steady_dims(name) for name in inputs},
-        graph.part(host_nodes, given, results),
+        graph.part(nodes, list(input_sizes), outputs),
+        input_sizes,
+        # It has next to no kernels for bfloat16 either.
+        with_explicit_rounding(host) if has_bf16 else host,
         entry,
         in_place.functions,
     )

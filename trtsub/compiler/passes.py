@@ -63,9 +63,7 @@ class Passes:
             prepared.graph,
             self.observed.magnitudes,
         )
-        self._value_checks = ValueChecks(
-            prepared.ranked, rules.integer_bounds, rules.loops_need_a_turn
-        )
+        self._value_checks = ValueChecks(prepared.ranked, rules)
         self._latest: dict[Segment, tuple[Overrides, Graph]] = {}
 
     def apply(
@@ -90,7 +88,7 @@ class Passes:
             watch = overflow_watch(graph)
             if decoder and any(map(is_cached_attention, graph.nodes)):
                 parts = parted(graph, decoder, self._rules, self._prepared.cpu)
-                checked = self._value_checks.of(parts.engine, watch)
+                checked = self._value_checks.of(parts.engine, watch, parts.host.outputs)
                 return source_with_cache(checked, parts, graph, decoder)
             checked = self._value_checks.of(graph, watch)
             return engine_source(checked, self._prepared, with_types=self._options.check)

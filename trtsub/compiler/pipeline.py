@@ -22,6 +22,7 @@ from trtsub.compiler.hints import cost_by_ranges, hints_for
 from trtsub.compiler.judges.inaccurate import inaccurate
 from trtsub.compiler.judges.refused import refused
 from trtsub.compiler.judges.slow import slow
+from trtsub.compiler.judges.unanswered import unanswered
 from trtsub.compiler.judges.unprofitable import unprofitable
 from trtsub.compiler.judges.wrong import wrong
 from trtsub.compiler.observing import Observations
@@ -123,6 +124,7 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
         found = (
             refused(candidate)
             or unprofitable(candidate)
+            or unanswered(candidate)
             or wrong(candidate)
             or inaccurate(candidate)
             or slow(candidate)

@@ -14,7 +14,7 @@ from trtsub.bundle.manifest import REFERENCE_FILE, Checked
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.bundle.writing import publish, staging
 from trtsub.checks.engine_check import Relation
-from trtsub.checks.simulation import typed_graph
+from trtsub.checks.stored_graphs import typed_graph
 from trtsub.compiler.backend_choice import BackendChoice
 from trtsub.compiler.builder import Builder, Built, Failure, not_run
 from trtsub.compiler.drafting import build_entry

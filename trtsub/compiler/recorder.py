@@ -9,7 +9,15 @@ from pathlib import Path
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.worker import Worker
 from trtsub.bundle.draft import Draft
-from trtsub.checks.recording import Recording, record, record_magnitudes, record_part, record_traces
+from trtsub.checks.recording import (
+    THOROUGH,
+    Effort,
+    Recording,
+    record,
+    record_magnitudes,
+    record_part,
+    record_traces,
+)
 from trtsub.checks.reference import Reference
 from trtsub.checks.varied_requests import Hints
 from trtsub.child import Died
@@ -39,13 +47,23 @@ class ReferenceRecorder:
     def samples_digest(self) -> list[str]:
         return [hashlib.sha256(file.read_bytes()).hexdigest() for file in self._samples]
 
-    def cases(self, draft: Draft) -> Recording:
+    def cases(self, draft: Draft, effort: Effort = THOROUGH) -> Recording:
         """For the engine check: what goes into each engine, and what should come out."""
+        is_all_engines = all(each.engine for each in draft.manifest.program.walk())
+        if effort is not THOROUGH and is_all_engines:
+            # For so few requests, ONNX Runtime's optimizer takes longer than it saves. But some
+            # models run only with it.
+            quick = self._cases(draft, replace(self._cpu, optimize=False), effort)
+            if not quick.problem:
+                return quick
+        return self._cases(draft, self._cpu, effort)
+
+    def _cases(self, draft: Draft, cpu: Cpu, effort: Effort) -> Recording:
         problem = ""
         for make_up in (True, False) if self._samples else (True,):
             try:
-                given = self._samples, self._hints, make_up, self._scratch / "cases"
-                return self._worker.run(record, draft, self._cpu, *given)
+                given = self._samples, self._hints, effort, make_up, self._scratch / "cases"
+                return self._worker.run(record, draft, cpu, *given)
             except Died as death:
                 # A made-up request has brought ONNX Runtime down, which is no fault of an engine.
                 problem = f"ONNX Runtime's process ended on a request: {death}."

@@ -86,8 +86,9 @@ class Recovery:
             alone = segment.part([unit])
             if not (failure := self._fails_in_both_precisions(alone)):
                 continue
-            for each in unit.mark.converters if failure.kind == FailureKind.WRONG else ():
-                if not each.is_built_in:
+            for each in unit.mark.converters:
+                is_suspect = failure.kind == FailureKind.WRONG and not each.is_built_in
+                if is_suspect or failure.kind == FailureKind.WRONG_ONNX:
                     wrong[type(each).__name__, unit.node.name] = failure.message
             nodes = [node for member in alone.members for node in member.mark.nodes]
             if node := _named(nodes, failure):
@@ -100,6 +101,8 @@ class Recovery:
     def _refusal(self, failure: Failure, why: str) -> Refusal:
         if failure.kind == FailureKind.WRONG:
             return Refusal("wrong", f"{self._backend} gets it wrong: {why}")
+        if failure.kind == FailureKind.WRONG_ONNX:
+            return Refusal("wrong", f"trtsub's rewritten ONNX gets it wrong: {why}")
         if failure.kind == FailureKind.OUT_OF_MEMORY:
             text = f"it does not fit into the GPU's memory, even when that is idle: {why}"
             return Refusal("limit", text, "smaller ranges or a lower precision need less")

@@ -10,6 +10,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from trtsub.graph.index import Body, Graph, Node
 from trtsub.graph.loading import subgraphs
 from trtsub.graph.patch import Patch
+from trtsub.graph.tensors import Tensor
 
 # The shape of each term. For a scalar output, TensorRT-RTX 1.7 would launch one more kernel.
 _ONE = (1,)
@@ -22,11 +23,18 @@ class Tally:
         self.patch = Patch(graph, max(graph.opsets[""], 11), ("trtsub", label))
         self._graph, self._terms = graph, list[str]()
 
-    def add_sum_of(self, name: str) -> None:
-        """`name` is a tensor in float32."""
-        self._terms.append(
-            self.patch.op("ReduceSum", self.patch.op("Reshape", name, [-1]), shape=_ONE)
-        )
+    def add(self, term: str) -> None:
+        self._graph.tensors[term] = Tensor("float32", _ONE)
+        self._terms.append(term)
+
+    def sum_of(self, name: str, rank: int | None = None) -> str:
+        """A term, from a tensor in float32. With its `rank`, the rows are summed first.
+
+        One sum over all axes of a large tensor keeps TensorRT-RTX 1.7 from fusing the model.
+        """
+        patch = self.patch
+        rows = patch.reduce("ReduceSum", name, [-1], keepdims=0) if (rank or 0) > 1 else name
+        return patch.op("ReduceSum", patch.op("Reshape", rows, [-1]), shape=_ONE)
 
     def through_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:
         """The node with one more output, first, for its bodies' sum. A loop carries that."""

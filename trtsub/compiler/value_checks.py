@@ -1,23 +1,27 @@
 """Finds the requests that an engine would answer wrongly, and in silence, for their values.
 
 A backend gives zeros for an index out of range, where ONNX Runtime raises. OpenVINO wraps or rounds
-large integers, and mishandles a Loop of no turns. The runtime sends such a request to the CPU. It
-checks an index that is an input as it stands, which costs the engine nothing. For the rest, the
-engine counts them in one more output.
+large integers, and mishandles a Loop of no turns. Both may lose a NaN. The runtime sends such a
+request to the CPU. It checks an input that is on the host as it stands, which costs the engine
+nothing. For the rest, the engine counts them in one more output.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from trtsub.backend_rules import Rules
+from trtsub.compiler.nan_watch import KEEP_NAN, Losses, nan_watch
 from trtsub.compiler.overflow_sum import with_overflow_sum
 from trtsub.compiler.overflow_watch import Watch
-from trtsub.compiler.tally import Tally
+from trtsub.compiler.unsafe_counter import UnsafeCounter
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.lookups import Lookup, lookups, source_among
-from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.op_facts import READS_SHAPE_ONLY, rounds_activations, size_inputs
+from trtsub.shapes.decoders import find_caches
+from trtsub.values import NonFinite
 
 # Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
@@ -33,33 +37,48 @@ class CheckedGraph:
     overflow_sum: str | None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]]
+    # For some inputs of real numbers: what they must not hold.
+    unsafe_reals: dict[str, NonFinite]
 
 
 @dataclass(frozen=True)
 class ValueChecks:
     model: Graph
-    # For each op whose integers the backend computes exactly only below some magnitude: that.
-    integer_bounds: Mapping[str, int]
-    loops_need_a_turn: bool
+    rules: Rules
 
-    def of(self, part: Graph, watch: Watch) -> CheckedGraph:
-        counter, ranges, rest = _Counter(part.overlay(), "unsafe"), dict[str, tuple[int, int]](), {}
+    def of(self, part: Graph, watch: Watch, from_the_host: Collection[str] = ()) -> CheckedGraph:
+        """`from_the_host` are a decoder's masks and positions, which need no watch."""
+        counter, ranges, rest = (
+            UnsafeCounter(part.overlay(), "unsafe"),
+            dict[str, tuple[int, int]](),
+            {},
+        )
+
+        def is_checked_as_an_input(lookup: Lookup, graph: Graph, may_be_negative: bool) -> bool:
+            source, length = source_among(part.inputs, lookup.indices, graph), lookup.length(graph)
+            if source and length:
+                least = -length if may_be_negative else 0
+                low, high = ranges.get(source, (least, length - 1))
+                ranges[source] = max(low, least), min(high, length - 1)
+            return bool(source and length)
+
         for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
             for each, graph in self._request_lookups.get(name, ()):
-                source, length = source_among(part.inputs, each.indices, graph), each.length(graph)
-                if source and length:
-                    least = -length if not each.node.domain else 0
-                    low, high = ranges.get(source, (least, length - 1))
-                    ranges[source] = max(low, least), min(high, length - 1)
-                else:
+                if not is_checked_as_an_input(each, graph, not each.node.domain):
                     rest[name] = each.node.op
-        large = self._possibly_large(part) if self.integer_bounds else set()
+        bounds = self.rules.integer_bounds
+        large = self._possibly_large(part) if bounds else set()
+        of_converters = self._lookups_of_converters(part)
+        reals = self._reals_to_watch(part, watch, from_the_host)
+        on_host = {
+            n: reals.pop(n) for n in part.inputs if n in reals and self._is_safe_on_a_device(n)
+        }
 
         def check(graph: Graph) -> None:
             built = {each.node: each for each in lookups(graph)}
             for node in graph.nodes:
                 if node.bodies:
-                    if self.loops_need_a_turn and _stacks_turns(node):
+                    if self.rules.loops_need_a_turn and _stacks_turns(node):
                         counter.check_first_turn(node)
                     node = counter.through_bodies(node, lambda body: check(graph.body(body)))
                 elif node in built and any(rest.get(name) == node.op for name in node.origins):
@@ -68,14 +87,85 @@ class ValueChecks:
                     node = counter.checking_indices(built[node], may_be_negative=not is_wrapped)
                 elif node in built and self._is_for_all_turns(built[node], graph):
                     node = counter.checking_indices(built[node], may_be_negative=True)
+                elif node in of_converters and not is_checked_as_an_input(
+                    built[node], graph, False
+                ):
+                    node = counter.checking_indices(built[node], may_be_negative=False)
                 elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
-                    counter.check_magnitude(node, self.integer_bounds[node.op])
+                    counter.check_magnitude(node, bounds[node.op])
                 counter.patch.nodes.append(node)
+                check_reals(node.writes)
 
+        def check_reals(names: Iterable[str]) -> None:
+            for name in filter(reals.__contains__, names):
+                counter.check_real(name, reals[name])
+
+        check_reals(part.inputs)
         check(part)
         counting, unsafe_count = counter.finished()
         graph, overflow_sum = with_overflow_sum(counting, watch)
-        return CheckedGraph(graph, unsafe_count, overflow_sum, ranges)
+        return CheckedGraph(graph, unsafe_count, overflow_sum, ranges, on_host)
+
+    def _reals_to_watch(
+        self, part: Graph, watch: Watch, spared: Collection[str]
+    ) -> dict[str, NonFinite]:
+        suspects = self._of_the_request.difference(self._caches, spared)
+        inputs = [name for name in part.inputs if name in suspects]
+        # A rewritten mask may put a NaN into other rows than the original does. That is harmless
+        # only where any NaN in an output counts as an overflow.
+        keeps = KEEP_NAN.union(self.rules.passes_nan_on if watch.tensors else ())
+        if any(map(rounds_activations, walk(part.nodes))):
+            # Beside a quantizer, a backend may put a clamp after any node.
+            keeps = frozenset()
+        found = nan_watch(part, keeps, inputs, self._losses_after_a_cut)
+        # What is watched for an overflow sends a NaN to the fallback already.
+        return {name: kinds for name, kinds in found.items() if name not in watch.covered}
+
+    def _is_safe_on_a_device(self, name: str) -> bool:
+        """Then only an array on the host needs a look. Another engine has seen to what it made."""
+        return self.rules.has_inputs_on_the_host or name in self._made_by_segments
+
+    @cached_property
+    def _made_by_segments(self) -> set[str]:
+        return {name for node in walk(self.model.nodes) if not node.bodies for name in node.writes}
+
+    @cached_property
+    def _losses_after_a_cut(self) -> Losses | None:
+        if self.rules.has_inputs_on_the_host:
+            return None
+        # What the next engine makes of the nodes is not known here, so any of them may lose a NaN.
+        losses = Losses(keeps_nan=())
+        losses.follow_back(self.model)
+        return losses
+
+    @cached_property
+    def _caches(self) -> set[str]:
+        """A decoder's keys and values. The residual stream takes a NaN in them to the logits."""
+        inputs = self.model.inputs if find_caches(self.model) else ()
+        return {n for n in inputs if self.model.tensor(n).rank == 4 and "mask" not in n.lower()}
+
+    def _lookups_of_converters(self, part: Graph) -> set[Node]:
+        """Those by a request's integers, in what became of an op that is no lookup itself."""
+        own = {*self._request_lookups, *self._loops}
+        given = {name for name in part.inputs if name in self._of_the_request}
+        for node in walk(part.nodes):
+            is_converted = node.name not in self._model_nodes
+            # A converter that clips its indices, or chooses among them, has seen to their range.
+            is_bounded = is_converted and node.op in ("Clip", "Min", "Mod", "Where")
+            integers = (n for n in _data_inputs(node) if part.tensor(n).dtype in _INTEGERS)
+            if not (is_bounded or given.isdisjoint(integers)):
+                given.update(_following_values(node))
+            given.update(self._of_the_request.intersection(node.writes))
+        return {
+            each.node
+            for graph in _with_bodies(part)
+            for each in lookups(graph)
+            if each.indices in given and own.isdisjoint(each.node.origins)
+        }
+
+    @cached_property
+    def _model_nodes(self) -> set[str]:
+        return {node.name for node in walk(self.model.nodes)}
 
     def _is_for_all_turns(self, lookup: Lookup, graph: Graph) -> bool:
         """Whether a converter made it of a Loop's body, whose own lookups it no longer names."""
@@ -89,24 +179,28 @@ class ValueChecks:
     def _has_a_bound(self, node: Node) -> bool:
         # The nodes that replace a division stay within the magnitude of its operands.
         is_division = not self._divisions.isdisjoint(node.origins)
-        return node.qualified_op in self.integer_bounds and not is_division
+        return node.qualified_op in self.rules.integer_bounds and not is_division
 
     @cached_property
     def _divisions(self) -> set[str]:
         return {node.name for node in walk(self.model.nodes) if node.op in ("Div", "Mod")}
 
     @cached_property
+    def _of_the_request(self) -> set[str]:
+        """The model's tensors that follow from the values of a request."""
+        given = set(self.model.inputs)
+        for node in walk(self.model.nodes):
+            if not given.isdisjoint(_data_inputs(node)):
+                given.update(_following_values(node))
+        return given
+
+    @cached_property
     def _request_lookups(self) -> dict[str, list[tuple[Lookup, Graph]]]:
         """By node: the lookups whose indices come from the values of a request."""
-        model, given = self.model, set(self.model.inputs)
-        for node in walk(model.nodes):
-            data = (n for n in node.reads if n not in size_inputs(node) or node.op == "Range")
-            if not given.isdisjoint(data):
-                given.update(_following_values(node))
         found: dict[str, list[tuple[Lookup, Graph]]] = {}
-        for graph in _with_bodies(model):
+        for graph in _with_bodies(self.model):
             for each in lookups(graph):
-                if each.indices in given:
+                if each.indices in self._of_the_request:
                     found.setdefault(each.node.name, []).append((each, graph))
         return found
 
@@ -127,6 +221,10 @@ def _has_a_large_operand(node: Node, graph: Graph) -> bool:
     return any(each is not None and (np.abs(each) >= _LARGE_OPERAND).any() for each in values)
 
 
+def _data_inputs(node: Node) -> list[str]:
+    return [name for name in node.reads if name not in size_inputs(node) or node.op == "Range"]
+
+
 def _stacks_turns(node: Node) -> bool:
     return node.op == "Loop" and len(node.outputs) > len(node.inputs[2:])
 
@@ -145,61 +243,3 @@ def _with_bodies(graph: Graph) -> Iterator[Graph]:
     for node in graph.nodes:
         for body in node.bodies.values():
             yield from _with_bodies(graph.body(body))
-
-
-class _Counter(Tally):
-    """Writes the nodes that count unsafe values, among an engine's own."""
-
-    def checking_indices(self, lookup: Lookup, may_be_negative: bool) -> Node:
-        """Counts the lookup's bad indices. None may be negative if a converter has wrapped them."""
-        node, op = lookup.node, self.patch.op
-        indices = self.patch.cast(lookup.indices, "int64")
-        axes = np.array(lookup.axes if node.op.endswith("ND") else lookup.axes[0])
-        lengths = op("Gather", op("Shape", lookup.table, dtype="int64"), axes)
-        zero = self.patch.constant(np.array(0))
-        least = op("Sub", zero, lengths) if may_be_negative else zero
-        below, within = (op("Less", indices, each, dtype="bool") for each in (least, lengths))
-        is_bad = op("Or", below, op("Not", within))
-        self._count(is_bad)
-        if node.op == "Gather":
-            return node
-        # The other ops would read or write memory that is not theirs.
-        inputs = list(node.inputs)
-        inputs[lookup.position] = op("Where", is_bad, zero, indices, dtype="int64")
-        return node.rewired(inputs)
-
-    def check_magnitude(self, node: Node, bound: int) -> None:
-        """The node is repeated in float32, which is near enough to tell a magnitude."""
-        op, tensor = self.patch.op, self._graph.tensor
-        limit = self.patch.constant(np.array(bound, np.float32))
-        if node.op == "Cast":
-            if "float" in tensor(node.inputs[0]).dtype:
-                size = op("Abs", self.patch.cast(node.inputs[0], "float32"))
-                # An infinity has no integer on any backend, and models mask what comes of it.
-                infinity = self.patch.constant(np.array(np.inf, np.float32))
-                tests = (
-                    op("Less", *pair, dtype="bool") for pair in ((limit, size), (size, infinity))
-                )
-                self._count(op("And", *tests))
-            return
-        count = 1 if node.op.startswith(("CumSum", "Reduce")) else len(node.inputs)
-        operands = checked = [self.patch.cast(name, "float32") for name in node.inputs[:count]]
-        if node.op not in ("Add", "CumSum", "Mul", "Sub"):
-            # A partial sum may be larger than the whole.
-            operands = [op("Abs", name) for name in operands]
-        result = self.patch.tensor("float32")
-        twin = node.rewired([*operands, *node.inputs[count:]], [result])
-        self.patch.nodes.append(twin.renamed(self._graph.names.derived(result, node.op)))
-        for name in (result, *checked):
-            self._count(op("Less", limit, op("Abs", name), dtype="bool"))
-
-    def check_first_turn(self, loop: Node) -> None:
-        """Counts a request as unsafe if the Loop's body would never run."""
-        for name in filter(None, loop.inputs[:2]):
-            value = self._graph.constant(name)
-            if value is None or not (value > 0).all():
-                number, half = self.patch.cast(name, "float32"), np.array(0.5, np.float32)
-                self._count(self.patch.op("Less", number, self.patch.constant(half), dtype="bool"))
-
-    def _count(self, is_bad: str) -> None:
-        self.add_sum_of(self.patch.cast(is_bad, "float32"))

@@ -32,6 +32,9 @@ def shape_schema_of(node: Node) -> defs.OpSchema | None:
     if node.qualified_op in ("Squeeze", "Unsqueeze"):
         # ONNX Runtime takes negative axes before opset 11 too, where ONNX ignores them.
         return _schema(node.op, max(node.opset, 11), "")
+    if node.qualified_op == "PRelu":
+        # ONNX Runtime broadcasts the input to the slope too, where ONNX keeps the input's shape.
+        return _schema("Mul", node.opset, "")
     is_pool = node.qualified_op.endswith("Pool") and not node.domain and node.attrs.get("ceil_mode")
     return _schema(node.op, max(node.opset, 22), "") if is_pool else schema_of(node)
 

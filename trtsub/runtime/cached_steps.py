@@ -10,9 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from trtsub.backends.cpu import complaint
 from trtsub.backends.protocol import CacheRunner, Wiring
 from trtsub.bundle.manifest import Manifest, SegmentEntry
-from trtsub.errors import EngineError
+from trtsub.errors import EngineError, RequestError
 from trtsub.options.precision import FP16_MAX
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
@@ -84,6 +85,15 @@ class CachedEngineStep(EngineStep):
         rows = array if kept.rows is None else array[list(kept.rows)]
         return rows.astype(self._dtypes[name], copy=False)
 
+    def miss(self, values: list[Value], executor: Executor) -> Miss | None:
+        if isinstance(lengths := self._lengths(values, None), Miss):
+            return lengths
+        try:
+            found = self._profile(values, lengths, executor)
+        except RequestError as error:
+            return Miss([], str(error))
+        return found if isinstance(found, Miss) else None
+
     def _on_the_engine(self, values: list[Value], executor: Executor) -> str:
         if cause := self._why_unusable(executor):
             return cause
@@ -99,13 +109,15 @@ class CachedEngineStep(EngineStep):
         lengths = self._lengths(values, kept)
         if isinstance(lengths, Miss):
             return self._missed(lengths)
-        if cause := self._run_the_host_model(values, lengths, executor):
-            return cause
-        inputs = [values[slot] for slot in self._inputs]
-        held = [executor.to_host(values[slot]) for slot in self._held]
-        profile = self._profiles.first_that_holds([*inputs, *held], executor.to_host)
+        try:
+            profile = self._profile(values, lengths, executor)
+        except RequestError:
+            # The host runs the model's own nodes, so the fallback will raise the model's own error.
+            return causes.UNSAFE_VALUES
         if isinstance(profile, Miss):
             return self._missed(profile)
+        inputs = [values[slot] for slot in self._inputs]
+        held = [values[slot] for slot in self._held]
         try:
             runner = cast("CacheRunner", self.runner(executor))
             memory = self._memory_for(runner, values, kept, lengths)
@@ -158,23 +170,26 @@ class CachedEngineStep(EngineStep):
             return Miss(tokens, f"it takes a batch of 1 to {self._batches}, with a token or more")
         return lengths
 
-    def _run_the_host_model(
+    def _profile(
         self, values: list[Value], lengths: Mapping[str, int], executor: Executor
-    ) -> str:
+    ) -> int | Miss:
+        """Puts the engine's inputs into `values`, by the host's model, and finds their profile."""
         slots, conditions = self.slots, self._entry.conditions
         feed = {name: executor.to_host(values[slots[name]]) for name in self._host_inputs}
         feed |= {name: np.array([lengths[each]]) for name, each in self._host_lengths}
         try:
             results = self._host.run(self._host_outputs, feed)
-        except Exception:
-            # These are the model's own nodes, so the fallback will raise the model's own error.
-            return causes.UNSAFE_VALUES
+        except Exception as error:
+            raise RequestError(f"its model for the host fails: {complaint(error)}") from error
         for name, result in zip(self._host_outputs, results, strict=True):
             if name not in conditions:
                 values[slots[name]] = result
             elif not result.all():
-                return self._missed(Miss([], conditions[name]))
-        return ""
+                return Miss([], conditions[name])
+        for slot in self._held:
+            values[slot] = executor.to_host(values[slot])
+        inputs = [values[slot] for slot in (*self._inputs, *self._held)]
+        return self._profiles.first_that_holds(inputs, executor.to_host)
 
     def _memory_for(
         self,

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from trtsub.backends.cpu import complaint
 from trtsub.backends.protocol import DeviceFault, Runner, UnsafeValues, Wiring
 from trtsub.bundle.manifest import SegmentEntry
@@ -86,6 +88,7 @@ class EngineStep:
         self._watches_overflow = segment.engine.overflow_sum is not None
         ranges = segment.engine.index_ranges.items()
         self._index_ranges = [(slots[name], low, high) for name, (low, high) in ranges]
+        self._unsafe_reals = [(slots[n], e.test()) for n, e in segment.engine.unsafe_reals.items()]
         self._profiles = Profiles(segment.engine, (*wiring.inputs, *wiring.held))
         self._served = [(segment.name, "engine", name) for name in segment.engine.profiles or [""]]
 
@@ -102,6 +105,12 @@ class EngineStep:
                 # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
                 self._allowed(cause, "it would not be exact for this request's values")
             executor.trail.append((self.segment.name, cause, ""))
+
+    def miss(self, values: list[Value], executor: Executor) -> Miss | None:
+        """What would keep the request from the engine. A compile asks, with no engine loaded."""
+        inputs = [values[slot] for slot in self._inputs]
+        found = self._profiles.first_that_holds(inputs, executor.to_host)
+        return found if isinstance(found, Miss) else None
 
     def _on_the_engine(self, values: list[Value], executor: Executor) -> str:
         """Writes the outputs into `values`, or returns the cause of a fallback."""
@@ -123,6 +132,9 @@ class EngineStep:
         for slot, low, high in self._index_ranges:
             indices = executor.to_host(values[slot])
             if indices.size and not low <= indices.min() <= indices.max() <= high:
+                return causes.UNSAFE_VALUES
+        for slot, is_unsafe in self._unsafe_reals:
+            if isinstance(values[slot], np.ndarray) and is_unsafe(values[slot]):
                 return causes.UNSAFE_VALUES
         try:
             runner = executor.runners.get(self.segment.name) or self.runner(executor)

@@ -11,6 +11,7 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
+from trtsub.checks.error import is_off_scale
 from trtsub.checks.metrics import Metric
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances, stored_tolerances
@@ -93,7 +94,7 @@ class ComparedSession:
         the tolerance.
         """
         started, got = time.monotonic(), self.session.core.run_uncounted(feed)
-        case = Case(dict(feed), self._run_caller(feed), _has_nan(feed))
+        case = Case(dict(feed), self._run_caller(feed))
         try:
             if beyond := set(_mismatches(got, case, self._tolerances)):
                 beyond -= set(_mismatches(self._run_caller(feed), case, self._tolerances))
@@ -132,7 +133,7 @@ def _judge(
     answers: UnequalAnswers, folder: Path, cpu: Cpu, tolerances: Tolerances
 ) -> Difference | None:
     original = Original((folder / REFERENCE_FILE).read_bytes(), folder, cpu)
-    case = Case(dict(answers.feed), original.run(answers.feed), _has_nan(answers.feed), original)
+    case = Case(dict(answers.feed), original.run(answers.feed), original=original)
     # ONNX Runtime's CUDA provider computes in TF32 by default.
     usual = max(tolerances.usual, Precision.TF32.tolerance)
     for name, found in _mismatches(answers.of_caller, case, Tolerances(usual, usual=usual)).items():
@@ -143,7 +144,11 @@ def _judge(
             is_callers=True,
         )
     differences = [
-        Difference(f"'{name}' {found.note}", found.error > _gross_error(tolerances.of(name)))
+        Difference(
+            f"'{name}' {found.note}",
+            found.error > _gross_error(tolerances.of(name))
+            or is_off_scale(answers.of_engines[name], case.expected[name]),
+        )
         for name, found in _mismatches(answers.of_engines, case, tolerances).items()
     ]
     return max(differences, key=lambda each: each.is_gross, default=None)
@@ -157,12 +162,6 @@ def _mismatches(got: Feed, case: Case, tolerances: Tolerances) -> dict[str, Mism
 def _gross_error(tolerance: float) -> float:
     """Ten times the tolerance, or half a value's size if that is less, but at least twice it."""
     return max(min(10 * tolerance, 0.5), 2 * tolerance)
-
-
-def _has_nan(feed: Request) -> bool:
-    """Such a request is compared as a made-up one is: only where the right answer is finite."""
-    reals = (e for e in feed.values() if isinstance(e, np.ndarray) and e.dtype.kind == "f")
-    return any(np.isnan(each).any() for each in reals)
 
 
 def _is_constant(value: object) -> bool:

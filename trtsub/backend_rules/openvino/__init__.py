@@ -6,9 +6,11 @@ from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.openvino.converters import (
     DftAxis,
     HalfSpectrum,
+    LessForGreater,
     NarrowLimits,
     NoNegativeCount,
     NonFiniteTest,
+    NormWithoutEpsilon,
     SqueezeAxes,
     UnevenSplit,
 )
@@ -42,7 +44,9 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             HalfSpectrum(),
             InfiniteExtremes(),
             KeptNan(("Clip", "Exp", "HardSigmoid", "Max", "Min", "Relu", "Softmax")),
+            LessForGreater(),
             NarrowLimits(),
+            NormWithoutEpsilon(),
             NoNegativeCount(),
             NonFiniteTest(),
             SqueezeAxes(),
@@ -64,4 +68,5 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         | dict.fromkeys(_IN_FLOAT32.split(), 2**24 - 1),
         # After no turn, it gives what an earlier request stacked.
         loops_need_a_turn=True,
+        has_inputs_on_the_host=True,
     )

@@ -97,6 +97,32 @@ class NonFiniteTest(Converter):
         return graph.op("Or", *(graph.op("Equal", x, end) for end in ends))
 
 
+class LessForGreater(Converter):
+    """In a fused kernel, it takes a NaN for greater than any number. Its Less is right."""
+
+    ops = "Greater", "GreaterOrEqual"
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if "float" in graph.tensor(node.inputs[0]).dtype else None
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        graph.opset = graph.source_opset
+        return graph.op(node.op.replace("Greater", "Less"), *node.inputs[::-1])
+
+
+class NormWithoutEpsilon(Converter):
+    """Its LpNormalization adds a small number to the norm, which drowns small values."""
+
+    ops = ("LpNormalization",)
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        x, axes = node.inputs[0], [node.attrs.get("axis", -1)]
+        norm = graph.op(f"ReduceL{node.attrs.get('p', 2)}", x, axes=axes)
+        # A row of zeros stays as it is.
+        is_zero = graph.op("Equal", norm, x.dtype.type(0))
+        return graph.op("Div", x, graph.op("Where", is_zero, x.dtype.type(1), norm))
+
+
 class SqueezeAxes(Converter):
     """Without axes, its Squeeze of a dynamic shape has no rank, and does not build."""
 

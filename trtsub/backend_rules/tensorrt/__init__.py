@@ -10,7 +10,6 @@ from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
 from trtsub.converters.counted_loops import CountedLoop
 from trtsub.converters.dynamic_quantization import DynamicQuantization
-from trtsub.converters.independent_turns import IndependentTurns
 from trtsub.converters.nbits import BlockedWeights, ExpandedBlocks, MatMulNBits
 from trtsub.converters.non_finite import KeptNan
 from trtsub.converters.onnx_attention import OnnxAttention
@@ -70,7 +69,6 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             KeptNan(("Clip", "HardSigmoid", "Max", "Min", "Relu")),
             UnevenResize(is_uneven),
             ShortSort(),
-            IndependentTurns(),
             CountedLoop(),
             converters.LoopCondition(),
             converters.LowerCaseEinsum(),
@@ -109,6 +107,8 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         },
         takes_negative_scales=is_rtx,
         caches_need_room=True,
+        # A GPU loses a NaN only in a maximum or a minimum. In these, Exp brings it back.
+        passes_nan_on=("Attention", "Exp", "LogSoftmax", "Softmax", "trt::TRT_Attention"),
         own_attention=ATTENTION if supports(ATTENTION.by_mask.name) else None,
         fixed_sizes=_FIXED_SIZES if is_rtx else "",
         advice=_for_rtx(settings, identity) if is_rtx else (),

@@ -11,7 +11,6 @@ from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
 from trtsub.checks.engine_check import Relation
-from trtsub.checks.recording import Recording
 from trtsub.compiler.builder import Built, Failure
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
@@ -23,8 +22,7 @@ from trtsub.graph.op_facts import rounds_activations
 from trtsub.graph.work import flops
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
-from trtsub.precision.shares import is_exact, is_lowered
-from trtsub.store import Store
+from trtsub.precision.shares import is_exact
 
 _MOST_SEARCH_FLOPS, _FLOPS_TO_BUILD_A_NODE = 200e9, 20e6
 _log = logging.getLogger("trtsub")
@@ -64,15 +62,14 @@ class _EngineCheck:
     def results(self) -> dict[Segment, Checked | Failure]:
         return {
             segment: self._builder.check_once(
-                built, self._requests_digest, partial(self._check_engine, segment, number)
+                (built.key, self._candidate.requests_digest),
+                partial(self._check_engine, segment, number),
             )
             for number, (segment, built) in enumerate(self._candidate.built.items(), 1)
-            # With no GPU, a user's converter can still be checked, on ONNX Runtime.
-            if self._builder.runs_plans or not all(each.is_built_in for each in segment.converters)
         }
 
     def cases_of(self, segment: Segment) -> Path | None:
-        return self._recording.files.get(self._names[segment])
+        return self._candidate.recording.files.get(self._names[segment])
 
     def try_part(
         self, whole: Segment, cases: Path, part: Segment, make_graph: Callable[[], Graph]
@@ -82,9 +79,11 @@ class _EngineCheck:
             if isinstance(built := plans[part], Failure):
                 return built
             check = partial(self._check_part, whole, cases, part, built, make_graph)
-            result = self._builder.check_once(built, self._requests_digest, check)
+            result = self._builder.check_once((built.key, self._candidate.requests_digest), check)
         if isinstance(result, Checked):
             return None
+        if result.kind == FailureKind.WRONG_ONNX:
+            return result
         return replace(result, kind=kind_of(result.message, FailureKind.WRONG))
 
     def _check_engine(self, segment: Segment, number: int) -> Checked | Failure:
@@ -92,7 +91,7 @@ class _EngineCheck:
         entry, candidate = self._entries[self._names[segment]], self._candidate
         relation = self._relation(segment, candidate.graph(segment))
         cpu = candidate.prepared.cpu
-        return self._builder.check(self._draft, entry, self._recording, relation, cpu)
+        return self._builder.check(self._draft, entry, self._candidate.recording, relation, cpu)
 
     def _check_part(
         self,
@@ -114,8 +113,7 @@ class _EngineCheck:
     def _relation(self, segment: Segment, graph: Graph) -> Relation:
         used = segment.converters
         is_inexact, converted = any(each.inexact for each in used), None
-        # Where the plan runs in float32, its own check covers the converters.
-        if used and not is_inexact and (is_lowered(graph) or not self._builder.runs_plans):
+        if used and not is_inexact:
             converted = cut(segment.converted, overridable=False).SerializeToString()
         types = {segment.graph.tensor(n).dtype for node in walk(segment.nodes) for n in node.writes}
         is_quantized = any(map(rounds_activations, walk(segment.nodes)))
@@ -131,19 +129,3 @@ class _EngineCheck:
     @cached_property
     def _entries(self) -> dict[str, SegmentEntry]:
         return {each.name: each for each in self._draft.manifest.program.walk()}
-
-    @cached_property
-    def _recording(self) -> Recording:
-        return self._candidate.recorder.cases(self._draft)
-
-    @property
-    def _requests_digest(self) -> str:
-        """Of all that decides the check's requests: the model, the samples and the ranges."""
-        prepared, samples = self._candidate.prepared, self._candidate.recorder.samples_digest
-
-        def digest() -> str:
-            model = prepared.graph.weights.digest_of_model(cut(prepared.graph))
-            given = [(e.given_shapes, e.given_values) for e in prepared.ranges.profiles.values()]
-            return Store.key(model, samples, given)
-
-        return self._builder.once("the check's requests", digest)

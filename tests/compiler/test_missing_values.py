@@ -1,0 +1,119 @@
+"""A NaN gets ONNX Runtime's answer, and a model that replaces its NaNs stays on its engine."""
+
+import numpy as np
+import pytest
+
+import trtsub
+from tests.support import assert_same, layout, model, normal, reference, segments, source_ops
+
+WEIGHTS = {"w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
+ORDINARY = np.abs(normal(4, 8))
+LAYERS = "h = MatMul({}, w)  r = Relu(h)  y = MatMul(r, w)"
+
+
+def with_one(value):
+    return np.where(np.arange(32).reshape(4, 8) == 11, np.float32(value), ORDINARY)
+
+
+@pytest.fixture(params=["tensorrt-rtx", "openvino"])
+def served(request, bundle, gpu):
+    """Compiles to one engine, and checks each answer. Returns how many fell back."""
+
+    def compile_and_run(nodes, *inputs, more="", **feed):
+        proto = model(f"(float[4,8] x{more}) => (float[4,8] y) {{ {nodes} }}", **WEIGHTS)
+        trtsub.compile(proto, bundle, backend=request.param, require_full=True, offload="all")
+        gpu.know(bundle)
+        with trtsub.load(bundle, fallback="silent") as session:
+            for x in (ORDINARY, *inputs):
+                assert_same(session.run(None, feed | {"x": x}), reference(proto, feed | {"x": x}))
+        counts = session.stats()["engine_0"]
+        assert counts["fallbacks"].keys() <= {"unsafe_values"}
+        return counts["cpu_runs"]
+
+    return compile_and_run
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_missing_feature_does_not_become_a_number(value, served):
+    assert served(LAYERS.format("x"), with_one(value)) == 1
+
+
+@pytest.mark.parametrize(
+    "maker", ["m = Log(x)", "m = Sqrt(x)", "a = Relu(x)  b = Tanh(a)  m = Div(b, a)"]
+)
+def test_nor_does_a_nan_that_the_model_makes(maker, served):
+    assert served(f"{maker}  {LAYERS.format('m')}", with_one(-1)) == 1
+
+
+@pytest.mark.parametrize("test", ["Greater", "GreaterOrEqual", "Less", "LessOrEqual"])
+def test_no_comparison_holds_for_a_nan(test, served):
+    assert served(f"c = {test}(x, limit)  y = Cast<to = 1>(c)", with_one(np.nan)) == 0
+
+
+@pytest.mark.parametrize(
+    "cleaning",
+    [
+        "bad = IsNaN(x)  c = Where(bad, zero, x)",
+        "good = Equal(x, x)  c = Where(good, x, zero)",
+        "good = GreaterOrEqual(x, zero)  c = Where(good, x, zero)",
+        "l = Log(x)  good = Greater(x, zero)  c = Where(good, l, zero)",
+        "a = MatMul(x, w)  b = Relu(a)  bad = IsNaN(b)  c = Where(bad, zero, b)",
+    ],
+)
+def test_a_model_that_cleans_its_values_stays_on_its_engine(cleaning, served):
+    assert served(f"{cleaning}  {LAYERS.format('c')}", with_one(np.nan), with_one(-1)) == 0
+
+
+def test_a_mask_cleans_only_the_values_that_it_hides(served):
+    nodes = f"c = Where(seen, x, zero)  {LAYERS.format('c')}"
+    given = {"more": ", bool[4,8] seen", "seen": ~np.isnan(with_one(np.nan))}
+    assert served(nodes, with_one(np.nan), **given) == 0
+    assert served(nodes, with_one(np.nan)[::-1].copy(), **given) == 1
+
+
+def test_a_layer_beside_a_quantizer_keeps_its_nan(served):
+    nodes = """l = Log(x)  h = MatMul(l, w)  q = QuantizeLinear(x, limit)
+        d = DequantizeLinear(q, limit)  y = Add(h, d)"""
+    assert served(nodes, with_one(-1)) == 1
+
+
+def test_an_infinite_mask_in_the_request_costs_no_fallback(served):
+    assert served("h = Add(x, x)  y = Softmax(h)", with_one(-np.inf)) == 0
+
+
+@pytest.mark.parametrize("first", ["on its engine", "in its fallback"])
+def test_a_nan_does_not_slip_through_a_cut(first, bundle, gpu):
+    """The first engine keeps a NaN, and leaves its result on the device for one that loses it."""
+    proto = model(
+        """(float[N,8] x) => (float[4,8] y) {
+            l = Log(x)  f = Reshape(l, flat)  head = Slice(f, start, end)  h = Reshape(head, rows)
+            c = Cos(h)  r = Relu(h)  t = IsNaN(c)  n = Cast<to = 1>(t)  y = Add(r, n) }""",
+        **{"flat": [-1], "start": [0], "end": [32], "rows": [4, 8]},
+    )
+    report = trtsub.compile(
+        proto, bundle, dims={"N": (4, 5)}, cpu_ops="Cos", offload="all", order="file"
+    )
+    assert layout(report)[1:] == ["cpu: c", "engine: r t n y"]
+    gpu.know(bundle)
+    feed = {"x": np.tile(with_one(-1), (1 if first == "on its engine" else 2, 1))}
+    with trtsub.load(bundle, fallback="silent") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))
+    assert session.stats()["engine_1"]["fallbacks"] == {"unsafe_values": 1}
+
+
+def test_a_spelled_out_norm_needs_no_watch(bundle):
+    proto = model(
+        f"""(int64[4] ids) => (float[4,8] y) {{
+            x = Gather(w, ids)  s = Mul(x, x)  m = ReduceMean(s, last)  e = Add(m, limit)
+            root = Sqrt(e)  n = Div(x, root)  {LAYERS.format("n")} }}""",
+        last=[-1],
+        **WEIGHTS,
+    )
+    (engine,) = segments(trtsub.compile(proto, bundle, require_full=True))
+    assert engine["engine"]["unsafe_count"] is None
+    assert "Abs" not in source_ops(bundle)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_small_values_are_normalized_like_others(p, served):
+    assert served(f"y = LpNormalization<p = {p}>(x)", ORDINARY * 1e-7, ORDINARY * 0) == 0
