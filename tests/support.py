@@ -12,6 +12,8 @@ from trtsub.report.text import flattened
 
 # `make floors` runs the tests on 1.30, which lacks the newest opsets and attributes.
 IS_RECENT_ONNX_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+# The names of the nodes that tell the runtime of a request that an engine gets wrong start so.
+WATCHES = "trtsub/overflow", "trtsub/unsafe"
 
 
 def model(text, opset=18, **weights):
@@ -85,9 +87,9 @@ def engine_count(report):
 
 
 def source_ops(bundle, segment="engine_0"):
-    """Without the nodes that watch for an overflow."""
+    """Without the nodes that watch for an overflow or a NaN."""
     source = onnx.load(bundle / f"{segment}.onnx", load_external_data=False)
-    return [n.op_type for n in source.graph.node if not n.name.startswith("trtsub/overflow")]
+    return [n.op_type for n in source.graph.node if not n.name.startswith(WATCHES)]
 
 
 def runs(session):

@@ -14,7 +14,7 @@ from trtsub.backends.protocol import RunSettings
 INPUTS = "(float[1,2,8,8] past, float[1,2,1,8] new, int64[1] at)"
 CACHE = model(
     f"""{INPUTS} => (float[1,2,8,8] present, float[1,2,8,8] y) {{
-        present = TensorScatter(past, new, at)  y = Relu(present) }}""",
+        present = TensorScatter(past, new, at)  y = Tanh(present) }}""",
     opset=24,
 )
 

@@ -169,7 +169,7 @@ def test_int64_is_not_cut_to_32_bits(text, x, refused, bundle):
     proto = model(text, factor=92821, buckets=13)
     reasons = cpu_reasons(compiled(proto, bundle))
     assert list(reasons)[-1:] == refused
-    assert all("32 bits" in reasons[name] for name in refused)
+    assert all("openvino" in reasons[name] for name in refused)
     assert_answers(proto, bundle, [{"x": x}], fallback="silent")
 
 

@@ -62,7 +62,7 @@ def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
     )
     report = trtsub.compile(proto, tmp_path / "b", backend="openvino", cpu_nodes=cpu_nodes)
     assert bool(cpu_reasons(report)) == bool(cpu_nodes)
-    assert "d" not in cpu_reasons(report)
+    assert "*" in cpu_nodes or "d" not in cpu_reasons(report)
     feed = {"x": normal(2, 9)}
     for streams in {}, {"threads": 1, "concurrency": 2}:
         with trtsub.load(tmp_path / "b", fallback="error", **streams) as session:

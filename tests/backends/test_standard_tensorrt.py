@@ -7,7 +7,7 @@ import trtsub
 from tests import standin
 from tests.support import assert_same, model, normal, random_feed, reference, runs
 
-PROTO = model("(float[N] x) => (float[N] y, int64[1] size) { y = Relu(x)  size = Shape(x) }")
+PROTO = model("(float[N] x) => (float[N] y, int64[1] size) { y = Tanh(x)  size = Shape(x) }")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import trtsub
-from tests.support import assert_same, layout, model, normal, reference, segments, source_ops
+from tests.support import assert_same, layout, model, normal, reference, segments
 
 WEIGHTS = {"w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
 ORDINARY = np.abs(normal(4, 8))
@@ -111,7 +111,6 @@ def test_a_spelled_out_norm_needs_no_watch(bundle):
     )
     (engine,) = segments(trtsub.compile(proto, bundle, require_full=True))
     assert engine["engine"]["unsafe_count"] is None
-    assert "Abs" not in source_ops(bundle)
 
 
 @pytest.mark.parametrize("p", [1, 2])

@@ -17,9 +17,9 @@ import trtsub
 from tests.network import Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks import simulation
+from trtsub.checks import simulation, stored_graphs
 from trtsub.report.text import flattened
-from trtsub.runtime.fallbacks import OVERFLOW, Refused
+from trtsub.runtime.fallbacks import OVERFLOW, UNSAFE_VALUES, Refused
 from trtsub.values import is_finite
 
 # A few tests ask for none, which ONNX Runtime misses by a hair. This keeps them in the run.
@@ -58,8 +58,10 @@ def check(name, backend="auto", on_plans=False):
         try:
             _assert_close(session.run(None, feed), expected, case, half_atol)
         except Refused as refusal:
-            # In fp16, a case's own NaN or infinity is left to the fallback.
-            if refusal.cause != OVERFLOW or all(map(is_finite, (*inputs, *expected))):
+            # A case's own NaN or infinity may be left to the fallback.
+            if refusal.cause not in (OVERFLOW, UNSAFE_VALUES) or all(
+                map(is_finite, (*inputs, *expected))
+            ):
                 raise
 
     try:
@@ -87,7 +89,7 @@ def check(name, backend="auto", on_plans=False):
                 return result
             # The source as it is. The parsed network, below, is what rounds at every layer.
             with mock.patch.object(
-                simulation, "with_explicit_rounding", lambda graph, fused: graph
+                stored_graphs, "with_explicit_rounding", lambda graph, fused: graph
             ):
                 run(simulation.simulated_session(Bundle(path), Cpu(threads=1)))
             if result.has_engines:

@@ -4,6 +4,7 @@ import pytest
 
 import trtsub
 from tests.support import (
+    WATCHES,
     assert_same,
     cpu_reasons,
     engine_count,
@@ -33,7 +34,7 @@ def lowered(bundle):
         assert engine_count(report) == 1
         onnx.checker.check_model(bundle / "engine_0.onnx", full_check=True)
         source = onnx.load(bundle / "engine_0.onnx").graph
-        outputs = [each for each in source.output if not each.name.startswith("trtsub/overflow")]
+        outputs = [each for each in source.output if not each.name.startswith(WATCHES)]
         assert [each.type for each in outputs] == [each.type for each in proto.graph.output]
         nodes = [
             *source.node,

@@ -159,4 +159,6 @@ def test_an_empty_request_and_one_with_a_nan_cost_no_engine():
     for x in np.where(np.eye(2, 4), np.nan, X).astype(np.float32), X[:0]:
         with trtsub.InferenceSession(proto.SerializeToString(), wait=True, **options) as session:
             assert session.run(None, {"x": x})[0].shape == x.shape
-            assert served(session) == (1, 0)
+            session.run(None, {"x": X})
+            # The Relu would lose the NaN, so that one request is ONNX Runtime's.
+            assert served(session) == (1 if x.size else 2, 0)

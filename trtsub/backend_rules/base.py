@@ -71,7 +71,9 @@ class Rules:
     integer_bounds: Mapping[str, int] = field(default_factory=dict)
     # Whether a Loop's stacked outputs are wrong when its body never runs.
     loops_need_a_turn: bool = False
-    # The ops that give some NaN for a NaN here, beside those that do on any backend.
+    # The ops that keep a NaN here, beside those that do on any backend.
+    keeps_nan: Collection[str] = ()
+    # Those that give some NaN for a NaN, though maybe not in the original's places.
     passes_nan_on: Collection[str] = ()
     # Whether an engine's inputs are always on the host, where the runtime can look at their values.
     has_inputs_on_the_host: bool = False

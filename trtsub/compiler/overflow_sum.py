@@ -23,6 +23,7 @@ def with_overflow_sum(graph: Graph, watch: Watch) -> tuple[Graph, str | None]:
             elif node.writes[0] in watch.relus:
                 # TensorRT-RTX 1.7 builds this as max(x, 0 * x), inside the kernel of the layer.
                 patch.op("LeakyRelu", node.inputs[0], alpha=0.0, into=node.outputs[0])
+                patch.nodes[-1] = patch.nodes[-1].renamed(node.name).standing_for(node.origins)
             else:
                 patch.nodes.append(node)
             for name in filter(watch.tensors.__contains__, node.writes):

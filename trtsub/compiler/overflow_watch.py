@@ -32,7 +32,7 @@ _HIDING = "GRU", "Hardmax", "LSTM", "RNN", "Sign", "TopK"
 _KEEPING_ALL = "Concat", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose"
 # A model that masks its result with an infinity may do these to it afterwards.
 _PASSING_A_MASK = MOVEMENT | {"Add", "Cast", "Div", "LogSoftmax", "Max", "Min", "Mul", "Neg", "Sub"}
-_PASSING_A_MASK |= {"Log", "ReduceMax", "ReduceMin", "TopK"}
+_PASSING_A_MASK |= {"CastLike", "Log", "ReduceMax", "ReduceMin", "TopK"}
 # A constant this large is a mask. Even where it is finite, a sum of many would not be.
 _MASK = 6e4
 _MOST_NODES_IN_A_GATE = 8

@@ -71,7 +71,9 @@ class ValueChecks:
         of_converters = self._lookups_of_converters(part)
         reals = self._reals_to_watch(part, watch, from_the_host)
         on_host = {
-            n: reals.pop(n) for n in part.inputs if n in reals and self._is_safe_on_a_device(n)
+            n: reals.pop(n)
+            for n in part.inputs
+            if n in reals and self._is_safe_on_a_device(n, reals[n])
         }
 
         def check(graph: Graph) -> None:
@@ -113,7 +115,7 @@ class ValueChecks:
         inputs = [name for name in part.inputs if name in suspects]
         # A rewritten mask may put a NaN into other rows than the original does. That is harmless
         # only where any NaN in an output counts as an overflow.
-        keeps = KEEP_NAN.union(self.rules.passes_nan_on if watch.tensors else ())
+        keeps = self._keeps_nan.union(self.rules.passes_nan_on if watch.tensors else ())
         if any(map(rounds_activations, walk(part.nodes))):
             # Beside a quantizer, a backend may put a clamp after any node.
             keeps = frozenset()
@@ -121,9 +123,15 @@ class ValueChecks:
         # What is watched for an overflow sends a NaN to the fallback already.
         return {name: kinds for name, kinds in found.items() if name not in watch.covered}
 
-    def _is_safe_on_a_device(self, name: str) -> bool:
+    def _is_safe_on_a_device(self, name: str, kinds: NonFinite) -> bool:
         """Then only an array on the host needs a look. Another engine has seen to what it made."""
-        return self.rules.has_inputs_on_the_host or name in self._made_by_segments
+        if (later := self._losses_after_a_cut) is None:
+            return True
+        return name in self._made_by_segments and kinds in later.before_any_where[name]
+
+    @property
+    def _keeps_nan(self) -> frozenset[str]:
+        return KEEP_NAN.union(self.rules.keeps_nan)
 
     @cached_property
     def _made_by_segments(self) -> set[str]:
@@ -133,8 +141,7 @@ class ValueChecks:
     def _losses_after_a_cut(self) -> Losses | None:
         if self.rules.has_inputs_on_the_host:
             return None
-        # What the next engine makes of the nodes is not known here, so any of them may lose a NaN.
-        losses = Losses(keeps_nan=())
+        losses = Losses(self._keeps_nan)
         losses.follow_back(self.model)
         return losses
 

@@ -107,8 +107,9 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         },
         takes_negative_scales=is_rtx,
         caches_need_room=True,
-        # A GPU loses a NaN only in a maximum or a minimum. In these, Exp brings it back.
-        passes_nan_on=("Attention", "Exp", "LogSoftmax", "Softmax", "trt::TRT_Attention"),
+        # A GPU loses a NaN only in a maximum or a minimum. In a Softmax, Exp brings it back.
+        keeps_nan=("Exp",),
+        passes_nan_on=("Attention", "LogSoftmax", "Softmax", "trt::TRT_Attention"),
         own_attention=ATTENTION if supports(ATTENTION.by_mask.name) else None,
         fixed_sizes=_FIXED_SIZES if is_rtx else "",
         advice=_for_rtx(settings, identity) if is_rtx else (),
