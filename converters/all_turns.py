@@ -4,7 +4,7 @@ That needs turns that do not depend on each other, as in EmbeddingBag's loop ove
 crop_and_resize's loop over its boxes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,6 @@ from trtsub.converters.surgery import Decline, Operand, Rewrite
 from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.op_facts import ELEMENTWISE, is_random
-from trtsub.shapes.ranges import Ranges
 
 _REDUCTIONS = "ReduceMax", "ReduceMean", "ReduceSum"
 
@@ -44,8 +43,10 @@ class _Runs:
 class AllTurns:
     """`body` has the Loop's nodes in the opset of `graph`, which is 18 or later."""
 
-    def __init__(self, counting: Counting, body: Graph, graph: Rewrite, ranges: Ranges) -> None:
-        self._ranges = ranges
+    def __init__(
+        self, counting: Counting, body: Graph, graph: Rewrite, most_rows: Callable[[str], int]
+    ) -> None:
+        self._most_rows = most_rows
         self._counting, self._graph, self._op = counting, graph, graph.op
         self._count = count_of_turns(counting, graph)
         self._scopes = [body]
@@ -243,8 +244,6 @@ class AllTurns:
             self._refuse_in_a_branch(node)
             return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
         outer = self._counting.constant_through(node.inputs[0]) or node.inputs[0]
-        if (shapes := self._ranges.shape(outer) or self._ranges.shape(node.inputs[0])) is None:
-            raise Decline(f"the number of rows of '{node.inputs[0]}' has no range")
         # Slices of one run share their bounds, which tells later nodes that their rows line up.
         if (key := (node.inputs[1], node.inputs[2])) not in self._bounds:
             length = self._graph.size(data, 0)
@@ -252,7 +251,7 @@ class AllTurns:
             from_0 = (op("Where", op("Less", e, 0), op("Add", e, length), e) for e in given)
             start, end = (op("Max", op("Min", each, length), 0) for each in from_0)
             self._bounds[key] = start, end
-        return _Runs(data, self._bounds[key], shapes[2][0])
+        return _Runs(data, self._bounds[key], self._most_rows(outer))
 
     def _on_runs(self, node: Node, values: Sequence[Turns | _Runs | None]) -> Turns | _Runs:
         runs, kind = [each for each in values if isinstance(each, _Runs)], node.qualified_op

@@ -1,11 +1,14 @@
 from collections.abc import Sequence
+from functools import cache, partial
 
 from trtsub.converters.all_turns import AllTurns
 from trtsub.converters.base import BaseConverter, Fragment
+from trtsub.converters.run_reductions import MOST_ROWS
 from trtsub.converters.surgery import Decline, Rewrite
 from trtsub.graph.counting import Counting
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.opsets import in_opset
+from trtsub.shapes.data_sizes import sized_by_data
 from trtsub.shapes.ranges import Ranges
 
 _OPSET = 18
@@ -19,8 +22,13 @@ class IndependentTurns(BaseConverter):
 
     ops = "ConcatFromSequence", "Loop"
 
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges = ranges
+    def __init__(self, model: Graph, ranges: Ranges) -> None:
+        self._ranges, self._sized_by_data = ranges, cache(partial(sized_by_data, model))
+
+    def _most_rows(self, name: str) -> int:
+        """Inside an engine, nothing holds a size that follows from values to its range."""
+        shapes = None if name in self._sized_by_data() else self._ranges.shape(name)
+        return shapes[2][0] if shapes else MOST_ROWS - 1
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         loop = node if node.op == "Loop" else graph.producer(node.inputs[0], "Loop")
@@ -40,7 +48,7 @@ class IndependentTurns(BaseConverter):
         counting = Counting.of(loop, graph)
         body = in_opset(counting.body, _OPSET)
         rewrite = Rewrite([*claimed, node], graph, body.opsets[""])
-        turns, carried = AllTurns(counting, body, rewrite, self._ranges), len(loop.inputs) - 2
+        turns, carried = AllTurns(counting, body, rewrite, self._most_rows), len(loop.inputs) - 2
         if loop is node:
             # Nothing reads what is carried, so its first value will do.
             starts = rewrite.nodes[0].inputs[2:]

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Results, Rewrite, optional
 from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.non_finite import is_constant_nan
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
 
 
@@ -56,8 +57,7 @@ def _where_nan_counts(graph: Graph) -> set[str]:
         elif node.op not in READS_SHAPE_ONLY and not tested.isdisjoint(node.writes):
             tested.update(node.reads, *(body.outputs for body in node.bodies.values()))
     for node in nodes:
-        values = (graph.tensor(name).value for name in node.inputs)
-        has_nan = any(e is not None and e.dtype.kind == "f" and np.isnan(e).any() for e in values)
+        has_nan = any(is_constant_nan(name, graph) for name in node.inputs)
         if has_nan or (node.op not in READS_SHAPE_ONLY and not made.isdisjoint(node.reads)):
             made.update(node.writes)
     return tested | made

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from trtsub.converters.surgery import Decline, Operand, Rewrite
 
 # Rows are counted in float32, in which backends divide exactly.
-_MOST_ROWS = 2**24
+MOST_ROWS = 2**24
 
 
 def reduced_runs(
@@ -25,15 +25,13 @@ def reduced_runs(
 
     `neutral` is the result of an empty run: 0 for sums, and -inf for maxima.
     """
-    if most_rows >= _MOST_ROWS:
-        raise Decline(f"it covers runs of fewer than {_MOST_ROWS} rows")
+    if most_rows >= MOST_ROWS:
+        raise Decline(f"it covers runs of fewer than {MOST_ROWS} rows")
     op, pairwise = graph.op, "Add" if neutral == 0 else "Max"
     # Two neutral rows after each level leave the next one never empty, which backends mishandle.
     levels = [op("Pad", rows, [0, 0, 2, 0], neutral)]
     for _ in range(max(1, most_rows).bit_length() - 1):
-        halves = (
-            op("Slice", levels[-1], [a], [b], [0], [2]) for a, b in ((0, -1), (1, _MOST_ROWS))
-        )
+        halves = (op("Slice", levels[-1], [a], [b], [0], [2]) for a, b in ((0, -1), (1, MOST_ROWS)))
         levels.append(op("Pad", op(pairwise, *halves), [0, 0, 2, 0], neutral))
     lengths = [op("Shape", each, end=1) for each in levels]
     firsts: list[Operand] = [[0]]

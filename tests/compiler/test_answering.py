@@ -58,6 +58,18 @@ def test_a_form_that_the_cpu_lacks_is_refused(bundle):
         trtsub.compile(proto, bundle)
 
 
+def test_a_node_that_fails_on_any_real_numbers_is_refused(bundle):
+    proto = model("(float[1,4,8] x) => (y) { a = Sin(x)  y = LRN<size = 3>(a) }")
+    with pytest.raises(trtsub.ModelError, match="fails on each made-up request"):
+        trtsub.compile(proto, bundle, cpu_ops="LRN")
+
+
+def test_a_sample_that_the_model_refuses_is_named(bundle):
+    proto = model("(int64[1] i) => (y) { y = Gather(table, i) }", table=normal(4, 2))
+    report = trtsub.compile(proto, bundle, samples=[{"i": np.array([9])}], require_full=True)
+    assert any("A sample is left out" in each for each in report.to_dict()["warnings"])
+
+
 def test_a_model_that_takes_no_made_up_request_compiles_with_a_warning(bundle):
     proto = model(
         "(float[35] x, int64[2] s) => (y) { a = Sin(x)  y = Reshape<allowzero = 1>(a, s) }"

@@ -6,7 +6,7 @@ import pytest
 import trtsub
 from tests.support import assert_same, layout, model, normal, reference, segments
 
-WEIGHTS = {"w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
+WEIGHTS = {"w0": normal(8), "w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
 ORDINARY = np.abs(normal(4, 8))
 LAYERS = "h = MatMul({}, w)  r = Relu(h)  y = MatMul(r, w)"
 
@@ -56,6 +56,7 @@ def test_no_comparison_holds_for_a_nan(test, served):
         "bad = IsNaN(x)  c = Where(bad, zero, x)",
         "good = Equal(x, x)  c = Where(good, x, zero)",
         "good = GreaterOrEqual(x, zero)  c = Where(good, x, zero)",
+        "p = Relu(x)  bad = IsNaN(x)  c = Where(bad, zero, p)",
         "l = Log(x)  good = Greater(x, zero)  c = Where(good, l, zero)",
         "a = MatMul(x, w)  b = Relu(a)  bad = IsNaN(b)  c = Where(bad, zero, b)",
     ],
@@ -69,6 +70,36 @@ def test_a_mask_cleans_only_the_values_that_it_hides(served):
     given = {"more": ", bool[4,8] seen", "seen": ~np.isnan(with_one(np.nan))}
     assert served(nodes, with_one(np.nan), **given) == 0
     assert served(nodes, with_one(np.nan)[::-1].copy(), **given) == 1
+
+
+@pytest.mark.parametrize(
+    ("maker", "x"),
+    [
+        ("m = Softmax(x)", np.where(np.arange(4)[:, None] == 1, -np.inf, ORDINARY).astype("f")),
+        ("t = Transpose(x)  u = Transpose(t)  m = Sub(x, u)", with_one(np.inf)),
+        ("k = Relu(w0)  m = Mul(x, k)", np.full((4, 8), np.inf, "f")),
+        ("m = LayerNormalization<epsilon = 0.0>(x, w0)", 0 * ORDINARY),
+    ],
+    ids=["a row that is all mask", "infinities cancel", "infinity times 0", "no epsilon"],
+)
+def test_a_nan_that_unusual_values_give(maker, x, served):
+    assert served(f"{maker}  {LAYERS.format('m')}", x) == 1
+
+
+def test_a_constant_divisor_of_zero(bundle):
+    proto = model(
+        "(float[1,2] x) => (y) { d = Div(x, spread)  h = MatMul(d, w)  y = Relu(h) }",
+        spread=np.float32([0, 2]),
+        w=normal(2, 2),
+    )
+    trtsub.compile(proto, bundle, backend="openvino", require_full=True)
+    with trtsub.load(bundle, fallback="silent") as session:
+        assert np.isnan(session.run(None, {"x": np.float32([[0, 1]])})).all()
+
+
+def test_the_log_of_silence_costs_no_fallback_if_it_has_a_floor(served):
+    nodes = "p = Mul(x, x)  l = Log(p)  d = Mul(l, limit)  m = Max(d, zero)"
+    assert served(f"{nodes}  {LAYERS.format('m')}", with_one(0)) == 0
 
 
 def test_a_layer_beside_a_quantizer_keeps_its_nan(served):

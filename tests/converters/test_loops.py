@@ -146,6 +146,21 @@ def test_many_bags_take_memory_in_proportion_to_their_ids(backend, answered):
     assert backend == "openvino" or engine["kernels"]["scratch_bytes"] < 20e6
 
 
+def test_bags_of_more_rows_than_the_samples_had(answered):
+    proto = model(
+        """(float[1,3] row, int64[2] times, int64[2] edges) => (float[?,3] y) { rows = Tile(row, times)
+            y = Loop(one, go) <body = bag (int64 i, bool c) => (bool c2, float[3] sum) {
+                next = Add(i, one)  low = Gather(edges, i)  high = Gather(edges, next)
+                from = Unsqueeze(low, a0)  to = Unsqueeze(high, a0)  part = Slice(rows, from, to, a0)
+                sum = ReduceSum<keepdims = 0>(part, a0)  c2 = Identity(c) }> }""",
+        **INTEGERS,
+    )
+    feeds = [
+        {"row": normal(1, 3), "times": np.array([n, 1]), "edges": np.array([0, n])} for n in (4, 99)
+    ]
+    answered(proto, feeds, "openvino", samples=feeds[:1], require_full=True)
+
+
 def test_embedding_bags_that_fill_a_sequence(as_parsed):
     proto = model(
         f"""{BAG_PORTS} {{ {BAG_COUNT}  rows = Gather(table, ids)  none = SequenceEmpty()

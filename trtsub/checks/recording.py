@@ -37,13 +37,15 @@ _TIMES_THE_BUDGET = 8
 
 @dataclass(frozen=True)
 class Unanswered:
-    """How the segments failed on a request, where they answered none."""
+    """How the segments failed on a sample, or on the first request where they answered none."""
 
     message: str
     is_in_an_engines_fallback: bool
     is_made_up: bool
     # Whether the uncut model answers the same request.
     is_valid: bool
+    # Whether they answered no other request either.
+    is_the_rule: bool
 
 
 @dataclass(frozen=True)
@@ -241,17 +243,31 @@ class _Tape:
         if not self.has_answered:
             return Recording(files, skipped, problem, self._unanswered())
         unreached = {n: each[0] for n, each in self._misses.items() if each[0] and all(each)}
-        return Recording(files, skipped, ran=frozenset(self._ran), unreached=unreached)
+        return Recording(
+            files,
+            skipped,
+            ran=frozenset(self._ran),
+            unreached=unreached,
+            unanswered=self._unanswered(),
+        )
 
     def _unanswered(self) -> Unanswered | None:
         if self._first_failure is None:
             return None
         error, feed, is_made_up = self._first_failure
+        if is_made_up and self.has_answered:
+            return None
         try:
             is_valid = bool(self._reference.original(None).run(feed))
         except RequestError:
             is_valid = False
-        return Unanswered(str(error), error.segment.engine is not None, is_made_up, is_valid)
+        return Unanswered(
+            f"{str(error).rstrip('. ')}.",
+            error.segment.engine is not None,
+            is_made_up,
+            is_valid,
+            not self.has_answered,
+        )
 
     def _run(
         self, feed: Feed, is_made_up: bool, misses: Misses | None = None
@@ -261,7 +277,7 @@ class _Tape:
         except (BundleError, RequestError) as error:
             if isinstance(error, SegmentFailed) and not self._first_failure:
                 self._first_failure = error, feed, is_made_up
-            self._problem = f"ONNX Runtime answered no request. {error}"
+            self._problem = f"ONNX Runtime answered no request. {str(error).rstrip('. ')}."
             return None
         self.has_answered = True
         self._ran.update(found)

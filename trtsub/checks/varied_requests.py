@@ -42,7 +42,8 @@ _FEWEST_ORDINARY = 2
 class Hints:
     """What a model's graph says of its inputs."""
 
-    # Those that decide sizes or turns of a loop, where a large value would take for ever.
+    # Those that decide sizes or turns of a loop, where a large value would take for ever, and
+    # the scales of quantizers. They get small positive values.
     deciding: frozenset[str]
     # The integers that it compares with, which may choose a branch.
     compared: tuple[int, ...]
@@ -273,6 +274,7 @@ class Requests:
             return 0.5 + random.random(shape)
         else:
             values = np.asarray(random.standard_normal(shape, np.float32))
+            far = 10 if port.dtype == "float16" else 1e6
             # One sign is for the conditions that go by a sum.
             changes: dict[str, Any] = {
                 "positive": np.abs,
@@ -281,8 +283,8 @@ class Requests:
                 "smooth": _smoothed,
                 "faint": lambda x: _smoothed(x) / 5,
                 "loud": lambda x: 3 * x,
-                "tiny": lambda x: 1e-6 * x,
-                "huge": lambda x: 1e6 * x,
+                "tiny": lambda x: x / far,
+                "huge": lambda x: x * far,
                 "missing": lambda x: np.where(x == x.min(initial=np.inf), np.nan, x),
             }
             values = np.asarray(changes.get(style, np.asarray)(values))

@@ -19,7 +19,7 @@ from trtsub.compiler.options import Options
 from trtsub.graph.index import Node, walk
 from trtsub.graph.patterns import unmatched_globs, unmatched_ops
 from trtsub.graph.weights import byte_count
-from trtsub.graph.work import Typical, flops, is_matrix_work, turns
+from trtsub.graph.work import Typical, flops, is_matrix_work, iterations
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Mark
 from trtsub.precision.fp32_form import kept_by_options
@@ -66,6 +66,7 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
             default_tolerances(allowed.usual) if allowed.are_off else allowed
         ).mantissa_bits,
         "warnings": [
+            *prepared.warnings,
             *prepared.ranges.warnings,
             *manifest.warnings,
             *(each.text for each in advice if not each.is_alert),
@@ -164,7 +165,9 @@ class _Describer:
         ]
 
     def _flops(self, node: Node, typical: Typical) -> int:
-        repeats = math.prod(turns(each, typical) for each in self._enclosing.get(node.name, ()))
+        repeats = math.prod(
+            iterations(each, typical) for each in self._enclosing.get(node.name, ())
+        )
         return 0 if node.bodies else repeats * flops(node, typical)
 
     @cached_property

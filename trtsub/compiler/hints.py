@@ -9,7 +9,7 @@ from trtsub.checks.varied_requests import Hints
 from trtsub.errors import OptionError
 from trtsub.graph.index import Graph, walk
 from trtsub.graph.lookups import table_lengths
-from trtsub.graph.op_facts import READS_SHAPE_ONLY, size_inputs
+from trtsub.graph.op_facts import QUANTIZERS, READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.work import flops
 from trtsub.requests.feeds import Port
@@ -32,6 +32,10 @@ def hints_for(graph: Graph, ports: Sequence[Port], cost: Cost) -> Hints:
             value = graph.tensor(name).value
             if value is not None and value.size == 1 and value.dtype.kind == "i":
                 compared.add(value.item())
+    # A quantizer's scale must be positive, as the real numbers are that are made up for those.
+    quantizers = (n for n in walk(graph.nodes) if n.op in QUANTIZERS or n.op.startswith("QLinear"))
+    scales = (name for node in quantizers for name in node.inputs[1:])
+    deciding.update(name for name in scales if "float" in graph.tensor(name).dtype)
     small = tuple(sorted(each for each in compared if abs(each) <= 2**20))
     inputs = frozenset(deciding).intersection(graph.inputs)
     return Hints(inputs, small, table_lengths(graph), cost, _as_a_decoder(graph, ports))

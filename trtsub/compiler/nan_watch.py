@@ -9,11 +9,10 @@ so that a model which replaces its missing values stays on its engine.
 from collections import defaultdict
 from collections.abc import Collection
 
-import numpy as np
-
 from trtsub.graph.index import Graph, Node
+from trtsub.graph.non_finite import is_a_scaling, is_constant_infinity, is_constant_nan, made_by
 from trtsub.graph.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
-from trtsub.graph.signs import Sign, sign_of
+from trtsub.tuning.attention import attentions
 from trtsub.values import NonFinite
 
 _NONE, _NAN, _INFINITY = NonFinite(0), NonFinite.NAN, NonFinite.INFINITY
@@ -30,10 +29,9 @@ KEEP_NAN = _MOVES | frozenset(
     ReduceMean ReduceProd ReduceSum ReduceSumSquare Round Sigmoid Sin Sqrt Sub Sum Tanh
     Where""".split()  # noqa: SIM905
 )
-# These make no NaN of an infinity, and so a model may use one as a mask before them.
-_ABSORB_INFINITY = frozenset(
-    """ArgMax ArgMin Attention Erf NonMaxSuppression QuantizeLinear Sigmoid Softmax Tanh
-    trt::TRT_Attention""".split()  # noqa: SIM905
+# A model may well give these an infinity, as a mask, and they give none back.
+_TAKE_INFINITY = frozenset(
+    "ArgMax ArgMin Erf NonMaxSuppression QuantizeLinear Sigmoid Softmax Tanh".split()  # noqa: SIM905
 )
 _PASS_INFINITY = _MOVES | frozenset(
     """Abs Add Cast Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
@@ -42,46 +40,62 @@ _PASS_INFINITY = _MOVES | frozenset(
 
 
 def nan_watch(
-    graph: Graph, keeps_nan: Collection[str], inputs: Collection[str], later: "Losses | None"
+    graph: Graph, keeps_nan: Collection[str], inputs: Collection[str], model: "Losses | None"
 ) -> dict[str, NonFinite]:
     """What each tensor must not hold. Of the graph's inputs, only `inputs` are suspected.
 
-    With `later`, the losses of the whole model, its outputs are safe for the next engines too.
+    With the losses of the whole `model`, the outputs are safe for the next engines too.
     """
-    losses, watched = Losses(keeps_nan), dict[str, NonFinite]()
-    if later:
+    losses = Losses(keeps_nan)
+    if model:
         for name in graph.outputs:
-            losses.note(name, later.anywhere[name], later.before_any_where[name])
+            losses.note(name, model.anywhere[name], model.before_any_where[name])
     losses.follow_back(graph)
-    # What depends on the request's values, and what may hold a NaN that only a Where passes on.
-    of_the_request, unwatched = set(inputs), set[str]()
+    sources = _Sources(losses, inputs)
+    sources.follow(graph)
+    return sources.watched
 
-    def suspect(name: str, kinds: NonFinite) -> None:
-        if found := kinds & losses.before_any_where[name]:
-            watched[name] = found
-        if kinds & losses.anywhere[name] & ~found:
-            unwatched.add(name)
 
-    def follow(part: Graph) -> None:
-        for node in part.nodes:
-            if node.op in READS_SHAPE_ONLY:
-                continue
-            if is_of_the_request := not of_the_request.isdisjoint(node.reads):
-                of_the_request.update(node.writes, *(e.inputs for e in node.bodies.values()))
+class _Sources:
+    """Goes forward, and watches each NaN or infinity that would be lost where it first appears."""
+
+    def __init__(self, losses: "Losses", inputs: Collection[str]) -> None:
+        self._losses, self.watched = losses, dict[str, NonFinite]()
+        # The tensors that depend on the values of the request.
+        self._of_the_request = set(inputs)
+        # Those that may hold what must not get past the next Where.
+        self._before_a_where = set[str]()
+        # Those that may hold an infinity, which is harmless so far.
+        self._infinite = set[str]()
+        for name in inputs:
+            self._suspect(name, _NAN | _INFINITY)
+
+    def follow(self, graph: Graph) -> None:
+        # A look at its weights would keep attention from fusing.
+        in_attention = {each.softmax for each in attentions(graph)}
+        for node in (each for each in graph.nodes if each.op not in READS_SHAPE_ONLY):
+            if is_of_the_request := not self._of_the_request.isdisjoint(node.reads):
+                self._of_the_request.update(node.writes, *(e.inputs for e in node.bodies.values()))
             for body in node.bodies.values():
-                follow(part.body(body))
-            if node.op == "Where" and not unwatched.isdisjoint(node.inputs[1:]):
-                suspect(node.writes[0], _NAN | _INFINITY)
+                self.follow(graph.body(body))
+            self._infinite.update(n for n in node.inputs if is_constant_infinity(n, graph))
+            if _passes_infinity(node, graph) and not self._infinite.isdisjoint(node.inputs):
+                self._infinite.update(node.writes)
+            if node.op == "Where" and not self._before_a_where.isdisjoint(node.inputs[1:]):
+                self._suspect(node.writes[0], _NAN | _INFINITY)
                 continue
-            if _acts_on_each_value(node) and not unwatched.isdisjoint(node.reads):
-                unwatched.update(node.writes)
-            if is_of_the_request and losses.anywhere[node.writes[0]]:
-                suspect(node.writes[0], _made_by(node, part))
+            if _acts_on_each_value(node) and not self._before_a_where.isdisjoint(node.reads):
+                self._before_a_where.update(node.writes)
+            if is_of_the_request and node not in in_attention:
+                self._suspect(node.writes[0], made_by(node, graph, self._infinite))
 
-    for name in inputs:
-        suspect(name, _NAN | _INFINITY)
-    follow(graph)
-    return watched
+    def _suspect(self, name: str, kinds: NonFinite) -> None:
+        if found := kinds & self._losses.before_any_where[name]:
+            self.watched[name] = found
+        if kinds & self._losses.anywhere[name] & ~found:
+            self._before_a_where.add(name)
+        if _INFINITY in kinds & ~found:
+            self._infinite.add(name)
 
 
 class Losses:
@@ -101,32 +115,28 @@ class Losses:
                 self._through(node, graph)
 
     def _through(self, node: Node, graph: Graph) -> None:
-        far = near = self._of_any(node.writes)
+        anywhere = direct = self._of_any(node.writes)
         if _acts_on_each_value(node):
-            near = self._of_any(node.writes, self.before_any_where)
+            direct = self._of_any(node.writes, self.before_any_where)
         for position, name in enumerate(node.inputs):
             if "float" not in graph.tensor(name).dtype or graph.is_constant(name):
                 continue
             if position == 2 and _replaces_nan(node, graph):
-                self.note(name, far & _INFINITY, near & _INFINITY)
+                self.note(name, anywhere & _INFINITY, direct & _INFINITY)
             else:
-                direct = _NONE if node.op == "Where" else self._before(node, graph, near)
-                self.note(name, self._before(node, graph, far), direct)
+                first, second = (self._before(node, position, graph, e) for e in (anywhere, direct))
+                self.note(name, first, _NONE if node.op == "Where" else second)
 
-    def _before(self, node: Node, graph: Graph, after: NonFinite) -> NonFinite:
-        """What must not go into the node, if `after` must not come out."""
+    def _before(self, node: Node, position: int, graph: Graph, after: NonFinite) -> NonFinite:
+        """What must not go into the node at that position, if `after` must not come out."""
         op, is_real = node.qualified_op, "float" in graph.tensor(node.writes[0]).dtype
         is_a_move = op.startswith("Scatter") and node.attrs.get("reduction", "none") == "none"
-        keeps = (
-            is_a_move or (op in self._keeps_nan and is_real) or _has_its_nan_restored(node, graph)
-        )
+        keeps = is_a_move or (op in self._keeps_nan and is_real) or _is_guarded(node, graph)
         nan = after & _NAN if keeps else _NAN
-        if op in _ABSORB_INFINITY:
+        is_bounded = op == "Clip" and all(map(node.input, (1, 2)))
+        if op in _TAKE_INFINITY or is_bounded or (node.op.endswith("Attention") and position == 3):
             return nan
-        is_scaling = op in ("Div", "Mul") and any(
-            map(graph.is_constant, node.inputs[op == "Div" :])
-        )
-        if (op in _PASS_INFINITY and is_real) or is_scaling:
+        if _passes_infinity(node, graph):
             return nan | (after & _INFINITY)
         return nan | (_INFINITY if after or not keeps else _NONE)
 
@@ -155,31 +165,13 @@ class Losses:
         return found
 
 
+def _passes_infinity(node: Node, graph: Graph) -> bool:
+    is_real = "float" in graph.tensor(node.writes[0]).dtype
+    return (node.qualified_op in _PASS_INFINITY and is_real) or is_a_scaling(node, graph)
+
+
 def _acts_on_each_value(node: Node) -> bool:
     return node.qualified_op in ELEMENTWISE or node.qualified_op in _MOVES
-
-
-def _made_by(node: Node, graph: Graph) -> NonFinite:
-    """What the node can make of finite numbers of an ordinary size."""
-    op = node.qualified_op
-    if "float" not in graph.tensor(node.writes[0]).dtype:
-        return _NONE
-    if op in ("Acos", "Acosh", "Asin", "Atanh"):
-        return _NAN
-    if op in ("Cosh", "Exp", "Sinh"):
-        return _INFINITY
-    if op in ("Div", "Mod", "Reciprocal"):
-        divisor = node.inputs[-1]
-        is_safe = graph.is_constant(divisor) or sign_of(divisor, graph) is Sign.POSITIVE
-        return _NONE if is_safe else _NAN | _INFINITY
-    if op == "Pow" and (power := graph.constant(node.inputs[1])) is not None:
-        if (power >= 0).all() and (power % 1 == 0).all():
-            return _NONE
-        op = "Sqrt" if (power >= 0).all() else op
-    if op in ("Log", "Pow", "ReduceLogSum", "Sqrt"):
-        sign, at_zero = sign_of(node.inputs[0], graph), _NONE if op == "Sqrt" else _INFINITY
-        return {Sign.POSITIVE: _NONE, Sign.NOT_NEGATIVE: at_zero, Sign.ANY: _NAN | at_zero}[sign]
-    return _NAN if any(_is_nan(name, graph) for name in node.inputs) else _NONE
 
 
 def _replaces_nan(node: Node, graph: Graph) -> bool:
@@ -191,19 +183,20 @@ def _replaces_nan(node: Node, graph: Graph) -> bool:
     return test is not None and test.reads == (node.inputs[2],)
 
 
-def _has_its_nan_restored(node: Node, graph: Graph) -> bool:
-    """Whether the converter KeptNan has put nodes after it that give the NaN back."""
+def _is_guarded(node: Node, graph: Graph) -> bool:
+    """Whether what it gives for a NaN is replaced, by the model or by the converter KeptNan."""
     readers = graph.readers(node.writes[0])
     if len(readers) != 1 or node.writes[0] in graph.outputs:
         return False
+    (reader,) = readers
     if node.op == "Softmax":
-        rows = graph.producer(readers[0].input(1), "ReduceSum")
+        rows = graph.producer(reader.input(1), "ReduceSum")
         choice = rows and graph.producer(rows.inputs[0], "Where")
-        return bool(choice and _is_nan(choice.inputs[1], graph))
-    is_guarded = readers[0].op == "Where" and graph.producer(readers[0].inputs[0], "And", "Equal")
-    return bool(is_guarded) and node.op in ELEMENTWISE and _is_nan(readers[0].inputs[2], graph)
-
-
-def _is_nan(name: str, graph: Graph) -> bool:
-    value = graph.tensor(name).value
-    return value is not None and value.dtype.kind == "f" and bool(np.isnan(value).any())
+        return bool(choice and is_constant_nan(choice.inputs[1], graph))
+    if reader.op != "Where" or node.op not in ELEMENTWISE:
+        return False
+    test = graph.producer(reader.inputs[0], "And", "Equal", "IsNaN")
+    if test and test.op == "IsNaN":
+        varying = tuple(name for name in node.reads if not graph.is_constant(name))
+        return test.reads == varying and reader.inputs[1] != node.writes[0]
+    return bool(test) and is_constant_nan(reader.inputs[2], graph)

@@ -50,7 +50,7 @@ def marker_for(
         # A size that depends on data makes the host wait only for a device that runs beside it.
         *([padding] if backend.costs.asynchronous else ()),
         EmptyMean(prepared.ranges),
-        IndependentTurns(prepared.ranges),
+        IndependentTurns(prepared.graph, prepared.ranges),
         *rules.converters,
         *built_in(),
     ]

@@ -16,7 +16,7 @@ from trtsub.errors import ModelError, suggestion
 from trtsub.graph.bfloat16 import needs_widening, without_bfloat16
 from trtsub.graph.folding import fold
 from trtsub.graph.index import Graph, Node, live_nodes, walk
-from trtsub.graph.joined_rotary import with_chosen_rotary_tables
+from trtsub.graph.joined_rotary import JOINED_TABLES, with_chosen_rotary_tables
 from trtsub.graph.limits import DECODING_GROWTH, check_constant
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.normalize import index_model
@@ -67,6 +67,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         replaced=replaced,
         own_precision=Precision.BF16 if is_in_bf16 else unless_bf16,
         decoder=ranging.decoder(options),
+        warnings=(JOINED_TABLES,) if choosing else (),
     )
 
 

@@ -6,6 +6,7 @@ request to the CPU. It checks an input that is on the host as it stands, which c
 nothing. For the rest, the engine counts them in one more output.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,8 @@ from trtsub.values import NonFinite
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
 _INTEGERS = "int32", "int64"
 _LARGE_OPERAND = 1 << 15
+_OF_A_CACHE = re.compile("(?i)past|key|value|cache")
+_Ranges = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -48,51 +51,25 @@ class ValueChecks:
 
     def of(self, part: Graph, watch: Watch, from_the_host: Collection[str] = ()) -> CheckedGraph:
         """`from_the_host` are a decoder's masks and positions, which need no watch."""
-        counter, ranges, rest = (
-            UnsafeCounter(part.overlay(), "unsafe"),
-            dict[str, tuple[int, int]](),
-            {},
-        )
-
-        def is_checked_as_an_input(lookup: Lookup, graph: Graph, may_be_negative: bool) -> bool:
-            source, length = source_among(part.inputs, lookup.indices, graph), lookup.length(graph)
-            if source and length:
-                least = -length if may_be_negative else 0
-                low, high = ranges.get(source, (least, length - 1))
-                ranges[source] = max(low, least), min(high, length - 1)
-            return bool(source and length)
-
-        for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
-            for each, graph in self._request_lookups.get(name, ()):
-                if not is_checked_as_an_input(each, graph, not each.node.domain):
-                    rest[name] = each.node.op
+        counter = UnsafeCounter(part.overlay(), "unsafe")
+        ranges, in_the_engine = self._index_checks(part)
         bounds = self.rules.integer_bounds
         large = self._possibly_large(part) if bounds else set()
-        of_converters = self._lookups_of_converters(part)
         reals = self._reals_to_watch(part, watch, from_the_host)
         on_host = {
             n: reals.pop(n)
             for n in part.inputs
-            if n in reals and self._is_safe_on_a_device(n, reals[n])
+            if n in reals and self._needs_only_a_host_test(n, reals[n])
         }
 
         def check(graph: Graph) -> None:
-            built = {each.node: each for each in lookups(graph)}
             for node in graph.nodes:
                 if node.bodies:
                     if self.rules.loops_need_a_turn and _stacks_turns(node):
                         counter.check_first_turn(node)
                     node = counter.through_bodies(node, lambda body: check(graph.body(body)))
-                elif node in built and any(rest.get(name) == node.op for name in node.origins):
-                    wrap = graph.producer(built[node].indices, "Where")
-                    is_wrapped = wrap and not rest.keys().isdisjoint(wrap.origins)
-                    node = counter.checking_indices(built[node], may_be_negative=not is_wrapped)
-                elif node in built and self._is_for_all_turns(built[node], graph):
-                    node = counter.checking_indices(built[node], may_be_negative=True)
-                elif node in of_converters and not is_checked_as_an_input(
-                    built[node], graph, False
-                ):
-                    node = counter.checking_indices(built[node], may_be_negative=False)
+                elif node in in_the_engine:
+                    node = counter.checking_indices(*in_the_engine[node])
                 elif self._has_a_bound(node) and not large.isdisjoint(node.writes):
                     counter.check_magnitude(node, bounds[node.op])
                 counter.patch.nodes.append(node)
@@ -107,6 +84,34 @@ class ValueChecks:
         counting, unsafe_count = counter.finished()
         graph, overflow_sum = with_overflow_sum(counting, watch)
         return CheckedGraph(graph, unsafe_count, overflow_sum, ranges, on_host)
+
+    def _index_checks(self, part: Graph) -> tuple[_Ranges, dict[Node, tuple[Lookup, bool]]]:
+        """The ranges of the inputs that are indices as they stand, and the other lookups to check.
+
+        Each of those comes with whether its indices may be negative.
+        """
+        ranges: _Ranges = {}
+        ops, others = dict[str, str](), dict[Node, tuple[Lookup, bool]]()
+        for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
+            for each, graph in self._request_lookups.get(name, ()):
+                if found := _input_range(each, graph, part, not each.node.domain):
+                    _narrow(ranges, *found)
+                else:
+                    ops[name] = each.node.op
+        of_converters = self._lookups_of_converters(part)
+        for graph in _with_bodies(part):
+            for each in lookups(graph):
+                if any(ops.get(name) == each.node.op for name in each.node.origins):
+                    wrap = graph.producer(each.indices, "Where")
+                    others[each.node] = each, not wrap or ops.keys().isdisjoint(wrap.origins)
+                elif self._is_for_all_turns(each, graph):
+                    others[each.node] = each, True
+                elif each.node in of_converters:
+                    if found := _input_range(each, graph, part, may_be_negative=False):
+                        _narrow(ranges, *found)
+                    else:
+                        others[each.node] = each, False
+        return ranges, others
 
     def _reals_to_watch(
         self, part: Graph, watch: Watch, spared: Collection[str]
@@ -123,8 +128,11 @@ class ValueChecks:
         # What is watched for an overflow sends a NaN to the fallback already.
         return {name: kinds for name, kinds in found.items() if name not in watch.covered}
 
-    def _is_safe_on_a_device(self, name: str, kinds: NonFinite) -> bool:
-        """Then only an array on the host needs a look. Another engine has seen to what it made."""
+    def _needs_only_a_host_test(self, name: str, kinds: NonFinite) -> bool:
+        """Whether the runtime's test of an array on the host is enough for this input.
+
+        That is so if it is never on a device, or only when an engine that watched for it made it.
+        """
         if (later := self._losses_after_a_cut) is None:
             return True
         return name in self._made_by_segments and kinds in later.before_any_where[name]
@@ -148,11 +156,13 @@ class ValueChecks:
     @cached_property
     def _caches(self) -> set[str]:
         """A decoder's keys and values. The residual stream takes a NaN in them to the logits."""
-        inputs = self.model.inputs if find_caches(self.model) else ()
-        return {n for n in inputs if self.model.tensor(n).rank == 4 and "mask" not in n.lower()}
+        own = {each.past for each in find_caches(self.model)}
+        # Those of cross-attention do not grow, so only their names tell them.
+        named = filter(_OF_A_CACHE.search, self.model.inputs if own else ())
+        return own | {name for name in named if self.model.tensor(name).rank == 4}
 
     def _lookups_of_converters(self, part: Graph) -> set[Node]:
-        """Those by a request's integers, in what became of an op that is no lookup itself."""
+        """The lookups that converters have written, and whose indices come from the request."""
         own = {*self._request_lookups, *self._loops}
         given = {name for name in part.inputs if name in self._of_the_request}
         for node in walk(part.nodes):
@@ -219,6 +229,19 @@ class ValueChecks:
             if not by_value.isdisjoint(numbers) or _has_a_large_operand(node, part):
                 by_value.update(_following_values(node))
         return {name for name in by_value if part.tensor(name).dtype in _INTEGERS}
+
+
+def _input_range(
+    lookup: Lookup, graph: Graph, part: Graph, may_be_negative: bool
+) -> tuple[str, int, int] | None:
+    """The input of `part` that is the lookup's index, with the least and most that it may be."""
+    source, length = source_among(part.inputs, lookup.indices, graph), lookup.length(graph)
+    return (source, -length * may_be_negative, length - 1) if source and length else None
+
+
+def _narrow(ranges: _Ranges, name: str, least: int, most: int) -> None:
+    low, high = ranges.get(name, (least, most))
+    ranges[name] = max(low, least), min(high, most)
 
 
 def _has_a_large_operand(node: Node, graph: Graph) -> bool:

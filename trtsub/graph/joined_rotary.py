@@ -12,7 +12,12 @@ import onnx
 from trtsub.graph.index import Graph, Node
 from trtsub.graph.patch import Patch
 
-_LASTS, _TOTAL, _SINES, _POSITIONS = 5, 6, 8, 9
+JOINED_TABLES = (
+    "The model's rotary table is two tables in one. A sequence that is longer than the first gets "
+    "the second, as on the TensorRT-RTX provider. ONNX Runtime's CPU provider differs there."
+)
+# Positions among GroupQueryAttention's inputs.
+_SEQLENS, _TOTAL, _SINES, _POSITIONS = 5, 6, 8, 9
 
 
 def with_chosen_rotary_tables(model: onnx.ModelProto, graph: Graph) -> onnx.ModelProto | None:
@@ -33,7 +38,7 @@ def with_chosen_rotary_tables(model: onnx.ModelProto, graph: Graph) -> onnx.Mode
     positions, protos = dict[tuple[str, ...], str](), list[onnx.NodeProto]()
     for proto in model.graph.node:
         if layer := by_result.get(proto.output[0]):
-            key = layer.inputs[_LASTS], layer.inputs[_TOTAL], layer.inputs[_SINES]
+            key = layer.inputs[_SEQLENS], layer.inputs[_TOTAL], layer.inputs[_SINES]
             if key not in positions:
                 patch.nodes = []
                 positions[key] = _positions(patch, layer, offsets[layer.inputs[_SINES]])
@@ -65,7 +70,7 @@ def _positions(patch: Patch, layer: Node, offset: int) -> str:
     op, zero, one = patch.op, np.array(0), np.array(1)
     new = op("Gather", op("Shape", layer.inputs[0], dtype="int64"), one)
     total = op("Reshape", patch.cast(layer.inputs[_TOTAL], "int64"), np.array([], np.int64))
-    lengths = op("Add", op("Reshape", patch.cast(layer.inputs[_LASTS], "int64"), [-1, 1]), one)
+    lengths = op("Add", op("Reshape", patch.cast(layer.inputs[_SEQLENS], "int64"), [-1, 1]), one)
     # A first prompt starts at 0, however it is padded.
     is_first = op("Equal", total, new, dtype="bool")
     earlier = op("Where", is_first, zero, op("Sub", lengths, new), dtype="int64")

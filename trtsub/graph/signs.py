@@ -41,7 +41,7 @@ _MAGNITUDES = "Abs Exp ReduceL1 ReduceL2 ReduceSumSquare Relu Sigmoid Softmax So
 _LIKE_THE_FIRST_INPUT = "AveragePool Cast CumSum GlobalAveragePool ReduceMax ReduceMean ReduceSum"
 
 
-def sign_of(name: str, graph: Graph, depth: int = 12) -> Sign:
+def sign_of(name: str, graph: Graph, of_a_size: Sign = Sign.NOT_NEGATIVE, depth: int = 12) -> Sign:
     if (value := graph.constant(name)) is not None:
         return Sign(int((value >= 0).all()) + int((value > 0).all()))
     if graph.tensor(name).dtype in ("bool", "uint8"):
@@ -53,14 +53,13 @@ def sign_of(name: str, graph: Graph, depth: int = 12) -> Sign:
     if op in _MAGNITUDES.split() or is_square or (power is not None and (power % 2 == 0).all()):
         return Sign.NOT_NEGATIVE
     if op in ("Shape", "Size"):
-        # What is divided by the size of an empty tensor is empty too.
-        return Sign.POSITIVE
+        return of_a_size
     if op == "Where" and (test := graph.producer(node.inputs[0], "Equal")):
         # Where(x == 0, other, x) is how a model avoids dividing by zero.
         is_guard = test.inputs[0] == node.inputs[2] and np.all(graph.constant(test.inputs[1]) == 0)
-        other, x = (sign_of(each, graph, depth - 1) for each in node.inputs[1:])
+        other, x = (sign_of(each, graph, of_a_size, depth - 1) for each in node.inputs[1:])
         return other if is_guard and x > Sign.ANY else min(other, x)
-    signs = (sign_of(each, graph, depth - 1) for each in node.inputs[:2] if each)
+    signs = (sign_of(each, graph, of_a_size, depth - 1) for each in node.inputs[:2] if each)
     if op in (*_LIKE_THE_FIRST_INPUT.split(), *COPY_FIRST_INPUT, "Pow", "Reciprocal", "Sqrt"):
         return next(signs)
     if op == "Max" or (op == "Clip" and (node.input(1) or "min" in node.attrs)):

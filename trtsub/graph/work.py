@@ -38,14 +38,14 @@ _FREE = READS_SHAPE_ONLY | {"Flatten", "Identity", "Reshape", "Squeeze", "Unsque
 # Of the ops outside ONNX's own domain, these read only some rows of their weights.
 _LOOKUPS = "EmbedLayerNormalization", "Encoder", "Extractor", "Gather", "Mapper", "RotaryEmbedding"
 # Exporters write a huge count for a Loop that only its condition ends.
-MOST_TURNS = 2**16
+MOST_ITERATIONS = 2**16
 
 
 def flops(node: Node, typical: Typical) -> int:
     """Two for each multiply-add, and otherwise one for each element."""
     if node.bodies:
         once = sum(flops(inner, typical) for body in node.bodies.values() for inner in body.nodes)
-        return once * turns(node, typical)
+        return once * iterations(node, typical)
     if node.op in _FREE:
         return 0
     written = sum(typical(name).size for name in node.writes)
@@ -63,13 +63,13 @@ def is_matrix_work(node: Node, typical: Typical) -> bool:
     return node.op in MATRIX_OPS or (has_a_matrix and _weights_of_an_unknown_op(node, typical) > 0)
 
 
-def turns(node: Node, typical: Typical) -> int:
+def iterations(node: Node, typical: Typical) -> int:
     """How often its body runs. 1 where that is not known."""
     if node.op == "Scan":
         axis = node.attrs.get("scan_input_axes", [0])[-1]
         return ((shape := typical(node.inputs[-1]).shape) and shape[axis]) or 1
     count = typical(node.input(0)).value if node.op == "Loop" else None
-    return int(count.item()) if count is not None and 0 < count.item() <= MOST_TURNS else 1
+    return int(count.item()) if count is not None and 0 < count.item() <= MOST_ITERATIONS else 1
 
 
 def _weights_of_an_unknown_op(node: Node, typical: Typical) -> int:

@@ -9,7 +9,7 @@ from trtsub.graph.evaluating import evaluate
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
 from trtsub.graph.tensors import Tensor
-from trtsub.graph.work import MOST_TURNS
+from trtsub.graph.work import MOST_ITERATIONS
 from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.samples import Samples
 from trtsub.values import Array
@@ -23,7 +23,7 @@ def bound_of_op(node: Node, output: str, tensors: Mapping[str, Tensor]) -> tuple
     """The least and the most that the one unknown dimension of the op's output can be."""
     if node.qualified_op == "Loop" and output in node.outputs[len(node.inputs) - 2 :]:
         count, starts = (tensors.get(node.input(n), Tensor()).value for n in (0, 1))
-        if count is None or not 0 <= count.item() <= MOST_TURNS:
+        if count is None or not 0 <= count.item() <= MOST_ITERATIONS:
             return None
         has_a_turn = count.item() > 0 and (
             not node.input(1) or (starts is not None and starts.all())
@@ -71,6 +71,16 @@ def size_sources(graph: Graph) -> dict[str, tuple[str, ...]]:
         for name in node.writes:
             sources[name] = inherited if is_arithmetic and not node.bodies else (name,)
     return deciding
+
+
+def sized_by_data(graph: Graph) -> set[str]:
+    """The tensors whose size may follow from values. A request can be outside their ranges."""
+    deciding, found = size_sources(graph), set[str]()
+    for node in walk(graph.nodes):
+        decides = node.bodies or node.op in DATA_SIZED or deciding.keys() & size_inputs(node)
+        if decides or not found.isdisjoint(node.reads):
+            found.update(node.writes, *(body.inputs for body in node.bodies.values()))
+    return found
 
 
 def _holds_sizes(tensor: Tensor) -> bool:

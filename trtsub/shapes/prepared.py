@@ -37,3 +37,5 @@ class Prepared:
     own_precision: Precision
     # With the option `context`.
     decoder: Decoder | None
+    # For the report, where the model itself had to be changed.
+    warnings: tuple[str, ...] = ()

@@ -16,17 +16,15 @@ from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.drafting import segment_names
 from trtsub.errors import CompileError, ModelError
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import DATA_SIZED, size_inputs
 from trtsub.partition.refusals import Refusal
 from trtsub.partition.segments import Segment
 from trtsub.runtime.profiles import Miss
-from trtsub.shapes.data_sizes import size_sources
+from trtsub.shapes.data_sizes import size_sources, sized_by_data
 from trtsub.shapes.prepared import Prepared
 from trtsub.tuning.cached_attention import cached_attention
 
 # ONNX Runtime's words for a form of an op that its kernel lacks, whatever the request holds.
-_LACKING = re.compile(r"(?i)not (yet |currently )?(implemented|supported)|unsupported")
+_LACKING = re.compile(r"(?i)Status Message:.*(not (yet )?(implemented|supported)|unsupported)")
 
 
 def unanswered(candidate: Candidate) -> Decisions:
@@ -61,8 +59,12 @@ def _rehearsed(candidate: Candidate) -> Checked | Decisions:
     for segment, name in segment_names(candidate.program).items():
         if miss := recording.unreached.get(name):
             found |= _for_an_unreached_engine(segment, miss, candidate)
-    note = f"No request has gone through the bundle. {recording.problem} Give samples."
-    return found or Checked(by=None, note=opened.note or (note if recording.problem else ""))
+    note = opened.note
+    if recording.problem:
+        note = note or f"No request has gone through the bundle. {recording.problem} Give samples."
+    elif recording.unanswered:
+        note = f"{note}\nA sample is left out. {recording.unanswered.message}".strip()
+    return found or Checked(by=None, note=note)
 
 
 def _opened(candidate: Candidate, spared: Collection[str] = ()) -> Checked | Decisions:
@@ -101,13 +103,19 @@ def _raise_if_it_never_answers(failure: Unanswered, candidate: Candidate) -> Non
             "ONNX Runtime answers a request on the whole model, but not on its segments, so the "
             f"bundle would not answer. {failure.message}"
         )
-    is_a_prompt = candidate.prepared.decoder is not None
-    is_sure = not failure.is_made_up or is_a_prompt or _LACKING.search(failure.message)
+    prepared = candidate.prepared
+    takes_any_values = not size_sources(prepared.graph) and all(
+        "float" in port.dtype for port in prepared.inputs
+    )
+    is_right = not failure.is_made_up or prepared.decoder or takes_any_values
+    is_sure = failure.is_the_rule and (is_right or _LACKING.search(failure.message))
     if is_sure and not failure.is_in_an_engines_fallback:
-        tried = "a made-up request" if failure.is_made_up else "a sample"
+        tried = "each made-up request" if failure.is_made_up else "the samples"
         raise ModelError(
             f"The bundle would not answer: a node stays on the CPU, where it fails on {tried}. "
             f"{failure.message} `trtsub explain` says why no engine takes it."
+            + " If the model takes only certain values, give samples."
+            * failure.is_made_up
         )
 
 
@@ -115,7 +123,7 @@ def _for_an_unreached_engine(segment: Segment, miss: Miss, candidate: Candidate)
     entry = candidate.built[segment].entry
     if entry.cache:
         return _copying_the_cache(segment, f"no step gets into the engine, since {miss.detail}")
-    by_data = _sized_by_data(candidate.prepared.graph)
+    by_data = sized_by_data(candidate.prepared.graph)
     for name, kind, seen in miss.inputs:
         if kind == "shape" and (name not in by_data or len(seen) != len(entry.shapes[name][0])):
             why = f"no request gets into its engine, whose ranges ONNX misjudges: {miss.detail}"
@@ -125,13 +133,3 @@ def _for_an_unreached_engine(segment: Segment, miss: Miss, candidate: Candidate)
 
 def _copying_the_cache(segment: Segment, why: str) -> Decisions:
     return Decisions(undone={(cached_attention.__name__, segment.units[0].node.name): why})
-
-
-def _sized_by_data(graph: Graph) -> set[str]:
-    """Their ranges are for real requests, and a made-up one may well be outside them."""
-    deciding, found = size_sources(graph), set[str]()
-    for node in walk(graph.nodes):
-        decides = node.bodies or node.op in DATA_SIZED or deciding.keys() & size_inputs(node)
-        if decides or not found.isdisjoint(node.reads):
-            found.update(node.writes, *(body.inputs for body in node.bodies.values()))
-    return found
