@@ -117,7 +117,7 @@ def test_a_nan_does_not_slip_through_a_cut(first, bundle, gpu):
     """The first engine keeps a NaN, and leaves its result on the device for one that loses it."""
     proto = model(
         """(float[N,8] x) => (float[4,8] y) {
-            l = Log(x)  f = Reshape(l, flat)  head = Slice(f, start, end)  h = Reshape(head, rows)
+            g = Log(x)  l = Sign(g)  f = Reshape(l, flat)  head = Slice(f, start, end)  h = Reshape(head, rows)
             c = Cos(h)  r = Relu(h)  t = IsNaN(c)  n = Cast<to = 1>(t)  y = Add(r, n) }""",
         **{"flat": [-1], "start": [0], "end": [32], "rows": [4, 8]},
     )

@@ -131,7 +131,9 @@ class Losses:
         """What must not go into the node at that position, if `after` must not come out."""
         op, is_real = node.qualified_op, "float" in graph.tensor(node.writes[0]).dtype
         is_a_move = op.startswith("Scatter") and node.attrs.get("reduction", "none") == "none"
-        keeps = is_a_move or (op in self._keeps_nan and is_real) or _is_guarded(node, graph)
+        # A backend may fold x - x and x / x into constants.
+        is_arithmetic = is_real and not (op in ("Div", "Sub") and len(node.reads) == 1)
+        keeps = is_a_move or (op in self._keeps_nan and is_arithmetic) or _is_guarded(node, graph)
         nan = after & _NAN if keeps else _NAN
         is_bounded = op == "Clip" and all(map(node.input, (1, 2)))
         if op in _TAKE_INFINITY or is_bounded or (node.op.endswith("Attention") and position == 3):

@@ -116,7 +116,7 @@ class ValueChecks:
     def _reals_to_watch(
         self, part: Graph, watch: Watch, spared: Collection[str]
     ) -> dict[str, NonFinite]:
-        suspects = self._of_the_request.difference(self._caches, spared)
+        suspects = self._not_only_of_shapes.difference(self._caches, spared)
         inputs = [name for name in part.inputs if name in suspects]
         # A rewritten mask may put a NaN into other rows than the original does. That is harmless
         # only where any NaN in an output counts as an overflow.
@@ -152,6 +152,15 @@ class ValueChecks:
         losses = Losses(self._keeps_nan)
         losses.follow_back(self.model)
         return losses
+
+    @cached_property
+    def _not_only_of_shapes(self) -> set[str]:
+        """The model's tensors that depend on the values of a request in any way."""
+        given = set(self.model.inputs)
+        for node in walk(self.model.nodes):
+            if node.op not in READS_SHAPE_ONLY and not given.isdisjoint(node.reads):
+                given.update(node.writes, *(body.inputs for body in node.bodies.values()))
+        return given
 
     @cached_property
     def _caches(self) -> set[str]:
@@ -204,7 +213,7 @@ class ValueChecks:
 
     @cached_property
     def _of_the_request(self) -> set[str]:
-        """The model's tensors that follow from the values of a request."""
+        """The model's tensors that grow with the values of a request."""
         given = set(self.model.inputs)
         for node in walk(self.model.nodes):
             if not given.isdisjoint(_data_inputs(node)):
