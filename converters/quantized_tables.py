@@ -32,9 +32,11 @@ class GatherBlockQuantized(Converter):
         axes = node.attrs.get("gather_axis", 0) % 2, node.attrs.get("quantize_axis", 1) % 2
         if graph.rank(table) != 2 or axes != (0, 1) or "int" not in table.dtype.name:
             raise Decline("it covers the rows of an integer matrix, with blocks along each row")
+        if (block := node.attrs.get("block_size", 128)) < 1:
+            raise Decline(f"its block_size is {block}, and has to be positive")
         bits = node.attrs.get("bits", 4)
         steps = _signed(table.values, bits)
-        blocks = np.arange(steps.shape[1]) // node.attrs.get("block_size", 128)
+        blocks = np.arange(steps.shape[1]) // block
         # An index out of range gives zeros. A backend's Gather may give anything.
         indices, count = graph.cast(indices, np.int64), len(steps)
         within = graph.op("Clip", indices, -count, count - 1)

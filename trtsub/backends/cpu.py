@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -59,19 +58,6 @@ class Cpu:
         # Its optimizer fails on some valid parts of a model: in 1.30, on one that ends with a
         # Squeeze of an int8 DequantizeLinear.
         return replace(self, optimize=False).open(model, weights, providers)
-
-
-def has_a_kernel(op: str) -> bool:
-    """For an op of ONNX's own domain, in any opset and for any type."""
-    return op in _ops_with_kernels()
-
-
-@cache
-def _ops_with_kernels() -> frozenset[str]:
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
-
-    kernels = (each for each in get_all_opkernel_def() if each.provider == "CPUExecutionProvider")
-    return frozenset(each.op_name for each in kernels if not each.domain)
 
 
 def complaint(error: Exception) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 import onnx
 
-from trtsub.backends.cpu import has_a_kernel
 from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
 from trtsub.bundle.draft import Draft
@@ -28,6 +27,12 @@ from trtsub.shapes.ranges import ProfileRanges, spanning
 Forms = Mapping[Segment, Built | Graph]
 
 _LONGEST_SHAPE = 8
+# ONNX Runtime 1.32 has no kernel for these ops, and expands each into its definition, which may
+# need the ranks of its inputs. Asking it for its list of kernels crashes the GPU wheel.
+_EXPANDED = frozenset(
+    """CausalConvWithState CenterCropPad GeGLU GroupedMatMul GroupNormalization LinearAttention
+    LogCumSumExp NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss SwiGLU""".split()  # noqa: SIM905
+)
 
 
 def segment_names(program: Program) -> dict[Segment, str]:
@@ -111,9 +116,7 @@ class Drafter:
         prepared = self._prepared
         part = prepared.graph.part(segment.nodes, segment.inputs, segment.outputs)
         is_lenient = not prepared.lenient.isdisjoint(segment.nodes)
-
-        # ONNX Runtime expands such an op into its definition, whose Scan fails without ranks.
-        needs_ranks = any(not (n.domain or has_a_kernel(n.op)) for n in walk(segment.nodes))
+        needs_ranks = any(node.qualified_op in _EXPANDED for node in walk(segment.nodes))
 
         def declared(name: str) -> Tensor:
             """A shape at a cut is only inferred. Were it wrong, every request would be refused."""
