@@ -51,7 +51,7 @@ def nan_watch(
         for name in graph.outputs:
             losses.note(name, model.anywhere[name], model.before_any_where[name])
     losses.follow_back(graph)
-    sources = _Sources(losses, inputs)
+    sources = _Sources(losses, inputs, graph)
     sources.follow(graph)
     return sources.watched
 
@@ -59,7 +59,7 @@ def nan_watch(
 class _Sources:
     """Goes forward, and watches each NaN or infinity that would be lost where it first appears."""
 
-    def __init__(self, losses: "Losses", inputs: Collection[str]) -> None:
+    def __init__(self, losses: "Losses", inputs: Collection[str], graph: Graph) -> None:
         self._losses, self.watched = losses, dict[str, NonFinite]()
         # The tensors that depend on the values of the request.
         self._of_the_request = set(inputs)
@@ -67,7 +67,7 @@ class _Sources:
         self._before_a_where = set[str]()
         # Those that may hold an infinity, which is harmless so far.
         self._infinite = set[str]()
-        for name in inputs:
+        for name in (each for each in inputs if "float" in graph.tensor(each).dtype):
             self._suspect(name, _NAN | _INFINITY)
 
     def follow(self, graph: Graph) -> None:
@@ -177,12 +177,15 @@ def _acts_on_each_value(node: Node) -> bool:
 
 
 def _replaces_nan(node: Node, graph: Graph) -> bool:
-    """Whether it is Where(IsNaN(x), other, x), in either spelling of that test."""
-    if node.op != "Where":
-        return False
-    negation = graph.producer(node.inputs[0], "Not")
-    test = graph.producer((negation or node).inputs[0], "Equal" if negation else "IsNaN")
-    return test is not None and test.reads == (node.inputs[2],)
+    """Whether it is Where(IsNaN(x), other, x)."""
+    return node.op == "Where" and _tested_for_nan(node, graph) == (node.inputs[2],)
+
+
+def _tested_for_nan(where: Node, graph: Graph) -> tuple[str, ...]:
+    """The x of a Where whose condition is IsNaN(x) or Not(Equal(x, x)). Otherwise nothing."""
+    negation = graph.producer(where.inputs[0], "Not")
+    test = graph.producer((negation or where).inputs[0], "Equal" if negation else "IsNaN")
+    return test.reads if test and len(test.reads) == 1 else ()
 
 
 def _is_guarded(node: Node, graph: Graph) -> bool:
@@ -197,8 +200,8 @@ def _is_guarded(node: Node, graph: Graph) -> bool:
         return bool(choice and is_constant_nan(choice.inputs[1], graph))
     if reader.op != "Where" or node.op not in ELEMENTWISE:
         return False
-    test = graph.producer(reader.inputs[0], "And", "Equal", "IsNaN")
-    if test and test.op == "IsNaN":
+    if tested := _tested_for_nan(reader, graph):
         varying = tuple(name for name in node.reads if not graph.is_constant(name))
-        return test.reads == varying and reader.inputs[1] != node.writes[0]
+        return tested == varying and reader.inputs[1] != node.writes[0]
+    test = graph.producer(reader.inputs[0], "And", "Equal")
     return bool(test) and is_constant_nan(reader.inputs[2], graph)
