@@ -9,8 +9,12 @@ BIN := .venv/bin
 	$(BIN)/pip install --quiet --constraint locks/dev.txt --editable ".[dev]"
 	touch $@
 
+# Some of these packages ask for ONNX Runtime's CPU wheel, which would overwrite the GPU one. So the
+# lock is installed as it stands, without that wheel.
+LOCKED = grep -v '^onnxruntime==' $(2) | $(1)/pip install --quiet --no-deps --requirement /dev/stdin
+
 .venv/bench: .venv/dev
-	$(BIN)/pip install --quiet --constraint locks/dev.txt --editable ".[bench]"
+	$(call LOCKED,$(BIN),locks/dev.txt)
 	touch $@
 
 .venv/triton-server: .venv/dev tests/serving/triton_server.py
@@ -81,7 +85,8 @@ services: .venv/bench
 
 drop-in: .venv/dev
 	$(BIN)/python -m venv .venv/applications
-	.venv/applications/bin/pip install --quiet --constraint locks/applications.txt --editable ".[applications]"
+	.venv/applications/bin/pip install --quiet --constraint locks/applications.txt --editable .
+	$(call LOCKED,.venv/applications/bin,locks/applications.txt)
 	.venv/applications/bin/python -m benchmarks.drop_in
 
 bench: .venv/bench

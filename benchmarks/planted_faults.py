@@ -20,13 +20,13 @@ from benchmarks.zoo import MODELS
 from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Mismatch, plain_error
 from trtsub.checks.engine_check import compare_closely
-from trtsub.checks.error import Measure
 from trtsub.checks.original import Original
 from trtsub.checks.recording import read_cases
 from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.builder import Builder
 from trtsub.errors import RequestError
 from trtsub.options.precision import Precision
+from trtsub.output_error import Measure
 
 NAMES = "minilm gpt2 gpt2-cache resnet vit ocr-det ocr-rec ocr-cls whisper-encoder whisper-decoder"
 FAULTS = 20

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from benchmarks.zoo import MODELS
-from trtsub.checks.error import Measure
+from trtsub.output_error import Measure
 
 SERVERS = {
     "uvicorn": "--workers 2 --timeout-worker-healthcheck 60 --log-level error --fd {}",

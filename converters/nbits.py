@@ -32,12 +32,16 @@ class _Blocks:
 class _BlockedProduct(Converter):
     opset = 21
 
-    def __init__(self, takes_negative_scales: bool = False) -> None:
-        self._takes_negative_scales = takes_negative_scales
+    def __init__(self, takes_negative_scales: bool = False, has_int4: bool = True) -> None:
+        """For a target without int4, the weights become real numbers."""
+        self._takes_negative_scales, self._has_int4 = takes_negative_scales, has_int4
 
     def _product(self, graph: Rewrite, x: gs.Tensor, rank: int, blocks: _Blocks) -> gs.Tensor:
         steps, scale, zero = blocks.steps, blocks.scale, blocks.zero.astype(np.float32)
         block = steps.shape[1] // scale.shape[1]
+        if not self._has_int4:
+            real = (steps.reshape(*scale.shape, block) - zero[..., None]) * scale[..., None]
+            return graph.op("MatMul", x, real.reshape(steps.shape).T.astype(scale.dtype))
         if not self._takes_negative_scales:
             # The sign moves into the weights. The one that is then out of range comes back
             # through the zero point.
@@ -109,7 +113,8 @@ class BlockedWeights(_BlockedProduct):
         scale, zero = (graph.constant(source.input(n)) for n in (1, 2))
         assert scale is not None
         is_ready = (
-            graph.tensor(source.inputs[0]).dtype == "int4"
+            self._has_int4
+            and graph.tensor(source.inputs[0]).dtype == "int4"
             and not (swap or (zero is not None and zero.astype(np.int8).any()))
             and (scale != 0 if self._takes_negative_scales else scale > 0).all()
         )

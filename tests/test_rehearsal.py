@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 
 import trtsub
 from tests.support import assert_same, layout, model, normal, reference, runs, segments
@@ -63,3 +64,16 @@ def test_exec(machine, tmp_path):
     told = subprocess.check_output([sys.executable, "-m", "trtsub", "exec", "--wait", *files])
     assert told.split() == [b"NvTensorRTRTXExecutionProvider", b"3"]
     assert_same(np.load(files[3]), reference(RECURRENT, FEEDS[0]))
+
+
+def test_rebuild_measures_the_accuracy_on_its_plans(bundle, machine):
+    options = {"precision": "fp16", "dims": {"N": (1, 8)}, "target": "8.9"}
+    gpu = machine(capability=[8, 6])
+    report = trtsub.compile(RECURRENT, bundle, tolerance=0.004, **options).to_dict()
+    assert report["accuracy"]["checked_by"] == "simulation"
+    gpu.inject(capability=[8, 9])
+    assert trtsub.rebuild(bundle).to_dict()["accuracy"]["checked_by"] == "engines"
+    # Sums in fp16 pass the check for faults here, but not the tolerance that was given.
+    gpu.inject(fp16_sums=0.006)
+    with pytest.raises(trtsub.CompileError, match="beyond the bundle's tolerance"):
+        trtsub.rebuild(bundle)

@@ -12,7 +12,7 @@ PROTO = model("(float[N] x) => (float[N] y, int64[1] size) { y = Tanh(x)  size =
 
 @pytest.fixture
 def gpu(monkeypatch, bundle):
-    trtsub.compile(PROTO, bundle, shapes={"x": ((1,), (8,), (4096,))})
+    trtsub.compile(PROTO, bundle, shapes={"x": ((1,), (8,), (4096,))}, check=False)
     installed = standin.install(monkeypatch, rtx=False)
     yield installed
     assert not installed.leaks

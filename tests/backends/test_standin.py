@@ -32,7 +32,7 @@ def parameters(kind, name):
 )
 def test_cuda_functions(fake, module, name):
     declared = getattr(module, name).__doc__.splitlines()[0].partition("(")[2].rstrip(")")
-    real = [each.split(":")[0].split()[-1] for each in declared.split(",") if each]
+    real = [each.split(":")[0].split()[-1].lstrip("*") for each in declared.split(",") if each]
     assert parameters(fake, name) == real
 
 

@@ -6,10 +6,10 @@ import pytest
 from tests.support import model, normal
 from trtsub.backends.cpu import Cpu
 from trtsub.checks.comparison import Inconclusive, Match, Mismatch, compare
-from trtsub.checks.error import Measure
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances, default_tolerances
 from trtsub.options.precision import Precision
+from trtsub.output_error import Measure
 
 
 @pytest.fixture

@@ -75,7 +75,9 @@ def test_the_report_says_what_was_checked(bundle):
 def test_without_the_check_a_wrong_engine_ships(bundle, checks):
     report = compiled(CHAIN, bundle, doubled, shapes=SHAPES, check=False)
     assert (layout(report), checks) == (["engine: a b y"], [])
-    assert checked(report) == [{"by": None, "requests": 0, "note": "The check is turned off."}]
+    assert checked(report) == [
+        {"by": None, "requests": 0, "note": "The check is turned off.", "card": None}
+    ]
 
 
 @pytest.mark.parametrize(("flags", "by"), [([], "engine"), (["--no-check"], None)])
@@ -132,7 +134,7 @@ def test_without_a_gpu_the_report_says_why_nothing_ran(bundle, no_gpu):
     for report in trtsub.compile(proto, bundle), trtsub.rebuild(bundle):
         (done,) = checked(report)
         assert (done["by"], done["requests"]) == ("parser", 0)
-        assert "cannot run its plan: `trtsub rebuild` on the GPU checks it" in done["note"]
+        assert "cannot run its plan. It is checked when it first loads" in done["note"]
     assert checked(trtsub.explain(proto))[0]["note"] == "It is not built."
 
 

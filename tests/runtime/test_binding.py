@@ -20,6 +20,7 @@ def session(bundle, gpu):
     trtsub.compile(PROTO, bundle, shapes=SHAPES)
     gpu.know(bundle)
     with trtsub.load(bundle, fallback="silent") as opened:
+        gpu.calls.clear()
         yield opened
 
 

@@ -35,7 +35,7 @@ def compiled(bundle, gpu):
 
 @pytest.mark.parametrize("backend", ["openvino", "tensorrt-rtx"])
 def test_sixteen_threads_and_ten_thousand_requests(backend, bundle, gpu):
-    trtsub.compile(PROTO, bundle, backend=backend, **OPTIONS)
+    trtsub.compile(PROTO, bundle, backend=backend, **OPTIONS | {"check": False})
     gpu.know(bundle)
     with (
         trtsub.load(bundle, fallback="silent", concurrency=3) as session,

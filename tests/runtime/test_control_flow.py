@@ -119,5 +119,5 @@ def test_a_driven_loop_keeps_its_state_on_the_device(offload, gpu):
         **WEIGHTS | {"limit": 99},
     )
     feeds = [turns(20) | {"z": normal(4)}]
-    offload(proto, feeds, cpu_ops="Less")
+    offload(proto, feeds, cpu_ops="Less", check=False)
     assert (gpu.calls["upload"], gpu.calls["download"], gpu.calls["enqueue"]) == (2, 2, 20)

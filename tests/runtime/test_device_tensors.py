@@ -58,6 +58,7 @@ def test_device_in_and_device_out_touch_no_host_memory(protocol, driver, pending
     gpu.know(bundle)
     x = by_interface(*pending) if protocol == "interface" else by_dlpack(gpu, *pending)
     with trtsub.load(bundle, driver=driver, fallback="error") as session:
+        gpu.calls.clear()
         (y,) = session.run(None, {"x": x}, device_outputs=True)
         assert (gpu.calls["upload"], gpu.calls["download"]) == (0, 0)
         # That would break a capture in another thread of the program.

@@ -68,6 +68,8 @@ def test_rtx_kernels_are_kept_for_the_next_load_without_a_close(bundle, gpu):
 
 @pytest.mark.parametrize(("options", "capturing"), [({}, 0), ({"cuda_graphs": True}, 2)])
 def test_rtx_captures_only_when_it_is_told_to(options, capturing, bundle, gpu):
+    # The first load checks the engines, in contexts of its own.
+    trtsub.load(bundle).close()
     trtsub.load(bundle, **options).close()
     assert gpu.calls["context_that_captures"] == capturing
 

@@ -114,7 +114,7 @@ def test_neither_a_bad_step_nor_the_caller_changes_the_state(backend, bundle, gp
 
 
 def test_a_state_of_one_shape_replays_two_graphs(bundle, monkeypatch):
-    trtsub.compile(RECURRENT, bundle, shapes={"x": (2, 4)})
+    trtsub.compile(RECURRENT, bundle, shapes={"x": (2, 4)}, check=False)
     gpu = standin.install(monkeypatch, rtx=False)
     gpu.know(bundle)
     x, h = normal(2, 4), normal(1, 4)

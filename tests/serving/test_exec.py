@@ -1,6 +1,7 @@
 """`trtsub exec` and `trtsub.install`, on programs that know only ONNX Runtime."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -46,11 +47,14 @@ def test_an_unedited_program_runs_on_engines_and_the_command_shows_its_report(py
         "-m", "trtsub", "exec", "--wait", "--backend", "openvino", "app.py", "--wait", "-h"
     )
     assert (done.returncode, done.stdout) == (7, "__main__ ['--wait', '-h'] (5, 4)\n")
-    share, command = done.stderr.splitlines()[-2:]
+    share, times, command = done.stderr.splitlines()[-3:]
+    assert re.fullmatch(
+        r"  A request took [\d.]+ ms on engines, and [\d.]+ ms on ONNX Runtime\.", times
+    )
     assert share == "m.onnx: engines served 2 of 2 requests (100%)."
     assert "1 engine, with 100" in python("-m", *shlex.split(command)).stdout
     again = python("-m", "trtsub", "exec", "--backend=openvino", "-m", "app")
-    assert (again.returncode, again.stderr.splitlines()[-2]) == (7, share)
+    assert (again.returncode, again.stderr.splitlines()[-3]) == (7, share)
 
 
 def test_a_programs_own_error_is_its_own(python, tmp_path):
@@ -206,5 +210,5 @@ def test_a_recording_compiles_into_a_bundle_that_serves_the_first_request(python
     command = shlex.split(done.stderr.splitlines()[-1])
     assert "32x4" in python("-m", *command, "--backend", "openvino").stdout
     served = python("-m", "trtsub", "exec", "--bundles", "bundles", "app.py").stderr
-    assert served.endswith("2 of 2 requests (100%).\n  trtsub explain bundles/m.trtsub\n")
+    assert "2 of 2 requests (100%)." in served and served.endswith("explain bundles/m.trtsub\n")
     assert "Compiling" not in served

@@ -136,10 +136,10 @@ def test_comparing_takes_a_hundredth_of_the_time(bundle, monkeypatch):
         for _ in range(100):
             ask(session, 2)
         serving, now = session._trtsub.engines.serving, time.monotonic()
-        serving.pause_comparing(since=now - 10)
+        serving.pause_replays(since=now - 10)
         compared = session.stats()["onnxruntime"]["compared"]
         ask(session, 2)
-        assert serving.next_comparison >= now + 990
+        assert serving.paused_until >= now + 990
         assert served(session) == (101, 0) and compared < 50
 
 

@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 
 import trtsub
+from tests.decoders.models import PlainLoop, decoder, tokens
 from tests.runtime.test_binding import PROTO as TWO_OUTPUTS
 from tests.runtime.test_binding import X, on_gpu, on_the_host  # noqa: F401
 from tests.support import assert_same, model, normal, reference
@@ -60,7 +61,7 @@ def test_it_switches_under_threads_and_a_restart_has_its_engines(path, tmp_path,
             done.set()
             assert sum(counts) + 2 == sum(served(session))
         assert served(session)[0] > 0
-    assert "Engines now serve modèle 1.onnx" in caplog.text
+    assert f"Engines now serve {path}" in caplog.text
     cached = [each.read_bytes() for each in (tmp_path / "user-cache").rglob("*") if each.is_file()]
     assert cached and not any(secret[0].tobytes() in each for each in cached)
     with trtsub.InferenceSession(path.read_bytes(), backend="OpenVINO") as restarted:
@@ -271,3 +272,31 @@ def test_a_library_that_the_caller_has_registered_is_not_registered_again(path):
 
     with trtsub.InferenceSession(path, Options(), op_libraries=path, **OPTIONS) as session:
         assert [each.name for each in session.get_inputs()] == ["x"]
+
+
+def test_context_is_for_the_models_that_have_a_cache():
+    plain = PlainLoop(proto := decoder())
+    feeds = (PROTO, {"x": normal(2, 4)}), (proto, plain.feed(tokens(1, 3)) | plain.cache)
+    for each, feed in feeds:
+        with trtsub.InferenceSession(
+            each.SerializeToString(), wait=True, context=40, **OPTIONS
+        ) as session:
+            assert_same(session.run(None, feed), reference(each, feed))
+            assert served(session) == (1, 0)
+
+
+def test_a_model_with_tensorrts_own_op_opens_and_gets_its_engine():
+    proto = model(
+        """(float[1,64,4] boxes, float[1,64,3] scores) => (int32[1,1] n, float[1,5,4] found, float[1,5] best, int32[1,5] classes) {
+            n, found, best, classes = custom.EfficientNMS_TRT <score_threshold = 0.25, iou_threshold = 0.45, max_output_boxes = 5,
+                background_class = -1, score_activation = 0, box_coding = 1> (boxes, scores) }"""
+    )
+    proto.graph.node[0].domain = proto.opset_import[2].domain = "trt.plugins"
+    onnx.helper.set_model_props(proto, {"names": "cat"})
+    feed = {"boxes": np.abs(normal(1, 64, 4)), "scores": np.abs(normal(1, 64, 3)) / 4}
+    with trtsub.InferenceSession(proto.SerializeToString(), offload="all", **OPTIONS) as session:
+        first = session.run(None, feed)
+        session.set_providers(["CPUExecutionProvider"])
+        assert session.wait_for_engines() and first[0].item() == 5
+        assert_same(session.run(None, feed), first)
+        assert session.get_modelmeta().custom_metadata_map == {"names": "cat"}

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import pytest
 
+import trtsub
 from tests.serving.test_session import PROTO
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -48,6 +49,17 @@ if __name__ == "__main__":
         given = [session if how == "fork" else None]
         worker = multiprocessing.get_context(how).Process(target=work, args=given)
         worker.start(), worker.join()
+"""
+
+# It tells its providers, and never sends its session a request.
+EARLY = """import onnxruntime
+session = onnxruntime.InferenceSession("m.onnx")
+def wsgi(environment, start):
+    start("200 OK", [])
+    return [session.get_providers()[0].encode()]
+async def asgi(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body", "body": session.get_providers()[0].encode()})
 """
 
 
@@ -129,3 +141,30 @@ def test_a_program_that_a_signal_ends_gets_its_summary(folder):
         process.terminate()
         assert "m.onnx: engines served 0 of 1 requests" in process.communicate()[1]
     assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        "uvicorn early:asgi --lifespan off --fd {}",
+        "gunicorn early:wsgi --bind fd://{}",
+        "gunicorn early:wsgi --preload --bind fd://{}",
+    ],
+)
+def test_a_servers_worker_loads_its_gpu_engines_before_any_request(server, folder, machine):
+    machine()
+    trtsub.compile(
+        folder / "m.onnx", folder / "bundles/m", dims={"N": 2}, offload="all", check=False
+    )
+    (folder / "early.py").write_text(EARLY)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [*EXEC, "--bundles", "bundles", *server.format(listener.fileno()).split()]
+        with subprocess.Popen(command, cwd=folder, pass_fds=[listener.fileno()]) as process:
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            url, deadline = f"http://127.0.0.1:{listener.getsockname()[1]}/", time.monotonic() + 100
+            try:
+                while b"TensorRT" not in opener.open(url, timeout=100).read():
+                    assert time.monotonic() < deadline
+                    time.sleep(0.05)
+            finally:
+                process.send_signal(signal.SIGTERM)

@@ -42,7 +42,10 @@ def install():
 
 @contextlib.contextmanager
 def serving(repository, log):
-    """Gives the HTTP and gRPC addresses. The log is complete afterwards."""
+    """Gives the HTTP and gRPC addresses. The log is complete afterwards.
+
+    The server's own Python lacks trtsub. As in the image of the manual, each model names ours.
+    """
     assert _HOME.is_dir(), "Install Triton with: python -m tests.serving.triton_server"
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         http, grpc = a.getsockname()[1], b.getsockname()[1]
@@ -54,10 +57,17 @@ def serving(repository, log):
         *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
         *("--allow-metrics=false", "--allow-sagemaker=false", "--allow-vertex-ai=false"),
     ]
+    ours = _python_like_ours(log.parent / "python")
+    for config in repository.glob("*/config.pbtxt"):
+        with config.open("a") as out:
+            print(
+                f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{ours}" }} }}',
+                file=out,
+            )
     libraries = FOLDER / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")
     environment = os.environ | {
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
-        "PATH": os.pathsep.join([str(_python_like_ours(log.parent / "python")), os.defpath]),
+        "PATH": os.defpath,
     }
     with log.open("wb") as out:
         server = subprocess.Popen(
@@ -84,7 +94,7 @@ def _python_like_ours(folder):
     venv.create(folder, symlinks=True)
     paths = [str(Path(__file__).parents[2]), *sys.path]
     (folder / f"lib/python{_PYTHON}/site-packages/ours.pth").write_text("\n".join(paths))
-    return folder / "bin"
+    return folder
 
 
 if __name__ == "__main__" and not why_unavailable():

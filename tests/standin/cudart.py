@@ -9,7 +9,8 @@ from types import SimpleNamespace
 from cuda.bindings import driver
 from cuda.bindings import runtime as real
 
-from tests.standin.gpu import PRIMARY_CONTEXT, CudaError, require
+from tests.standin import ptx
+from tests.standin.gpu import PRIMARY_CONTEXT, CudaError, Work, require
 
 
 def with_status(method):
@@ -59,6 +60,41 @@ class CudaDriver:
     @with_status
     def cuCtxPopCurrent(self):
         return driver.CUcontext(self._thread.pop())
+
+    @with_status
+    def cuModuleLoadData(self, image):
+        require(image.endswith(b"\0"), "PTX is a C string")
+        self._gpu.count("load_module")
+        return self._gpu.add_module(ptx.kernels_in(image.decode()))
+
+    @with_status
+    def cuModuleGetFunction(self, hmod, name):
+        return self._gpu.modules[hmod][name.decode()]
+
+    @with_status
+    def cuModuleUnload(self, hmod):
+        del self._gpu.modules[hmod]
+
+    @with_status
+    def cuLaunchKernel(
+        self,
+        f,
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes,
+        hStream,
+        kernelParams,
+        extra,
+    ):
+        self._gpu.count("launch_kernel")
+        values = kernelParams[0]
+        self._gpu.submit(
+            hStream, Work(lambda: ptx.run(f, values, gridDimX, blockDimX, self._gpu), values)
+        )
 
 
 class CudaRuntime:

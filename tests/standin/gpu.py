@@ -76,7 +76,7 @@ class Thread(threading.local):
 class Gpu:
     def __init__(self):
         self.device_memory, self.pinned_memory, self.streams, self.graphs = {}, {}, {}, {}
-        self.plans = {}
+        self.plans, self.modules = {}, {}
         # The memory that was allocated through a driver, and not by a test.
         self.from_driver = set()
         # The work of another library.
@@ -236,6 +236,11 @@ class Gpu:
         self.graphs[handle] = work
         return handle
 
+    def add_module(self, kernels):
+        handle = next(self._handles)
+        self.modules[handle] = kernels
+        return handle
+
     def launch(self, graph, handle):
         self.count("launch_graph")
         for work in self.graphs[graph]:
@@ -243,7 +248,13 @@ class Gpu:
 
     @property
     def leaks(self):
-        return [*self.device_memory, *self.pinned_memory, *self.streams, *self.graphs]
+        return [
+            *self.device_memory,
+            *self.pinned_memory,
+            *self.streams,
+            *self.graphs,
+            *self.modules,
+        ]
 
     def _outside_capture(self, call):
         require(not getattr(self.thread, "capturing", 0), f"{call} inside a capture")

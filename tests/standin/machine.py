@@ -45,6 +45,8 @@ class Machine(Gpu):
     full_for       The op that this happens to, if not to all. `full_times` bounds how often.
     rounds_at_random  Whether fp16 is rounded up or down at random, and not to the nearest.
     fp16_sums      How far off an engine is whose MatMuls do not ask for sums in fp32.
+    wrong_lengths_from  The prompts of this many tokens or more are wrong, with attention by lengths.
+    ignores_padding     Whether attention on a cache in place is wrong for a row with padding.
     free_share     What CUDA says is free.
     inspector      What standard TensorRT's inspector says.
     """
@@ -93,6 +95,10 @@ class Machine(Gpu):
         if self.is_full("run", ops):
             raise CudaError("synchronize")
         is_wrong = "Tanh" in ops and kernels == faults.get("wrong_kernels", "")
+        if known.get("by_lengths"):
+            is_wrong = feed["input_ids"].shape[1] >= faults.get("wrong_lengths_from", 10**9)
+        elif "TensorScatter" in ops and faults.get("ignores_padding"):
+            is_wrong = any((e[0, 0, -1, 0] < 0).any() for n, e in feed.items() if "padded" in n)
         factor = 1 + faults.get("fp16_sums", 0) * known.get("sums_in_fp16", False)
         results = [e * e.dtype.type(factor) if factor != 1 else e for e in run(feed)]
         return [each + 1 if is_wrong else each for each in results]
@@ -186,5 +192,6 @@ class _Module(TensorRTModule):
             products = (node for node in source.graph.node if node.op_type == "MatMul")
             is_narrow = any(node.output[0].endswith("float16") for node in products)
             note = {"ops": ops, "module": self._name, "sums_in_fp16": is_narrow}
+            note["by_lengths"] = any(node.overload == "lengths" for node in source.graph.node)
             stem.with_suffix(".ops").write_text(json.dumps(note))
         return plan

@@ -16,10 +16,13 @@ from trtsub.tuning.editor import Tuning
 
 @dataclass(frozen=True)
 class Advice:
-    """A warning for a model in which one of these ops has that precision, or is on the "cpu"."""
+    """A warning for a model in which one of these ops has that precision, or is on the "cpu".
+
+    With no precision, `ops` names converters, and the warning is for a model that uses one.
+    """
 
     ops: Collection[str]
-    precision: str
+    precision: str | None
     text: str
     # Whether it belongs at the head of the report.
     is_alert: bool = False
@@ -37,6 +40,10 @@ class OwnAttention:
     lengths_attributes: Mapping[str, int | str]
     # For the second, the size of a head must be a multiple of this.
     depth_multiple: int
+    # Gives an engine's ONNX the first op in place of the second. None if it has no lengths.
+    with_masks: Callable[[onnx.ModelProto], onnx.ModelProto | None]
+    # Whether the second op may be tried at all.
+    takes_lengths: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,8 @@ class Rules:
     why_unfused: Callable[[AttentionPattern, Graph, Typical], str] | None = None
     # Without it, attention on such a cache is ONNX's.
     own_attention: OwnAttention | None = None
+    # The attributes that the backend's parser needs on that op of ONNX's.
+    attention_attributes: Mapping[str, int] = field(default_factory=dict)
     # For each op whose integers are exact only below some magnitude: that magnitude.
     integer_bounds: Mapping[str, int] = field(default_factory=dict)
     # Whether a Loop's stacked outputs are wrong when its body never runs.

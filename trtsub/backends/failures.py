@@ -9,6 +9,13 @@ _NO_MEMORY = re.compile(
     r"|failed to allocate|could not be allocated)"
     r"|bad_alloc|ALLOC_FAILED|OUT_OF_MEMORY|cudaErrorMemoryAllocation"
 )
+_NO_MEMORY_NUMBER = 2
+# TensorRT's fused regions name no error, as in "CUDA error 700 launching" and "synchronize failed
+# (700)". Its own "Error Code 2" is no number of CUDA's.
+_NUMBERED = re.compile(
+    r"(?i)\bcuda(?: runtime| driver| initialization failure with)? ?(?:error|status)[ :=(]*(\d+)\b"
+    r"|\b(?:synchroniz\w+|launch\w*|cuda\w+) failed[ :]*\((\d+)\)"
+)
 
 
 class FailureKind(StrEnum):
@@ -26,8 +33,12 @@ class FailureKind(StrEnum):
     OUT_OF_MEMORY = "out of memory"
 
 
+def cuda_error_numbers(complaint: str) -> set[int]:
+    return {int(one or other) for one, other in _NUMBERED.findall(complaint)}
+
+
 def is_short_of_memory(complaint: str) -> bool:
-    return bool(_NO_MEMORY.search(complaint))
+    return bool(_NO_MEMORY.search(complaint)) or _NO_MEMORY_NUMBER in cuda_error_numbers(complaint)
 
 
 def kind_of(complaint: str, otherwise: FailureKind) -> FailureKind:

@@ -78,6 +78,8 @@ class Identity:
     emulated: tuple[NumberFormat, ...] = ()
     # What the user can do if not even a trivial engine works on this device.
     remedy: str = ""
+    # The kind of GPU that this machine has, in the words of `Runtime.description`.
+    card: str | None = None
 
 
 @dataclass(frozen=True)
@@ -199,13 +201,16 @@ class CacheRunner(Runner, Protocol):
     runner may use it, and it is given back when nothing refers to it.
     """
 
-    def new_memory(self, caches: Sequence[Array]) -> Any: ...
+    def new_memory(self, caches: Sequence[Value]) -> Any: ...
 
     def copied(self, memory: Any, rows: Sequence[int], length: int | None) -> Any:
         """New memory with these rows of the batch: whole, or only up to that length."""
 
     def read(self, memory: Any, position: int, length: int) -> Array:
         """One of the caches, in the engine's own type."""
+
+    def output(self, memory: Any, position: int, length: int, dtype: str) -> Value:
+        """The same in the model's type. It stays on the device, unless the host is to get it."""
 
     def use(self, memory: Any, held: Sequence[Array]) -> None:
         """For the next launch. A held array never changes, so it needs to be sent only once."""

@@ -151,6 +151,8 @@ class Checked(_Record):
     by: Literal["engine", "parser"] | None
     requests: int = 0
     note: str = ""
+    # The kind of card that its plan ran on. A session on that kind does not check it again.
+    card: str | None = None
 
 
 class ControlFlow(_Record):
@@ -177,6 +179,8 @@ class SegmentEntry(_Record):
     # segment's own inputs and outputs, which the checks run.
     host: str | None = None
     whole: str | None = None
+    # The file of the requests that it answers when it first loads on a kind of card.
+    check_requests: str | None = None
     engine: EngineEntry | None = None
     kernels: Kernels | None = None
     checked: Checked | None = None
@@ -185,7 +189,8 @@ class SegmentEntry(_Record):
 
     @property
     def files(self) -> list[str]:
-        return list(filter(None, (self.source, self.plan, self.original, self.host, self.whole)))
+        models = self.source, self.original, self.host, self.whole
+        return list(filter(None, (*models, self.plan, self.check_requests)))
 
 
 class ProgramEntry(_Record):

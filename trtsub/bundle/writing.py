@@ -19,7 +19,7 @@ from trtsub.store.files import digest_of
 
 _FULL = errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOSPC
 _PREFIX = ".trtsub-staging-"
-_OWN_SUFFIXES = (".bin", ".onnx", ".plan")
+_OWN_SUFFIXES = (".bin", ".npz", ".onnx", ".plan")
 # What a file system keeps at its root, and NFS in the place of a deleted file that is open.
 _OF_A_VOLUME = "lost+found", ".nfs"
 

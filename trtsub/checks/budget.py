@@ -8,6 +8,8 @@ from dataclasses import dataclass
 _MOST_FLOPS = 30e9
 # For the largest tensor of a made-up request, and of one that a check cannot do without.
 _MOST_BYTES, _MOST_BYTES_AT_NEED = 32 << 20, 1 << 30
+# A CPU computes about this many tokens in the time that it takes to read a decoder's weights.
+_TOKENS_FOR_THE_WEIGHTS = 16
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -43,6 +45,13 @@ class Budget:
         growth = self._cost.growth(shapes)
         is_possible = self._cost.largest_bytes * growth <= _MOST_BYTES_AT_NEED
         return self.fits(shapes) or (growth <= 1 and is_possible)
+
+    @property
+    def tokens(self) -> int:
+        """About how long a prompt of a decoder may be, to take a whole budget by itself."""
+        return int(
+            self._times * _MOST_FLOPS * _TOKENS_FOR_THE_WEIGHTS / max(1, self._cost.fixed_flops)
+        )
 
     def spend(self, shapes: Shapes) -> None:
         self._spent += self._flops(shapes)

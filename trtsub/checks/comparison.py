@@ -13,7 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtsub.checks.error import (
+from trtsub.checks.original import Case
+from trtsub.checks.rows import error_of_matched_rows
+from trtsub.checks.tolerances import Tolerances
+from trtsub.options.precision import Precision
+from trtsub.output_error import (
     FEWEST,
     Measure,
     differences,
@@ -23,10 +27,6 @@ from trtsub.checks.error import (
     parts,
     worst_part,
 )
-from trtsub.checks.original import Case
-from trtsub.checks.rows import error_of_matched_rows
-from trtsub.checks.tolerances import Tolerances
-from trtsub.options.precision import Precision
 from trtsub.values import Array, Feed, Value, has_nan
 
 # A value may be this many times as far off as rounding alone takes it.

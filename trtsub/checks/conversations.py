@@ -19,6 +19,8 @@ _TURNS = 24, 1, 7, 1
 _MOST_CACHE_BYTES = 100 << 20
 # Sums of many more terms differ by their order alone, more than a check allows.
 _LONGEST_CACHE = 1 << 15
+# The least and the most tokens of the long prompt. Kernels work on tiles of up to 128 or 256.
+_LONG_PROMPT = 136, 1040
 _SOURCE = 48
 # Where the graph does not tell, every vocabulary is taken to have this many tokens.
 _LEAST_VOCABULARY = 10
@@ -27,6 +29,11 @@ _LEAST_VOCABULARY = 10
 def conversation(manifest: Manifest, run: Callable[[Feed], Feed]) -> Iterator[Feed]:
     """`run` gives the original model's outputs, by name."""
     return _Conversation(manifest, run).requests()
+
+
+def hard_steps(manifest: Manifest, run: Callable[[Feed], Feed], most_tokens: int) -> Iterator[Feed]:
+    """For a check: a prompt that spans several tiles of attention's kernels, and a padded batch."""
+    return _Conversation(manifest, run).hard_steps(most_tokens)
 
 
 class _Conversation:
@@ -48,6 +55,7 @@ class _Conversation:
             int(min(max(_SOURCE, low), high)),
             int(ranges.get("new", (1, 1))[1]),
         )
+        self._least_batch = int(ranges.get("batch", (1, 1))[0])
         self._batch = int(min(2, ranges.get("batch", (1, 1))[1]))
 
     def requests(self) -> Iterator[Feed]:
@@ -70,9 +78,30 @@ class _Conversation:
             state |= {name: state[name].take(positions, 2) for name in decoder.caches.values()}
             yield self._feed(state, 1, longest)
 
-    def _feed(self, state: Feed, new: int, past: int) -> Feed:
+    def hard_steps(self, most_tokens: int) -> Iterator[Feed]:
+        decoder = self._decoder
+        longest = min(self._most_new, decoder.context - 1)
+        if longest > _TURNS[0]:
+            wanted = min(max(most_tokens, _LONG_PROMPT[0]), _LONG_PROMPT[1])
+            yield self._feed({}, min(longest, wanted), 0, batch=self._least_batch)
+        masks = [name for name, axes in decoder.axes.items() if axes[1:] == ["total"]]
+        if masks and (new := min(longest, _TURNS[0])) > 1:
+            yield (prompt := self._padded(self._feed({}, new, 0), masks, new // 2))
+            outputs, carried = self._run(prompt), decoder.carried | decoder.first_step
+            state = {name: prompt[name] for name in decoder.held}
+            state |= {carried[name]: outputs[name] for name in carried}
+            yield self._padded(self._feed(state, 1, new), masks, new // 2)
+
+    def _padded(self, feed: Feed, masks: list[str], count: int) -> Feed:
+        """The first row starts with that many tokens of padding, as in a batch for generation."""
+        for name in masks:
+            feed[name] = feed[name].copy()
+            feed[name][0, :count] = 0
+        return feed
+
+    def _feed(self, state: Feed, new: int, past: int, batch: int | None = None) -> Feed:
         decoder, feed = self._decoder, {}
-        lengths = {"batch": self._batch, "source": self._source}
+        lengths = {"batch": batch or self._batch, "source": self._source}
         lengths |= {"new": new, "past": past, "total": past + new}
         for port in self._ports:
             name, axes = port.name, decoder.axes.get(port.name)

@@ -18,7 +18,7 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.draft import Draft
 from trtsub.checks.budget import Budget, Shapes
-from trtsub.checks.conversations import conversation
+from trtsub.checks.conversations import conversation, hard_steps
 from trtsub.checks.original import Case
 from trtsub.checks.reference import Misses, Reference, SegmentFailed
 from trtsub.checks.varied_requests import Hints, Requests
@@ -105,8 +105,11 @@ def record(
     profiles = draft.manifest.ranges_by_profile.values() if make_up else ()
     if make_up and draft.manifest.decoder:
         profiles = ()
+        steps = _conversation(draft, cpu)
         # A prompt and a token are the least that shows a sequence to work.
-        for feed in itertools.islice(_conversation(draft, cpu), None if effort.budget else 2):
+        for feed in itertools.islice(steps, None if effort.budget else 2):
+            tape.add([feed], is_made_up=True)
+        for feed in _hard_steps(draft, cpu, tape.budget) if effort.budget else ():
             tape.add([feed], is_made_up=True)
     made = [Requests(draft.manifest.inputs, e, hints, first, tape.budget) for e in profiles]
     for turn, requests in enumerate(
@@ -201,6 +204,13 @@ def _conversation(draft: Draft, cpu: Cpu) -> Iterator[Feed]:
     """It ends at a step that the model refuses, which the caller has seen by then."""
     with contextlib.suppress(RequestError):
         yield from conversation(draft.manifest, Reference(draft, cpu).original(None).run)
+
+
+def _hard_steps(draft: Draft, cpu: Cpu, budget: Budget) -> Iterator[Feed]:
+    with contextlib.suppress(RequestError):
+        yield from hard_steps(
+            draft.manifest, Reference(draft, cpu).original(None).run, budget.tokens
+        )
 
 
 class _Tape:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtsub.checks.error import Measure, differences
+from trtsub.output_error import Measure, differences
 from trtsub.values import Array
 
 

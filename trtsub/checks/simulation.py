@@ -104,6 +104,9 @@ class SimulatedRunner:
     def read(self, memory: list[Array], position: int, length: int) -> Array:
         return memory[position][:, :, :length].copy()
 
+    def output(self, memory: list[Array], position: int, length: int, dtype: str) -> Array:
+        return self.read(memory, position, length).astype(dtype, copy=False)
+
     def use(self, memory: list[Array], held: Sequence[Array]) -> None:
         self._memory, self._held = memory, held
 

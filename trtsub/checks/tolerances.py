@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from trtsub.bundle.manifest import Manifest
-from trtsub.checks.error import ATOL, Measure, floor_for
 from trtsub.checks.metrics import BuiltInMetric, Metric, read_metric
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.graph.patterns import matching_glob
 from trtsub.options.precision import NumberFormat, Precision
 from trtsub.options.readers import many, positive_number
+from trtsub.output_error import ATOL, Measure, floor_for
 from trtsub.requests.feeds import Port
 from trtsub.values import Feed, Value
 

@@ -13,7 +13,6 @@ from trtsub.checks.answers import Comparisons, answer, compare_answers
 from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch
 from trtsub.checks.conversations import conversation
 from trtsub.checks.draft_sessions import for_all_kernels
-from trtsub.checks.error import ATOL
 from trtsub.checks.findings import (
     FAILED,
     NOT_CHECKED,
@@ -33,6 +32,7 @@ from trtsub.checks.tolerances import (
 )
 from trtsub.errors import listing
 from trtsub.options.readers import positive_number, yes_or_no
+from trtsub.output_error import ATOL
 from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import BY_DESIGN, OVERFLOW
 from trtsub.runtime.loading import LoadOptions

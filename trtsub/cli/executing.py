@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from trtsub.cli.compiling import model_flags, model_options
 from trtsub.errors import Error
 from trtsub.report.layout import lines_of
 
-_OWN_FLAGS = "--bundles", "--record", "--wait"
+_OWN_FLAGS = "--bundles", "--record", "--require-bundles", "--wait"
 
 
 class _Exec(click.Command):
@@ -45,6 +46,7 @@ class _Exec(click.Command):
 @click.option("--wait", is_flag=True, help="Build each model's engines before its first answer.")
 @click.option("--record", metavar="FOLDER", help="Save each model, some requests, and ranges.")
 @click.option("--bundles", metavar="FOLDER", help="Serve each model by its bundle in this folder.")
+@click.option("--require-bundles", is_flag=True, help="Refuse a model that has no bundle there.")
 @model_flags
 @click.pass_context
 def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
@@ -54,6 +56,8 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
 
     command = program.command_for(context.meta["program"])
     options = Settings.read(model_options(given)).as_options()
+    if options["require_bundles"] and not options["bundles"]:
+        raise click.UsageError("--require-bundles needs --bundles, the folder to find them in.")
     with tempfile.TemporaryDirectory(prefix="trtsub-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         if options.get("cache_dir") is False:
@@ -72,7 +76,7 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
 
 
 def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
-    from trtsub.serving.exec_folder import SERVED, uses_in
+    from trtsub.serving.exec_folder import SERVED, TOO_SLOW, uses_in
 
     by_model = defaultdict(list)
     for use, counts in uses_in(folder):
@@ -80,11 +84,19 @@ def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
     for found in by_model.values():
         uses, totals = [use for use, _ in found], [sum(counts) for _, counts in found]
         served, total = sum(counts[SERVED] for _, counts in found), sum(totals)
-        label = uses[0].name if uses[0].path else "A model given as bytes"
+        label = uses[0].name if uses[0].path else f"A model given as bytes ({uses[0].digest[:8]})"
         busy = sum(map(bool, totals))
         where = f", in {busy} processes" if busy > 1 else ""
         share = served / max(1, total)
         yield f"{label}: engines served {served} of {total} requests ({share:.0%}){where}."
+        if times := [use.times for use in uses if use.times]:
+            ours, theirs = (1e3 * statistics.mean(each) for each in zip(*times, strict=True))
+            yield f"  A request took {ours:.3g} ms on engines, and {theirs:.3g} ms on ONNX Runtime."
+        if too_slow := sum(counts[TOO_SLOW] for _, counts in found):
+            yield (
+                f"  The engines were slower, so ONNX Runtime answered {too_slow}. "
+                "With --offload all, they serve all the same."
+            )
         reports = [e.report for e in uses if e.report and not e.report.is_relative_to(folder)]
         if reports and reports[-1].exists():
             yield _command("explain", reports[-1])
@@ -95,14 +107,18 @@ def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
 
 def _finish_recordings(folder: Path) -> Iterator[str]:
     from trtsub.serving.exec_folder import uses_in
-    from trtsub.serving.recording import MODEL, OPTIONS, finish_recording
+    from trtsub.serving.recording import OPTIONS, finish_recording
+    from trtsub.serving.recording_folder import MODEL
 
-    for recorded, options in dict(e.recording for e, _ in uses_in(folder) if e.recording).items():
+    recordings = {
+        e.recording[0]: (e.name, e.recording[1]) for e, _ in uses_in(folder) if e.recording
+    }
+    for recorded, (name, options) in recordings.items():
         try:
             finish_recording(recorded, options)
         except (Error, OSError) as error:
             yield f"The ranges in '{recorded}' get no headroom: {error}"
-        yield f"Recorded {recorded.name}. This compiles it, for `--bundles bundles`:"
+        yield f"Recorded {name}. This compiles it, for `--bundles bundles`:"
         bundle = Path("bundles", f"{recorded.name}.trtsub")
         yield _command("compile", recorded / MODEL, "--config", recorded / OPTIONS, "-o", bundle)
 

@@ -1,16 +1,13 @@
 """Measures how far a candidate's outputs are from the original model's, as `verify` would."""
 
 import math
-import pickle
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from trtsub.bundle.manifest import Accuracy, TradeOff
-from trtsub.checks.answers import Answers, compare_answers, save_answers
-from trtsub.checks.comparison import Comparison, Inconclusive, Mismatch, measured
-from trtsub.checks.draft_sessions import for_all_kernels
+from trtsub.checks.answers import Answers
+from trtsub.checks.comparison import measured
 from trtsub.checks.reference import Trace
 from trtsub.checks.tolerances import UNBOUNDED, Tolerances, default_tolerances
 from trtsub.compiler.builder import Built
@@ -18,54 +15,30 @@ from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.drafting import Forms, usual_tolerance
 from trtsub.compiler.kernels import in_the_models_names
 from trtsub.compiler.options import Options
+from trtsub.compiler.output_errors import (
+    FellBack,
+    OutputError,
+    answers_of,
+    output_errors,
+    worst_accuracy,
+)
 from trtsub.compiler.overflow_watch import overflow_watch
 from trtsub.compiler.raise_costs import RaiseCosts
 from trtsub.compiler.recorder import Traces
-from trtsub.errors import CompileError
 from trtsub.graph.index import Graph, walk
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Segment
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.rounding import with_explicit_rounding
-from trtsub.runtime.fallbacks import OVERFLOW
 from trtsub.shapes.prepared import Prepared
-from trtsub.values import is_finite
 
 # Gives another graph for each engine, such as one with some layers raised.
 GraphMaker = Callable[[Segment], Graph]
 
 
-class _FellBack(Inconclusive):
-    """The engine took a NaN or an infinity that the original has too for an overflow."""
-
-
-class OutputError(NamedTuple):
-    found: Comparison
-    tolerance: float
-    output: str
-    by_metric: bool
-
-    @property
-    def multiple(self) -> float:
-        """The error, as a multiple of what is allowed."""
-        return self.found.multiple_of(self.tolerance)
-
-    @property
-    def is_conclusive(self) -> bool:
-        return not isinstance(self.found, Inconclusive)
-
-
 def tolerances_for(prepared: Prepared, options: Options, usual: float) -> Tolerances:
     defaults = default_tolerances(usual).with_metric(options.metric, prepared.outputs)
     return defaults.with_globs(options.tolerance or {}, prepared.graph.outputs)
-
-
-def worst_multiples(errors: list[list[OutputError]], counts_inconclusive: bool) -> list[float]:
-    """The worst error of each request."""
-    return [
-        max((e.multiple for e in each if e.is_conclusive or counts_inconclusive), default=0)
-        for each in errors
-    ]
 
 
 class AccuracyEvaluator:
@@ -146,29 +119,19 @@ class AccuracyEvaluator:
     def accuracy(self) -> Accuracy | None:
         """What the report shows. None if the guard is off, or nothing could be compared."""
         candidate, errors = self._candidate, self.errors() if self.is_on else []
-        compared = [error for each in errors for error in each if error.is_conclusive]
-        if not compared:
+        if not (worst := worst_accuracy(errors, self._allowed, self._program.outputs)):
             return None
-        worst, decisions = max(compared, key=lambda each: each.multiple), candidate.decisions
+        decisions, kernels = candidate.decisions, [e.kernels for e in candidate.built.values()]
         nodes = (node.name for each in self._program.engines for node in walk(each.converted.nodes))
-        is_named = self._allowed.named or worst.output not in self._program.outputs
-        kernels = [each.kernels for each in candidate.built.values()]
-        return Accuracy(
-            tolerance=max(worst.tolerance, worst.found.allowance),
-            error=worst.found.error,
-            whole_error=worst.found.whole_error or None,
-            whole_tolerance=worst.tolerance if worst.found.whole_error else None,
-            output=worst.output if is_named and not worst.by_metric else None,
-            by_metric=worst.by_metric,
-            samples=len(errors),
-            made_up=not candidate.prepared.samples,
-            checked_by="engines" if self._builder.runs_plans else "simulation",
-            raised=list(filter(decisions.widened.__contains__, nodes)),
-            has_fp32_sums=decisions.has_fp32_sums,
-            price=candidate.search_log.price(self.trade_off(decisions, errors), kernels)
-            if decisions.widened
-            else None,
-        )
+        trade_off = self.trade_off(decisions, errors) if decisions.widened else None
+        facts = {
+            "made_up": not candidate.prepared.samples,
+            "checked_by": "engines" if self._builder.runs_plans else "simulation",
+            "raised": list(filter(decisions.widened.__contains__, nodes)),
+            "has_fp32_sums": decisions.has_fp32_sums,
+            "price": trade_off and candidate.search_log.price(trade_off, kernels),
+        }
+        return worst.model_copy(update=facts)
 
     def trade_off(self, overrides: Overrides, errors: list[list[OutputError]]) -> TradeOff:
         """What those overrides cost, beside the errors that were measured with them."""
@@ -202,7 +165,7 @@ class AccuracyEvaluator:
             why = self._traces.problem or "No output can be compared."
             yield f"The accuracy is not checked. {why}"
         errors = self.errors() if self.is_on else []
-        if errors and all(any(isinstance(e.found, _FellBack) for e in each) for each in errors):
+        if errors and all(any(isinstance(e.found, FellBack) for e in each) for each in errors):
             yield (
                 "Each request that was tried went to the fallback, since the model makes a NaN or "
                 "an infinity that cannot be told from an overflow of fp16. Use bf16, or keep the "
@@ -242,44 +205,14 @@ class AccuracyEvaluator:
     def _compare(self, forms: Forms, requests: Collection[int]) -> list[list[OutputError]]:
         found = {number: list[OutputError]() for number in requests}
         for number, answers, trace in self._answers(forms, requests):
-            found[number] += self._output_errors(answers, trace)
+            found[number] += output_errors(answers, trace, self._allowed, self._watched)
         return list(found.values())
-
-    def _output_errors(self, answers: Answers, trace: Trace) -> Iterator[OutputError]:
-        allowed = self._allowed
-        compared = compare_answers(answers, trace, allowed)
-        for name, each in compared.outputs.items():
-            yield OutputError(each, allowed.of(name), name, allowed.is_by_metric(name))
-        for segment, runs in compared.segments.items():
-            cases = trace.segments.get(segment, [trace.whole])
-            for (served, outputs), case in zip(runs, cases, strict=True):
-                # The fallback has answered rightly, but that is too slow to be left so.
-                # The guard's simulation has no fallback, so it goes by what the engine would watch.
-                watched = (case.expected[n] for n in self._watched.intersection(case.expected))
-                if served == OVERFLOW or not all(map(is_finite, watched)):
-                    is_real = all(map(is_finite, case.expected.values()))
-                    found = Mismatch(math.inf) if is_real else _FellBack(0)
-                    yield OutputError(found, allowed.usual, next(iter(case.expected)), False)
-                for name, each in outputs.items():
-                    error = OutputError(each, allowed.without_metric().of(name), name, False)
-                    if name not in compared.outputs or (error.is_conclusive and error.multiple > 1):
-                        yield error
 
     def _answers(
         self, forms: Forms, requests: Collection[int]
     ) -> Iterator[tuple[int, Answers, Trace]]:
-        traces, worker = self._traces, self._builder.worker
-        draft = self._candidate.drafter.draft(self._program, forms)
-        # ONNX Runtime's optimizer would turn a simulation's Q/DQ into kernels that round otherwise.
-        cpu = replace(self._candidate.prepared.cpu, spin=False, optimize=False)
-        files = {traces.files[n]: traces.files[n].with_suffix(".answers") for n in requests}
-        for settings in for_all_kernels(draft.manifest, worker.settings.for_running):
-            if files and (failed := worker.run_plans(save_answers, draft, cpu, settings, files)):
-                raise CompileError(f"The tolerance cannot be checked: {failed.failure}.")
-            for number, (trace, answers) in zip(requests, files.items(), strict=True):
-                revived = traces.reference.revived(pickle.loads(trace.read_bytes()))
-                known = sum(len(case.answers) for _, case in revived.cases())
-                yield number, pickle.loads(answers.read_bytes()), revived
-                if sum(len(case.answers) for _, case in revived.cases()) > known:
-                    # The comparison has run variants of the original, which the next will need.
-                    trace.write_bytes(pickle.dumps(revived))
+        draft, cpu = (
+            self._candidate.drafter.draft(self._program, forms),
+            self._candidate.prepared.cpu,
+        )
+        return answers_of(draft, self._traces, requests, self._builder.worker, cpu)

@@ -1,6 +1,7 @@
 """Remembers what the backend said of each source: for this compile, and on disk for later ones."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,6 +55,15 @@ class BuildCache:
     def save_passed_check(self, key: str, checked: Checked) -> None:
         if self._store:
             self._store.write(key, checked.model_dump_json().encode())
+
+    def remembered(self, about: Sequence[object], make: Callable[[], bytes]) -> bytes:
+        """`about` is all that decides what `make` gives."""
+        key = self.key(*about)
+        if not (data := self._store and self._store.read(key)):
+            data = make()
+            if self._store:
+                self._store.write(key, data)
+        return data
 
     def trim(self) -> None:
         if self._store:

@@ -132,6 +132,8 @@ class Builder:
         result = self.worker.run_plans(check_engine, *arguments)
         if isinstance(result, Outcome):
             return Failure.of(result)
+        if result.requests and self.identity.card:
+            result = result.model_copy(update={"card": self.identity.card})
         if recording.skipped and result.requests:
             left_out = f"{recording.skipped} more were left out, to stay within its budget."
             return result.model_copy(update={"note": f"{left_out} {result.note}".strip()})
@@ -217,10 +219,16 @@ def _misread(source: EngineSource, outcome: Outcome) -> Failure | None:
     return None
 
 
-def not_run(is_check_on: bool, has_parsed_types: bool, has_plan: bool) -> Checked:
+def not_run(
+    is_check_on: bool, has_parsed_types: bool, has_plan: bool, has_requests: bool
+) -> Checked:
     """What the report says of an engine whose plan was not run."""
     if not is_check_on:
         return Checked(by=None, note="The check is turned off.")
-    why = "This machine cannot run its plan: `trtsub rebuild` on the GPU checks it."
-    note = why if has_plan else "It is not built."
+    when = (
+        "It is checked when it first loads on a GPU."
+        if has_requests
+        else "No made-up request suits it, so run `trtsub verify` on the GPU with real ones."
+    )
+    note = f"This machine cannot run its plan. {when}" if has_plan else "It is not built."
     return Checked(by="parser" if has_parsed_types else None, note=note)

@@ -8,7 +8,7 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.recording import LIGHT, ONE_REQUEST, THOROUGH, Recording
 from trtsub.compiler.builder import Builder, Built, Failure
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import Drafter
+from trtsub.compiler.drafting import Drafter, segment_names
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.price import SearchLog
@@ -41,6 +41,10 @@ class Candidate:
     @cached_property
     def built(self) -> dict[Segment, Built]:
         return {segment: each for segment, each in self.engines.items() if isinstance(each, Built)}
+
+    @cached_property
+    def names(self) -> dict[Segment, str]:
+        return segment_names(self.program)
 
     def may_go(self, segment: Segment) -> bool:
         """Whether it is weighed by one request. A decoder's cache saves its time over many."""

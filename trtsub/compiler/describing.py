@@ -36,7 +36,9 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
     describer = _Describer(candidate, rules, [*raised, *candidate.passes.fp32.sensitive])
     described = manifest.program.with_changes(describer.segment)
-    found = {(node.op, node.precision) for segment in described.walk() for node in segment.nodes}
+    nodes = [node for segment in described.walk() for node in segment.nodes]
+    found = {(node.op, node.precision) for node in nodes}
+    found |= {(name, None) for node in nodes for name in node.converters}
     advice = [
         each for each in rules.advice if any((op, each.precision) in found for op in each.ops)
     ]

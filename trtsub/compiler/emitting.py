@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 
@@ -13,9 +14,9 @@ from trtsub.compiler.builder import not_run
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.describing import describe
-from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.judges.unanswered import doubts_that_it_answers
 from trtsub.compiler.judges.wrong import check_results
+from trtsub.compiler.load_checks import check_files
 from trtsub.compiler.placing import weighs_cost
 from trtsub.errors import listing
 from trtsub.graph.weights import DRAFTS_FILE, Weights, is_draft
@@ -29,16 +30,14 @@ def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> D
     """
     builder, decisions = candidate.builder, candidate.decisions
     draft, evaluator = candidate.draft(), AccuracyEvaluator(candidate)
-    checked = _checked(candidate)
     placement = "measured" if builder.runs_plans else "estimated"
     facts = {
-        "program": draft.manifest.program.with_changes(lambda e: {"checked": checked.get(e.name)}),
         "placement": placement if weighs_cost(candidate.program, candidate.options) else "all",
         "accuracy": evaluator.accuracy(),
         "is_cacheable": not builder.worker.has_unsure_failures,
         "alerts": [
             *_wrong_converters(decisions),
-            *(unchecked_engines(checked) if builder.runs_plans and candidate.options.check else ()),
+            *unchecked_engines(_results_of_the_check(candidate)),
             *evaluator.alerts(),
         ],
         "warnings": [
@@ -52,19 +51,29 @@ def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> D
         ],
     }
     manifest = describe(draft.manifest.model_copy(update=facts), candidate, rules)
-    return replace(draft, manifest=manifest)
+    return _with_checks(replace(draft, manifest=manifest), candidate)
 
 
-def _checked(candidate: Candidate) -> dict[str, Checked]:
-    """How each engine was checked, by its name."""
-    names, builder = segment_names(candidate.program), candidate.builder
-    if builder.runs_plans and candidate.options.check:
-        results = check_results(candidate).items()
-        return {names[segment]: each for segment, each in results if isinstance(each, Checked)}
-    return {
-        names[segment]: not_run(candidate.options.check, each.has_parsed_types, builder.makes_plans)
-        for segment, each in candidate.built.items()
-    }
+def _with_checks(draft: Draft, candidate: Candidate) -> Draft:
+    """With how each engine was checked, and the requests that check it when it loads."""
+    kept, checked = check_files(draft, candidate), _results_of_the_check(candidate)
+    files = {name: f"{name}.check.npz" for name in kept}
+    for segment, built in candidate.built.items():
+        name, is_on = candidate.names[segment], candidate.options.check
+        facts = built.has_parsed_types, candidate.builder.makes_plans, name in kept
+        checked.setdefault(name, not_run(is_on, *facts))
+    program = draft.manifest.program.with_changes(
+        lambda each: {"checked": checked.get(each.name), "check_requests": files.get(each.name)}
+    )
+    manifest = draft.manifest.model_copy(update={"program": program})
+    return Draft(manifest, draft.path, {**draft.files, **{files[n]: kept[n] for n in kept}})
+
+
+def _results_of_the_check(candidate: Candidate) -> dict[str, Checked]:
+    """For each engine whose plan has run, by its name."""
+    has_run = candidate.builder.runs_plans and candidate.options.check
+    results = check_results(candidate).items() if has_run else ()
+    return {candidate.names[s]: each for s, each in results if isinstance(each, Checked)}
 
 
 def _wrong_converters(decisions: Decisions) -> Iterator[str]:
@@ -92,9 +101,14 @@ def write_files(draft: Draft, weights: Weights) -> None:
     for name, file in draft.files.items():
         if not isinstance(file, bytes):
             file.rename(weights.folder / name)
-            continue
-        model = onnx.ModelProto.FromString(file)
-        for tensor in filter(is_draft, model.graph.initializer):
-            tensor.CopyFrom(weights.store(tensor))
-        (weights.folder / name).write_bytes(model.SerializeToString())
+        elif name.endswith(".onnx"):
+            write_model(onnx.ModelProto.FromString(file), weights.folder / name, weights)
+        else:
+            (weights.folder / name).write_bytes(file)
     (weights.folder / DRAFTS_FILE).unlink(missing_ok=True)
+
+
+def write_model(model: onnx.ModelProto, path: Path, weights: Weights) -> None:
+    for tensor in filter(is_draft, model.graph.initializer):
+        tensor.CopyFrom(weights.store(tensor))
+    path.write_bytes(model.SerializeToString())

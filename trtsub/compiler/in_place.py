@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import make_attribute
 
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
@@ -17,7 +19,7 @@ from trtsub.graph.tensors import Tensor
 from trtsub.partition.segments import Segment
 from trtsub.shapes.decoders import GROUP_QUERY, Cache, Decoder, copied_from
 from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
-from trtsub.tuning.cached_attention import is_cached_attention
+from trtsub.tuning.cached_attention import asks_for_lengths, is_cached_attention
 from trtsub.tuning.editor import TuningError
 
 _OPSET = 24
@@ -54,6 +56,7 @@ class InPlace:
     ) -> None:
         self._graph, self._sizes, self._lengths = graph, sizes, lengths
         self._decoder, self._own, self._cpu = decoder, rules.own_attention, cpu
+        self._attributes = rules.attention_attributes
         whole_tiles = -(-decoder.entry.context // _ROOM_STEP) * _ROOM_STEP
         self.room = whole_tiles if rules.caches_need_room else 0
         # The sizes of the tensors that are made here, or that change their size.
@@ -128,6 +131,7 @@ class InPlace:
         own, depth = self._own, self.dims[keys.past][3]
         if (
             own
+            and asks_for_lengths(node)
             and isinstance(depth, int)
             and not depth % own.depth_multiple
             and self._is_causal(mask)
@@ -139,7 +143,8 @@ class InPlace:
         if own:
             self._call(node, own.by_mask, own.mask_attributes, *cached, self._padded(mask))
         else:
-            self._patch.nodes.append(node.rewired([queries, *cached, self._padded(mask)]))
+            self._patch.nodes.append(plain := node.rewired([queries, *cached, self._padded(mask)]))
+            plain.proto.attribute.extend(starmap(make_attribute, self._attributes.items()))
 
     def _is_causal(self, mask: str) -> bool:
         if mask not in self._paddings:

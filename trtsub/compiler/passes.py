@@ -32,7 +32,11 @@ from trtsub.precision.streams import safe_residual_streams
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import NoRange, input_sizes
 from trtsub.shapes.symbolic import SymbolicShapes
-from trtsub.tuning.cached_attention import cached_attention, is_cached_attention
+from trtsub.tuning.cached_attention import (
+    attention_by_lengths,
+    cached_attention,
+    is_cached_attention,
+)
 from trtsub.tuning.editor import Tuning, TuningContext, TuningError, tuned
 
 
@@ -107,8 +111,10 @@ class Passes:
         undone = {rewrite for rewrite, node in overrides.undone if node in names}
         decoder = self._prepared.decoder
         has_cache = decoder and not why_not_in_place(segment, decoder, self._prepared.graph)
+        own = self._rules.own_attention
         wanted = [
             *([cached_attention] if has_cache else ()),
+            *([attention_by_lengths] if has_cache and own and own.takes_lengths else ()),
             *([safe_residual_streams] if self.casting.format is NumberFormat.FP16 else ()),
             *self._rules.rewrites,
             *self._after_casting(overrides),

@@ -68,7 +68,7 @@ def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
         folder.mkdir()
         weights = Weights(folder, hollow=not (build or chosen.has_samples))
         manifest = _compile_with_backend(weights, model, chosen, makes_plans=build).manifest
-    no_files = dict.fromkeys(("source", "plan", "original", "host", "whole"))
+    no_files = dict.fromkeys(("source", "plan", "original", "host", "whole", "check_requests"))
     program = manifest.program.with_changes(lambda segment: no_files)
     return Report(manifest.model_copy(update={"program": program}), provisional=not build)
 

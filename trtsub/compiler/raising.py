@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from trtsub.compiler.accuracy import AccuracyEvaluator, worst_multiples
+from trtsub.compiler.accuracy import AccuracyEvaluator
 from trtsub.compiler.candidate import Candidate
+from trtsub.compiler.output_errors import worst_multiples
 from trtsub.graph.index import Graph
 from trtsub.partition.segments import Segment
 from trtsub.precision.overrides import Overrides

@@ -20,6 +20,7 @@ from trtsub.graph.index import Graph
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
+from trtsub.shapes.decoders import find_caches
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.values import Value
@@ -38,6 +39,15 @@ _HEADROOMS = (4, 1024), (4, 512), (4, 128), (2, 32)
 # No tensor may grow past this, unless it has been a sixteenth of that size already.
 _MOST_BYTES = 1 << 30
 _MOST_NAMES = 6
+
+
+def has_a_cache(model: ModelLike, options: Mapping[str, Any]) -> bool:
+    """Whether `context` can apply to the model."""
+    chosen = Options.for_compile(options)
+    with tempfile.TemporaryDirectory() as folder:
+        weights, operators = Weights(Path(folder), hollow=True), Operators(chosen.op_libraries)
+        graph, *_ = typed_graph(load_model(model, weights), weights, operators, chosen.converters)
+        return bool(find_caches(graph))
 
 
 def propose_ranges(

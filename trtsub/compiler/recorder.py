@@ -47,6 +47,10 @@ class ReferenceRecorder:
     def samples_digest(self) -> list[str]:
         return [hashlib.sha256(file.read_bytes()).hexdigest() for file in self._samples]
 
+    def without_samples(self) -> "ReferenceRecorder":
+        (scratch := self._scratch / "made-up").mkdir(exist_ok=True)
+        return ReferenceRecorder(self._worker, self._cpu, (), self._hints, scratch)
+
     def cases(self, draft: Draft, effort: Effort = THOROUGH) -> Recording:
         """For the engine check: what goes into each engine, and what should come out."""
         is_all_engines = all(each.engine for each in draft.manifest.program.walk())

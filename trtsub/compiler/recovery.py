@@ -17,6 +17,7 @@ from trtsub.partition.refusals import Refusal, Split, group_key, signature
 from trtsub.partition.segments import Segment
 from trtsub.partition.units import Unit
 from trtsub.precision.overrides import Overrides
+from trtsub.tuning.cached_attention import attention_by_lengths
 
 # Tries some of an engine's nodes, with a function that makes their graph. None means they pass.
 Attempt = Callable[[Segment, Callable[[], Graph]], Failure | None]
@@ -27,12 +28,15 @@ _log = logging.getLogger("trtsub")
 @dataclass(frozen=True)
 class Recovery:
     candidate: Candidate
+    failure: Failure
     attempt: Attempt
     # For the search among rewrites and precisions, which may take two attempts for each node.
     most_attempts: float = math.inf
 
     def decisions(self, segment: Segment) -> Decisions:
         """Finds why the engine failed, and decides enough that the next round makes another."""
+        if found := self._with_masks(segment):
+            return found
         if failure := self._fails_in_both_precisions(segment):
             return self._blame(segment, failure)
         # A rewrite or a lower precision never costs a node its place in the engine.
@@ -44,6 +48,14 @@ class Recovery:
     @property
     def _backend(self) -> str:
         return self.candidate.builder.backend.name
+
+    def _with_masks(self, segment: Segment) -> Decisions:
+        """Attention by lengths is the first suspect, since TensorRT is known to get it wrong."""
+        candidate, name = self.candidate, attention_by_lengths.__name__
+        if attention_by_lengths not in candidate.passes.rewrites(segment, candidate.decisions):
+            return Decisions()
+        masked = Decisions(undone={(name, segment.units[0].node.name): self.failure.message})
+        return Decisions() if self._lowered(segment, masked) else masked
 
     def _lowered(self, part: Segment, more: Overrides) -> Failure | None:
         overrides = self.candidate.decisions | more

@@ -105,6 +105,11 @@ class Node:
                 node.proto.metadata_props.add(key=key, value=value)
         return node
 
+    def annotated(self, key: str, value: str) -> "Node":
+        node = self.rewired()
+        node.proto.metadata_props.add(key=key, value=value)
+        return node
+
     @cached_property
     def kind(self) -> tuple[Any, ...]:
         """Equal for nodes that compute the same function of their inputs."""

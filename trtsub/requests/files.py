@@ -27,10 +27,9 @@ def requests_at(path: Path) -> list[Path]:
     """The path of each request that a file or a folder holds."""
     if not path.is_dir():
         return [path]
-    npz, npy = (
-        sorted(file for file in path.iterdir() if file.suffix.lower() == suffix)
-        for suffix in (".npz", ".npy")
-    )
+    # A hidden file is one that was being written, or another program's notes on a request.
+    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    npz, npy = ([f for f in files if f.suffix.lower() == suffix] for suffix in (".npz", ".npy"))
     data_sets = [each for each in _numbered(path, _DATA_SET).values() if each.is_dir()]
     itself = [path] if _numbered(path, _INPUT_FILE) else []
     # One kind only: an .npy file beside other requests may as well hold their labels.

@@ -4,7 +4,7 @@ import copy
 import ctypes
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ class BindingDevice:
 
     synchronize: Callable[[], None]
     download: Callable[[Any], Any]
+    # Copies an array, or a tensor on the GPU, into the first tensor.
+    write: Callable[[ForeignTensor, Value], None]
 
 
 class IOBinding:
@@ -60,7 +62,7 @@ class IOBinding:
         self.inputs[name] = _memory(name, device_type, device_id, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self.inputs[name] = _of_value(name, ortvalue)
+        self.inputs[name] = tensor_of(name, ortvalue)
 
     def bind_output(
         self,
@@ -81,7 +83,7 @@ class IOBinding:
             self._outputs[name] = _memory(name, *where, element_type, shape, buffer_ptr)
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        self._outputs[name], self._values[name] = _of_value(name, ortvalue), ortvalue
+        self._outputs[name], self._values[name] = tensor_of(name, ortvalue), ortvalue
 
     def clear_binding_inputs(self) -> None:
         self.inputs = {}
@@ -181,15 +183,37 @@ class DeviceValue:
     def is_tensor(self) -> bool:
         return True
 
+    has_value = is_tensor
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    is_tensor_sequence = is_sparse_tensor
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._tensor.nbytes
+
     def numpy(self) -> Any:
         return self._device.download(self._tensor)
+
+    def update_inplace(self, np_arr: Any) -> None:
+        source = np_arr if isinstance(np_arr, np.ndarray) else tensor_of("np_arr", np_arr)
+        if (source.dtype, source.nbytes) != (self._tensor.dtype, self._tensor.nbytes):
+            raise RequestError(
+                f"The value is {self._tensor.dtype} of shape {self.shape()}, and cannot take "
+                f"{source.dtype} of shape {list(source.shape)}."
+            )
+        # As in ONNX Runtime, only the number of values must be the same.
+        view = replace(self._tensor.view, shape=source.shape)
+        self._device.write(replace(self._tensor, view=view), source)
 
 
 def _kind(device_type: str) -> str:
     return choose("device_type", "cuda" if device_type == "gpu" else device_type, ("cpu", "cuda"))
 
 
-def _of_value(name: str, value: Value) -> Any:
+def tensor_of(name: str, value: Value) -> Any:
+    """An OrtValue's memory, as an array on the host or a ForeignTensor."""
     if not hasattr(value, "device_name"):
         raise RequestError(f"'{name}' must be an OrtValue, and is a {type(value).__name__}.")
     described = value.element_type(), value.shape(), value.data_ptr()

@@ -1,7 +1,7 @@
 """The step of an engine that keeps a decoder's cache to itself.
 
 In a sequence, the cache stays in the engine's memory, and a KeptCache stands for all its tensors.
-Any other request brings and takes plain arrays, as the model has them.
+Any other request brings and takes plain tensors, on the host or the device, as the model has them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -101,9 +101,10 @@ class CachedEngineStep(EngineStep):
         kept = pasts[0] if type(pasts[0]) is KeptCache else None
         if kept is None or any(each is not kept for each in pasts):
             kept = None
-            self._bring_to_host(values, executor)
+            self._read_kept(values, executor)
             # After an overflow, the fallback may have left numbers in the cache that fp16 lacks.
-            arrays = (values[slot] for slot in self._pasts.values())
+            given = (values[slot] for slot in self._pasts.values())
+            arrays = filter(executor.lane.is_on_host, given)
             if self._watches_overflow and not all(map(_fits_fp16, arrays)):
                 return self._overflowed()
         lengths = self._lengths(values, kept)
@@ -127,22 +128,30 @@ class CachedEngineStep(EngineStep):
                 # The memory may be given back now, so nothing must still be writing to it.
                 executor.wait()
                 return cause
-            result = KeptCache(self, memory, lengths["batch"], lengths["total"])
-            for slot, name in zip(self._presents, self._pasts, strict=True):
-                values[slot] = result if executor.in_sequence else self.read(result, name, executor)
+            total = lengths["total"]
+            result = KeptCache(self, memory, lengths["batch"], total)
+            for n, (slot, dtype) in enumerate(
+                zip(self._presents, self._dtypes.values(), strict=True)
+            ):
+                values[slot] = (
+                    result
+                    if executor.in_sequence
+                    else runner.output(memory.handle, n, total, dtype)
+                )
+            if not executor.in_sequence:
+                executor.wait()
         except EngineError as error:
             return self._failed(error, executor)
         return ""
 
     def _fall_back(self, values: list[Value], executor: Executor) -> None:
-        self._bring_to_host(values, executor)
+        self._read_kept(values, executor)
         super()._fall_back(values, executor)
 
-    def _bring_to_host(self, values: list[Value], executor: Executor) -> None:
+    def _read_kept(self, values: list[Value], executor: Executor) -> None:
         for name, slot in self._pasts.items():
-            value = values[slot]
-            is_kept = type(value) is KeptCache
-            values[slot] = value.read(name, executor) if is_kept else executor.to_host(value)
+            if type(values[slot]) is KeptCache:
+                values[slot] = values[slot].read(name, executor)
 
     def _lengths(self, values: list[Value], kept: KeptCache | None) -> dict[str, int] | Miss:
         """What each dimension counts in this request, if its inputs agree on that."""

@@ -20,6 +20,7 @@ from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
 from trtsub.runtime.executor import Executor, NoEngines, Watcher
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
+from trtsub.runtime.load_check import LoadCheck
 from trtsub.runtime.pool import Pool
 from trtsub.values import Feed, Value
 
@@ -34,6 +35,7 @@ class SessionCore:
         open_runtime: Callable[[], Runtime | None],
         fallback: str,
         concurrency: int,
+        check: LoadCheck | None,
     ) -> None:
         self.manifest = manifest = bundle.manifest
         self.cpu, self.fallbacks = cpu, Fallbacks(fallback, bundle.path.name)
@@ -56,6 +58,7 @@ class SessionCore:
         if runtime is not None:
             try:
                 failures = engines.load_plans(bundle, runtime, steps)
+                failures |= check.run(bundle, runtime, steps, self.fallbacks) if check else {}
                 failures |= self.dispatcher.with_executor(
                     lambda executor: engines.create_runners(executor, steps)
                 )
@@ -82,9 +85,10 @@ class SessionCore:
         """A request whose steps are run by `watcher`."""
         return self.dispatcher.request(self.signature.check(feed), self.all_outputs, watcher)[0]
 
-    def run_uncounted(self, feed: Mapping[str, Value]) -> Feed:
+    def run_uncounted(self, feed: Mapping[str, Value], on_device: bool = False) -> Feed:
         """All the outputs, by name. `stats` does not show the request."""
         checked, wanted = self.signature.check(feed), self.all_outputs
+        wanted = replace(wanted, on_device=wanted.names) if on_device else wanted
 
         def run(executor: Executor) -> Results:
             executor.clock = defaultdict(float)

@@ -16,9 +16,10 @@ LOAD_FAILED = "load_failed"
 RUN_FAILED = "run_failed"
 UNSAFE_VALUES = "unsafe_values"
 OVERFLOW = "overflow"
-CAUSES = NO_DEVICE, OUT_OF_RANGE, OVERRIDDEN, LOAD_FAILED, RUN_FAILED, UNSAFE_VALUES, OVERFLOW
+FAILED_CHECK = "failed_check"
 # The request is one that the engine was not built for, so nothing has failed.
 BY_DESIGN = OUT_OF_RANGE, OVERRIDDEN, UNSAFE_VALUES, OVERFLOW
+CAUSES = NO_DEVICE, LOAD_FAILED, FAILED_CHECK, RUN_FAILED, *BY_DESIGN
 
 _MOST_MISSES = 64
 _log = logging.getLogger("trtsub")

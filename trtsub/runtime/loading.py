@@ -15,7 +15,9 @@ from trtsub.options.machine import MachineOptions
 from trtsub.options.readers import whole_number, yes_or_no
 from trtsub.runtime.engines import backend_of, open_runtime
 from trtsub.runtime.fallbacks import POLICIES
+from trtsub.runtime.load_check import LoadCheck
 from trtsub.runtime.session import Session
+from trtsub.store import Store
 
 
 class LoadOptions(MachineOptions):
@@ -30,6 +32,10 @@ class LoadOptions(MachineOptions):
     @property
     def cpu(self) -> Cpu:
         return Cpu(self.threads, self.op_libraries)
+
+    @property
+    def check(self) -> LoadCheck:
+        return LoadCheck(Store(self.cache_dir) if self.cache_dir else None)
 
     @property
     def run_settings(self) -> RunSettings:
@@ -75,9 +81,11 @@ def load_for_timing(bundle: PathLike, **options: Any) -> Session:
 def load_without_fallbacks(bundle: Bundle, options: LoadOptions) -> Session:
     """For a caller with a better fallback of its own. It raises NoDevice, and a request Refused."""
     runtime = partial(backend_of(bundle).runtime, options.run_settings)
-    return Session(bundle, options.cpu, runtime, "error", options.concurrency)
+    return Session(bundle, options.cpu, runtime, "error", options.concurrency, options.check)
 
 
 def _session(bundle: Bundle, options: LoadOptions, settings: RunSettings) -> Session:
     runtime = partial(open_runtime, bundle, settings, options.fallback)
-    return Session(bundle, options.cpu, runtime, options.fallback, options.concurrency)
+    return Session(
+        bundle, options.cpu, runtime, options.fallback, options.concurrency, options.check
+    )

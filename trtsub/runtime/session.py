@@ -21,6 +21,7 @@ from trtsub.runtime.binding import BindingDevice, IOBinding
 from trtsub.runtime.core import SessionCore
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.forks import never_free_in_a_child
+from trtsub.runtime.load_check import LoadCheck
 from trtsub.runtime.sequences import Steps
 from trtsub.runtime.stats import Counts
 from trtsub.runtime.stepping import Stepping
@@ -38,9 +39,10 @@ class Session:
         open_runtime: Callable[[], Runtime | None],
         fallback: str,
         concurrency: int,
+        check: LoadCheck | None = None,
     ) -> None:
         # The interface for the rest of trtsub. It is no part of the public API.
-        self.core = core = SessionCore(bundle, cpu, open_runtime, fallback, concurrency)
+        self.core = core = SessionCore(bundle, cpu, open_runtime, fallback, concurrency, check)
         self.stats_source = Counts(core.manifest.program, core.pool.made, core.fallbacks)
         self._has_engines = core.runtime is not None
         self._stepping = Stepping(core)
@@ -78,7 +80,9 @@ class Session:
         return (await asyncio.wrap_future(answer))[0]
 
     def io_binding(self) -> IOBinding:
-        return IOBinding(BindingDevice(lambda: self.core.device.synchronize(), self._download))
+        return IOBinding(
+            BindingDevice(lambda: self.core.device.synchronize(), self._download, self._write)
+        )
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
         iobinding.run_on(self.core.run)
@@ -155,3 +159,15 @@ class Session:
                 return executor.to_host(executor.lane.take("", tensor))
 
         return self.core.dispatcher.with_executor(download)
+
+    def _write(self, tensor: ForeignTensor, value: Value) -> None:
+        def write(executor: Executor) -> None:
+            lane = executor.lane
+            with lane:
+                lane.expect((), {"": tensor})
+                lane.put(
+                    "", lane.take("", value) if type(value) is ForeignTensor else value, tensor
+                )
+                lane.wait()
+
+        self.core.dispatcher.with_executor(write)

@@ -1,5 +1,6 @@
 """The steps that run a segment: on ONNX Runtime, or on an engine that can fall back to it."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.profiles import Miss, Profiles
-from trtsub.values import Value
+from trtsub.values import Feed, Value
 
 Slots = Mapping[str, int]
 
@@ -79,7 +80,7 @@ class EngineStep:
         assert segment.engine is not None
         self.segment, self.cpu, self.slots = segment, cpu, slots
         self.engine: Any = None
-        # Why there is no engine, while there is none.
+        # The cause of the fallback, until an engine is loaded.
         self.absence, self.load_error = causes.NO_DEVICE, "there is no device to run it on"
         self._wiring, self._fallbacks = wiring, fallbacks
         self._inputs = [slots[name] for name in wiring.inputs]
@@ -105,6 +106,26 @@ class EngineStep:
                 # Only now, so that a bad index gets ONNX Runtime's own error under every policy.
                 self._allowed(cause, "it would not be exact for this request's values")
             executor.trail.append((self.segment.name, cause, ""))
+
+    def run_alone(self, inputs: Feed, executor: Executor) -> Feed:
+        """The engine's answer to the segment's inputs, which is neither counted nor logged.
+
+        It is empty for a request that is not for the engine. A failure raises EngineError.
+        """
+        strict, values = copy.copy(self), [None] * len(self.slots)
+        strict._fallbacks = Fallbacks("error", "")
+        for name, value in inputs.items():
+            values[self.slots[name]] = value
+        executor.lane.expect(self.segment.outputs, {})
+        try:
+            cause = strict._on_the_engine(values, executor)
+        except causes.Refused as refusal:
+            if (cause := refusal.cause) not in causes.BY_DESIGN:
+                raise
+        names = () if cause else self.segment.outputs
+        answer = {name: np.array(executor.to_host(values[self.slots[name]])) for name in names}
+        executor.wait()
+        return answer
 
     def miss(self, values: list[Value], executor: Executor) -> Miss | None:
         """What would keep the request from the engine. A compile asks, with no engine loaded."""

@@ -1,6 +1,5 @@
 """Compiles a session's model in another process, one compile at a time for all sessions."""
 
-import enum
 import functools
 import logging
 import os
@@ -20,13 +19,6 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 900
 _log = logging.getLogger("trtsub")
 
 
-class State(enum.Enum):
-    IDLE = "it compiles when it is asked to"
-    COMPILING = "it compiles, or waits for its turn"
-    PAUSED = "the device was full a short while ago"
-    FINISHED = "it will not compile again"
-
-
 class BackgroundCompiler:
     """`order` is called as late as possible, to take in more requests. `deliver` gets each bundle,
     and `fail` the reason why there will be none.
@@ -44,15 +36,20 @@ class BackgroundCompiler:
         self._compiles, self._pause, self._paused_until = 0, 0.0, 0.0
 
     @property
-    def state(self) -> State:
-        if self.task.is_running:
-            return State.COMPILING
-        if self.task.is_stopped or self._compiles == _MOST_COMPILES:
-            return State.FINISHED
-        return State.PAUSED if time.monotonic() < self._paused_until else State.IDLE
+    def is_finished(self) -> bool:
+        """Whether it will not compile again."""
+        is_spent = self.task.is_stopped or self._compiles == _MOST_COMPILES
+        return is_spent and not self.task.is_running
+
+    @property
+    def may_deliver_soon(self) -> bool:
+        """Whether it compiles now, or would if it were asked. After a full device, it pauses."""
+        return self.task.is_running or not (
+            self.is_finished or time.monotonic() < self._paused_until
+        )
 
     def start(self) -> None:
-        if self.state is State.IDLE:
+        if self.may_deliver_soon:
             self.task.start(self._work)
 
     def pause(self) -> None:

@@ -24,7 +24,7 @@ class IOBinding(onnxruntime.IOBinding):  # type: ignore[misc]
         super().__init__(session)
         self._owner, tensors = weakref.ref(session), session._trtsub.device_tensors
         self.for_engines = binding.IOBinding(
-            binding.BindingDevice(tensors.synchronize, tensors.download)
+            binding.BindingDevice(tensors.synchronize, tensors.download, tensors.write)
         )
         # Each output, and whether it still needs memory.
         self._outputs: dict[str, bool] = {}

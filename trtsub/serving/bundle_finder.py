@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from pathlib import Path
 
@@ -13,25 +14,29 @@ from trtsub.backends.protocol import NoDevice
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle, is_bundle, read_manifest
 from trtsub.child import Died
-from trtsub.errors import Error, FallbackWarning, printable
+from trtsub.errors import BundleError, Error, FallbackWarning, OptionError, printable
 from trtsub.serving import machine
-from trtsub.serving.background_compiler import BackgroundCompiler, State
+from trtsub.serving.background_compiler import BackgroundCompiler
 from trtsub.serving.bundle_cache import BundleCache
 from trtsub.serving.compile_job import CompileOrder
-from trtsub.serving.kept_requests import KeptRequests, Request
+from trtsub.serving.kept_requests import KeptRequests, Request, ToHost
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.settings import Settings
 
-GIVEN, CACHED, COMPILED = "from its bundle", "from the cache", "after a compile"
 _KEPT_REQUESTS = 8
 _MISSES_TO_COMPILE = 3
+
+
+class Origin(Enum):
+    GIVEN = "from its bundle"
+    CACHED = "from the cache"
+    COMPILED = "after a compile"
 
 
 @dataclass(frozen=True)
 class FoundBundle:
     bundle: Bundle
-    # GIVEN, CACHED or COMPILED.
-    origin: str
+    origin: Origin
 
 
 class BundleFinder:
@@ -45,7 +50,10 @@ class BundleFinder:
         fail: Callable[[str], None],
     ) -> None:
         self.compiler = BackgroundCompiler(
-            model.name, self._order, lambda bundle: deliver(FoundBundle(bundle, COMPILED)), fail
+            model.name,
+            self._order,
+            lambda bundle: deliver(FoundBundle(bundle, Origin.COMPILED)),
+            fail,
         )
         self.kept = KeptRequests(_KEPT_REQUESTS)
         # The user's own bundle, which is never compiled again.
@@ -64,9 +72,11 @@ class BundleFinder:
         """Returns a bundle that exists already, or starts a compile if the options have ranges."""
         if bundle:
             self.given = bundle
-            return FoundBundle(Bundle(bundle), GIVEN)
+            return FoundBundle(Bundle(bundle), Origin.GIVEN)
         if self._settings.bundles and (found := self._match_in(self._settings.bundles)):
             return found
+        if self._settings.require_bundles:
+            raise OptionError("require_bundles needs `bundles`, the folder to find them in.")
         self._open_cache()
         if not (found := self.stored()) and self._settings.has_ranges:
             self.compiler.start()
@@ -83,7 +93,7 @@ class BundleFinder:
     def stored(self) -> FoundBundle | None:
         if self.given:
             try:
-                return FoundBundle(Bundle(self.given), GIVEN)
+                return FoundBundle(Bundle(self.given), Origin.GIVEN)
             except Error as error:
                 self._fail(str(error))
         elif self._cache and (key := self._cache.key()):
@@ -93,14 +103,14 @@ class BundleFinder:
             )
             with contextlib.suppress(OSError), scratch() as folder:
                 if bundle := self._cache.fetch(key, self._model.bundle_path(Path(folder))):
-                    return FoundBundle(bundle, CACHED)
+                    return FoundBundle(bundle, Origin.CACHED)
         return None
 
     def reopen_or_compile(self) -> FoundBundle | None:
         """Starts a compile, or reopens the user's own bundle if the device was full earlier."""
         if not self.given:
             self.compiler.start()
-        return self.stored() if self.given and self.compiler.state is State.IDLE else None
+        return self.stored() if self.given and self.compiler.may_deliver_soon else None
 
     def note_tried(self, bundle: Bundle) -> None:
         """The next compile must build a new bundle, and not fetch this one from the cache."""
@@ -111,25 +121,31 @@ class BundleFinder:
         if self._cache and (key := self._cache.key()):
             self._cache.store.remove(key)
 
-    def keep(self, feed: Request, is_pinned: bool = False) -> None:
-        if self.can_compile:
-            try:
-                self.kept.add(feed, is_pinned) if is_pinned else self.kept.offer(feed)
-            except Exception as error:
-                self._fail(f"its requests cannot be copied for the process that compiles: {error}")
+    def keep(self, feed: Request, to_host: ToHost) -> None:
+        self._keeping(partial(self.kept.offer, feed, to_host))
 
-    def note_miss(self, feed: Request, is_out_of_range: bool) -> None:
+    def pin(self, feed: Request) -> None:
+        self._keeping(partial(self.kept.add, feed, is_pinned=True))
+
+    def note_miss(self, feed: Callable[[], Request], is_out_of_range: bool) -> None:
         """Keeps a request that the engines could not take or got wrong, for the next compile."""
         if self.can_compile and not (is_out_of_range and "profiles" in self._settings.of_compile):
             self._has_outgrown_its_ranges |= is_out_of_range
-            self.kept.add(feed, is_pinned=not is_out_of_range)
+            self.kept.add(feed(), is_pinned=not is_out_of_range)
             self._misses += 1
             if self._misses >= _MISSES_TO_COMPILE:
                 self.compiler.start()
 
     @property
     def can_compile(self) -> bool:
-        return not self.given and self.compiler.state is not State.FINISHED
+        return not self.given and not self.compiler.is_finished
+
+    def _keeping(self, keep: Callable[[], None]) -> None:
+        if self.can_compile:
+            try:
+                keep()
+            except Exception as error:
+                self._fail(f"its requests cannot be copied for the process that compiles: {error}")
 
     def _match_in(self, folder: Path) -> FoundBundle | None:
         """The first bundle, by name, that was compiled from this model and is not damaged."""
@@ -138,10 +154,12 @@ class BundleFinder:
             try:
                 if self._model.has_files(read_manifest(path).model_files):
                     bundle, self.given = Bundle(path), path
-                    return FoundBundle(bundle, GIVEN)
+                    return FoundBundle(bundle, Origin.GIVEN)
             except Error as error:
                 damage += f" {error}"
         message = f"No bundle in '{folder}' was compiled from {self._model.name}.{damage}"
+        if self._settings.require_bundles:
+            raise BundleError(printable(f"{message} require_bundles forbids a compile."))
         warnings.warn(printable(message), FallbackWarning, stacklevel=6)
         return None
 

@@ -53,10 +53,13 @@ def compile_or_fetch(order: CompileOrder, scratch: Path) -> Path:
 
 
 def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> None:
-    from trtsub.compiler.range_proposals import propose_ranges
+    from trtsub.compiler.range_proposals import has_a_cache, propose_ranges
 
     model, options = order.model.for_compile(), dict(order.options)
     options["samples"] = [*options.get("samples", ()), *map(_without_nan, order.requests)] or None
+    if "context" in options and not has_a_cache(model, options):
+        # One set of options serves all of a program's models, such as Whisper's encoder.
+        del options["context"]
     if order.learns_ranges and order.requests and "profiles" not in options:
         ranges = _input_ranges(earlier) if earlier else {}
         ends = [{name: tuple(each[n]) for name, each in ranges.items()} for n in (0, 2) if ranges]

@@ -7,6 +7,8 @@ from trtsub.runtime.stats import Counts
 
 # The key of `stats()` for the requests that no engine was asked to answer.
 NO_ENGINE = "onnxruntime"
+# The cause for those that it answered because the engines were clearly slower.
+SLOWER = "slower"
 
 
 class DropInCounts:

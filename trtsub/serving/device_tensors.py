@@ -17,7 +17,9 @@ from trtsub.values import Value
 
 
 class DeviceTensors:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, user_stream: int | None) -> None:
+        # The providers' user_compute_stream, in which the caller fills and reads its buffers.
+        self.user_stream, self.ordinal = user_stream, settings.gpu[1]
         self._settings, self._lock = settings, threading.Lock()
         self._opened: tuple[Stream, Exchange] | None = None
 
@@ -36,8 +38,22 @@ class DeviceTensors:
             ]
 
     def download(self, tensor: ForeignTensor) -> Any:
+        self.wait_for_the_user({}, is_bound=True)
         with self._in_use({}) as (stream, exchange):
             return stream.read(exchange.take("", tensor))
+
+    def write(self, tensor: ForeignTensor, value: Value) -> None:
+        self.wait_for_the_user({}, is_bound=True)
+        with self._in_use({"": tensor}) as (_, exchange):
+            exchange.put(
+                "", exchange.take("", value) if type(value) is ForeignTensor else value, tensor
+            )
+
+    def wait_for_the_user(self, feed: Mapping[str, Value], is_bound: bool) -> None:
+        """ONNX Runtime works in the caller's stream, so what was queued there comes first."""
+        if self.user_stream and (is_bound or ForeignTensor in map(type, feed.values())):
+            with self._in_use({}) as (stream, _):
+                stream.device.synchronize_foreign(self.user_stream)
 
     def synchronize(self) -> None:
         with self._in_use({}) as (stream, _):

@@ -13,12 +13,14 @@ from typing import Any
 
 from trtsub.child import EXEC_VARIABLE
 from trtsub.serving.model_source import ModelSource
+from trtsub.serving.timings import Times
 from trtsub.store.files import replacing
 
 _OPTIONS = "options"
-_COUNTS_BYTES = 16
-# The places in a tally of the requests that engines answered, and of the others.
-SERVED, UNSERVED = 0, 1
+_COUNTS_BYTES = 24
+# The positions in a tally of the requests that engines answered, of those that they would have been
+# too slow for, and of the others.
+SERVED, TOO_SLOW, UNSERVED = range(3)
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,15 @@ class ModelUse:
     report: Path | None = None
     # The folder that it is recorded in, and the options that go there.
     recording: tuple[Path, Mapping[str, Any]] | None = None
+    # The mean of the requests that were timed on both sides.
+    times: Times | None = None
 
 
 class Tally:
     """Under `exec`, `counts` is a mapped file, so it is true however the process ends."""
 
     def __init__(self, use: ModelUse, folder: Path | None) -> None:
-        self.counts: MutableSequence[int] | memoryview = [0, 0]
+        self.counts: MutableSequence[int] | memoryview = [0, 0, 0]
         self._use, self._file = use, folder and folder / f"{uuid.uuid4().hex}.use"
         if self._file:
             with contextlib.suppress(OSError), self._file.with_suffix(".counts").open("w+b") as out:

@@ -9,6 +9,8 @@ from trtsub.backends.cuda import drivers
 from trtsub.backends.protocol import NoDevice
 from trtsub.child import Child, environment
 
+# uvicorn spawns its workers, and imports the application only where it is served.
+_UVICORNS = {"Config.load_app", "Server.run"}
 # The process that has loaded engines onto a GPU, if this one or an ancestor has.
 _gpu_user: int | None = None
 
@@ -36,8 +38,24 @@ def claim_gpu() -> None:
 
 def is_about_to_fork() -> bool:
     """Whether gunicorn's master is loading the application, which may send a request to warm up."""
-    frames = traceback.walk_stack(None) if "gunicorn.arbiter" in sys.modules else ()
-    return any(frame.f_code.co_qualname == "Arbiter.setup" for frame, _ in frames)
+    return "gunicorn.arbiter" in sys.modules and "Arbiter.setup" in _callers()
+
+
+def is_a_servers_worker() -> bool:
+    """Whether this is a process that gunicorn or uvicorn serves from, which forks no workers."""
+    is_gunicorns = "gunicorn.arbiter" in sys.modules and "Arbiter.spawn_worker" in _callers()
+    return is_gunicorns or (
+        "uvicorn.server" in sys.modules and not _UVICORNS.isdisjoint(_callers())
+    )
+
+
+def is_a_new_worker() -> bool:
+    """Whether gunicorn has just forked this process, and not an application that it serves."""
+    return is_a_servers_worker() and not any(each.endswith(".init_process") for each in _callers())
+
+
+def _callers() -> set[str]:
+    return {frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe())}
 
 
 @functools.cache

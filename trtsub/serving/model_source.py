@@ -18,6 +18,7 @@ class ModelSource:
     data_folder: Path
     # That of `content` when the session opened it.
     digest: str
+    # For messages. It is the file's path, since exporters call every model's file model.onnx.
     name: str
 
     @staticmethod
@@ -30,8 +31,11 @@ class ModelSource:
                 given := session_options.get_session_config_entry(_DATA_FOLDER)
             ):
                 folder = Path(given).absolute()
-        name = printable((bundle or content).name) if isinstance(content, Path) else "model.onnx"
-        return ModelSource(content, folder, digest_of(content), name)
+        digest, path = digest_of(content), bundle or content
+        if isinstance(path, bytes):
+            return ModelSource(content, folder, digest, f"model-{digest[:8]}.onnx")
+        short = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        return ModelSource(content, folder, digest, printable(str(short)))
 
     def bundle_path(self, folder: Path) -> Path:
         return folder / f"{Path(self.name).stem[:50]}.trtsub"

@@ -13,7 +13,7 @@ from trtsub.backends import BACKENDS
 from trtsub.errors import OptionError, listing, printable
 
 _REPLACED = {each.provider for each in BACKENDS.values() if each.uses_gpu}
-_CUDA = "CUDAExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 # The standard provider's names start with "trt_", and TensorRT-RTX's with "nv_".
 _NUMBERS = {
     "device_id": "device",
@@ -25,7 +25,10 @@ _PRECISIONS = "int8_enable", "fp16_enable", "bf16_enable"
 _PROFILES = "profile_min_shapes", "profile_opt_shapes", "profile_max_shapes"
 # trtsub does both without being asked.
 _IMPLIED = "engine_cache_enable", "multi_profile_enable"
-_READ = {*_NUMBERS, *_CACHE_PATHS, *_PRECISIONS, *_PROFILES, *_IMPLIED}
+_STREAM = "user_compute_stream"
+# The CUDA provider has the same options.
+_SHARED = "device_id", _STREAM, f"has_{_STREAM}"
+_READ = {*_SHARED, *_NUMBERS, *_CACHE_PATHS, *_PRECISIONS, *_PROFILES, *_IMPLIED}
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,23 @@ class Providers:
         kept = {n: each for n, each in zip(names, options, strict=True) if n not in _REPLACED}
         given = next((e for n, e in zip(names, options, strict=True) if n in _REPLACED), None)
         # A captured graph reads fixed buffers, and a replayed request comes in others.
-        kept.get(_CUDA, {}).pop("enable_cuda_graph", None)
+        kept.get(CUDA, {}).pop("enable_cuda_graph", None)
         tensorrt = {_without_prefix(name): each for name, each in (given or {}).items()}
         if unread := [name for name in given or () if _without_prefix(name) not in _READ]:
             message = f"trtsub ignores these options of the TensorRT provider: {listing(unread)}."
             warnings.warn(printable(message), stacklevel=3)
-        device = {k: v for k, v in (kept.get(_CUDA, {}) | tensorrt).items() if k == "device_id"}
+        device = {k: v for k, v in (kept.get(CUDA, {}) | tensorrt).items() if k in _SHARED}
         # A service that named only TensorRT was on the GPU, and must stay there.
-        if given is not None and _CUDA in onnxruntime.get_available_providers():
-            kept = kept if _CUDA in kept else {_CUDA: device} | kept
+        if given is not None and CUDA in onnxruntime.get_available_providers():
+            kept = kept if CUDA in kept else {CUDA: device} | kept
         # None leaves the choice to ONNX Runtime and the session options.
-        has_gpu = given is not None or _CUDA in kept
+        has_gpu = given is not None or CUDA in kept
         return Providers((list(kept.items()) or None, None), tensorrt | device, has_gpu)
+
+    @property
+    def user_stream(self) -> int | None:
+        """ONNX Runtime uses a stream that is given, whatever has_user_compute_stream says."""
+        return _number(_STREAM, self.tensorrt.get(_STREAM) or "0") or None
 
     def as_options(self, dynamic_inputs: Collection[str]) -> dict[str, Any]:
         """The providers' options, translated into those of `compile`."""

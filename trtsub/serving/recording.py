@@ -1,13 +1,8 @@
 """`record`: writes a model, some of its requests and their ranges, for a compile somewhere else."""
 
 import atexit
-import contextlib
-import itertools
 import json
 import os
-import re
-import shutil
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from trtsub.child import Child, Died
-from trtsub.errors import Error, FallbackWarning, OptionError, RequestError
+from trtsub.errors import Error, FallbackWarning
 from trtsub.requests.files import read_npz, write_npz
-from trtsub.serving.kept_requests import KeptRequests, Request
+from trtsub.serving.kept_requests import Outline, Request, Selection, ToHost, checksum
 from trtsub.serving.model_source import ModelSource
-from trtsub.store.files import digest_of, is_as_written, write_stamped
+from trtsub.serving.recording_folder import DRAFT, MODEL, SAMPLES, folder_for, locked, remove_draft
+from trtsub.store.files import is_as_written, write_stamped
 
-MODEL, OPTIONS, _SAMPLES = "model.onnx", "options.toml", "samples"
+OPTIONS = "options.toml"
 _MOST_REQUESTS = 32
 _COMMAND = "trtsub exec --record"
 # These belong to the machine that compiles, or cannot be written in a file. Nor can a function.
@@ -29,23 +25,28 @@ _NOT_RECORDED = "cache_dir", "converters", "device", "samples", "tellers"
 
 
 class Recorder:
-    """One for each model and process. A request is written at once, so a kill loses none."""
+    """One for each model and process. A request is written at once, so a kill loses none.
+
+    The bound holds for the folder, however many workers come and go.
+    """
 
     def __init__(self, folder: Path, options: Mapping[str, Any], finishes: bool) -> None:
         self.folder, self._finishes = folder, finishes
         self.options = _recorded(options)
-        self._kept, self._written = KeptRequests(_MOST_REQUESTS), set[str]()
+        # With one seed, every worker would draw the same of its requests.
+        self._selection = Selection(_MOST_REQUESTS, seed=os.getpid())
         self._lock, self._pid = threading.Lock(), os.getpid()
         self._has_failed = False
         # The samples that the ranges were made from. Forks may add to them too.
         self._finished = _samples_in(folder)
         atexit.register(self.finish)
 
-    def note(self, feed: Request) -> None:
+    def note(self, feed: Request, to_host: ToHost) -> None:
         try:
-            if not self._has_failed and self._kept.offer(feed):
-                with self._lock:
-                    self._write_changes()
+            if not self._has_failed and self._selection.wants(outline := Outline.of(feed)):
+                key = checksum(on_host := to_host(feed))
+                with self._lock, locked(self.folder):
+                    self._write(key, on_host, outline)
         except (Error, OSError, TypeError) as error:
             self._has_failed = True
             _warn(f"Requests are no longer recorded in '{self.folder}'", error)
@@ -60,13 +61,24 @@ class Recorder:
                 _warn(f"The ranges in '{self.folder}' get no headroom", error)
             self._finished = _samples_in(self.folder)
 
-    def _write_changes(self) -> None:
-        kept = self._kept.by_checksum()
-        for key in kept.keys() - self._written:
-            write_npz(_sample_path(self.folder, key), kept[key])
-        for key in self._written - kept.keys():
-            _sample_path(self.folder, key).unlink(missing_ok=True)
-        self._written = set(kept)
+    def _write(self, key: str, feed: Request, outline: Outline) -> None:
+        folder, selection = self.folder, self._selection
+        remove_draft(folder)
+        found, known = _samples_in(folder), selection.kept
+        # Other workers have written and dropped requests too.
+        selection.kept = {
+            k: known.get(k) or Outline.of(read_npz(path)) for k, path in found.items()
+        }
+        selection.add(key, outline)
+        if key not in found:
+            (folder / DRAFT).mkdir()
+            write_npz(draft := folder / DRAFT / "request.npz", feed)
+            draft.chmod(0o600)
+        for dropped in found.keys() - selection.kept.keys():
+            found[dropped].unlink()
+        if key not in found:
+            draft.replace(folder / SAMPLES / f"request-{key}.npz")
+            remove_draft(folder)
 
 
 _recorders: dict[tuple[int, Path, str, Path], Recorder | None] = {}
@@ -78,7 +90,7 @@ def recorder_for(
     """Without `finishes`, the ranges are left to `trtsub exec`, which sees all the workers."""
     if (key := (os.getpid(), parent, model.digest, model.data_folder)) not in _recorders:
         try:
-            folder = _folder_for(model, parent)
+            folder = folder_for(model, parent)
             if not (folder / OPTIONS).exists():
                 _write_options(folder, _recorded(options))
             _recorders[key] = Recorder(folder, options, finishes)
@@ -89,61 +101,18 @@ def recorder_for(
 
 
 def finish_recording(folder: Path, options: Mapping[str, Any]) -> None:
-    """Cuts the requests of all the workers down to one set, and writes ranges around those."""
-    from trtsub.compiler.range_proposals import propose_ranges
+    """Writes the options, with ranges around the requests of all the workers."""
+    from trtsub.compiler.range_proposals import has_a_cache, propose_ranges
 
-    kept, paths = KeptRequests(_MOST_REQUESTS), _samples_in(folder)
-    for path in paths:
-        # A worker that still runs may have dropped it.
-        with contextlib.suppress(RequestError):
-            kept.add(read_npz(path))
-    wanted = {_sample_path(folder, key): feed for key, feed in kept.by_checksum().items()}
-    for path in wanted.keys() - set(paths):
-        write_npz(path, wanted[path])
-    for path in set(paths) - wanted.keys():
-        path.unlink(missing_ok=True)
-    needs_ranges = wanted and options.keys().isdisjoint(("dims", "profiles", "shapes"))
-    if needs_ranges and (proposed := propose_ranges(folder / MODEL, kept.all(), options)):
+    with locked(folder):
+        remove_draft(folder)
+        requests = list(map(read_npz, _samples_in(folder).values()))
+    if "context" in options and not has_a_cache(folder / MODEL, options):
+        options = {name: each for name, each in options.items() if name != "context"}
+    needs_ranges = requests and options.keys().isdisjoint(("dims", "profiles", "shapes"))
+    if needs_ranges and (proposed := propose_ranges(folder / MODEL, requests, options)):
         options = {**options, "shapes": proposed}
     _write_options(folder, options)
-
-
-def _folder_for(model: ModelSource, parent: Path) -> Path:
-    """The model's folder. It has the model's name, and a number if another model shares that."""
-    from trtsub.graph.loading import digests_of_files, external_files
-    from trtsub.graph.model_files import read_model
-
-    data = external_files(read_model(model.content))
-    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in data):
-        raise OptionError("its external data lies outside its folder")
-    stem = re.sub(r"[^\w.-]", "_", Path(model.name).stem)[:100].lstrip(".") or "model"
-    parent.mkdir(parents=True, exist_ok=True)
-    for number in itertools.count(1):
-        folder = parent / (stem if number == 1 else f"{stem}-{number}")
-        if not folder.exists():
-            _copy_model(model, data, folder)
-        with contextlib.suppress(Error, OSError):
-            if (folder / _SAMPLES).is_dir() and model.has_files(digests_of_files(folder / MODEL)):
-                return folder
-        if not folder.exists() or digest_of(model.content) != model.digest:
-            break
-    raise OptionError(f"'{folder}' cannot be made, or the model has changed since it was opened")
-
-
-def _copy_model(model: ModelSource, data: list[str], folder: Path) -> None:
-    """Creates the folder atomically. If another worker creates it first, that copy is kept."""
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as holder:
-        draft, content = Path(holder, "draft"), model.content
-        (draft / _SAMPLES).mkdir(parents=True)
-        if isinstance(content, bytes):
-            (draft / MODEL).write_bytes(content)
-        else:
-            shutil.copyfile(content, draft / MODEL)
-        for name in data:
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(model.data_folder / name, draft / name)
-        with contextlib.suppress(OSError):
-            draft.rename(folder)
 
 
 def _recorded(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,8 +125,8 @@ def _write_options(folder: Path, options: Mapping[str, Any]) -> None:
         # The user has edited it.
         path = path.with_suffix(".new.toml")
     plain = dict(options)
-    if any((folder / _SAMPLES).iterdir()) or not path.exists():
-        plain[_SAMPLES] = _SAMPLES
+    if any((folder / SAMPLES).iterdir()) or not path.exists():
+        plain[SAMPLES] = SAMPLES
     write_stamped(path, "".join(f"{line}\n" for line in _toml_lines(plain)), _COMMAND)
 
 
@@ -188,12 +157,10 @@ def _toml(value: Any) -> str:
     return json.dumps(plain, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _samples_in(folder: Path) -> list[Path]:
-    return sorted((folder / _SAMPLES).glob("request-*.npz"))
-
-
-def _sample_path(folder: Path, checksum: str) -> Path:
-    return folder / _SAMPLES / f"request-{checksum}.npz"
+def _samples_in(folder: Path) -> dict[str, Path]:
+    """By their checksums."""
+    paths = sorted((folder / SAMPLES).glob("request-*.npz"))
+    return {path.stem.removeprefix("request-"): path for path in paths}
 
 
 def _warn(what: str, error: Exception) -> None:

@@ -1,33 +1,35 @@
 """Runs a request on engines and on the caller's own session, and tells whether they agree."""
 
 import copy
+import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from trtsub.backends.cpu import Cpu
+from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.checks.comparison import Mismatch, compare_outputs
-from trtsub.checks.error import is_off_scale
 from trtsub.checks.metrics import Metric
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances, stored_tolerances
 from trtsub.child import Died
-from trtsub.errors import Error, OptionError, RequestError
+from trtsub.errors import EngineError, Error, OptionError, RequestError
 from trtsub.options.precision import Precision
+from trtsub.output_error import is_off_scale
 from trtsub.runtime.fallbacks import Refused
 from trtsub.runtime.session import Session
 from trtsub.serving.background import BackgroundTask
 from trtsub.serving.bundle_finder import FoundBundle
+from trtsub.serving.caller import Caller
 from trtsub.serving.counts import DropInCounts
 from trtsub.serving.kept_requests import Request
+from trtsub.serving.timings import Times, Timings
 from trtsub.values import Feed
 
-# All the outputs of the caller's own session. It raises RequestError if that refuses the request.
-RunCaller = Callable[[Request], Feed]
 # A warm-up of zeros would hide wrong weights, so such requests end a trial only in numbers.
 _CONSTANT_REQUESTS_TO_PROVE = 8
 # After each comparison comes a pause 99 times as long, so that they take 1% of the time.
@@ -58,26 +60,51 @@ class ComparedSession:
         session: Session,
         found: FoundBundle,
         metric: Metric | None,
-        run_caller: RunCaller,
+        caller: Caller,
         task: BackgroundTask,
         counts: DropInCounts,
     ) -> None:
-        self.session, self.found, self.is_announced = session, found, False
+        self.session, self.found, self.timings = session, found, Timings()
         # How many more requests are compared before it answers them. A varied one ends that.
         self.trials_left = _CONSTANT_REQUESTS_TO_PROVE
-        # By `time.monotonic`.
-        self.next_comparison = 0.0
+        # By `time.monotonic`: when the pause after the latest replay ends.
+        self.paused_until = 0.0
+        # Those of the latest replay.
+        self.replay_times: Times | None = None
+        self._timing = threading.Lock()
         self._tolerances = stored_tolerances(found.bundle.manifest, metric)
-        self._run_caller, self._task, self._counts = run_caller, task, counts
+        self._caller, self._task, self._counts = caller, task, counts
         self._cpu = session.core.cpu
 
     @property
     def has_agreed(self) -> bool:
         return self.trials_left < _CONSTANT_REQUESTS_TO_PROVE
 
-    def pause_comparing(self, since: float) -> None:
+    def is_due(self) -> bool:
+        """Whether the request that has just been answered is to be replayed or timed."""
+        return time.monotonic() >= self.paused_until or self.timings.left_in_the_round > 0
+
+    def pause_replays(self, since: float) -> None:
         now = time.monotonic()
-        self.next_comparison = now + max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
+        pause = max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
+        self.paused_until = max(self.paused_until, now + pause)
+
+    def time(self, feed: Request) -> bool:
+        """Times both sides, with the tensors where they lie. Returns whether both answered."""
+        if not self._timing.acquire(blocking=False):
+            return False
+        started, on_device = time.monotonic(), ForeignTensor in map(type, feed.values())
+        try:
+            self.timings.measure(
+                partial(self.session.core.run_uncounted, feed, on_device),
+                partial(self._caller.all_outputs, feed, on_device),
+            )
+        except (EngineError, RequestError):
+            return False
+        finally:
+            self.paused_until += _PAUSE_FACTOR * (time.monotonic() - started)
+            self._timing.release()
+        return True
 
     def difference(self, feed: Request) -> Difference | None:
         """How the engines' answer differs from the caller's. None if either side refuses the
@@ -94,15 +121,16 @@ class ComparedSession:
         the tolerance.
         """
         started, got = time.monotonic(), self.session.core.run_uncounted(feed)
-        case = Case(dict(feed), self._run_caller(feed))
+        between, case = time.monotonic(), Case(dict(feed), self._caller.all_outputs(feed))
+        self.replay_times = Times(between - started, time.monotonic() - between)
         try:
             if beyond := set(_mismatches(got, case, self._tolerances)):
-                beyond -= set(_mismatches(self._run_caller(feed), case, self._tolerances))
+                beyond -= set(_mismatches(self._caller.all_outputs(feed), case, self._tolerances))
         except OptionError:
             # The user's metric fails on it, which must not fail the request. `judged` says so.
             beyond = set(got)
         self._counts.compared += 1
-        self.pause_comparing(since=started)
+        self.pause_replays(since=started)
         if beyond:
             # The caller may write to its inputs while these are judged.
             return UnequalAnswers(copy.deepcopy(feed), got, case.expected)

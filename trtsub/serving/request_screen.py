@@ -6,6 +6,7 @@ import numpy as np
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession, OrtValue
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor
+from trtsub.runtime.binding import DeviceValue, tensor_of
 from trtsub.serving.kept_requests import Request
 
 # The causes, as `stats()` has them.
@@ -58,8 +59,8 @@ class RequestScreen:
     def _as_array(self, name: str, value: Any) -> Any:
         """Raises for what ONNX Runtime may not take, such as another library's tensor."""
         declared = self._types.get(name, "")
-        if isinstance(value, OrtValue):
-            return value.numpy()
+        if isinstance(value, OrtValue | DeviceValue):
+            return tensor_of(name, value) if value.device_name() == "cuda" else value.numpy()
         if isinstance(value, list) and declared in _PLAIN:
             return np.array(value, _PLAIN[declared])
         if isinstance(value, np.ndarray) or not declared.startswith("tensor("):

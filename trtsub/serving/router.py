@@ -2,29 +2,32 @@
 
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Any, TypeVar
 
 from trtsub.errors import OptionError, RequestError
-from trtsub.runtime.fallbacks import OUT_OF_RANGE, OVERFLOW, Fallbacks, Refused
+from trtsub.runtime.fallbacks import FAILED_CHECK, OUT_OF_RANGE, OVERFLOW, Fallbacks, Refused
 from trtsub.runtime.session import Session
-from trtsub.serving import exec_folder
-from trtsub.serving.counts import NO_ENGINE, DropInCounts
+from trtsub.serving import exec_folder, machine
+from trtsub.serving.caller import Caller
+from trtsub.serving.counts import NO_ENGINE, SLOWER, DropInCounts
 from trtsub.serving.device_tensors import DeviceTensors
 from trtsub.serving.engines import Engines
-from trtsub.serving.exec_folder import SERVED, UNSERVED
+from trtsub.serving.exec_folder import SERVED, TOO_SLOW, UNSERVED
 from trtsub.serving.kept_requests import Request
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.providers import Providers
 from trtsub.serving.recording import recorder_for
-from trtsub.serving.replay import RunCaller
 from trtsub.serving.request_screen import RequestScreen
 from trtsub.serving.settings import Settings
+from trtsub.serving.states import State
 
 _Answer = TypeVar("_Answer")
+# The states that `stats()` counts as a cause of their own.
+_CAUSES = {State.SLOWER: SLOWER, State.FAILED_CHECK: FAILED_CHECK}
 
 
 class Router:
@@ -36,22 +39,25 @@ class Router:
         bundle: Path | None,
         options: Mapping[str, Any],
         screen: RequestScreen,
-        run_caller: RunCaller,
+        session: weakref.ref[Any],
     ) -> None:
         self.screen, self.counts, self.first_pid = screen, DropInCounts(), os.getpid()
         self._model, self._bundle, self._options = model, bundle, options
-        self._run_caller, self._is_closed = run_caller, False
+        self._session, self._is_closed = session, False
         # By process, since a fork needs its own.
         self._all_engines: dict[int, Engines] = {}
 
     def open(self, providers: Providers) -> None:
         self._providers, self._settings = providers, self._settings_with(providers)
-        self.device_tensors = DeviceTensors(self._settings)
+        self.device_tensors = DeviceTensors(self._settings, providers.user_stream)
+        self.caller = Caller(self._session, self.device_tensors)
         self._fallbacks = Fallbacks(self._settings.fallback, self._model.name, "ONNX Runtime")
         self._join_this_process()
-        given = self._model, self._settings, self.counts, self._run_caller, self._tally
+        given = self._model, self._settings, self.counts, self.caller, self._tally
         self._engines = self._all_engines[os.getpid()] = Engines(*given)
         self._engines.open(self._bundle)
+        if machine.is_about_to_fork():
+            os.register_at_fork(after_in_child=partial(_load_in_a_worker, weakref.ref(self)))
 
     def follow(self, providers: Providers) -> None:
         """Takes over the new providers, after the caller has set them again."""
@@ -63,6 +69,7 @@ class Router:
         elif earlier.has_gpu and not providers.has_gpu:
             # The program is leaving the GPU.
             self.engines.close()
+        self.device_tensors.user_stream = providers.user_stream
 
     @property
     def engines(self) -> Engines:
@@ -79,6 +86,7 @@ class Router:
         run_options: Any,
         on_engines: Callable[[Session, Request], _Answer],
         on_onnx_runtime: Callable[[], _Answer],
+        is_bound: bool = False,
     ) -> _Answer:
         """The path of every request. `given` is None for one whose inputs engines cannot read."""
         engines, tensors = self._engines, self.device_tensors
@@ -86,17 +94,17 @@ class Router:
             engines = self.engines
         feed, cause = self.screen.feed_for_engines(given, run_options)
         segment, serving = NO_ENGINE, engines.serving
+        if tensors.user_stream and not cause:
+            tensors.wait_for_the_user(feed, is_bound)
         if not cause:
             try:
-                if serving is None or serving.trials_left:
-                    serving = engines.proved_for(partial(tensors.on_host, feed))
-                if serving:
+                if serving := serving or engines.proved_for(partial(tensors.on_host, feed)):
                     answer = on_engines(serving.session, feed)
                     self._tally.counts[SERVED] += 1
-                    if monotonic() >= serving.next_comparison:
-                        engines.compare_later(serving, partial(tensors.on_host, feed))
+                    if serving.is_due():
+                        engines.replay(serving, feed, tensors.on_host)
                     if self._recorder:
-                        self._recorder.note(tensors.on_host(feed))
+                        self._recorder.note(feed, tensors.on_host)
                     return answer
             except Refused as refusal:
                 segment, cause = refusal.args[:2]
@@ -105,20 +113,23 @@ class Router:
                 # They have just been replaced, or else ONNX Runtime has its own answer or error.
                 pass
         answer = on_onnx_runtime()
-        self.count_unserved(segment, cause)
+        self.count_unserved(segment, cause or _CAUSES.get(engines.state, ""))
         if cause == OUT_OF_RANGE:
-            engines.note_out_of_range(tensors.on_host(feed))
+            engines.note_out_of_range(partial(tensors.on_host, feed))
         elif cause == OVERFLOW:
             engines.note_overflow(tensors.on_host(feed))
+        elif not cause and engines.state is State.SLOWER:
+            if (loaded := engines.loaded) and loaded.is_due():
+                engines.replay(loaded, feed, tensors.on_host)
         elif not cause:
-            engines.note_unserved(partial(tensors.on_host, feed))
+            engines.note_unserved(feed, tensors.on_host)
         if self._recorder and feed:
-            self._recorder.note(tensors.on_host(feed))
+            self._recorder.note(feed, tensors.on_host)
         return answer
 
     def count_unserved(self, segment: str, cause: str) -> None:
         self.counts.unserved[segment, cause] += 1
-        self._tally.counts[UNSERVED] += 1
+        self._tally.counts[TOO_SLOW if cause == SLOWER else UNSERVED] += 1
 
     def close(self) -> None:
         self._is_closed = True
@@ -149,3 +160,9 @@ class Router:
             self._recorder = recorder_for(self._model, parent, options, finishes)
         if self._recorder:
             self._tally.note(recording=(self._recorder.folder, self._recorder.options))
+
+
+def _load_in_a_worker(router: weakref.ref[Router]) -> None:
+    """After each fork of a server that has loaded its application first."""
+    if (found := router()) and machine.is_a_new_worker():
+        found.engines.load_early()

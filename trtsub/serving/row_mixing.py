@@ -9,12 +9,12 @@ from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE, Manifest
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.comparison import Mismatch, compare, plain_error
-from trtsub.checks.error import Measure
 from trtsub.checks.original import Case, Original
 from trtsub.checks.tolerances import Tolerances
 from trtsub.errors import OptionError, RequestError
 from trtsub.options.precision import Precision
 from trtsub.options.readers import library_paths
+from trtsub.output_error import Measure
 from trtsub.requests.feeds import made_up
 from trtsub.serving.batching import port_without_a_batch_axis
 from trtsub.values import Feed

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -15,11 +16,11 @@ from onnxruntime.capi import onnxruntime_inference_collection as onnxruntime
 
 from trtsub.bundle.manifest import REFERENCE_FILE
 from trtsub.bundle.reading import read_manifest
-from trtsub.errors import ModelError, RequestError
+from trtsub.errors import ModelError
 from trtsub.graph.formats import other_format
 from trtsub.options.readers import library_paths
-from trtsub.runtime.binding import as_ort_value
-from trtsub.runtime.dispatch import Results, Wanted
+from trtsub.runtime.binding import DeviceValue, as_ort_value
+from trtsub.runtime.dispatch import Wanted
 from trtsub.runtime.session import Session
 from trtsub.serving.binding import IOBinding
 from trtsub.serving.counts import NO_ENGINE
@@ -30,8 +31,13 @@ from trtsub.serving.providers import Providers
 from trtsub.serving.request_screen import OTHER_INTERFACE, RequestScreen
 from trtsub.serving.router import Router
 from trtsub.serving.settings import OF_ONNX_RUNTIME
+from trtsub.serving.standard_ops import in_standard_ops
+from trtsub.serving.states import State
 
 _ORIGINAL = onnxruntime.InferenceSession
+_LACKS_AN_OP = re.compile(
+    r"not a registered|No Op registered|Could not find an implementation|_TRT"
+)
 
 
 class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
@@ -53,8 +59,10 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             read_manifest(bundle)
             path_or_bytes = model = bundle / REFERENCE_FILE
         callers = Providers.read(providers, provider_options)
+        # ONNX Runtime reads the model's file again when its providers are set.
+        files = self._trtsub_files = contextlib.ExitStack()
         try:
-            _open_original(super().__init__, path_or_bytes, sess_options, callers, options)
+            _open_original(super().__init__, path_or_bytes, sess_options, callers, options, files)
         except Exception as error:
             # Only now, since ONNX Runtime serves an .ort file itself.
             if message := other_format(model):
@@ -66,7 +74,7 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             bundle,
             {"threads": threads, "wait": wait} | options,
             RequestScreen(self, sess_options),
-            partial(_run_caller, weakref.ref(self)),
+            weakref.ref(self),
         )
         self._trtsub_callbacks = ThreadPoolExecutor(thread_name_prefix="trtsub")
         self.stats_source = router.counts
@@ -82,7 +90,7 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             input_feed,
             run_options,
             lambda session, feed: session.run(output_names, feed),
-            lambda: _ORIGINAL.run(self, output_names, input_feed, run_options),
+            lambda: _by_the_caller(self, _ORIGINAL.run, output_names, input_feed, run_options),
         )
 
     def run_async(
@@ -123,7 +131,9 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             values if is_plain else None,
             run_options,
             lambda session, feed: list(map(as_ort_value, session.run(output_names, feed))),
-            lambda: _ORIGINAL.run_with_ort_values(self, output_names, values, run_options),
+            lambda: _by_the_caller(
+                self, _ORIGINAL.run_with_ort_values, output_names, values, run_options
+            ),
         )
 
     def run_with_ortvaluevector(self, run_options: Any, *given: Any, **named: Any) -> None:
@@ -141,17 +151,18 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             iobinding.keep_new_outputs(by_onnx_runtime=False)
 
         def on_onnx_runtime() -> None:
-            if is_through_the_host := is_ours and iobinding.has_gpu_memory:
-                iobinding.for_engines.run_on(partial(_run_through_the_host, self, run_options))
+            if has_gpu_memory := is_ours and iobinding.has_gpu_memory:
+                caller = self._trtsub.caller
+                iobinding.for_engines.run_on(partial(caller.run, run_options=run_options))
             else:
                 _ORIGINAL.run_with_iobinding(self, iobinding, run_options)
             if is_ours:
-                iobinding.keep_new_outputs(by_onnx_runtime=not is_through_the_host)
+                iobinding.keep_new_outputs(by_onnx_runtime=not has_gpu_memory)
 
         # ONNX Runtime's own binding does not tell what it holds.
         is_known = is_ours and iobinding.suits_engines and iobinding.is_for(self)
         feed = iobinding.for_engines.inputs if is_known and self._trtsub.screen.is_plain else None
-        self._trtsub.answer(feed, run_options, on_engines, on_onnx_runtime)
+        self._trtsub.answer(feed, run_options, on_engines, on_onnx_runtime, is_bound=True)
 
     def end_profiling(self) -> str:
         self._trtsub.screen.is_profiling = False
@@ -159,8 +170,9 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
 
     def get_providers(self) -> list[str]:
         """The engines' provider comes first, once they are loaded."""
-        serving = self._trtsub.engines.serving
-        ours = serving.session.get_providers()[:1] if serving else []
+        engines = self._trtsub.engines
+        loaded = None if engines.state is State.SLOWER else engines.loaded
+        ours = loaded.session.get_providers()[:1] if loaded else []
         return list(dict.fromkeys([*ours, *super().get_providers()]))
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
@@ -201,34 +213,48 @@ def _open_original(
     sess_options: Any,
     providers: Providers,
     options: Mapping[str, Any],
+    keep: contextlib.ExitStack,
 ) -> None:
+    """`keep` gets any file that must last as long as the session."""
     theirs = {name: options[name] for name in OF_ONNX_RUNTIME & options.keys()}
     libraries = library_paths("op_libraries", options.get("op_libraries"))
+
+    def with_its_libraries(file: Any) -> None:
+        nonlocal sess_options
+        try:
+            construct(file, sess_options, *providers.kept, **theirs)
+        except Exception:
+            # Only now: ONNX Runtime refuses a library that the caller has registered already.
+            if not libraries or file is not model:
+                raise
+            sess_options = sess_options or SessionOptions()
+            for path in libraries:
+                sess_options.register_custom_ops_library(path)
+            construct(file, sess_options, *providers.kept, **theirs)
+
     try:
-        construct(model, sess_options, *providers.kept, **theirs)
-    except Exception:
-        # Only now: ONNX Runtime refuses a library that the caller has registered already.
-        if not libraries:
-            raise
-        sess_options = sess_options or SessionOptions()
-        for path in libraries:
-            sess_options.register_custom_ops_library(path)
-        construct(model, sess_options, *providers.kept, **theirs)
-
-
-def _run_through_the_host(
-    session: InferenceSession, run_options: Any, feed: Request, wanted: Wanted
-) -> Results:
-    names, tensors = [*wanted.names, *wanted.places], session._trtsub.device_tensors
-    outputs = _ORIGINAL.run(session, names, tensors.on_host(feed), run_options)
-    return tensors.delivered(dict(zip(names, outputs, strict=True)), wanted), {}
-
-
-def _run_caller(session: weakref.ref[InferenceSession], feed: Request) -> dict[str, Any]:
-    """It is no method, so that the engines do not keep a session alive that nobody holds."""
-    found = session()
-    try:
-        names = [each.name for each in _ORIGINAL.get_outputs(found)]
-        return dict(zip(names, _ORIGINAL.run(found, names, dict(feed)), strict=True))
+        with_its_libraries(model)
     except Exception as error:
-        raise RequestError(str(error)) from error
+        if not _LACKS_AN_OP.search(str(error)):
+            raise
+        source = ModelSource.of(
+            model if isinstance(model, bytes) else Path(model), sess_options, None
+        )
+        if not (converted := keep.enter_context(in_standard_ops(source, libraries))):
+            raise
+        with_its_libraries(converted)
+
+
+def _by_the_caller(
+    session: InferenceSession, method: Any, names: Any, given: Any, run_options: Any
+) -> list[Any]:
+    """`method` is ONNX Runtime's, which does not know the values that a binding puts on the GPU."""
+    if not (isinstance(given, dict) and DeviceValue in map(type, given.values())):
+        return method(session, names, given, run_options)  # type: ignore[no-any-return]
+    router = session._trtsub
+    if not (feed := router.screen.feed_for_engines(given, None)[0]):
+        on_host = {n: as_ort_value(e.numpy()) for n, e in given.items() if type(e) is DeviceValue}
+        return method(session, names, given | on_host, run_options)  # type: ignore[no-any-return]
+    wanted = Wanted(names or [each.name for each in _ORIGINAL.get_outputs(session)])
+    outputs = router.caller.run(feed, wanted, run_options)[0]
+    return outputs if method is _ORIGINAL.run else list(map(as_ort_value, outputs))

@@ -17,7 +17,7 @@ from trtsub.options.readers import cache_folder, path_of, yes_or_no
 from trtsub.runtime.loading import LoadOptions
 from trtsub.store import Store
 
-_OWN = {"bundles", "record", "wait"}
+_OWN = {"bundles", "record", "require_bundles", "wait"}
 _OF_LOAD, _OF_BOTH = LoadOptions.model_fields.keys(), MachineOptions.model_fields.keys()
 OF_ONNX_RUNTIME = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 RANGES = "dims", "profiles", "samples", "shapes"
@@ -46,6 +46,7 @@ class Settings:
     wait: bool
     record: Path | None
     bundles: Path | None
+    require_bundles: bool
 
     @staticmethod
     def read(options: Mapping[str, Any], of_providers: Mapping[str, Any] = {}) -> "Settings":
@@ -87,13 +88,17 @@ class Settings:
                 of_compile["metric"] = str(read.metric)
             if "samples" in of_compile:
                 of_compile["samples"] = list(each_feed(of_compile["samples"]))
-        wait = yes_or_no("wait", given.get("wait", False))
-        return Settings(of_compile, of_load, wait, record, bundles)
+        wait, required = (yes_or_no(n, given.get(n, False)) for n in ("wait", "require_bundles"))
+        return Settings(of_compile, of_load, wait, record, bundles, required)
 
     def as_options(self) -> dict[str, Any]:
         """The same settings for each later session, though the folder or the samples change."""
-        own = {"wait": self.wait, "record": self.record, "bundles": self.bundles}
-        return {**self.of_load, **self.of_compile, **own}
+        return {**self.of_load, **self.of_compile, **{name: getattr(self, name) for name in _OWN}}
+
+    @property
+    def weighs_speed(self) -> bool:
+        """Whether engines that are slower than ONNX Runtime are set aside."""
+        return str(self.of_compile.get("offload", "")).strip().lower() != "all"
 
     @property
     def has_ranges(self) -> bool:

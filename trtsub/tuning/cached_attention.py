@@ -19,6 +19,7 @@ from trtsub.tuning.editor import Editor, TuningError
 from trtsub.values import Array
 
 _OPSET = 23
+_BY_LENGTHS = "trtsub.by_lengths"
 _RESHAPES = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 # A fill at least this low leaves a masked key no weight, in fp16 too.
 HIDES = -6e4
@@ -48,6 +49,16 @@ def cached_attention(editor: Editor) -> None:
             unread = {n: each for n, each in unread.items() if n not in (keys.cache, values)}
     for each in unread.values():
         raise TuningError(f"no attention of a form that trtsub knows reads '{each.past}'")
+
+
+def attention_by_lengths(editor: Editor) -> None:
+    """Lets attention on a cache take each row's length, where its mask is only causal."""
+    for node in filter(is_cached_attention, editor.graph.nodes):
+        editor.replace(node, node.annotated(_BY_LENGTHS, "1"))
+
+
+def asks_for_lengths(node: Node) -> bool:
+    return _BY_LENGTHS in node.annotations
 
 
 def is_cached_attention(node: Node) -> bool:

@@ -75,7 +75,11 @@ class Editor:
         return Patch(self.graph, opset, prefix, self._added[anchor], tuple(origins), self._infer)
 
     def ask(self, node: Node, width: str) -> None:
-        self._added[node].append(node.standing_for((), width))
+        self.replace(node, node.standing_for((), width))
+
+    def replace(self, node: Node, new: Node) -> None:
+        """`new` writes the same tensors, in the same types."""
+        self._added[node].append(new)
         for name in node.writes:
             self._rewrite(name, self.graph.tensor(name))
 

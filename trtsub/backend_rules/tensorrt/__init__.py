@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.tensorrt import converters, tellers
-from trtsub.backend_rules.tensorrt.attention import ATTENTION, why_unfused
+from trtsub.backend_rules.tensorrt.attention import ATTENTION, STANDARD_ATTENTION, why_unfused
+from trtsub.backends.cuda.hosts import how_to_get_standard
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
 from trtsub.converters.bytes import ByteMovement, Uint8Cast
@@ -34,12 +35,23 @@ from trtsub.tuning import (
 )
 
 _FIXED_SIZES = "tensorrt-rtx cannot use a size in the engine that computes it from data"
+_EXPANDED = [
+    Advice(
+        (BlockedWeights.__name__, MatMulNBits.__name__),
+        None,
+        "Compute capability 7.5 has no int4, so weights in blocks are expanded to floats in the "
+        "plan. In fp16 they take four times the memory of 4 bits.",
+        is_alert=True,
+    )
+]
 
 
 def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str], bool]) -> Rules:
     is_rtx = identity.backend == "tensorrt-rtx"
     floats = settings.precision.floats
     lacks_products = is_rtx and "sm75" in identity.target and floats is not NumberFormat.FP16
+    has_int4 = not any(missing_types(each, [NumberFormat.INT4]) for each in identity.target)
+    own_attention = ATTENTION if is_rtx else STANDARD_ATTENTION
     for_16_bits = (
         norms.whole_layer_norms,
         attention.fusible_masks,
@@ -56,8 +68,8 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             *([tellers.TuringTeller()] if lacks_products else []),
         ],
         converters=[
-            BlockedWeights(takes_negative_scales=is_rtx),
-            MatMulNBits(takes_negative_scales=is_rtx),
+            BlockedWeights(takes_negative_scales=is_rtx, has_int4=has_int4),
+            MatMulNBits(takes_negative_scales=is_rtx, has_int4=has_int4),
             ExpandedBlocks(),
             DynamicQuantization(),
             ShiftedLayers(),
@@ -101,18 +113,24 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         fp32_sums=sums.fp32_sums_in_layers,
         why_unfused=why_unfused if is_rtx else None,
         lacking={
-            part: f"{target} has no {part}, which needs compute capability {first}."
+            part: f"{target} has no {part}, which needs compute capability {first}. Its layers are "
+            f"in {NumberFormat.FP32 if part is floats else floats} instead."
             for target in identity.target
-            for part, first in missing_types(target, settings.precision).items()
+            for part, first in missing_types(target, settings.precision.formats).items()
         },
         takes_negative_scales=is_rtx,
         caches_need_room=True,
         # A GPU loses a NaN only in a maximum or a minimum. In a Softmax, Exp brings it back.
         keeps_nan=("Exp",),
         passes_nan_on=("Attention", "LogSoftmax", "Softmax", "trt::TRT_Attention"),
-        own_attention=ATTENTION if supports(ATTENTION.by_mask.name) else None,
+        own_attention=own_attention if supports(own_attention.by_mask.name) else None,
+        # Without it, TensorRT 10.15 and 10.16 refuse attention with no fused kernel, as in fp32.
+        attention_attributes={"TRT_decomposable": 1},
         fixed_sizes=_FIXED_SIZES if is_rtx else "",
-        advice=_for_rtx(settings, identity) if is_rtx else (),
+        advice=[
+            *(_for_rtx(settings, identity) if is_rtx else ()),
+            *([] if has_int4 else _EXPANDED),
+        ],
     )
 
 
@@ -130,8 +148,7 @@ def _for_rtx(settings: BuildSettings, identity: Identity) -> list[Advice]:
     if "sm75" in identity.target:
         text = (
             "TensorRT-RTX has no fp32 MatMul for compute capability 7.5, so those run on the CPU. "
-            "Use fp16, or install trtsub's `tensorrt` extra, or `cuda12` if the driver is older "
-            "than 580."
+            f"Use fp16, or standard TensorRT. {how_to_get_standard()}"
         )
         advice.append(Advice(("Einsum", "Gemm", "MatMul"), "cpu", text, is_alert=True))
     return advice

@@ -4,6 +4,9 @@ That op can do two things that ONNX's cannot there. It can stop at each sequence
 builds even where TensorRT has no fused kernel.
 """
 
+from dataclasses import replace
+from typing import Any
+
 import onnx
 
 from trtsub.backend_rules.base import OwnAttention
@@ -17,7 +20,8 @@ _LARGEST_HEAD = 256
 _HEAD = """<domain: "trt", overload: "{}", opset_import: ["": 24]>
     TRT_Attention <query_form, kv_form, causal_kind, TRT_decomposable> """
 _BY_MASK = "(q, k, v, mask) => (y) { y = Attention <scale = 1.0> (q, k, v, mask) }"
-_BY_LENGTHS = """(q, k, v, mask, query_lengths, lengths) => (y) {
+# For each query, the keys that it sees.
+_SEEN = """
     zero = Constant <value_int = 0> ()
     one = Constant <value_int = 1> ()
     two = Constant <value_int = 2> ()
@@ -35,13 +39,51 @@ _BY_LENGTHS = """(q, k, v, mask, query_lengths, lengths) => (y) {
     starts = Unsqueeze(pasts, other_axes)
     positions = Add(starts, rows)
     seen = LessOrEqual(slots, positions)
-    y = Attention <scale = 1.0> (q, k, v, seen)
-}"""
+"""
+_BY_LENGTHS = f"""(q, k, v, mask, query_lengths, lengths) => (y) {{
+    {_SEEN} y = Attention <scale = 1.0> (q, k, v, seen)
+}}"""
+_MASK_OF_LENGTHS = f"""<domain: "trt"> mask_of_lengths (q, k, lengths) => (mask) {{
+    {_SEEN}
+    open = Constant <value_float = 0.0> ()
+    closed = Constant <value_float = -inf> ()
+    wide = Where(seen, open, closed)
+    mask = CastLike(wide, q)
+}}"""
 _LAYOUT: dict[str, int | str] = {
     "query_form": "padded_bhnd",
     "kv_form": "padded_bhnd",
     "TRT_decomposable": 1,
 }
+
+
+def _with_masks(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """The engine keeps its inputs, and makes the masks from the lengths itself."""
+    if not any(node.overload == "lengths" for node in model.graph.node):
+        return None
+    masked, nodes = onnx.ModelProto(), []
+    masked.CopyFrom(model)
+    for node in model.graph.node:
+        if node.overload != "lengths":
+            nodes.append(node)
+            continue
+        (queries, keys, values), own = node.input[:3], f"{node.name}/masking/"
+        given = {"q": queries, "k": keys, "lengths": node.input[5]}
+        for each in onnx.parser.parse_function(_MASK_OF_LENGTHS).node:
+            each.input[:] = [given.get(name, own + name) for name in each.input]
+            each.name = each.output[0] = own + each.output[0]
+            nodes.append(each)
+        inputs = queries, keys, values, f"{own}mask"
+        where = {"name": node.name, "domain": node.domain, "overload": "mask"}
+        attributes: dict[str, Any] = {**where, **ATTENTION.mask_attributes}
+        nodes.append(onnx.helper.make_node(node.op_type, inputs, node.output, **attributes))
+        nodes[-1].metadata_props.extend(node.metadata_props)
+    del masked.graph.node[:], masked.functions[:]
+    masked.graph.node.extend(nodes)
+    masked.functions.append(ATTENTION.by_mask)
+    masked.functions[0].opset_import[0].version = model.opset_import[0].version
+    return masked
+
 
 # Beside a mask, TensorRT-RTX 1.7 drops the lengths, so an attention has one or the other.
 ATTENTION = OwnAttention(
@@ -51,7 +93,10 @@ ATTENTION = OwnAttention(
     lengths_attributes=_LAYOUT | {"causal_kind": "lower_right"},
     # With lengths, TensorRT-RTX 1.7 fails to build a prompt whose heads have other sizes.
     depth_multiple=8,
+    with_masks=_with_masks,
 )
+# With lengths, TensorRT 11.1 and 11.2 fail to build in fp16, and attend to empty rows in bf16.
+STANDARD_ATTENTION = replace(ATTENTION, takes_lengths=False)
 
 
 def why_unfused(attention: AttentionPattern, graph: Graph, typical: Typical) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 from cuda.bindings import driver
 from cuda.bindings import runtime as cudart
 
-from trtsub.backends.cuda.device import DEFAULT_STREAM, FOR_CUDA_12, check_ordinal, cuda_failure
+from trtsub.backends.cuda.device import DEFAULT_STREAM, check_ordinal, cuda_failure
+from trtsub.backends.cuda.hosts import for_cuda_12
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
@@ -29,6 +30,10 @@ def _call(function: Any, *arguments: Any) -> Any:
         cudart.cudaGetLastError()
         raise cuda_failure(f"{function.__name__} failed: {_explain(status)}")
     return results[0] if results else None
+
+
+def call_driver(function: str, *arguments: Any) -> Any:
+    return _call(getattr(driver, function), *arguments)
 
 
 def _explain(status: Any) -> str:
@@ -63,7 +68,7 @@ class CudaDevice(ForeignStreams):
         status, count = cudart.cudaGetDeviceCount()
         if status == cudart.cudaError_t.cudaErrorInsufficientDriver:
             if version := cudart.cudaDriverGetVersion()[1]:
-                advice = FOR_CUDA_12 if version // 1000 == 12 else "Update the driver."
+                advice = for_cuda_12() if version // 1000 == 12 else "Update the driver."
                 raise EngineError(
                     f"The NVIDIA driver has CUDA {version // 1000}.{version % 1000 // 10}, which "
                     f"is too old for the installed cuda-bindings. {advice}"

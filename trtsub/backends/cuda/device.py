@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from trtsub.backends.failures import cuda_error_numbers
 from trtsub.backends.protocol import NoDevice
 from trtsub.errors import EngineError
 
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
 
 # The stream that PyTorch, CuPy and pycuda work in, unless they are told another.
 DEFAULT_STREAM = 1
-FOR_CUDA_12 = "Update the driver to 580 or later, or install trtsub's `cuda12` extra."
 RESTART = "CUDA does not recover from this: restart the process to use the GPU again"
 # The errors that CUDA documents as lasting. pycuda and TensorRT pass on only their words.
 _STICKY = (
@@ -31,6 +31,8 @@ _STICKY = (
     "MPS client has been terminated",
     "external entity outside of CUDA",
 )
+# The same errors, by the numbers that TensorRT's fused regions give.
+_STICKY_NUMBERS = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 
 class Device(Protocol):
@@ -84,8 +86,12 @@ class CudaGraph(Protocol):
     def destroy(self) -> None: ...
 
 
+def description_of(device: Device) -> str:
+    return f"{device.name} ({device.capability})"
+
+
 def cuda_failure(message: str) -> EngineError:
-    if any(words in message for words in _STICKY):
+    if any(words in message for words in _STICKY) or _STICKY_NUMBERS & cuda_error_numbers(message):
         return EngineError(f"{message.rstrip('.')}. {RESTART}.")
     return EngineError(message)
 

@@ -226,6 +226,9 @@ class _CacheRunner(_Runner):
         with memory.reading:
             return np.array(memory.states[position].state.data[:, :, :length])
 
+    def output(self, memory: Any, position: int, length: int, dtype: str) -> Array:
+        return self.read(memory, position, length).astype(dtype, copy=False)
+
     def use(self, memory: _Memory, held: Sequence[Array]) -> None:
         self._use(memory.request)
         self._rows = memory.rows

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
+from trtsub.backends.cuda.hosts import how_to_get_rtx, how_to_get_standard
 from trtsub.backends.protocol import (
     BackendBuilder,
     BuildSettings,
@@ -61,14 +62,14 @@ STANDARD = TensorRT(
     "tensorrt",
     "tensorrt",
     "TensorrtExecutionProvider",
-    "Install trtsub's `tensorrt` extra, or `cuda12` if the driver is older than 580.",
+    how_to_get_standard(),
     ("lazy",),
 )
 RTX = TensorRT(
     "tensorrt-rtx",
     "tensorrt_rtx",
     "NvTensorRTRTXExecutionProvider",
-    "Install tensorrt-rtx, which needs x86-64 Linux or Windows.",
+    how_to_get_rtx(),
     # General kernels serve a new shape until its own have been compiled.
     ("none", "eager"),
 )

@@ -5,8 +5,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from trtsub.backends.cuda.device import description_of
 from trtsub.backends.cuda.drivers import open_device
-from trtsub.backends.failures import FailureKind, kind_of
+from trtsub.backends.failures import FailureKind, cuda_error_numbers, kind_of
 from trtsub.backends.protocol import (
     BuildSettings,
     Identity,
@@ -48,8 +49,9 @@ class TensorRTBuilder:
         try:
             self._on_device = device = open_device("cuda-bindings", settings.device)
             self._gpu: str | None = device.capability
+            self._card: str | None = description_of(device)
         except NoDevice as absent:
-            self._gpu = None
+            self._gpu = self._card = None
             if not library.is_rtx:
                 raise CompileError(f"Standard TensorRT builds only on a GPU: {absent}.") from None
         self._target = self._checked_target()
@@ -69,7 +71,13 @@ class TensorRTBuilder:
         generation = _RTX_GENERATION if self._library.is_rtx else int(version.split(".")[0])
         runs_here = self._gpu in self._target
         return Identity(
-            self._name, version, self._target, generation, runs_here, remedy=self._remedy
+            self._name,
+            version,
+            self._target,
+            generation,
+            runs_here,
+            remedy=self._remedy,
+            card=self._card,
         )
 
     def supports(self, op: str) -> bool:
@@ -135,7 +143,8 @@ class TensorRTBuilder:
             skipped = skipped or self._library.warnings.get(TACTIC_TOO_LARGE)
         if skipped and "not find any implementation" in complaint:
             return Outcome(f"{_tidy(complaint)}. {_tidy(skipped)}", FailureKind.OUT_OF_MEMORY)
-        is_fault = self._gpu and re.search(r"(?i)cuda ?(runtime|driver|error)", _tidy(complaint))
+        is_cudas = re.search(r"(?i)cuda ?(runtime|driver|error)", _tidy(complaint))
+        is_fault = self._gpu and (is_cudas or cuda_error_numbers(complaint))
         kind = kind_of(complaint, FailureKind.FAULT if is_fault else FailureKind.REFUSED)
         return Outcome(_tidy(complaint), kind)
 
@@ -171,7 +180,9 @@ class TensorRTBuilder:
         known = rtx_targets(self._trt)
         if not asked:
             # With no target given, RTX leaves out Turing, and those that lack a type of the model.
-            able = (name for name in known if not missing_types(name, self._settings.precision))
+            able = (
+                name for name in known if not missing_types(name, self._settings.precision.formats)
+            )
             return (self._gpu,) if self._gpu else tuple(name for name in able if name != "sm75")
         if asked != (self._gpu,) and (unknown := [name for name in asked if name not in known]):
             if unknown[0] in STANDARD_ONLY:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer
+from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer, DeviceTensor
+from trtsub.backends.cuda.row_copier import RowCopier, Rows
 from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.backends.protocol import Wiring
 from trtsub.backends.tensorrt.engine import Binding, Engine
 from trtsub.backends.tensorrt.runner import EngineRunner, Resident
-from trtsub.values import Array
+from trtsub.values import Array, Value
 
 _ZEROS = np.zeros(1 << 16, np.uint8)
 
@@ -79,17 +80,25 @@ class GpuCacheRunner(EngineRunner):
         self._blocks, self._staging = blocks, Buffer(stream.device)
         self._caches = [engine.bindings[name] for name in wiring.caches.values()]
         self._held = [engine.bindings[name] for name in wiring.held]
+        self._copier, self._presents = RowCopier(stream), list(wiring.caches)
 
-    def new_memory(self, caches: Sequence[Array]) -> _Memory:
+    def new_memory(self, caches: Sequence[Value]) -> _Memory:
         room = self._wiring.room
         shapes = [(*each.shape[:2], room, each.shape[3]) for each in caches]
         tensors = _Tensors(self._blocks, self._caches, shapes)
-        if not caches[0].size:
+        if not all(type(each) is np.ndarray and each.size for each in caches):
             self._clear(tensors)
-            return _Memory(tensors)
-        for array, binding, address in zip(caches, self._caches, tensors.addresses, strict=True):
-            empty = (0, 0), (0, 0), (0, room - array.shape[2]), (0, 0)
-            self._upload(np.pad(array, empty), binding.dtype, address)
+        for value, binding, address in zip(caches, self._caches, tensors.addresses, strict=True):
+            batch, heads, length, depth = value.shape
+            is_on_device = type(value) is DeviceTensor
+            if is_on_device and self._copier.takes(value.dtype, binding.dtype):
+                packed = Rows(value.address, value.dtype, length * depth)
+                spaced = Rows(address, binding.dtype, room * depth)
+                self._copier.copy(spaced, packed, batch * heads, length * depth)
+            elif length:
+                array = self._stream.read(value) if is_on_device else value
+                empty = (0, 0), (0, 0), (0, room - length), (0, 0)
+                self._upload(np.pad(array, empty), binding.dtype, address)
         return _Memory(tensors)
 
     def copied(self, memory: _Memory, rows: Sequence[int], length: int | None) -> _Memory:
@@ -128,6 +137,20 @@ class GpuCacheRunner(EngineRunner):
         stream.wait()
         return np.array(staged.view(dtype).reshape(shape)[:, :, :length])
 
+    def output(self, memory: _Memory, position: int, length: int, dtype: str) -> Value:
+        name, own, wanted = self._presents[position], self._caches[position].dtype, np.dtype(dtype)
+        if name in self._stream.for_host or not self._copier.takes(own, wanted):
+            return self.read(memory, position, length).astype(wanted, copy=False)
+        batch, heads, room, depth = memory.caches.shapes[position]
+        buffer = self._buffers[name]
+        tensor = DeviceTensor((batch, heads, length, depth), wanted, 0, buffer, wanted, kept=True)
+        tensor.address = buffer.on_device(tensor.nbytes)
+        spaced = Rows(memory.caches.addresses[position], own, room * depth)
+        self._copier.copy(
+            Rows(tensor.address, wanted, length * depth), spaced, batch * heads, length * depth
+        )
+        return tensor
+
     def use(self, memory: _Memory, held: Sequence[Array]) -> None:
         if held and not (memory.sources and all(map(is_, held, memory.sources))):
             sent = _Tensors(self._blocks, self._held, [each.shape for each in held])
@@ -151,6 +174,7 @@ class GpuCacheRunner(EngineRunner):
             super().close()
         finally:
             self._staging.close()
+            self._copier.close()
 
     def _upload(self, array: Array, dtype: np.dtype[Any], address: int) -> None:
         if array.size:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from trtsub.backends.cuda.device import FOR_CUDA_12, cuda_failure
+from trtsub.backends.cuda.device import cuda_failure
+from trtsub.backends.cuda.hosts import for_cuda_12
 from trtsub.backends.tensorrt.kernels import LOGGED
 from trtsub.errors import EngineError
 
@@ -58,7 +59,7 @@ class Library:
         except TypeError:
             # pycuda, or cuda-bindings 12, opens a GPU whose driver is too old for this TensorRT.
             if any(_OLD_DRIVER in line for line in self.errors.copy()):
-                self.errors.append(f"It needs a newer NVIDIA driver. {FOR_CUDA_12}")
+                self.errors.append(f"It needs a newer NVIDIA driver. {for_cuda_12()}")
             return self.check(None, f"start its {name}")
 
     def load_plugins(self, paths: Iterable[str]) -> None:

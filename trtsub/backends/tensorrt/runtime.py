@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from trtsub.backends.cuda.buffers import Buffer
-from trtsub.backends.cuda.device import DEFAULT_STREAM, Device
+from trtsub.backends.cuda.device import DEFAULT_STREAM, Device, description_of
 from trtsub.backends.cuda.device_arrays import ForeignTensor, ordinal_of
 from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
@@ -25,7 +25,7 @@ from trtsub.values import Value
 
 class TensorRTRuntime:
     def __init__(self, library: Library, device: Device, settings: RunSettings) -> None:
-        self.description = f"{device.name} ({device.capability})"
+        self.description = description_of(device)
         self._library, self._device = library, device
         self._store = None if settings.cache_dir is None else Store(settings.cache_dir)
         self._engines: list[Engine] = []

@@ -1,8 +1,9 @@
 """The accuracy guard: the judge of engines whose outputs are beyond the tolerance."""
 
-from trtsub.compiler.accuracy import AccuracyEvaluator, worst_multiples
+from trtsub.compiler.accuracy import AccuracyEvaluator
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.output_errors import worst_multiples
 from trtsub.compiler.raising import Unreachable, layers_to_raise
 from trtsub.errors import CompileError
 from trtsub.graph.index import walk

@@ -17,7 +17,7 @@ def refused(candidate: Candidate) -> Decisions:
         if isinstance(result, Failure):
             # The search goes only as far as the stage that failed, since parsing is much quicker.
             attempt = partial(_try_part, candidate, result.was_parsed)
-            found |= Recovery(candidate, attempt).decisions(segment)
+            found |= Recovery(candidate, result, attempt).decisions(segment)
     return found
 
 

@@ -12,7 +12,6 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.timing import time_engine
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.placing import weighs_cost
 from trtsub.errors import Error
 from trtsub.graph.evaluating import evaluate
@@ -31,7 +30,7 @@ _log = logging.getLogger("trtsub")
 def slow(candidate: Candidate) -> Decisions:
     if not (candidate.builder.runs_plans and weighs_cost(candidate.program, candidate.options)):
         return Decisions()
-    whole, names = candidate.draft(), segment_names(candidate.program)
+    whole, names = candidate.draft(), candidate.names
     entries = {each.name: each for each in whole.manifest.program.walk()}
     inputs = {name for segment in candidate.built for name in segment.inputs}
     values = cache(partial(_typical_values, candidate.prepared, inputs))

@@ -14,7 +14,6 @@ from trtsub.bundle.manifest import Checked
 from trtsub.checks.recording import Unanswered
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import segment_names
 from trtsub.errors import CompileError, ModelError
 from trtsub.partition.refusals import Refusal
 from trtsub.partition.segments import Segment
@@ -56,7 +55,7 @@ def _rehearsed(candidate: Candidate) -> Checked | Decisions:
         return opened
     if recording.unanswered:
         _raise_if_it_never_answers(recording.unanswered, candidate)
-    for segment, name in segment_names(candidate.program).items():
+    for segment, name in candidate.names.items():
         if miss := recording.unreached.get(name):
             found |= _for_an_unreached_engine(segment, miss, candidate)
     note = opened.note
@@ -70,7 +69,7 @@ def _rehearsed(candidate: Candidate) -> Checked | Decisions:
 def _opened(candidate: Candidate, spared: Collection[str] = ()) -> Checked | Decisions:
     """Raises if a CPU segment does not open. The note lists the fallbacks that do not."""
     draft, prepared, warnings = candidate.draft(), candidate.prepared, []
-    segments = {name: segment for segment, name in segment_names(candidate.program).items()}
+    segments = {name: segment for segment, name in candidate.names.items()}
     for entry in (each for each in draft.manifest.program.walk() if each.name not in spared):
         if entry.host and (fault := _why_not_open(prepared, draft.read(entry.host))):
             return _copying_the_cache(

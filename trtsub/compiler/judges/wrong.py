@@ -14,7 +14,6 @@ from trtsub.checks.engine_check import Relation
 from trtsub.compiler.builder import Built, Failure
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import segment_names
 from trtsub.compiler.recovery import Recovery
 from trtsub.graph.cutting import cut
 from trtsub.graph.index import Graph, walk
@@ -34,9 +33,8 @@ def wrong(candidate: Candidate) -> Decisions:
         for segment, result in check.results().items():
             if isinstance(result, Failure) and (cases := check.cases_of(segment)):
                 attempt = partial(check.try_part, segment, cases)
-                found |= Recovery(candidate, attempt, _most_attempts(candidate, segment)).decisions(
-                    segment
-                )
+                most = _most_attempts(candidate, segment)
+                found |= Recovery(candidate, result, attempt, most).decisions(segment)
     return found
 
 
@@ -57,7 +55,7 @@ class _EngineCheck:
 
     def __init__(self, candidate: Candidate) -> None:
         self._candidate, self._builder = candidate, candidate.builder
-        self._names = segment_names(candidate.program)
+        self._names = candidate.names
 
     def results(self) -> dict[Segment, Checked | Failure]:
         return {
