@@ -1,7 +1,7 @@
 """Programs that were written for ONNX Runtime, and know nothing of trtsub.
 
 `applications.py NAME FILE.npz` runs one, and saves its results. With `time` after that, it also
-prints the seconds that its work takes once it is warm. Each function loads one, and returns that work.
+prints the seconds of its work once that is warm. Each function loads one, and returns its work.
 """
 
 import statistics
@@ -160,4 +160,7 @@ if __name__ == "__main__":
     np.savez(sys.argv[2], *work())
     if sys.argv[3:]:
         timer = timeit.Timer(work)
-        print(statistics.median(timer.repeat(3, timer.autorange()[0])))
+        times, taken = timer.autorange()
+        # A session takes a few seconds to find out that engines lose by a little.
+        timer.timeit(int(3 * times / taken))
+        print(statistics.median(timer.repeat(5, times)) / times)

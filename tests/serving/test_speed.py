@@ -5,7 +5,7 @@ import pytest
 import trtsub
 from tests.serving.test_replay import always_compared  # noqa: F401
 from tests.serving.test_session import OPTIONS, PROTO, ask, served
-from trtsub.serving import replay, timings
+from trtsub.serving import replay
 from trtsub.serving.states import State
 from trtsub.serving.timings import Times
 
@@ -15,7 +15,6 @@ def times(monkeypatch, bundle):
     """The seconds of a request on engines and on ONNX Runtime, which a test may change."""
     trtsub.compile(PROTO, bundle, shapes={"x": (2, 4)}, **OPTIONS)
     planted = [0.001, 0.001]
-    monkeypatch.setattr(timings, "seconds", lambda run: planted[run.func.__name__ == "all_outputs"])
     monkeypatch.setattr(replay, "Times", lambda *measured: Times(*planted))
     return planted
 
@@ -23,7 +22,7 @@ def times(monkeypatch, bundle):
 @pytest.mark.parametrize(
     ("planted", "options", "expected"),
     [
-        ((0.025, 0.020), {}, (3, 7)),
+        ((0.025, 0.020), {}, (7, 3)),
         ((0.025, 0.020), {"offload": "all"}, (10, 0)),
         ((1.03, 1.0), {}, (10, 0)),
         ((60e-6, 20e-6), {}, (10, 0)),

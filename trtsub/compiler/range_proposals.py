@@ -16,7 +16,7 @@ import onnx
 from trtsub.compiler.options import Options
 from trtsub.compiler.preparing import describe_ports, ranging_for, typed_graph
 from trtsub.errors import OptionError
-from trtsub.graph.index import Graph
+from trtsub.graph.index import Graph, walk
 from trtsub.graph.loading import ModelLike, load_model
 from trtsub.graph.tensors import Tensor
 from trtsub.graph.weights import Weights
@@ -215,7 +215,8 @@ class _Search:
         given = {n: replace(graph.tensor(n), shape=self.shape(n, sizes)) for n in self.ranks}
         inference = Inference(self._operators, {**graph.tensors, **self._values, **given})
         inference.run(graph.nodes)
-        written = {node.name: [inference.tensors[n] for n in node.writes] for node in graph.nodes}
+        known = inference.tensors
+        written = {e.name: [known[n] for n in e.writes if n in known] for e in walk(graph.nodes)}
         # ONNX lets a window that is too large give a size of 0 or less.
         empty = {n for n, each in written.items() if any(min(t.dims or [1]) < 1 for t in each)}
         largest = max((t.nbytes for each in written.values() for t in each), default=0)

@@ -29,6 +29,7 @@ class DeviceTensors:
     def delivered(self, outputs: Mapping[str, Value], wanted: Wanted) -> list[Any]:
         if not (wanted.places or wanted.on_device):
             return [outputs[name] for name in wanted.names]
+        self.wait_for_the_user({}, is_bound=True)
         with self._in_use(wanted.places) as (_, exchange):
             for name, place in wanted.places.items():
                 exchange.put(name, outputs[name], place)

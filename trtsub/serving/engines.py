@@ -28,7 +28,7 @@ from trtsub.serving.kept_requests import Request, ToHost
 from trtsub.serving.model_source import ModelSource
 from trtsub.serving.replay import ComparedSession, Difference, UnequalAnswers
 from trtsub.serving.settings import Settings
-from trtsub.serving.states import State
+from trtsub.serving.states import FINAL, State
 from trtsub.serving.timings import is_slower
 from trtsub.values import is_finite
 
@@ -57,7 +57,7 @@ class Engines:
         self._finder = BundleFinder(model, settings, self._receive, self._give_up)
         self._compiler, self._comparing = self._finder.compiler, BackgroundTask()
         self._changing, self._loading = threading.RLock(), threading.RLock()
-        self._may_use_gpu = False
+        self._timing, self._may_use_gpu = threading.Lock(), False
 
     def open(self, bundle: Path | None) -> None:
         # With fallback="error", a bundle that cannot run must raise now, so it is loaded now.
@@ -73,7 +73,7 @@ class Engines:
         """
         new = Engines(self._model, self._settings, self._counts, self._caller, tally)
         new._finder.take_over(self._finder)
-        if self.state.is_final:
+        if self.state in FINAL:
             new._enter(State.CLOSED if self.state is State.CLOSED else State.GAVE_UP)
         else:
             new._offer(self._found or new._finder.stored())
@@ -84,12 +84,18 @@ class Engines:
         self._may_use_gpu = True
         self._comparing.start(self._put_on_trial)
 
+    def has_use_for_a_request(self, now: float) -> bool:
+        """If not, ONNX Runtime answers it with the least delay."""
+        if self.state is State.SLOWER and (loaded := self.loaded):
+            return loaded.is_due(now)
+        return self.state not in FINAL
+
     def proved_for(self, feed: Callable[[], Request]) -> ComparedSession | None:
         """The engines that may answer this request, in any state but SERVING.
 
         `feed` gives it in host memory. Raises RequestError or Refused if it is not one for them.
         """
-        if self.state.is_final or self.state is State.SLOWER:
+        if self.state in FINAL or self.state is State.SLOWER:
             return None
         wait = self._settings.wait
         self._may_use_gpu = self._may_use_gpu or not machine.is_about_to_fork()
@@ -125,15 +131,27 @@ class Engines:
         if all(map(is_finite, feed.values())):
             self._finder.note_miss(lambda: feed, is_out_of_range=False)
 
-    def replay(self, loaded: ComparedSession, feed: Request, to_host: ToHost) -> None:
-        """For a request that has been answered, when `loaded.is_due()`."""
+    def replay(
+        self,
+        loaded: ComparedSession,
+        feed: Request,
+        to_host: ToHost,
+        seconds: float,
+        by_engines: bool,
+    ) -> None:
+        """For a request that was due, and has been answered in that many seconds."""
         is_paused = time.monotonic() < loaded.paused_until
-        if (
-            loaded.timings.left_in_the_round
-            and not self._comparing.is_running
-            and loaded.time(feed)
-        ):
-            self._judge_speed(loaded)
+        is_alone = not self._comparing.is_running and self._timing.acquire(blocking=False)
+        try:
+            if (
+                is_alone
+                and loaded.timings.takes_this_request()
+                and loaded.time(feed, seconds, by_engines)
+            ):
+                self._judge_speed(loaded)
+        finally:
+            if is_alone:
+                self._timing.release()
         if not is_paused:
             loaded.pause_replays(since=(started := time.monotonic()))
             if not self._comparing.is_running:
@@ -277,10 +295,7 @@ class Engines:
         elif difference:
             self._finder.note_miss(lambda: feed, is_out_of_range=False)
         elif self._settings.weighs_speed and loaded.replay_times:
-            # A replay competes with the requests, so its times only say when to look closer.
-            was = self.state is State.SLOWER
-            if is_slower(loaded.replay_times, self._tally.counts[SERVED], was) != was:
-                loaded.timings.start_a_round()
+            loaded.timings.hint(loaded.replay_times, self.state is not State.SLOWER)
 
     def _judge_speed(self, loaded: ComparedSession) -> None:
         times, was = loaded.timings.mean, self.state is State.SLOWER
@@ -288,10 +303,10 @@ class Engines:
         if loaded.timings.left_in_the_round or not self._settings.weighs_speed:
             return
         if is_slower(times, self._tally.counts[SERVED], was) != was:
-            self._move(
-                loaded,
-                (State.ON_TRIAL if loaded.trials_left else State.SERVING) if was else State.SLOWER,
-            )
+            serving = State.ON_TRIAL if loaded.trials_left else State.SERVING
+            self._move(loaded, serving if was else State.SLOWER)
+            if was:
+                loaded.timings.start_again()
             _log.info(
                 "%s %s: a request takes %.3g ms on engines, and %.3g ms on ONNX Runtime.",
                 self._model.name,

@@ -1,8 +1,8 @@
 """Runs a request on engines and on the caller's own session, and tells whether they agree."""
 
 import copy
-import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,6 +34,8 @@ from trtsub.values import Feed
 _CONSTANT_REQUESTS_TO_PROVE = 8
 # After each comparison comes a pause 99 times as long, so that they take 1% of the time.
 _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS = 99, 1.0
+# One run of a request this short shows mostly which side is in the processor's caches.
+_SHORT_SECONDS, _SHORT_RUNS = 2e-3, 8
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,6 @@ class ComparedSession:
         self.paused_until = 0.0
         # Those of the latest replay.
         self.replay_times: Times | None = None
-        self._timing = threading.Lock()
         self._tolerances = stored_tolerances(found.bundle.manifest, metric)
         self._caller, self._task, self._counts = caller, task, counts
         self._cpu = session.core.cpu
@@ -80,30 +81,32 @@ class ComparedSession:
     def has_agreed(self) -> bool:
         return self.trials_left < _CONSTANT_REQUESTS_TO_PROVE
 
-    def is_due(self) -> bool:
-        """Whether the request that has just been answered is to be replayed or timed."""
-        return time.monotonic() >= self.paused_until or self.timings.left_in_the_round > 0
+    def is_due(self, now: float) -> bool:
+        """Whether a request that comes now is to be replayed or timed."""
+        return now >= self.paused_until or self.timings.left_in_the_round > 0
 
     def pause_replays(self, since: float) -> None:
         now = time.monotonic()
         pause = max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
         self.paused_until = max(self.paused_until, now + pause)
 
-    def time(self, feed: Request) -> bool:
-        """Times both sides, with the tensors where they lie. Returns whether both answered."""
-        if not self._timing.acquire(blocking=False):
-            return False
-        started, on_device = time.monotonic(), ForeignTensor in map(type, feed.values())
+    def time(self, feed: Request, seconds: float, by_engines: bool) -> bool:
+        """Times the side that did not answer the request, with the tensors where they lie.
+
+        Returns whether that side answered too.
+        """
+        on_device, started = ForeignTensor in map(type, feed.values()), time.monotonic()
+        sides = self.session.core.run_uncounted, self._caller.all_outputs
+        engines, caller = (partial(_seconds, each, feed, on_device) for each in sides)
         try:
-            self.timings.measure(
-                partial(self.session.core.run_uncounted, feed, on_device),
-                partial(self._caller.all_outputs, feed, on_device),
-            )
+            times = Times(seconds, caller()) if by_engines else Times(engines(), seconds)
+            if max(times) < _SHORT_SECONDS:
+                times = Times(*(min(e() for _ in range(_SHORT_RUNS)) for e in (engines, caller)))
         except (EngineError, RequestError):
             return False
         finally:
             self.paused_until += _PAUSE_FACTOR * (time.monotonic() - started)
-            self._timing.release()
+        self.timings.add(times)
         return True
 
     def difference(self, feed: Request) -> Difference | None:
@@ -155,6 +158,12 @@ class ComparedSession:
         else:
             self.trials_left = 0
         return found
+
+
+def _seconds(run: Callable[[Request, bool], Feed], feed: Request, on_device: bool) -> float:
+    started = time.perf_counter()
+    run(feed, on_device)
+    return time.perf_counter() - started
 
 
 def _judge(

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar
 
 from trtsub.errors import OptionError, RequestError
@@ -92,17 +93,26 @@ class Router:
         engines, tensors = self._engines, self.device_tensors
         if engines.pid != os.getpid():
             engines = self.engines
-        feed, cause = self.screen.feed_for_engines(given, run_options)
-        segment, serving = NO_ENGINE, engines.serving
-        if tensors.user_stream and not cause:
-            tensors.wait_for_the_user(feed, is_bound)
+        started, serving = monotonic(), engines.serving
+        if not (serving or self._recorder or engines.has_use_for_a_request(started)):
+            answer = on_onnx_runtime()
+            self.count_unserved(NO_ENGINE, _CAUSES.get(engines.state, ""))
+            return answer
+        segment, (feed, cause) = NO_ENGINE, self.screen.feed_for_engines(given, run_options)
         if not cause:
             try:
-                if serving := serving or engines.proved_for(partial(tensors.on_host, feed)):
+                if not serving:
+                    serving = engines.proved_for(partial(tensors.on_host, feed))
+                    started = monotonic()
+                if serving:
+                    if tensors.user_stream:
+                        tensors.wait_for_the_user(feed, is_bound)
+                        started = monotonic()
                     answer = on_engines(serving.session, feed)
                     self._tally.counts[SERVED] += 1
-                    if serving.is_due():
-                        engines.replay(serving, feed, tensors.on_host)
+                    if serving.is_due(started):
+                        seconds = monotonic() - started
+                        engines.replay(serving, feed, tensors.on_host, seconds, by_engines=True)
                     if self._recorder:
                         self._recorder.note(feed, tensors.on_host)
                     return answer
@@ -114,18 +124,22 @@ class Router:
                 pass
         answer = on_onnx_runtime()
         self.count_unserved(segment, cause or _CAUSES.get(engines.state, ""))
-        if cause == OUT_OF_RANGE:
-            engines.note_out_of_range(partial(tensors.on_host, feed))
-        elif cause == OVERFLOW:
-            engines.note_overflow(tensors.on_host(feed))
-        elif not cause and engines.state is State.SLOWER:
-            if (loaded := engines.loaded) and loaded.is_due():
-                engines.replay(loaded, feed, tensors.on_host)
-        elif not cause:
-            engines.note_unserved(feed, tensors.on_host)
-        if self._recorder and feed:
-            self._recorder.note(feed, tensors.on_host)
+        self._note_unserved(engines, feed, cause, started)
         return answer
+
+    def _note_unserved(self, engines: Engines, feed: Request, cause: str, started: float) -> None:
+        on_host = self.device_tensors.on_host
+        if cause == OUT_OF_RANGE:
+            engines.note_out_of_range(partial(on_host, feed))
+        elif cause == OVERFLOW:
+            engines.note_overflow(on_host(feed))
+        elif not cause and engines.state is State.SLOWER:
+            if (loaded := engines.loaded) and loaded.is_due(started):
+                engines.replay(loaded, feed, on_host, monotonic() - started, by_engines=False)
+        elif not cause:
+            engines.note_unserved(feed, on_host)
+        if self._recorder and feed:
+            self._recorder.note(feed, on_host)
 
     def count_unserved(self, segment: str, cause: str) -> None:
         self.counts.unserved[segment, cause] += 1

@@ -249,7 +249,7 @@ def _by_the_caller(
     session: InferenceSession, method: Any, names: Any, given: Any, run_options: Any
 ) -> list[Any]:
     """`method` is ONNX Runtime's, which does not know the values that a binding puts on the GPU."""
-    if not (isinstance(given, dict) and DeviceValue in map(type, given.values())):
+    if not (type(given) is dict and DeviceValue in map(type, given.values())):
         return method(session, names, given, run_options)  # type: ignore[no-any-return]
     router = session._trtsub
     if not (feed := router.screen.feed_for_engines(given, None)[0]):

@@ -1,9 +1,9 @@
 """The states of a drop-in session's engines, and the changes between them."""
 
-from enum import Enum
+from enum import StrEnum
 
 
-class State(Enum):
+class State(StrEnum):
     """ONNX Runtime answers in all but ON_TRIAL and SERVING. A compile may run beside any state
     from which a new bundle can come.
     """
@@ -20,10 +20,6 @@ class State(Enum):
     def may_become(self, other: "State") -> bool:
         return other in _TRANSITIONS[self]
 
-    @property
-    def is_final(self) -> bool:
-        return _TRANSITIONS[self] <= {State.CLOSED}
-
 
 _LOADED = {State.ON_TRIAL, State.SERVING}
 # Engines that are wrong or do not load are dropped. The first state says that another may come.
@@ -39,3 +35,5 @@ _TRANSITIONS = {
     State.GAVE_UP: {State.CLOSED},
     State.CLOSED: set(),
 }
+# The states in which no engines will ever serve.
+FINAL = tuple(state for state, later in _TRANSITIONS.items() if later <= {State.CLOSED})

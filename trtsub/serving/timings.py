@@ -1,21 +1,16 @@
 """Tells whether a session's engines are clearly slower than the caller's own session."""
 
-import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
-# Engines lose if they take this many times as long, and the two amounts below are both exceeded.
-_MOST_RATIO = 1.05
-_FELT_IN_A_REQUEST, _FELT_IN_ALL = 1e-4, 0.1
+# Engines lose if they take this many times as long, and have lost this many seconds in all.
+_MOST_RATIO, _FELT_SECONDS = 1.05, 0.1
 # A service that has just started is taken to serve at least this many requests.
 _FEWEST_REQUESTS = 100
-# A round times this many requests in a row. The latest few rounds count.
-_ROUND, _REMEMBERED = 3, 12
-# A side that looks slow runs this often, since a first run or another process may have held it up.
-_RUNS = 3
-# Engines that win a request that took this long need no more of the round.
-_LONG_SECONDS = 0.5
+# A round times this many requests, and the latest few rounds count.
+_ROUND, _REMEMBERED = 4, 12
+# Engines that take less than this share of the time need no closer look.
+_CLEAR_WIN = 0.7
 
 
 class Times(NamedTuple):
@@ -25,37 +20,49 @@ class Times(NamedTuple):
     onnx_runtime: float
 
     def is_a_clear_loss(self, requests: int) -> bool:
-        loss = self.engines - self.onnx_runtime
-        is_felt = (
-            loss > _FELT_IN_A_REQUEST and loss * max(requests, _FEWEST_REQUESTS) > _FELT_IN_ALL
-        )
+        is_felt = (self.engines - self.onnx_runtime) * max(
+            requests, _FEWEST_REQUESTS
+        ) > _FELT_SECONDS
         return is_felt and self.engines > _MOST_RATIO * self.onnx_runtime
 
 
 class Timings:
-    """A round runs in the requests' own thread, so that neither side competes with a request."""
+    """In a round, each request that one side has answered runs on the other side too.
+
+    That is in the request's own thread, so that neither side competes with a request. And each
+    side runs it just once, since a decoder's every step has a new shape, which costs time too.
+    """
 
     def __init__(self) -> None:
-        self.left_in_the_round = _ROUND
+        self.left_in_the_round, self._is_resting = _ROUND, False
         self._times: deque[Times] = deque(maxlen=_REMEMBERED)
 
     @property
     def mean(self) -> Times:
-        times = list(self._times)
+        """It leaves out the engines' worst loss, which may be a first run or an interruption."""
+        times = sorted(self._times, key=lambda each: each.engines - each.onnx_runtime)
+        times = times[:-1] or times
         return Times(*(sum(each) / len(times) for each in zip(*times, strict=True)))
 
-    def measure(self, on_engines: Callable[[], object], on_caller: Callable[[], object]) -> None:
-        found = Times(seconds(on_engines), seconds(on_caller))
-        if found.engines > _MOST_RATIO * found.onnx_runtime:
-            # One side's runs come together: its threads spin for a while after each.
-            again = [min(seconds(e) for _ in range(_RUNS - 1)) for e in (on_engines, on_caller)]
-            found = Times(*map(min, found, again))
-        self._times.append(found)
-        is_enough = found.engines < found.onnx_runtime and sum(found) > _LONG_SECONDS
-        self.left_in_the_round = 0 if is_enough else max(0, self.left_in_the_round - 1)
+    def takes_this_request(self) -> bool:
+        """Not the one after a timed request: the other side's threads spin for a while."""
+        is_taken = self.left_in_the_round > 0 and not self._is_resting
+        self._is_resting = is_taken
+        return is_taken
 
-    def start_a_round(self) -> None:
-        self.left_in_the_round = self.left_in_the_round or _ROUND
+    def add(self, times: Times) -> None:
+        self._times.append(times)
+        is_clear = all(map(_is_a_clear_win, self._times)) and len(self._times) > 1
+        self.left_in_the_round = 0 if is_clear else max(0, self.left_in_the_round - 1)
+
+    def hint(self, times: Times, are_serving: bool) -> None:
+        """A replay competes with the requests, so its times only say when to look closer."""
+        if (not _is_a_clear_win(times)) if are_serving else times.engines < times.onnx_runtime:
+            self.left_in_the_round = self.left_in_the_round or _ROUND
+
+    def start_again(self) -> None:
+        self._times.clear()
+        self.left_in_the_round = _ROUND
 
 
 def is_slower(times: Times, requests: int, was_slower: bool) -> bool:
@@ -63,7 +70,5 @@ def is_slower(times: Times, requests: int, was_slower: bool) -> bool:
     return times.engines > times.onnx_runtime if was_slower else times.is_a_clear_loss(requests)
 
 
-def seconds(action: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    action()
-    return time.perf_counter() - started
+def _is_a_clear_win(times: Times) -> bool:
+    return times.engines < _CLEAR_WIN * times.onnx_runtime
