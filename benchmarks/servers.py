@@ -53,6 +53,10 @@ def _megabytes(process):
     return sum(each.memory_info().rss for each in psutil.Process(process.pid).children(True)) >> 20
 
 
+def _workers_on_engines(answers):
+    return {each["worker"] for each in answers if "OpenVINO" in each["provider"]}
+
+
 def row(server, folder):
     with _serving(server, (), folder / "log") as (send, _):
         expected = np.float32([each["embedding"] for each in send(_SEEDS)])
@@ -60,8 +64,9 @@ def row(server, folder):
     with _serving(server, launcher, folder / "log") as (send, process):
         # The first requests wait for the server itself to start.
         send(_SEEDS)
-        early = []
-        while len({each["worker"] for each in early if "OpenVINO" in each["provider"]}) < 2:
+        # Engines that are slower on this machine never serve, so the wait has an end.
+        early, deadline = [], time.monotonic() + 180
+        while len(_workers_on_engines(early)) < 2 and time.monotonic() < deadline:
             early += send(_SEEDS)
         found = np.float32([each["embedding"] for each in send(_SEEDS)])
         memory = [send(count) and _megabytes(process) for count in (2000, 8000)]

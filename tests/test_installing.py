@@ -80,7 +80,8 @@ def test_the_floors_that_are_declared_are_those_that_make_floors_installs():
     [
         ("linux", "x86_64", "onnxruntime-gpu"),
         ("win32", "AMD64", "onnxruntime-gpu"),
-        ("linux", "aarch64", "onnxruntime"),
+        ("linux", "aarch64", "onnxruntime-gpu"),
+        ("linux", "ppc64le", "onnxruntime"),
         ("darwin", "arm64", "onnxruntime"),
     ],
 )

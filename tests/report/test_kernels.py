@@ -115,7 +115,7 @@ def test_work_that_stays_wide_is_told_at_the_head(bundle):
         (
             "7.5",
             "fp32",
-            "Use fp16, or install trtsub's `tensorrt` extra, or `cuda12`",
+            "Use fp16, or standard TensorRT. Install trtsub's `tensorrt` extra",
             {"cpu", "fp32"},
         ),
         ("7.5", "bf16", "sm75 has no bf16", {"cpu", "fp32"}),

@@ -3,7 +3,6 @@
 import math
 import threading
 import weakref
-from functools import partial
 
 import numpy as np
 import tensorrt_rtx as real
@@ -149,8 +148,7 @@ class ExecutionContext:
         require(inferred == self._inputs_now(), "a shape tensor changed before the synchronize")
         self._gpu.bytes_at(*self._scratch)[:] = POISON
         feed = {name: self._array(name, shape).copy() for name, shape in self._shapes.items()}
-        run = partial(engine._session.run, engine._outputs)
-        results = self._gpu.compute(self._known, feed, run, self._kernels)
+        results = self._gpu.compute(self._known, feed, engine._run, self._kernels)
         for name, result in zip(engine._outputs, results, strict=True):
             if name in engine._on_host:
                 continue

@@ -13,8 +13,10 @@ import tensorrt_rtx as real
 
 # Under `trtsub exec`, the name in the package is the drop-in session.
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tests.standin.context import ExecutionContext
+from tests.standin.gathers import with_lenient_gathers
 from tests.standin.gpu import CudaError, require
 from tests.standin.rounding import rounding
 
@@ -89,6 +91,7 @@ class Engine:
         )
         model = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
         self._session = InferenceSession(model, options)
+        self._lenient = lambda: InferenceSession(with_lenient_gathers(model), options)
         self.num_io_tensors = len(self._described)
         profiles = known.get("profiles") or [known]
         self.num_optimization_profiles = len(profiles)
@@ -96,6 +99,14 @@ class Engine:
             self._scratch_for(points[2] for points in each["shapes"].values()) for each in profiles
         ]
         self.device_memory_size_v2 = max(self._most_scratch)
+
+    def _run(self, feed):
+        try:
+            return self._session.run(self._outputs, feed)
+        except InvalidArgument as error:
+            if "out of data bounds" not in str(error):
+                raise
+        return self._lenient().run(self._outputs, feed)
 
     def _scratch_for(self, shapes):
         return 512 * self.num_io_tensors + sum(map(math.prod, shapes))
