@@ -240,7 +240,7 @@ class AllTurns:
         if self._axes(node, 3) != [0] or (node.input(4) and self._axes(node, 4) != [1]):
             raise Decline(f"the Slice '{node.name}' is not a run of rows")
         if self._is_a_lookup(node):
-            # Past the end, a Slice is empty. ValueChecks sends such a request to the CPU.
+            # Past the end, a Slice is empty. A runtime guard sends such a request to the CPU.
             self._refuse_in_a_branch(node)
             return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
         outer = self._counting.constant_through(node.inputs[0]) or node.inputs[0]

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from trtsub.graph.index import IN_RANGE, WIDE, WIDTH, Graph, Node
+from trtsub.graph.index import IN_RANGE, WIDTH, Graph, Node, Width
 from trtsub.graph.tensors import onnx_dtype
 from trtsub.values import Array
 
@@ -168,7 +168,7 @@ class Rewrite(gs.Graph):
                 helper.make_node(node.op, inputs, outputs, domain=node.domain, **attrs)
             )
             if id(node) in self._wide:
-                fragment.node[-1].metadata_props.add(key=WIDTH, value=WIDE)
+                fragment.node[-1].metadata_props.add(key=WIDTH, value=Width.WIDE)
             if id(node) in self._in_range:
                 fragment.node[-1].metadata_props.add(key=IN_RANGE, value="yes")
         return fragment

@@ -85,7 +85,7 @@ class AccuracyEvaluator:
     ) -> list[list[OutputError]]:
         """As `errors`, with other graphs in the engines. One that does not build is simulated."""
         engines = self._program.engines if self._builder.runs_plans else ()
-        sources = {e: self._candidate.passes.source(partial(graph_of, e)) for e in engines}
+        sources = {e: self._candidate.passes.source(e, partial(graph_of, e)) for e in engines}
         with self._builder.trial_plans(sources) as plans:
             forms: Forms = {
                 segment: built

@@ -9,6 +9,7 @@ from trtsub.checks.recording import LIGHT, ONE_REQUEST, THOROUGH, Recording
 from trtsub.compiler.builder import Builder, Built, Failure
 from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.drafting import Drafter, segment_names
+from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
 from trtsub.compiler.price import SearchLog
@@ -32,6 +33,7 @@ class Candidate:
     # The rest is the same in every round. With it, a judge tries other forms of the engines.
     prepared: Prepared
     options: Options
+    lowering: Lowering
     passes: Passes
     builder: Builder
     drafter: Drafter

@@ -34,7 +34,7 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
     """Adds the report's facts to a manifest that has the accuracy and the warnings already."""
     prepared, options = candidate.prepared, candidate.options
     model, raised = prepared.model, manifest.accuracy.raised if manifest.accuracy else []
-    describer = _Describer(candidate, rules, [*raised, *candidate.passes.fp32.sensitive])
+    describer = _Describer(candidate, rules, [*raised, *candidate.lowering.fp32.sensitive])
     described = manifest.program.with_changes(describer.segment)
     nodes = [node for segment in described.walk() for node in segment.nodes]
     found = {(node.op, node.precision) for node in nodes}

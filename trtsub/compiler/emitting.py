@@ -84,13 +84,13 @@ def _wrong_converters(decisions: Decisions) -> Iterator[str]:
 
 
 def _precision_warnings(candidate: Candidate) -> Iterator[str]:
-    passes, decisions = candidate.passes, candidate.decisions
-    floats = passes.casting.format
+    lowering, decisions = candidate.lowering, candidate.decisions
+    floats = lowering.casting.format
     yield from decisions.warnings(floats)
-    cast = (s for s in candidate.program.engines if not passes.stays_as_exported(s, decisions))
-    for op in sorted({op for s in cast for op in passes.casting.refused_white_ops(s, decisions)}):
+    cast = (s for s in candidate.program.engines if not lowering.stays_as_exported(s, decisions))
+    for op in sorted({op for s in cast for op in lowering.casting.refused_white_ops(s, decisions)}):
         yield f"{op} is on the white list, but cannot run in {floats} here."
-    if passes.quantizing.format and not passes.quantizing.scheme:
+    if lowering.quantizing.format and not lowering.quantizing.scheme:
         yield (
             f"The model is quantized already: precision={candidate.options.precision} quantizes no "
             "more of it, and the options for that do not apply."

@@ -1,6 +1,5 @@
 """Writes an engine's graph as the ONNX model, and the ranges, that its backend is given."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,16 +7,13 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from trtsub.backends.protocol import Job, OptimizationProfile, Points
+from trtsub.backends.protocol import Job, OptimizationProfile
 from trtsub.bundle.manifest import EngineEntry, ProfileEntry
-from trtsub.compiler.parting import Parted
-from trtsub.compiler.value_checks import CheckedGraph
+from trtsub.compiler.parting import HostSplit
+from trtsub.compiler.value_checks import Guards
 from trtsub.graph.cutting import cut
-from trtsub.graph.index import NO_TF32, WIDTH, Graph, walk
+from trtsub.graph.index import Graph, walk
 from trtsub.graph.tensors import Tensor
-from trtsub.shapes.decoders import Decoder
-from trtsub.shapes.dimensions import MinOptMax
-from trtsub.shapes.polynomials import evaluated, unknown, variables
 from trtsub.shapes.prepared import Prepared
 from trtsub.shapes.profiles import engine_shapes, equal_inputs
 from trtsub.shapes.ranges import Ranges
@@ -43,9 +39,11 @@ class EngineSource:
         return Job(model, weights, *ranges, plan, profiles, entry.allows_tf32, states)
 
 
-def engine_source(checked: CheckedGraph, prepared: Prepared, with_types: bool) -> EngineSource:
+def engine_source(
+    part: Graph, guards: Guards, prepared: Prepared, with_types: bool
+) -> EngineSource:
     """Raises NoRange if an input of the engine has none."""
-    part, ranges = checked.graph, prepared.ranges
+    ranges = prepared.ranges
     shapes = engine_shapes(part, ranges)
     # Only the parser knows which inputs are shape tensors, so it gets every range of values.
     values = {name: points for name in shapes if (points := ranges.values(name))}
@@ -53,54 +51,24 @@ def engine_source(checked: CheckedGraph, prepared: Prepared, with_types: bool) -
     is_merged = prepared.decoder and prepared.decoder.choice
     profiles = {} if is_merged else _profiles(part, ranges, values)
     entry = EngineEntry(shapes=shapes, values=values, profiles=profiles)
-    source = _source(checked, entry, equal_inputs(part, ranges, prepared.inputs))
+    source = _source(part, guards, entry, equal_inputs(part, ranges, prepared.inputs))
     outputs = part.outputs if with_types else ()
     return replace(source, output_types={name: _types_of(name, prepared) for name in outputs})
 
 
-def source_with_cache(
-    checked: CheckedGraph, parts: Parted, whole: Graph, decoder: Decoder
-) -> EngineSource:
-    """`checked` is of `parts.engine`, and `whole` is the graph that the parts were made from."""
-    last = decoder.entry.context - 1
-    lengths = {str(name): each for name, each in decoder.lengths.items()} | {
-        "past": (0, last, last)
-    }
-
-    def shapes_for(new: MinOptMax) -> dict[str, Points]:
-        points = ({n: each[at] for n, each in (lengths | {"new": new}).items()} for at in range(3))
-        low, usual, high = (
-            {
-                name: tuple(evaluated(size, at) for size in dims)
-                for name, dims in parts.sizes.items()
-            }
-            for at in points
-        )
-        return {name: (low[name], usual[name], high[name]) for name in low}
-
-    # TensorRT shares keys among heads without a copy only where there is exactly one new token.
-    profiles = {"decode": ProfileEntry(shapes=shapes_for((1, 1, 1)))}
-    if lengths["new"][2] > 1:
-        profiles["prompt"] = ProfileEntry(shapes=shapes_for(lengths["new"]))
-    spanning = shapes_for((1, 1, lengths["new"][2]))
-    entry = EngineEntry(shapes=spanning, profiles=profiles, cache=parts.entry)
-    equal = defaultdict(list)
-    for name, dims in parts.sizes.items():
-        for axis, size in enumerate(dims):
-            for length in (each for each in variables(size) if size == unknown(each)):
-                equal[length].append((name, axis))
-    models = (cut(each, overridable=False) for each in (parts.host, whole))
-    source = _source(checked, entry, {label: each for label, each in equal.items() if each[1:]})
-    for function in parts.functions:
+def decoder_source(part: Graph, guards: Guards, split: HostSplit) -> EngineSource:
+    """For an engine that keeps its cache in place. `part` is `split.engine`, with its guards."""
+    source = _source(part, guards, split.ranges(), split.equal_dimensions())
+    for function in split.functions:
         (own := source.model.functions.add()).CopyFrom(function)
         own.opset_import[0].version = source.model.opset_import[0].version
-    return replace(source, host=next(models), whole=next(models))
+    host, whole = (cut(each, overridable=False) for each in (split.host, split.whole))
+    return replace(source, host=host, whole=whole)
 
 
 def _source(
-    checked: CheckedGraph, ranges: EngineEntry, equal: Mapping[str, list[tuple[str, int]]]
+    part: Graph, guards: Guards, ranges: EngineEntry, equal: Mapping[str, list[tuple[str, int]]]
 ) -> EngineSource:
-    part = checked.graph
     declared = {
         name: Tensor(
             part.tensor(name).dtype,
@@ -119,11 +87,8 @@ def _source(
     rest = {
         "equal": [*equal.values()],
         # TensorRT has one switch for a whole engine.
-        "allows_tf32": not any(n.annotations.get(WIDTH) == NO_TF32 for n in walk(part.nodes)),
-        "index_ranges": checked.index_ranges,
-        "unsafe_reals": checked.unsafe_reals,
-        "unsafe_count": checked.unsafe_count,
-        "overflow_sum": checked.overflow_sum,
+        "allows_tf32": all(node.allows_tf32 for node in walk(part.nodes)),
+        **vars(guards),
     }
     return EngineSource(model, ranges.model_copy(update=rest))
 

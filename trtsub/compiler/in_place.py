@@ -1,4 +1,4 @@
-"""Gives each Attention of a decoder a cache that the engine extends in place."""
+"""Gives each CachedAttention of a decoder a cache that the engine extends in place."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +12,7 @@ from onnx.helper import make_attribute
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
 from trtsub.compiler.causal_masks import causal_unless_padded
+from trtsub.graph.cached_attention import as_onnx_attention, cached_attentions
 from trtsub.graph.index import Graph, Node, live_nodes, walk
 from trtsub.graph.normalize import ordered
 from trtsub.graph.patch import Patch
@@ -19,7 +20,6 @@ from trtsub.graph.tensors import Tensor
 from trtsub.partition.segments import Segment
 from trtsub.shapes.decoders import GROUP_QUERY, Cache, Decoder, copied_from
 from trtsub.shapes.symbolic import SymbolicShape, SymbolicShapes
-from trtsub.tuning.cached_attention import asks_for_lengths, is_cached_attention
 from trtsub.tuning.editor import TuningError
 
 _OPSET = 24
@@ -80,7 +80,7 @@ class InPlace:
         }
         by_source = {copied_from(graph, each.extended): each for each in caches}
         self._require_equal_rows()
-        for node in filter(is_cached_attention, graph.nodes):
+        for node in cached_attentions(graph):
             keys, values = (by_source[copied_from(graph, name)] for name in node.inputs[1:3])
             for cache in keys, values:
                 self._extend(cache, joins[cache.past].inputs[1], graph.tensor(node.inputs[0]).dtype)
@@ -131,7 +131,7 @@ class InPlace:
         own, depth = self._own, self.dims[keys.past][3]
         if (
             own
-            and asks_for_lengths(node)
+            and node.attrs.get("by_lengths")
             and isinstance(depth, int)
             and not depth % own.depth_multiple
             and self._is_causal(mask)
@@ -143,7 +143,8 @@ class InPlace:
         if own:
             self._call(node, own.by_mask, own.mask_attributes, *cached, self._padded(mask))
         else:
-            self._patch.nodes.append(plain := node.rewired([queries, *cached, self._padded(mask)]))
+            plain = as_onnx_attention(node.rewired([queries, *cached, self._padded(mask)]))
+            self._patch.nodes.append(plain)
             plain.proto.attribute.extend(starmap(make_attribute, self._attributes.items()))
 
     def _is_causal(self, mask: str) -> bool:
@@ -166,7 +167,7 @@ class InPlace:
     def _call(
         self, node: Node, function: onnx.FunctionProto, attributes: Mapping[str, Any], *rest: str
     ) -> None:
-        """The backend's own op, in the place of the Attention."""
+        """The backend's own op, in the place of the CachedAttention."""
         patch = Patch(self._graph, _OPSET, (node.name, "own"), self._patch.nodes, node.origins)
         scale = np.array(node.attrs["scale"], self._graph.tensor(node.inputs[0]).dtype)
         inputs = patch.op("Mul", node.inputs[0], scale), *rest

@@ -7,6 +7,7 @@ import onnx
 
 from trtsub.backends.protocol import Kernels
 from trtsub.graph.index import Graph, Node, walk
+from trtsub.graph.op_facts import WHOLE_ATTENTION
 from trtsub.tuning.attention import attentions
 
 
@@ -37,7 +38,7 @@ def attention_nodes(graph: Graph) -> Iterator[Node]:
     """One node for each attention: its Softmax, or the op that is all of it."""
     yield from (each.softmax for each in attentions(graph))
     for node in graph.nodes:
-        if node.op == "Attention":
+        if node.op in WHOLE_ATTENTION:
             yield node
         for body in node.bodies.values():
             yield from attention_nodes(graph.body(body))

@@ -14,7 +14,7 @@ import numpy as np
 from trtsub.graph.bounds import Bounds
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.norms import norm_ending_in
-from trtsub.graph.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
+from trtsub.graph.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY, WHOLE_ATTENTION
 from trtsub.options.precision import FP16_MAX
 from trtsub.precision.lists import MOVEMENT
 from trtsub.tuning.attention import attentions
@@ -275,7 +275,7 @@ def _inside_attention(graph: Graph) -> Iterator[Node]:
 def _keys_and_values(graph: Graph) -> Iterator[str]:
     """The tensors that attention reads as those, before they are moved or scaled."""
     names = [product.inputs[1] for each in attentions(graph) for product in each.products]
-    names += (name for node in graph.nodes if node.op == "Attention" for name in node.inputs[1:3])
+    names += (n for node in graph.nodes if node.op in WHOLE_ATTENTION for n in node.inputs[1:3])
     for name in names:
         while node := graph.producer(name, *COPY_FIRST_INPUT, "Cast", "Mul"):
             name = node.inputs[0]

@@ -1,10 +1,11 @@
-"""Parts a decoder's graph into an engine that keeps the cache to itself, and a model for the host.
+"""Splits a decoder's graph into an engine that keeps the cache to itself, and a model for the host.
 
 The host makes all that depends on the length of the past: masks, positions and rotary angles. That
 is little work, and it takes the model's own nodes, so it holds for any kind of mask. The engine
 then sees only the new tokens and the cache's room, so each step has the shapes of the last.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,16 +13,19 @@ import onnx
 
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
-from trtsub.bundle.manifest import CacheEntry, DecoderEntry
+from trtsub.backends.protocol import Points
+from trtsub.bundle.manifest import CacheEntry, DecoderEntry, EngineEntry, ProfileEntry
 from trtsub.compiler.in_place import InPlace
 from trtsub.compiler.step_sizes import with_direct_sizes
+from trtsub.graph.cached_attention import in_standard_onnx
 from trtsub.graph.index import Graph, Node, free_tensors, live_nodes
 from trtsub.graph.op_facts import is_random
 from trtsub.graph.patch import Patch
 from trtsub.precision.casting import cast_node
 from trtsub.precision.rounding import with_explicit_rounding
 from trtsub.shapes.decoders import Decoder
-from trtsub.shapes.polynomials import variables
+from trtsub.shapes.dimensions import MinOptMax
+from trtsub.shapes.polynomials import evaluated, unknown, variables
 from trtsub.shapes.symbolic import SymbolicShape
 from trtsub.tuning.editor import TuningError
 
@@ -29,7 +33,10 @@ _STEADY = "batch", "new", "source"
 
 
 @dataclass(frozen=True)
-class Parted:
+class HostSplit:
+    decoder: Decoder
+    # The graph that the two parts were made from.
+    whole: Graph
     engine: Graph
     # The sizes of each of its inputs. Only where the cache grows do they depend on the past.
     sizes: dict[str, SymbolicShape]
@@ -38,9 +45,39 @@ class Parted:
     # The definitions of the backend's own ops in the engine.
     functions: list[onnx.FunctionProto]
 
+    def ranges(self) -> EngineEntry:
+        """One profile for a single token, and one for a prompt."""
+        lengths = self.decoder.lengths["new"]
+        # TensorRT shares keys among heads without a copy only where there is exactly one new token.
+        profiles = {"decode": ProfileEntry(shapes=self._shapes_for((1, 1, 1)))}
+        if lengths[2] > 1:
+            profiles["prompt"] = ProfileEntry(shapes=self._shapes_for(lengths))
+        spanning = self._shapes_for((1, 1, lengths[2]))
+        return EngineEntry(shapes=spanning, profiles=profiles, cache=self.entry)
 
-def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
-    graph, outputs = graph.overlay(), graph.outputs
+    def equal_dimensions(self) -> dict[str, list[tuple[str, int]]]:
+        """For each length that several dimensions of the engine's inputs have: those dimensions."""
+        equal = defaultdict(list)
+        for name, dims in self.sizes.items():
+            for axis, size in enumerate(dims):
+                for length in (each for each in variables(size) if size == unknown(each)):
+                    equal[length].append((name, axis))
+        return {length: each for length, each in equal.items() if each[1:]}
+
+    def _shapes_for(self, new: MinOptMax) -> dict[str, Points]:
+        last = self.decoder.entry.context - 1
+        lengths = {str(name): each for name, each in self.decoder.lengths.items()}
+        lengths |= {"past": (0, last, last), "new": new}
+        points = ({name: each[at] for name, each in lengths.items()} for at in range(3))
+        low, usual, high = (
+            {name: tuple(evaluated(size, at) for size in dims) for name, dims in self.sizes.items()}
+            for at in points
+        )
+        return {name: (low[name], usual[name], high[name]) for name in low}
+
+
+def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> HostSplit:
+    graph, outputs = whole.overlay(), whole.outputs
     sizes = decoder.shapes_from(graph.inputs)
     sizes.follow(graph.nodes, graph)
     patch = Patch(graph, max(graph.opsets[""], 15), ("trtsub", "length"))
@@ -89,7 +126,9 @@ def parted(graph: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> Parted:
         conditions=conditions,
         by_lengths=not in_place.has_masks,
     )
-    return Parted(
+    return HostSplit(
+        decoder,
+        in_standard_onnx(whole),
         graph.part(nodes, list(input_sizes), outputs),
         input_sizes,
         # It has next to no kernels for bfloat16 either.

@@ -25,6 +25,7 @@ from trtsub.compiler.judges.slow import slow
 from trtsub.compiler.judges.unanswered import unanswered
 from trtsub.compiler.judges.unprofitable import unprofitable
 from trtsub.compiler.judges.wrong import wrong
+from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.observing import Observations
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
@@ -112,14 +113,26 @@ def compile_model(prepared: Prepared, options: Options, builder: Builder, scratc
     )
     # Without plans, as for `explain`, the weights may not have been read.
     observed = Observations(prepared, options, drafter, recorder if builder.makes_plans else None)
-    passes = Passes(prepared, options, backend.limits, rules, observed)
+    lowering = Lowering(prepared, options, backend.limits, rules, observed)
+    passes = Passes(prepared, options, rules, lowering)
 
     decisions, log = Decisions(), SearchLog()
     while True:
         program = partition(marker.mark(decisions), decisions, prepared, options, backend, rules)
+        lowering.observe(program)
         engines = builder.build(passes.apply(program, decisions))
         candidate = Candidate(
-            program, engines, decisions, prepared, options, passes, builder, drafter, recorder, log
+            program,
+            engines,
+            decisions,
+            prepared,
+            options,
+            lowering,
+            passes,
+            builder,
+            drafter,
+            recorder,
+            log,
         )
         found = (
             refused(candidate)

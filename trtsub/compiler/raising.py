@@ -45,9 +45,13 @@ class Unreachable(Exception):
 
 def layers_to_raise(candidate: Candidate, counts_inconclusive: bool) -> Overrides:
     """It follows only the requests that are too far off. The next round checks them all again."""
-    passes, decisions, engines = candidate.passes, candidate.decisions, candidate.program.engines
-    search, quantizing = _Search(candidate, counts_inconclusive), passes.quantizing
-    narrow = [name for each in engines for name in passes.casting.layers(each, decisions)]
+    lowering, decisions, engines = (
+        candidate.lowering,
+        candidate.decisions,
+        candidate.program.engines,
+    )
+    search, quantizing = _Search(candidate, counts_inconclusive), lowering.quantizing
+    narrow = [name for each in engines for name in lowering.casting.layers(each, decisions)]
     quantized = [name for each in engines for name in quantizing.layers(each, decisions)]
     narrowest = [name for each in engines for name in quantizing.in_4_bits(each, decisions)]
 
@@ -59,7 +63,7 @@ def layers_to_raise(candidate: Candidate, counts_inconclusive: bool) -> Override
         if (least := search.worst(replace(found, raised=frozenset(narrow)))) > 1:
             raise Unreachable(least)
         trial = partial(_with, found, "raised")
-        found = trial(search.cheapest(narrow, trial, passes.casting.apply_only_to, (16, 32)))
+        found = trial(search.cheapest(narrow, trial, lowering.casting.apply_only_to, (16, 32)))
     # Then 8 bits must meet it, and what is left goes to the weights in 4 bits.
     found = Overrides(raised=found.raised, in_8_bits=frozenset(narrowest))
     if search.worst(found) > 1:
@@ -67,7 +71,7 @@ def layers_to_raise(candidate: Candidate, counts_inconclusive: bool) -> Override
             quantizing.apply_only_to, in_8_bits=found.in_8_bits | decisions.in_8_bits
         )
         trial, left = partial(_with, found, "unquantized"), _without(quantized, found.raised)
-        found = trial(search.cheapest(left, trial, lower_only, (8, passes.casting.format.bits)))
+        found = trial(search.cheapest(left, trial, lower_only, (8, lowering.casting.format.bits)))
     found = replace(found, in_8_bits=frozenset())
     if (left := _without(narrowest, found.raised | found.unquantized)) and search.worst(found) > 1:
         trial = partial(_with, found, "in_8_bits")
@@ -111,7 +115,7 @@ class _Search:
     def needs_fp32_sums(self, overrides: Overrides) -> bool:
         """Only a plan that runs shows what it sums in. The simulation always sums in fp32."""
         candidate = self._candidate
-        is_open = candidate.passes.can_sum_in_fp32 and not candidate.decisions.has_fp32_sums
+        is_open = candidate.lowering.can_sum_in_fp32 and not candidate.decisions.has_fp32_sums
         if not (is_open and candidate.builder.runs_plans):
             return False
         error = self.worst(replace(overrides, has_fp32_sums=True))

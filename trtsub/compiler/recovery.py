@@ -40,10 +40,8 @@ class Recovery:
         if failure := self._fails_in_both_precisions(segment):
             return self._blame(segment, failure)
         # A rewrite or a lower precision never costs a node its place in the engine.
-        attempt, candidate = partial(self._lowered, segment), self.candidate
-        return Decisions.overriding(
-            retreat(segment, candidate.decisions, candidate.passes, attempt, self.most_attempts)
-        )
+        attempt = partial(self._lowered, segment)
+        return Decisions.overriding(retreat(segment, self.candidate, attempt, self.most_attempts))
 
     @property
     def _backend(self) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from trtsub.compiler.builder import Failure
-from trtsub.compiler.passes import Passes
+from trtsub.compiler.candidate import Candidate
+from trtsub.graph.opsets import OpsetError
 from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 from trtsub.precision.overrides import Overrides
+from trtsub.tuning.editor import TuningError
 
 # A rewrite's name or a number format, and a node.
 _Suspect = TypeVar("_Suspect", tuple[str, str], tuple[NumberFormat, str])
@@ -19,15 +21,16 @@ _log = logging.getLogger("trtsub")
 
 def retreat(
     segment: Segment,
-    overrides: Overrides,
-    passes: Passes,
+    candidate: Candidate,
     attempt: Callable[[Overrides], Failure | None],
     most_attempts: float,
 ) -> Overrides:
     """The rewrites or precisions to do without. `attempt` tries the engine with more overrides."""
     anchor = segment.units[0].node.name
-    rewrites = [(each.__name__, anchor) for each in passes.rewrites(segment, overrides)]
-    lowered = passes.lowered_nodes(segment, overrides)
+    rewrites = [
+        (each.__name__, anchor) for each in candidate.passes.rewrites(segment, candidate.decisions)
+    ]
+    lowered = _lowered_nodes(segment, candidate)
     untuned, wide = _undoing(dict.fromkeys(rewrites, "")), _widening(dict.fromkeys(lowered, ""))
     if rewrites and not attempt(untuned):
         return _least(rewrites, _undoing, attempt, most_attempts)
@@ -37,6 +40,14 @@ def retreat(
     if rewrites and not attempt(wide | untuned):
         return _least(rewrites, _undoing, lambda more: attempt(wide | more), most_attempts)
     return Overrides(plain_engines={anchor: failure.message})
+
+
+def _lowered_nodes(segment: Segment, candidate: Candidate) -> list[tuple[NumberFormat, str]]:
+    try:
+        graph = candidate.graph(segment)
+    except (OpsetError, TuningError):
+        return []
+    return candidate.lowering.lowered_nodes(graph, segment, candidate.decisions)
 
 
 def _undoing(causes: Mapping[tuple[str, str], str]) -> Overrides:

@@ -6,9 +6,8 @@ request to the CPU. It checks an input that is on the host as it stands, which c
 nothing. For the rest, the engine counts them in one more output.
 """
 
-import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -21,35 +20,38 @@ from trtsub.compiler.unsafe_counter import UnsafeCounter
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.lookups import Lookup, lookups, source_among
 from trtsub.graph.op_facts import READS_SHAPE_ONLY, rounds_activations, size_inputs
-from trtsub.shapes.decoders import find_caches
 from trtsub.values import NonFinite
 
 # Their integers are small, whatever they read, and are in range of what they count.
 _COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
 _INTEGERS = "int32", "int64"
 _LARGE_OPERAND = 1 << 15
-_OF_A_CACHE = re.compile("(?i)past|key|value|cache")
 _Ranges = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class CheckedGraph:
-    # The engine's graph. Its last outputs are the next two, where it needs them.
-    graph: Graph
-    unsafe_count: str | None
-    overflow_sum: str | None
+class Guards:
+    """What the runtime looks at, to know that an engine's answer to a request can be used."""
+
+    # The engine's last outputs, where it needs them.
+    unsafe_count: str | None = None
+    overflow_sum: str | None = None
     # For each input that is an index: the least and the greatest that it may be.
-    index_ranges: dict[str, tuple[int, int]]
+    index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     # For some inputs of real numbers: what they must not hold.
-    unsafe_reals: dict[str, NonFinite]
+    unsafe_reals: dict[str, NonFinite] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class ValueChecks:
+class RuntimeGuards:
     model: Graph
     rules: Rules
+    # A decoder's keys and values need no watch: the residual stream takes a NaN to the logits.
+    caches: Collection[str]
 
-    def of(self, part: Graph, watch: Watch, from_the_host: Collection[str] = ()) -> CheckedGraph:
+    def added_to(
+        self, part: Graph, watch: Watch, from_the_host: Collection[str]
+    ) -> tuple[Graph, Guards]:
         """`from_the_host` are a decoder's masks and positions, which need no watch."""
         counter = UnsafeCounter(part.overlay(), "unsafe")
         ranges, in_the_engine = self._index_checks(part)
@@ -83,7 +85,7 @@ class ValueChecks:
         check(part)
         counting, unsafe_count = counter.finished()
         graph, overflow_sum = with_overflow_sum(counting, watch)
-        return CheckedGraph(graph, unsafe_count, overflow_sum, ranges, on_host)
+        return graph, Guards(unsafe_count, overflow_sum, ranges, on_host)
 
     def _index_checks(self, part: Graph) -> tuple[_Ranges, dict[Node, tuple[Lookup, bool]]]:
         """The ranges of the inputs that are indices as they stand, and the other lookups to check.
@@ -116,7 +118,7 @@ class ValueChecks:
     def _reals_to_watch(
         self, part: Graph, watch: Watch, spared: Collection[str]
     ) -> dict[str, NonFinite]:
-        suspects = self._not_only_of_shapes.difference(self._caches, spared)
+        suspects = self._not_only_of_shapes.difference(self.caches, spared)
         inputs = [name for name in part.inputs if name in suspects]
         # A rewritten mask may put a NaN into other rows than the original does. That is harmless
         # only where any NaN in an output counts as an overflow.
@@ -161,14 +163,6 @@ class ValueChecks:
             if node.op not in READS_SHAPE_ONLY and not given.isdisjoint(node.reads):
                 given.update(node.writes, *(body.inputs for body in node.bodies.values()))
         return given
-
-    @cached_property
-    def _caches(self) -> set[str]:
-        """A decoder's keys and values. The residual stream takes a NaN in them to the logits."""
-        own = {each.past for each in find_caches(self.model)}
-        # Those of cross-attention do not grow, so only their names tell them.
-        named = filter(_OF_A_CACHE.search, self.model.inputs if own else ())
-        return own | {name for name in named if self.model.tensor(name).rank == 4}
 
     def _lookups_of_converters(self, part: Graph) -> set[Node]:
         """The lookups that converters have written, and whose indices come from the request."""

@@ -11,6 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
@@ -28,10 +29,17 @@ _UNKNOWN = Tensor()
 ORIGIN, WIDTH = "trtsub.origin", "trtsub.width"
 # A converter has seen to it that this lookup's indices are neither negative nor too large.
 IN_RANGE = "trtsub.in_range"
-# A rewrite's wish for a node: 16 bits if an input has them, or fp32, whatever the lists say.
-NARROW, WIDE = "narrow", "wide"
-# The accuracy guard's wish for a product: all of fp32's bits.
-NO_TF32 = "no tf32"
+# The accuracy guard wants all of fp32's bits in this product.
+_NO_TF32 = "trtsub.no_tf32"
+
+
+class Width(StrEnum):
+    """What a rewrite asks for a node, whatever the mixed-precision lists say of its op."""
+
+    # 16 bits, if an input has them.
+    NARROW = "narrow"
+    # fp32.
+    WIDE = "wide"
 
 
 class Node:
@@ -98,14 +106,27 @@ class Node:
         node.name = node.proto.name = name
         return node
 
-    def standing_for(self, origins: Iterable[str], width: str = "") -> "Node":
+    @property
+    def width(self) -> Width | None:
+        return Width(self.annotations[WIDTH]) if WIDTH in self.annotations else None
+
+    @property
+    def allows_tf32(self) -> bool:
+        return _NO_TF32 not in self.annotations
+
+    def standing_for(self, origins: Iterable[str]) -> "Node":
         node = self.rewired()
-        for key, value in *((ORIGIN, n) for n in origins if n != self.name), (WIDTH, width):
-            if value:
-                node.proto.metadata_props.add(key=key, value=value)
+        for name in (each for each in origins if each not in ("", self.name)):
+            node.proto.metadata_props.add(key=ORIGIN, value=name)
         return node
 
-    def annotated(self, key: str, value: str) -> "Node":
+    def with_width(self, width: Width) -> "Node":
+        return self._annotated(WIDTH, width)
+
+    def without_tf32(self) -> "Node":
+        return self._annotated(_NO_TF32, "yes")
+
+    def _annotated(self, key: str, value: str) -> "Node":
         node = self.rewired()
         node.proto.metadata_props.add(key=key, value=value)
         return node

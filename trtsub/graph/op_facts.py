@@ -30,6 +30,8 @@ COPY_FIRST_INPUT = frozenset(
         "Unsqueeze",
     }
 )
+# Each takes queries, keys and values, and is a whole attention.
+WHOLE_ATTENTION = frozenset({"Attention", "CachedAttention"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 READS_SHAPE_ONLY = frozenset({"Shape", "Size"})

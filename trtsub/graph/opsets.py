@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 from onnx import defs, helper, version_converter
 
+from trtsub.graph import cached_attention
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.normalize import adopt
 from trtsub.graph.op_facts import CONTROL_FLOW
@@ -41,6 +42,8 @@ def shape_schema_of(node: Node) -> defs.OpSchema | None:
 
 @cache
 def _schema(op: str, opset: int, domain: str) -> defs.OpSchema | None:
+    if (domain, op) == (cached_attention.DOMAIN, cached_attention.NAME):
+        return cached_attention.SCHEMA
     return defs.get_schema(op, opset, domain) if defs.has(op, opset, domain) else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from trtsub.graph.index import Graph, Node
+from trtsub.graph.index import Graph, Node, Width
 from trtsub.graph.tensors import Shape, Tensor, onnx_dtype
 from trtsub.values import Array
 
@@ -40,13 +40,13 @@ class Patch:
         into: str | None = None,
         dtype: str = "",
         shape: Shape | None = None,
-        width: str = "",
+        width: Width | None = None,
         annotations: Mapping[str, str] | None = None,
         **attrs: Any,
     ) -> str:
         """Adds a node, and returns its output: a new tensor, or the one that `into` names.
 
-        `dtype` is the first input's unless it is given. `width` is NARROW or WIDE.
+        `dtype` is the first input's unless it is given.
         """
         return self.node(op, inputs, [into], dtype, shape, width, annotations, **attrs)[0]
 
@@ -57,7 +57,7 @@ class Patch:
         outputs: Sequence[str | None],
         dtype: str = "",
         shape: Shape | None = None,
-        width: str = "",
+        width: Width | None = None,
         annotations: Mapping[str, str] | None = None,
         **attrs: Any,
     ) -> list[str]:
@@ -68,8 +68,8 @@ class Patch:
         proto = helper.make_node(op, reads, writes, name, **attrs)
         helper.set_metadata_props(proto, dict(annotations or {}))
         node = Node(proto, self.opset)
-        if self.origins or width:
-            node = node.standing_for(self.origins, width)
+        node = node.standing_for(self.origins) if self.origins else node
+        node = node.with_width(width) if width else node
         stated = [Tensor(dtype or graph.tensor(reads[0]).dtype, shape)] * len(writes)
         for given, write, tensor in zip(
             outputs, writes, self.infer(node) if self.infer else stated, strict=True

@@ -26,7 +26,9 @@ _PRODUCTS = frozenset(
         "QLinearMatMul",
     }
 )
-_ATTENTIONS = frozenset({"Attention", "GroupQueryAttention", "MultiHeadAttention"})
+_ATTENTIONS = frozenset(
+    {"Attention", "CachedAttention", "GroupQueryAttention", "MultiHeadAttention"}
+)
 _RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 # The positions of the experts' weights, for each op.
 _EXPERTS = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8)}

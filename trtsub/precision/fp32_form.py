@@ -5,13 +5,12 @@ from collections.abc import Callable
 from trtsub.graph.index import Graph, Node, walk
 from trtsub.graph.opsets import in_opset
 from trtsub.graph.patterns import matching_glob, names_op
-from trtsub.options.precision import NumberFormat, Precision
+from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 from trtsub.precision.options import PrecisionOptions
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.sensitive import sensitive_nodes
 from trtsub.precision.widening import widened
-from trtsub.shapes.prepared import Prepared
 
 # The first opset in which Conv and the pools take bfloat16.
 _BF16_OPSET = 22
@@ -21,13 +20,18 @@ class Fp32Form:
     """`floats` is the format of what is not quantized, if the target has it, and else fp32."""
 
     def __init__(
-        self, prepared: Prepared, options: PrecisionOptions, quantizes: bool, floats: NumberFormat
+        self,
+        model: Graph,
+        model_is_fp16: bool,
+        options: PrecisionOptions,
+        quantizes: bool,
+        floats: NumberFormat,
     ) -> None:
         self._options, self._floats = options, floats
-        self.model_is_fp16 = prepared.own_precision is Precision.FP16
+        self.model_is_fp16 = model_is_fp16
         is_lowered = quantizes or floats.bits == 16
         # The nodes that need float32, whatever the samples show.
-        self.sensitive = sensitive_nodes(prepared.ranked) if is_lowered else set()
+        self.sensitive = sensitive_nodes(model) if is_lowered else set()
         self._graphs: dict[Segment, Graph] = {}
 
     def graph(self, segment: Segment) -> Graph:

@@ -7,7 +7,8 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto, defs
 
-from trtsub.graph.index import NARROW, WIDE, WIDTH, Graph, Node
+from trtsub.graph.cached_attention import CACHED_ATTENTION
+from trtsub.graph.index import Graph, Node, Width
 from trtsub.graph.op_facts import QUANTIZERS
 from trtsub.graph.opsets import schema_of
 from trtsub.graph.tensors import onnx_dtype
@@ -62,8 +63,8 @@ class WidthChoice:
         lists, op = self.lists, node.qualified_op
         reads = [node.inputs[n] for n in data_positions(node, graph, self.dtype)]
         follows_low = not self._low_tensors.isdisjoint(reads)
-        # An Attention stands for two products, which start low.
-        is_asked = node.annotations.get(WIDTH) == NARROW and (follows_low or op == "Attention")
+        # Attention over a cache stands for two products, which start low.
+        is_asked = op == CACHED_ATTENTION or (node.width is Width.NARROW and follows_low)
         is_root = starts_low(node, graph, lists)
         if (not is_asked and self._is_unsafe(node, graph, reads)) or self.is_kept(node):
             self._black_tensors.update(node.writes)
@@ -87,7 +88,7 @@ class WidthChoice:
             self.huge_tensors.update(node.writes)
         return (
             op in lists.black
-            or node.annotations.get(WIDTH) == WIDE
+            or node.width is Width.WIDE
             or is_square
             # An integer layer, as a converter writes it. Its sums need every bit.
             or (op in lists.white and any(n.op == "Round" for n in graph.readers(node.writes[0])))

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from trtsub.graph.cached_attention import in_standard_onnx
 from trtsub.graph.index import Graph, Node, live_nodes
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import HALF_TYPES
@@ -18,7 +19,7 @@ from trtsub.tuning.attention import attentions
 
 def with_explicit_rounding(graph: Graph, fused: Collection[str] = ()) -> Graph:
     """`fused` names nodes of the model that are in fused attention, whose scores stay in fp32."""
-    graph = _with_wide_scores(graph.overlay(), set(fused))
+    graph = _with_wide_scores(in_standard_onnx(graph).overlay(), set(fused))
 
     def is_narrow(name: str) -> bool:
         return graph.tensor(name).dtype in HALF_TYPES

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trtsub.graph.index import WIDE, Graph, Node
+from trtsub.graph.index import Graph, Node, Width
 from trtsub.graph.norms import NORM_OPS, Norm, norm_ending_in
 from trtsub.graph.op_facts import READS_SHAPE_ONLY
 from trtsub.graph.patch import Patch
@@ -46,7 +46,7 @@ def safe_residual_streams(editor: Editor) -> None:
         # The sum of one layer and a mask is large too, and is no stream.
         elif layers > 1 and is_near_the_limit(peak):
             for node in stream:
-                editor.ask(node, WIDE)
+                editor.ask(node, Width.WIDE)
 
 
 def _streams(editor: Editor) -> Iterator[_Stream]:

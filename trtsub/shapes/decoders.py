@@ -1,5 +1,6 @@
 """Finds a decoder's caches in its graph, and what each dimension of its inputs counts."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from trtsub.shapes.symbolic import SymbolicShapes
 GROUP_QUERY = "com.microsoft::GroupQueryAttention"
 # For each op that extends a cache itself: the position of its keys' input. The values come next.
 _KEYS_INPUT = {"Attention": 4, "com.microsoft::MultiHeadAttention": 6, GROUP_QUERY: 3}
+_OF_A_CACHE = re.compile("(?i)past|key|value|cache")
 _USUAL_PROMPT, _USUAL_TURN = 128, 32
 # Whisper's encoder gives 1,500 positions, whatever its decoder's context is.
 _USUAL_SOURCE, _LONGEST_SOURCE = 512, 2048
@@ -38,6 +40,14 @@ class Cache:
 def find_caches(graph: Graph) -> list[Cache]:
     found = (next(_caches_behind(name, name, graph, graph), None) for name in graph.outputs)
     return list({each.past: each for each in found if each}.values())
+
+
+def cache_inputs(graph: Graph) -> set[str]:
+    """The inputs that hold keys or values, if the model is a decoder."""
+    own = {each.past for each in find_caches(graph)}
+    # Those of cross-attention do not grow, so only their names tell them.
+    named = filter(_OF_A_CACHE.search, graph.inputs if own else ())
+    return own | {name for name in named if graph.tensor(name).rank == 4}
 
 
 def _caches_behind(

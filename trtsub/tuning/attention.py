@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trtsub.graph.index import NARROW, WIDE, Graph, Node
+from trtsub.graph.index import Graph, Node, Width
 from trtsub.tuning.editor import Editor
 
 _PRODUCTS = "MatMul", "Einsum"
@@ -96,7 +96,7 @@ def fusible_masks(editor: Editor) -> None:
                 _guard_the_result(editor, guard)
             continue
         for node in (attention.softmax, guard) if guard else ():
-            editor.ask(node, NARROW)
+            editor.ask(node, Width.NARROW)
     _widen_sums(editor, shared.items())
 
 
@@ -104,7 +104,7 @@ def _widen_sums(editor: Editor, steps: Iterable[tuple[Node, str]]) -> None:
     """In 16 bits, a large term would overflow, or round away a masked row's scores."""
     for node, _ in steps:
         if node.op in ("Add", "Sub"):
-            editor.ask(node, WIDE)
+            editor.ask(node, Width.WIDE)
 
 
 def is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
@@ -161,7 +161,7 @@ def _select(editor: Editor, node: Node, scores: str, mask: _Selection, is_guarde
         patch.op("Identity", scores, into=result)
     elif is_guarded:
         # Given a Where of the scores and a guard, it takes seven kernels to pack the sequences.
-        patch.op("Add", scores, patch.op("Where", *operands), into=result, width=NARROW)
+        patch.op("Add", scores, patch.op("Where", *operands), into=result, width=Width.NARROW)
     else:
         patch.op("Where", *operands, into=result)
 
@@ -186,7 +186,7 @@ def _add_in_16_bits(
         shifted[mask] = patch.op("Greater", top, np.float32(ABSORBS)), patch.op("Sub", mask, level)
     counts, offsets = shifted[mask]
     counted = patch.op("Where", counts, scores, np.float32(0))
-    patch.op("Add", counted, offsets, into=node.outputs[0], width=NARROW)
+    patch.op("Add", counted, offsets, into=node.outputs[0], width=Width.NARROW)
 
 
 def nan_guard(editor: Editor, softmax: Node) -> Node | None:

@@ -1,4 +1,4 @@
-"""Makes one Attention op of each attention that reads a decoder's cache.
+"""Makes one CachedAttention op of each attention that reads a decoder's cache.
 
 The op takes the keys and values with their own number of heads, so nothing repeats or transposes
 the cache. Its one additive mask is made apart from the scores, so that the host can make it.
@@ -8,8 +8,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx.helper import make_attribute
 
-from trtsub.graph.index import NARROW, WIDE, WIDTH, Node
+from trtsub.graph.cached_attention import DOMAIN, NAME, OPSET, cached_attentions
+from trtsub.graph.index import Node, Width
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import onnx_dtype
 from trtsub.shapes.decoders import copied_from
@@ -18,8 +20,6 @@ from trtsub.tuning.attention import ABSORBS, AttentionPattern, attentions, nan_g
 from trtsub.tuning.editor import Editor, TuningError
 from trtsub.values import Array
 
-_OPSET = 23
-_BY_LENGTHS = "trtsub.by_lengths"
 _RESHAPES = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 # A fill at least this low leaves a masked key no weight, in fp16 too.
 HIDES = -6e4
@@ -38,7 +38,7 @@ class _Operand:
 def cached_attention(editor: Editor) -> None:
     """Gives each attention the form in which the engine can keep its cache in place."""
     graph = editor.graph
-    caches = {copied_from(graph, each.extended): each for each in editor.caches}
+    caches = {copied_from(graph, extended): past for extended, past in editor.caches.items()}
     unread = dict(caches)
     for attention in attentions(graph):
         product = attention.products[0]
@@ -47,22 +47,16 @@ def cached_attention(editor: Editor) -> None:
         ):
             values = _rewrite(editor, attention, product, keys, [*caches])
             unread = {n: each for n, each in unread.items() if n not in (keys.cache, values)}
-    for each in unread.values():
-        raise TuningError(f"no attention of a form that trtsub knows reads '{each.past}'")
+    for past in unread.values():
+        raise TuningError(f"no attention of a form that trtsub knows reads '{past}'")
 
 
 def attention_by_lengths(editor: Editor) -> None:
     """Lets attention on a cache take each row's length, where its mask is only causal."""
-    for node in filter(is_cached_attention, editor.graph.nodes):
-        editor.replace(node, node.annotated(_BY_LENGTHS, "1"))
-
-
-def asks_for_lengths(node: Node) -> bool:
-    return _BY_LENGTHS in node.annotations
-
-
-def is_cached_attention(node: Node) -> bool:
-    return node.qualified_op == "Attention" and node.annotations.get(WIDTH) == NARROW
+    for node in cached_attentions(editor.graph):
+        marked = node.rewired()
+        marked.proto.attribute.append(make_attribute("by_lengths", 1))
+        editor.replace(node, marked)
 
 
 def _rewrite(
@@ -81,12 +75,12 @@ def _rewrite(
         raise TuningError(f"the attention at '{softmax.name}' has a form that trtsub does not know")
     steps = [node for node, _ in attention.steps]
     # The mask's nodes stand for no product, so they stay as they are when one is raised to fp32.
-    masking = editor.instead_of(softmax, opset=_OPSET)
+    masking = editor.instead_of(softmax, opset=OPSET)
     mask = _Mask(editor, masking, first.inputs[0], keys.cache)
     factors = [(name, False) for name in keys.factors]
     for node, scores in attention.steps:
         factors += mask.follow(node, scores)
-    patch = editor.instead_of(last, first, softmax, *steps, opset=_OPSET)
+    patch = editor.instead_of(last, first, softmax, *steps, opset=OPSET)
     queries, scale = first.inputs[0], 1.0
     while (mul := graph.producer(queries, "Mul")) and editor.graph.scalar(
         mul.inputs[1]
@@ -105,7 +99,7 @@ def _rewrite(
     if mask.may_absorb:
         queries = patch.op("Where", has_scores, queries, zero)
     cached = (_as_type(patch, name, dtype) for name in (keys.cache, values.cache))
-    y = patch.op("Attention", queries, *cached, bias, scale=scale, width=NARROW)
+    y = patch.op(NAME, queries, *cached, bias, domain=DOMAIN, scale=scale)
     if guard and mask.may_hide_all:
         y = patch.op("Where", has_keys, y, zero)
     patch.op("Identity", y, into=last.outputs[0])
@@ -143,7 +137,7 @@ class _Mask:
         self._absorbs = self._absorbs if node.op == "Add" else HIDES
         self._sources += others
         operands = (self._bias if name == scores else self._widened(name) for name in node.inputs)
-        self._bias = patch.op(node.op, *operands, width=WIDE)
+        self._bias = patch.op(node.op, *operands, width=Width.WIDE)
         return []
 
     def finished(self, dtype: str) -> tuple[str, str, str]:
@@ -155,7 +149,9 @@ class _Mask:
         op, zero = self._patch.op, np.float32(0)
         top = self._patch.reduce("ReduceMax", self._bias, [-1])
         has_keys = op("Greater", top, np.float32(-np.inf))
-        shifted = op("Where", has_keys, op("Sub", self._bias, top, width=WIDE), zero, width=WIDE)
+        shifted = op(
+            "Where", has_keys, op("Sub", self._bias, top, width=Width.WIDE), zero, width=Width.WIDE
+        )
         has_scores = op("Greater", top, np.float32(self._absorbs))
         return op("Cast", shifted, to=onnx_dtype(dtype)), has_scores, has_keys
 

@@ -4,11 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trtsub.graph.index import Graph, Node, live_nodes
+from trtsub.graph.index import Graph, Node, Width, live_nodes
 from trtsub.graph.normalize import ordered
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import Tensor
-from trtsub.shapes.decoders import Cache
 from trtsub.shapes.inference import Inference
 from trtsub.shapes.operators import Operators
 from trtsub.shapes.polynomials import Size
@@ -25,8 +24,8 @@ class TuningContext:
     operators: Operators
     # Whether a node must stay in fp32, so that it cannot be merged with others.
     is_pinned: Callable[[Node], bool]
-    # A decoder's caches, if the engine is to keep them in place.
-    caches: Sequence[Cache] = ()
+    # If the engine is to keep a decoder's caches in place: each extended cache, with its input.
+    caches: Mapping[str, str] = field(default_factory=dict)
     # The largest magnitude of each tensor, in the samples or in made-up requests.
     magnitudes: Mapping[str, float] = field(default_factory=dict)
 
@@ -74,8 +73,8 @@ class Editor:
         prefix = anchor.name, f"{self._label}_{self._patches[anchor]}"
         return Patch(self.graph, opset, prefix, self._added[anchor], tuple(origins), self._infer)
 
-    def ask(self, node: Node, width: str) -> None:
-        self.replace(node, node.standing_for((), width))
+    def ask(self, node: Node, width: Width) -> None:
+        self.replace(node, node.with_width(width))
 
     def replace(self, node: Node, new: Node) -> None:
         """`new` writes the same tensors, in the same types."""

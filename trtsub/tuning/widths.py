@@ -1,6 +1,6 @@
 """Lets nodes that are safe in 16 bits run there, although their ops are not safe everywhere."""
 
-from trtsub.graph.index import NARROW
+from trtsub.graph.index import Width
 from trtsub.tuning.editor import Editor
 
 
@@ -22,4 +22,4 @@ def narrow_gelu(editor: Editor) -> None:
             )
             if sum(factor > 0.01 for factor in factors) == 2:
                 for step in steps:
-                    editor.ask(step, NARROW)
+                    editor.ask(step, Width.NARROW)

@@ -68,7 +68,7 @@ def _all_raised_if_sensitive(candidate: Candidate) -> Decisions:
     It keeps its precision, unless an inexact converter had to be dropped. That shows that the
     model amplifies small errors, so all its layers go back to float32.
     """
-    decisions, casting = candidate.decisions, candidate.passes.casting
+    decisions, casting = candidate.decisions, candidate.lowering.casting
     engines = candidate.program.engines if decisions.dropped_converters else ()
     return Decisions(raised=frozenset(n for e in engines for n in casting.layers(e, decisions)))
 

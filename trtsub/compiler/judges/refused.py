@@ -24,4 +24,4 @@ def refused(candidate: Candidate) -> Decisions:
 def _try_part(
     candidate: Candidate, in_builder: bool, part: Segment, make_graph: Callable[[], Graph]
 ) -> Failure | None:
-    return candidate.builder.failure_of(candidate.passes.source(make_graph), in_builder)
+    return candidate.builder.failure_of(candidate.passes.source(part, make_graph), in_builder)

@@ -73,7 +73,8 @@ class _EngineCheck:
         self, whole: Segment, cases: Path, part: Segment, make_graph: Callable[[], Graph]
     ) -> Failure | None:
         """Builds some nodes of a wrong engine, and checks them on that engine's requests."""
-        with self._builder.trial_plans({part: self._candidate.passes.source(make_graph)}) as plans:
+        source = self._candidate.passes.source(part, make_graph)
+        with self._builder.trial_plans({part: source}) as plans:
             if isinstance(built := plans[part], Failure):
                 return built
             check = partial(self._check_part, whole, cases, part, built, make_graph)
