@@ -10,8 +10,7 @@ from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.converters.respelling import note_origins_in_bodies
 from trtsub.converters.surgery import Rewrite
 from trtsub.graph.counting import Counting
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.loading import subgraphs
+from trtsub.graph.index import Graph, Node, subgraphs
 
 
 def count_of_turns(counting: Counting, graph: Rewrite) -> gs.Tensor:

@@ -5,8 +5,7 @@ import onnx
 from onnx import helper
 
 from trtsub.converters.base import BaseConverter, Fragment
-from trtsub.graph.index import ORIGIN, Graph, Node
-from trtsub.graph.loading import subgraphs
+from trtsub.graph.index import ORIGIN, Graph, Node, subgraphs
 
 
 class Respelling(BaseConverter):

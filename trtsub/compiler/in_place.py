@@ -14,7 +14,7 @@ from trtsub.backends.cpu import Cpu
 from trtsub.compiler.causal_masks import causal_unless_padded
 from trtsub.graph.cached_attention import as_onnx_attention, cached_attentions
 from trtsub.graph.index import Graph, Node, live_nodes, walk
-from trtsub.graph.normalize import ordered
+from trtsub.graph.ordering import ordered
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import Tensor
 from trtsub.partition.segments import Segment

@@ -13,6 +13,7 @@ from trtsub.graph.index import Graph
 from trtsub.requests.feeds import Port, Signature
 from trtsub.runtime.decoding import as_a_first_step
 from trtsub.shapes.data_sizes import DataSizes
+from trtsub.shapes.decoder_profiles import context_profiles
 from trtsub.shapes.decoders import Decoder, find_caches, find_decoder
 from trtsub.shapes.dimensions import read_dims
 from trtsub.shapes.input_ranges import Given, NoInputRange, input_ranges, read_ranges
@@ -60,25 +61,11 @@ class Ranging:
         return find_decoder(self.graph, self.inputs, options.context, dims)
 
     def _for_a_decoder(self, decoder: Decoder, given: Given, samples: Samples) -> Ranges:
-        def profiles(longest_turn: int) -> dict[str, Given]:
-            found = decoder.profiles(min(longest_turn, decoder.lengths["new"][2])).items()
-            return {n: replace(given, shapes={**own, **given.shapes}) for n, own in found}
-
-        context = decoder.entry.context
-        if named := sorted(given.shapes.keys() & decoder.entry.axes.keys()):
-            raise OptionError(
-                f"context decides the shapes of '{named[0]}', so leave it out of shapes. dims can "
-                "still give a batch."
-            )
-        wanted = profiles(context - 1)
-        # A profile's max has both its longest turn and its longest past. A model with a table of
-        # positions does not take that.
-        if "turn" in wanted and self._fault_in(wanted["turn"]):
-            wanted = profiles(context // 2)
+        wanted = context_profiles(decoder, given, self._fault_in)
         try:
             return Ranges({name: self._profile(each, samples) for name, each in wanted.items()})
         except OptionError as error:
-            raise OptionError(f"With a context of {context}: {error}") from error
+            raise OptionError(f"With a context of {decoder.entry.context}: {error}") from error
 
     def _given(self, options: ProfileOptions) -> Given:
         return Given(

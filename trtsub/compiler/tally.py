@@ -7,8 +7,7 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from trtsub.graph.index import Body, Graph, Node
-from trtsub.graph.loading import subgraphs
+from trtsub.graph.index import Body, Graph, Node, subgraphs
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import Tensor
 

@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.loading import subgraphs
+from trtsub.graph.index import Graph, subgraphs, walk
 from trtsub.graph.weights import Weights
 
 

@@ -18,7 +18,6 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from trtsub.graph.loading import subgraphs
 from trtsub.graph.names import Names
 from trtsub.graph.tensors import SMALL, Tensor, dtype_name
 from trtsub.graph.weights import Weights
@@ -274,6 +273,10 @@ class Graph:
 def describe_initializer(proto: onnx.TensorProto) -> Tensor:
     tensor = Tensor(dtype_name(proto.data_type), tuple(proto.dims), is_weight=True)
     return replace(tensor, value=numpy_helper.to_array(proto)) if tensor.size <= SMALL else tensor
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    return ((attr.name, attr.g) for attr in node.attribute if attr.HasField("g"))
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

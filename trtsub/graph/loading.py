@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from trtsub.errors import ModelError
+from trtsub.graph.index import subgraphs
 from trtsub.graph.limits import check_structure
 from trtsub.graph.model_files import read_model
 from trtsub.graph.weights import Weights
@@ -68,10 +69,6 @@ def digests_of_files(model: ModelLike) -> dict[str, str]:
         return {}
     files = {name: digest_of(folder / name) for name in external_files(proto)}
     return {"": digest_of(content)} | files
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
-    return ((attr.name, attr.g) for attr in node.attribute if attr.HasField("g"))
 
 
 def _export(graph: Any) -> Any:

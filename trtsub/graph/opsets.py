@@ -9,8 +9,8 @@ import onnx
 from onnx import defs, helper, version_converter
 
 from trtsub.graph import cached_attention
+from trtsub.graph.flattening import adopt
 from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.normalize import adopt
 from trtsub.graph.op_facts import CONTROL_FLOW
 from trtsub.graph.tensors import Tensor
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import trtsub
 from trtsub.backends.protocol import within
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import read_manifest
@@ -53,6 +52,7 @@ def compile_or_fetch(order: CompileOrder, scratch: Path) -> Path:
 
 
 def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> None:
+    from trtsub.compiler.pipeline import compile
     from trtsub.compiler.range_proposals import has_a_cache, propose_ranges
 
     model, options = order.model.for_compile(), dict(order.options)
@@ -66,7 +66,7 @@ def _compile(order: CompileOrder, earlier: Manifest | None, bundle: Path) -> Non
         # With no proposal, the requests' own ranges have to do.
         if proposed := propose_ranges(model, order.requests, options, ends):
             options["shapes"] = {**options.get("shapes", {}), **proposed}
-    trtsub.compile(model, bundle, **options)
+    compile(model, bundle, **options)
 
 
 def _without_nan(feed: Request) -> Request:

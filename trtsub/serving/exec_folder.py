@@ -1,7 +1,6 @@
 """The folder through which `trtsub exec` and the processes of its program hear from each other."""
 
 import contextlib
-import logging
 import mmap
 import os
 import pickle
@@ -87,15 +86,5 @@ def write_options(folder: Path, options: Mapping[str, Any]) -> None:
     (folder / _OPTIONS).write_bytes(pickle.dumps(options))
 
 
-def install_from(folder: Path) -> None:
-    """Installs the drop-in session. Each process of the program calls it on importing
-    ONNX Runtime.
-    """
-    from trtsub.serving.installing import put_in_place
-
-    put_in_place(pickle.loads((folder / _OPTIONS).read_bytes()))
-    logger, handler = logging.getLogger("trtsub"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("trtsub: %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def read_options(folder: Path) -> dict[str, Any]:
+    return dict(pickle.loads((folder / _OPTIONS).read_bytes()))

@@ -1,12 +1,14 @@
-"""`trtsub.install`."""
+"""Puts the drop-in session in the place of ONNX Runtime's, for `install` and for `exec`."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Original
 
 from trtsub.serving.binding import IOBinding
+from trtsub.serving.exec_folder import read_options
 from trtsub.serving.session import InferenceSession
 from trtsub.serving.settings import Settings, unusable_options
 
@@ -18,7 +20,17 @@ def install(**options: Any) -> None:
 
     A module that has imported that name already keeps ONNX Runtime's.
     """
-    put_in_place(Settings.read(options).as_options())
+    _put_in_place(Settings.read(options).as_options())
+
+
+def install_from(folder: Path) -> None:
+    """Each process under `trtsub exec` calls it on importing ONNX Runtime."""
+    _put_in_place(read_options(folder))
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("trtsub: %(message)s"))
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
 
 
 class _InPlaceOfTheOriginal(type):
@@ -30,7 +42,7 @@ class _InPlaceOfTheOriginal(type):
         )
 
 
-def put_in_place(checked_options: dict[str, Any]) -> None:
+def _put_in_place(checked_options: dict[str, Any]) -> None:
     class Installed(InferenceSession, metaclass=_InPlaceOfTheOriginal):
         def __init__(self, *arguments: Any, **given: Any) -> None:
             # ONNX Runtime ignores them, so programs that work have such slips as `provider=`.

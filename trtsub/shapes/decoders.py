@@ -11,7 +11,6 @@ from trtsub.graph.lookups import table_lengths
 from trtsub.requests.feeds import Port
 from trtsub.shapes.decoder_inputs import find_states, from_the_encoder, token_input
 from trtsub.shapes.dimensions import Dimensions, MinOptMax
-from trtsub.shapes.input_ranges import Range
 from trtsub.shapes.polynomials import Size, unknown
 from trtsub.shapes.symbolic import SymbolicShapes
 
@@ -19,7 +18,7 @@ GROUP_QUERY = "com.microsoft::GroupQueryAttention"
 # For each op that extends a cache itself: the position of its keys' input. The values come next.
 _KEYS_INPUT = {"Attention": 4, "com.microsoft::MultiHeadAttention": 6, GROUP_QUERY: 3}
 _OF_A_CACHE = re.compile("(?i)past|key|value|cache")
-_USUAL_PROMPT, _USUAL_TURN = 128, 32
+_USUAL_PROMPT = 128
 # Whisper's encoder gives 1,500 positions, whatever its decoder's context is.
 _USUAL_SOURCE, _LONGEST_SOURCE = 512, 2048
 
@@ -109,34 +108,6 @@ class Decoder:
             for name in inputs
         }
         return SymbolicShapes(given, slack=self.entry.context - sizes["total"])
-
-    def profiles(self, longest_turn: int) -> dict[str, dict[str, Range]]:
-        """The shapes of the inputs for one token, for a first prompt, and for a later turn."""
-        last, (_, usual, most) = self.entry.context - 1, self.lengths["new"]
-        turn = min(_USUAL_TURN, longest_turn)
-        before = last if longest_turn == last else self.entry.context - longest_turn
-        spans = {"decode": ((1, 1, 1), (0, last, last))}
-        if most > 1:
-            spans["prompt"] = (1, usual, most), (0, 0, 0)
-            spans["turn"] = (
-                (1, turn, longest_turn),
-                (0, min(usual, before, last + 1 - turn), before),
-            )
-        return {label: self._shapes(*each) for label, each in spans.items()}
-
-    def _shapes(self, new: MinOptMax, past: MinOptMax) -> dict[str, Range]:
-        total = new[0] + past[0], new[1] + past[1], new[2] + past[2]
-        lengths = {**self.lengths, "new": new, "past": past, "total": total}
-        return {
-            name: Range(
-                tuple(
-                    tuple(each if isinstance(each, int) else lengths[each][point] for each in axes)
-                    for point in range(3)
-                ),
-                "context",
-            )
-            for name, axes in self.entry.axes.items()
-        }
 
 
 def find_decoder(graph: Graph, ports: Sequence[Port], context: int, dims: Dimensions) -> Decoder:

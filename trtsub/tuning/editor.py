@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trtsub.graph.index import Graph, Node, Width, live_nodes
-from trtsub.graph.normalize import ordered
+from trtsub.graph.ordering import ordered
 from trtsub.graph.patch import Patch
 from trtsub.graph.tensors import Tensor
 from trtsub.shapes.inference import Inference

@@ -42,7 +42,7 @@ class _AfterImport:
 
     def _install(self) -> None:
         try:
-            from trtsub.serving.exec_folder import install_from
+            from trtsub.serving.installing import install_from
 
             install_from(Path(self._folder))
         except (ImportError, OSError) as error:
