@@ -14,7 +14,7 @@ from benchmarks.zoo import MODELS
 from tests.network import Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.comparison import plain_error
+from trtsub.checks.compare.comparison import plain_error
 from trtsub.checks.simulation import simulated_session
 from trtsub.output_error import Measure
 from trtsub.report.layout import amount, share

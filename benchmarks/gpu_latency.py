@@ -14,7 +14,7 @@ from benchmarks import peer
 from tests.support import model, normal, random_feed
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import RunSettings
-from trtsub.checks.benchmark import race
+from trtsub.profiling.benchmark import race
 from trtsub.runtime.loading import load_for_timing
 
 LAYERS, SECONDS = 8, 2

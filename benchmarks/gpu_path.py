@@ -6,9 +6,9 @@ import pytest
 import trtsub
 from benchmarks.zoo import MODELS
 from tests import standin
-from tests.backends.test_gpu_contract import ADJACENT, LAYER, ROWS
+from tests.backends.tensorrt.test_gpu_contract import ADJACENT, LAYER, ROWS
 from tests.standin import builds
-from trtsub.checks.benchmark import bench
+from trtsub.profiling.benchmark import bench
 
 
 def _calls_of_a_repeat(model, feed, bundle, **options):

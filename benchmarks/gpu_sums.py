@@ -11,7 +11,7 @@ import numpy as np
 import trtsub
 from benchmarks import gpu_latency
 from tests.support import model, normal, reference
-from trtsub.checks.benchmark import race
+from trtsub.profiling.benchmark import race
 from trtsub.runtime.loading import load_for_timing
 
 DEPTHS = 768, 8192

@@ -18,12 +18,12 @@ import trtsub
 from benchmarks.measure import show
 from benchmarks.zoo import MODELS
 from trtsub.backends.cpu import Cpu
-from trtsub.checks.comparison import Mismatch, plain_error
+from trtsub.checks.compare.comparison import Mismatch, plain_error
+from trtsub.checks.compare.tolerances import Tolerances
 from trtsub.checks.engine_check import compare_closely
-from trtsub.checks.original import Original
-from trtsub.checks.recording import read_cases
-from trtsub.checks.tolerances import Tolerances
-from trtsub.compiler.builder import Builder
+from trtsub.checks.reference.original import Original
+from trtsub.checks.reference.recording import read_cases
+from trtsub.compiler.build.builder import Builder
 from trtsub.errors import RequestError
 from trtsub.options.precision import Precision
 from trtsub.output_error import Measure

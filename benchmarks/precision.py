@@ -15,9 +15,9 @@ from benchmarks import real_inputs as real
 from benchmarks.measure import hardware, show
 from benchmarks.speed import medians, on_openvino, typical_feed
 from benchmarks.zoo import MODELS
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.compare.tolerances import Tolerances
 from trtsub.options.precision import Precision
-from trtsub.precision.calibration import OBSERVERS
+from trtsub.precision.quantization.calibration import OBSERVERS
 
 NAMES = "resnet", "minilm", "ocr-det"
 

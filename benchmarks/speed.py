@@ -11,7 +11,7 @@ import trtsub
 from benchmarks import real_inputs as real
 from benchmarks.zoo import MODELS
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino
-from trtsub.checks.benchmark import race
+from trtsub.profiling.benchmark import race
 
 FP32_MODELS = "resnet", "minilm", "ocr-det", "ocr-rec", "piper", "whisper-encoder"
 

@@ -6,7 +6,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.surgery import Results, Rewrite
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 
 
 class Fragment(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 from trtsub.converters.base import BaseConverter
 from trtsub.converters.known_forms import decline_the_unknown, known_form
 from trtsub.converters.surgery import Decline
-from trtsub.graph.flattening import adopt
-from trtsub.graph.folding import fold
-from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, walk
-from trtsub.graph.patch import Patch
-from trtsub.shapes.inference import Inference
-from trtsub.shapes.operators import Operators
+from trtsub.frontend.folding import fold
+from trtsub.ir.flattening import adopt
+from trtsub.ir.index import Graph, Node, free_tensors, live_nodes, walk
+from trtsub.ir.patch import Patch
+from trtsub.shapes.inference.graphs import Inference
+from trtsub.shapes.inference.operators import Operators
 
 
 @dataclass(frozen=True)

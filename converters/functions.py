@@ -6,8 +6,8 @@ from onnx import defs, helper, inliner
 
 from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.converters.surgery import Decline
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.opsets import make_model, schema_of
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.opsets import make_model, schema_of
 
 _DOMAIN = "trtsub.function"
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from onnx import defs
 
 from trtsub.converters.surgery import Decline
-from trtsub.graph.index import Node
-from trtsub.graph.opsets import schema_of
+from trtsub.ir.index import Node
+from trtsub.ir.opsets import schema_of
 
 # The newest opset of each of ONNX's domains whose schemas the converters are tested against.
 KNOWN_OPSETS = {"": 27, "ai.onnx.ml": 5}

@@ -5,7 +5,7 @@ import onnx
 from onnx import helper
 
 from trtsub.converters.base import BaseConverter, Fragment
-from trtsub.graph.index import ORIGIN, Graph, Node, subgraphs
+from trtsub.ir.index import ORIGIN, Graph, Node, subgraphs
 
 
 class Respelling(BaseConverter):

@@ -15,8 +15,8 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from trtsub.graph.index import IN_RANGE, WIDTH, Graph, Node, Width
-from trtsub.graph.tensors import onnx_dtype
+from trtsub.ir.index import IN_RANGE, WIDTH, Graph, Node, Width
+from trtsub.ir.tensors import onnx_dtype
 from trtsub.values import Array
 
 # An input of a new node. Python ints become int64, and None omits the input.

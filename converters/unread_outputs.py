@@ -1,7 +1,7 @@
 import onnx
 
 from trtsub.converters.respelling import Respelling
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 
 # For an op: the first of the outputs that can go, without a change to those before it.
 _FIRST_EXTRA = {"Attention": 3, "Dropout": 1, "LayerNormalization": 1, "MaxPool": 1}

@@ -1,6 +1,6 @@
 """Tellers say whether a node may go into an engine, and if not, why."""
 
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
 from trtsub.tellers.matrix_products import ColDimsTeller, MatMulRankTeller
 from trtsub.tellers.op_type import OpTypeTeller

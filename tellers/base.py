@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trtsub.errors import CompileError
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
-from trtsub.shapes.ranges import Ranges
+from trtsub.ir.index import Graph, Node
+from trtsub.shapes.ranges.derive import Ranges
 from trtsub.tellers.base import Teller, Verdict
 
 

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.patterns import matching_glob, names_op
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.patterns import matching_glob, names_op
 from trtsub.tellers.base import Teller, Verdict
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
 from trtsub.tellers.neighbours import is_weight
 

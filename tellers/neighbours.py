@@ -1,7 +1,7 @@
 """A node's neighbours, past the Identity nodes that exporters put between them."""
 
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import QUANTIZERS
 
 _KEEP_A_WEIGHT = (
     *QUANTIZERS,

@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
 
 

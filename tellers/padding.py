@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")

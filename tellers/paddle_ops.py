@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import QUANTIZERS
 from trtsub.tellers.matrix_products import is_fully_connected
 from trtsub.tellers.neighbours import is_weight, source, users
 from trtsub.tellers.paddle_spellings import reshapes_sized_by, spelled_op

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import QUANTIZERS
 from trtsub.tellers.matrix_products import is_fully_connected
 from trtsub.tellers.neighbours import original, source, users
 

@@ -1,8 +1,8 @@
 """The named rule sets."""
 
 from trtsub.backends.protocol import Limits
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import QUANTIZERS
+from trtsub.ir.index import Graph, walk
+from trtsub.ir.op_facts import QUANTIZERS
 from trtsub.tellers.base import Teller
 from trtsub.tellers.matrix_products import ColDimsTeller, MatMulRankTeller
 from trtsub.tellers.op_type import OpTypeTeller

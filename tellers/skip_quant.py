@@ -2,8 +2,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.patterns import matching_glob
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.patterns import matching_glob
 from trtsub.tellers.base import Teller, Verdict
 
 _MARK = "skip_quant"

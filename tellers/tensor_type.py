@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from trtsub.backends.protocol import Limits
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 from trtsub.tellers.base import Teller, Verdict
 
 

@@ -17,19 +17,19 @@ from trtsub.errors import (
 
 if TYPE_CHECKING:
     from trtsub.checks.findings import Verification
-    from trtsub.checks.profile import Profile
-    from trtsub.checks.profiling import profile
     from trtsub.checks.verification import verify
+    from trtsub.compiler.build.rebuild import rebuild
     from trtsub.compiler.converter_check import check_converter
     from trtsub.compiler.pipeline import compile, explain
     from trtsub.compiler.quantize import quantize
-    from trtsub.compiler.rebuild import rebuild
     from trtsub.converters import Converter
+    from trtsub.dropin.installing import install
+    from trtsub.dropin.session import InferenceSession
+    from trtsub.profiling.profile import Profile
+    from trtsub.profiling.profiler import profile
     from trtsub.report import Report
     from trtsub.runtime.loading import load
     from trtsub.runtime.session import Session
-    from trtsub.serving.installing import install
-    from trtsub.serving.session import InferenceSession
     from trtsub.tellers import Teller, Verdict
 
 # ONNX Runtime 1.32 reports each session to Microsoft, unless this is set before it is imported.
@@ -38,8 +38,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use, so that a service that only runs bundles never loads the compiler.
 _HOMES = {
     "Converter": "converters",
-    "InferenceSession": "serving.session",
-    "Profile": "checks.profile",
+    "InferenceSession": "dropin.session",
+    "Profile": "profiling.profile",
     "Report": "report",
     "Session": "runtime.session",
     "Teller": "tellers",
@@ -48,11 +48,11 @@ _HOMES = {
     "check_converter": "compiler.converter_check",
     "compile": "compiler.pipeline",
     "explain": "compiler.pipeline",
-    "install": "serving.installing",
+    "install": "dropin.installing",
     "load": "runtime.loading",
-    "profile": "checks.profiling",
+    "profile": "profiling.profiler",
     "quantize": "compiler.quantize",
-    "rebuild": "compiler.rebuild",
+    "rebuild": "compiler.build.rebuild",
     "verify": "checks.verification",
 }
 

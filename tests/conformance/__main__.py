@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tests.conformance.cases import all_cases, check
-from trtsub.converters.dynamic_quantization import DynamicQuantization
 from trtsub.converters.library import built_in
+from trtsub.converters.quantization.dynamic_quantization import DynamicQuantization
 
 LEAST_OFFLOADED = 1172
 LEAST_PARSED_SHARE = 0.9

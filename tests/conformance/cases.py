@@ -17,7 +17,8 @@ import trtsub
 from tests.network import Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks import simulation, stored_graphs
+from trtsub.checks import simulation
+from trtsub.checks.reference import stored_graphs
 from trtsub.report.text import flattened
 from trtsub.runtime.fallbacks import OVERFLOW, UNSAFE_VALUES, Refused
 from trtsub.values import is_finite

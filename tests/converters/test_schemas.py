@@ -21,16 +21,16 @@ from tests.converters.schema_examples import EXAMPLES
 from tests.support import cpu_reasons, model, reference
 from trtsub.backend_rules import openvino, tensorrt
 from trtsub.backends.protocol import BuildSettings, Identity
-from trtsub.compiler.preparing import typed_graph
+from trtsub.compiler.prepare import typed_graph
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.known_forms import KNOWN_FORMS, KNOWN_OPSETS
 from trtsub.converters.library import built_in
 from trtsub.errors import ModelError
-from trtsub.graph.cutting import cut
-from trtsub.graph.op_facts import is_random, rounds_activations
-from trtsub.graph.weights import Weights
+from trtsub.ir.cutting import cut
+from trtsub.ir.op_facts import is_random, rounds_activations
+from trtsub.ir.weights import Weights
 from trtsub.output_error import Measure
-from trtsub.shapes.operators import Operators
+from trtsub.shapes.inference.operators import Operators
 
 OTHER_VALUES = {
     AttributeProto.INT: (-1, 0, 1, 2),

@@ -10,9 +10,9 @@ import numpy as np
 import trtsub
 from tests.network import Undefined, Untranslated, parsed_session
 from trtsub.backends.cpu import Cpu
-from trtsub.checks.comparison import Inconclusive, Mismatch, compare
-from trtsub.checks.original import Case, Original
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.compare.comparison import Inconclusive, Mismatch, compare
+from trtsub.checks.compare.tolerances import Tolerances
+from trtsub.checks.reference.original import Case, Original
 from trtsub.options.precision import Precision
 from trtsub.runtime.fallbacks import UNSAFE_VALUES, Refused
 

@@ -3,7 +3,7 @@ import pytest
 
 import trtsub
 from tests.support import cpu_reasons, engine_count, layout, model, normal, random_feed, source_ops
-from trtsub.runtime.steps import CpuStep
+from trtsub.runtime.program.instructions import CpuStep
 
 
 def test_an_engine_that_does_not_pay_goes_back_to_the_cpu(offload):

@@ -6,12 +6,12 @@ import pytest
 import trtsub
 from tests.support import model, normal
 from trtsub.backends.cpu import Cpu
-from trtsub.checks.comparison import Inconclusive, Match, Mismatch, compare
-from trtsub.checks.original import Case, Original
-from trtsub.checks.tolerances import default_tolerances
-from trtsub.compiler.builder import Failure
-from trtsub.compiler.raising import cheapest_to_raise
-from trtsub.compiler.retreating import _least, _undoing
+from trtsub.checks.compare.comparison import Inconclusive, Match, Mismatch, compare
+from trtsub.checks.compare.tolerances import default_tolerances
+from trtsub.checks.reference.original import Case, Original
+from trtsub.compiler.build.builder import Failure
+from trtsub.compiler.judges.bisect_passes import _least, _undoing
+from trtsub.compiler.judges.precision_search import cheapest_to_raise
 
 # The weights of each channel sum to 0, so a row with a large offset amplifies rounding.
 W = normal(64, 64) / 8

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import trtsub
-from tests.serving.test_session import OPTIONS, PROTO, ask
+from tests.dropin.test_session import OPTIONS, PROTO, ask
 from trtsub.serving.metrics import Collector
 
 

@@ -14,11 +14,11 @@ def rounding(source, at_random=False):
         return source
     # Late, because each process of a test imports the stand-in, and some must not load these.
     from trtsub.backends.cpu import Cpu
-    from trtsub.checks.stored_graphs import typed_graph
-    from trtsub.graph.cutting import cut
-    from trtsub.graph.loading import load_model
-    from trtsub.graph.weights import Weights
-    from trtsub.precision.rounding import with_explicit_rounding
+    from trtsub.checks.reference.stored_graphs import typed_graph
+    from trtsub.frontend.loading import load_model
+    from trtsub.ir.cutting import cut
+    from trtsub.ir.weights import Weights
+    from trtsub.precision.half.rounding import with_explicit_rounding
 
     with tempfile.TemporaryDirectory() as holder:
         folder = Path(holder)
@@ -34,7 +34,7 @@ def rounding(source, at_random=False):
 
 def _losing_nan(graph):
     """CUDA's fmaxf gives the other operand for a NaN, where ONNX Runtime's Relu keeps it."""
-    from trtsub.graph.patch import Patch
+    from trtsub.ir.patch import Patch
 
     patch = Patch(graph, 13, ("losing nan",))
     for node in graph.nodes:
@@ -47,7 +47,7 @@ def _losing_nan(graph):
 
 def _dithered(graph):
     """Before each rounding, a value moves by up to half a step, as its own low bits say."""
-    from trtsub.graph.patch import Patch
+    from trtsub.ir.patch import Patch
 
     patch = Patch(graph, 13, ("at random",))
     low, high, fast, step, one = map(patch.constant, np.float32([-1e5, 1e5, 1e4, 2**-12, 1]))

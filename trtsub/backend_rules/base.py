@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from trtsub.analysis.work import Typical
 from trtsub.converters.base import BaseConverter
-from trtsub.graph.index import Graph
-from trtsub.graph.work import Typical
+from trtsub.ir.index import Graph
 from trtsub.options.precision import NumberFormat
+from trtsub.passes.tuning.attention import AttentionPattern
+from trtsub.passes.tuning.editor import Tuning
 from trtsub.tellers import Teller
-from trtsub.tuning.attention import AttentionPattern
-from trtsub.tuning.editor import Tuning
 
 
 @dataclass(frozen=True)

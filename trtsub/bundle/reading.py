@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from trtsub.bundle.consistency import find_inconsistency
 from trtsub.bundle.manifest import FORMAT, MANIFEST_FILE, Manifest
 from trtsub.errors import BundleError
-from trtsub.graph.formats import other_format
+from trtsub.frontend.formats import other_format
 from trtsub.options.readers import path_of
 
 PathLike = str | os.PathLike[str]

@@ -1,1 +1,1 @@
-"""Checks results, machines and speed."""
+"""Checks results: each engine in a compile, and a whole bundle in `verify`."""

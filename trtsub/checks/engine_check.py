@@ -16,7 +16,7 @@ from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.backends.protocol import Outcome, RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
-from trtsub.checks.comparison import (
+from trtsub.checks.compare.comparison import (
     Comparison,
     Inconclusive,
     Match,
@@ -25,11 +25,11 @@ from trtsub.checks.comparison import (
     errors_in_domain,
     plain_error,
 )
+from trtsub.checks.compare.tolerances import Tolerances, default_tolerances
 from trtsub.checks.draft_sessions import for_all_kernels, open_draft
-from trtsub.checks.original import Case, Original
-from trtsub.checks.recording import read_cases
+from trtsub.checks.reference.original import Case, Original
+from trtsub.checks.reference.recording import read_cases
 from trtsub.checks.simulation import simulated_session
-from trtsub.checks.tolerances import Tolerances, default_tolerances
 from trtsub.errors import RequestError, listing
 from trtsub.options.precision import NumberFormat, Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused

@@ -13,8 +13,8 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.check_requests import CheckRequest, ExpectedOutput, pack, thinned
 from trtsub.bundle.draft import Draft
-from trtsub.checks.original import Case, Original
-from trtsub.checks.recording import read_cases
+from trtsub.checks.reference.original import Case, Original
+from trtsub.checks.reference.recording import read_cases
 from trtsub.options.precision import Precision
 from trtsub.output_error import Measure, floor_for
 from trtsub.values import Array, Feed, is_finite

@@ -39,7 +39,7 @@ class SourceRuntime(HostLane):
         if self._bundle.manifest.build.precision.floats.bits != 16:
             return source
         # Loading onnx takes longer than all the rest of a check in fp32.
-        from trtsub.checks.stored_graphs import rounding_in_16_bits
+        from trtsub.checks.reference.stored_graphs import rounding_in_16_bits
 
         fused = segment.kernels.in_fused_attention if segment.kernels else ()
         return rounding_in_16_bits(source, self._bundle.path, self._cpu, fused)

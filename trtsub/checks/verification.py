@@ -9,9 +9,14 @@ from typing import Any
 from trtsub.backends.protocol import Runtime
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle, PathLike
-from trtsub.checks.answers import Comparisons, answer, compare_answers
-from trtsub.checks.comparison import Comparison, Inconclusive, Match, Mismatch
-from trtsub.checks.conversations import conversation
+from trtsub.checks.compare.comparison import Comparison, Inconclusive, Match, Mismatch
+from trtsub.checks.compare.metrics import Metric
+from trtsub.checks.compare.sessions import Comparisons, answer, compare_answers
+from trtsub.checks.compare.tolerances import (
+    Tolerances,
+    read_tolerance,
+    stored_tolerances,
+)
 from trtsub.checks.draft_sessions import for_all_kernels
 from trtsub.checks.findings import (
     FAILED,
@@ -21,15 +26,10 @@ from trtsub.checks.findings import (
     Finding,
     Verification,
 )
-from trtsub.checks.metrics import Metric
-from trtsub.checks.reference import Reference
-from trtsub.checks.requests import labelled_requests_for
+from trtsub.checks.inputs.typical_requests import labelled_requests_for
+from trtsub.checks.reference.answers import Reference
 from trtsub.checks.simulation import SourceRuntime
-from trtsub.checks.tolerances import (
-    Tolerances,
-    read_tolerance,
-    stored_tolerances,
-)
+from trtsub.decoder.conversations import conversation
 from trtsub.errors import listing
 from trtsub.options.readers import positive_number, yes_or_no
 from trtsub.output_error import ATOL
@@ -37,7 +37,7 @@ from trtsub.runtime.engines import open_runtime
 from trtsub.runtime.fallbacks import BY_DESIGN, OVERFLOW
 from trtsub.runtime.loading import LoadOptions
 from trtsub.runtime.session import Session
-from trtsub.shapes.samples import SamplesLike
+from trtsub.shapes.ranges.samples import SamplesLike
 
 _STATUSES = {Match: PASSED, Inconclusive: NOT_COMPARABLE, Mismatch: FAILED}
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trtsub.checks.metrics import read_metric
-from trtsub.checks.tolerances import read_tolerance
+from trtsub.checks.compare.metrics import read_metric
+from trtsub.checks.compare.tolerances import read_tolerance
 from trtsub.compiler.options import Options
 from trtsub.compiler.plugins import plugin_names
 from trtsub.errors import OptionError, listing

@@ -51,8 +51,9 @@ class _Exec(click.Command):
 @click.pass_context
 def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
     """Run a program that uses ONNX Runtime, unedited, on engines."""
-    from trtsub.serving import exec_folder, startup
-    from trtsub.serving.settings import Settings
+    from trtsub.dropin.exec import folder as exec_folder
+    from trtsub.dropin.exec import startup
+    from trtsub.dropin.settings import Settings
 
     command = program.command_for(context.meta["program"])
     options = Settings.read(model_options(given)).as_options()
@@ -76,7 +77,7 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
 
 
 def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
-    from trtsub.serving.exec_folder import SERVED, TOO_SLOW, uses_in
+    from trtsub.dropin.exec.folder import SERVED, TOO_SLOW, uses_in
 
     by_model = defaultdict(list)
     for use, counts in uses_in(folder):
@@ -106,9 +107,9 @@ def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
 
 
 def _finish_recordings(folder: Path) -> Iterator[str]:
-    from trtsub.serving.exec_folder import uses_in
-    from trtsub.serving.recording import OPTIONS, finish_recording
-    from trtsub.serving.recording_folder import MODEL
+    from trtsub.dropin.bundles.recording import OPTIONS, finish_recording
+    from trtsub.dropin.bundles.recording_folder import MODEL
+    from trtsub.dropin.exec.folder import uses_in
 
     recordings = {
         e.recording[0]: (e.name, e.recording[1]) for e, _ in uses_in(folder) if e.recording

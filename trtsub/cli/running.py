@@ -50,7 +50,7 @@ def requests(given: dict[str, Any]) -> tuple[str, ...] | None:
 def run(bundle: str, inputs: Path, outputs: Path | None, as_json: bool, **given: Any) -> None:
     """Answer one request, and say what served it."""
     from trtsub.requests.files import read_request, requests_at, with_names, write_npz
-    from trtsub.runtime.decoding import as_a_first_step
+    from trtsub.runtime.sequence.decoder_state import as_a_first_step
 
     path, *others = requests_at(inputs.expanduser())
     if others:
@@ -135,7 +135,7 @@ def profile(bundle: str, trace: str | None, as_json: bool, **given: Any) -> None
 @json_flag
 def bench(bundle: str, as_json: bool, **given: Any) -> None:
     """Measure latency, by turns with ONNX Runtime and the bare engine."""
-    from trtsub.checks import benchmark
+    from trtsub.profiling import benchmark
 
     with narration():
         result = benchmark.bench(bundle, requests(given), **given_options(given))

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trtsub.bundle.draft import Draft
-from trtsub.checks.recording import LIGHT, ONE_REQUEST, THOROUGH, Recording
-from trtsub.compiler.builder import Builder, Built, Failure
+from trtsub.checks.reference.recorder import ReferenceRecorder
+from trtsub.checks.reference.recording import LIGHT, ONE_REQUEST, THOROUGH, Recording
+from trtsub.compiler.build.builder import Builder, Built, Failure
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import Drafter, segment_names
+from trtsub.compiler.emit.drafting import Drafter, segment_names
+from trtsub.compiler.judges.search_log import SearchLog
 from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.options import Options
 from trtsub.compiler.passes import Passes
-from trtsub.compiler.price import SearchLog
-from trtsub.compiler.recorder import ReferenceRecorder
-from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph
+from trtsub.compiler.prepared import Prepared
+from trtsub.ir.cutting import cut
+from trtsub.ir.index import Graph
 from trtsub.partition.segments import Program, Segment
-from trtsub.shapes.prepared import Prepared
 from trtsub.store import Store
 
 

@@ -9,21 +9,21 @@ from typing import Any
 
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.comparison import Inconclusive, Mismatch, compare
-from trtsub.checks.original import Case
-from trtsub.checks.reference import Reference
-from trtsub.checks.requests import requests_for
+from trtsub.checks.compare.comparison import Inconclusive, Mismatch, compare
+from trtsub.checks.compare.tolerances import Tolerances
+from trtsub.checks.inputs.typical_requests import requests_for
+from trtsub.checks.reference.answers import Reference
+from trtsub.checks.reference.original import Case
 from trtsub.checks.simulation import simulated_session
-from trtsub.checks.tolerances import Tolerances
 from trtsub.compiler.pipeline import compile
 from trtsub.compiler.plugins import instances
 from trtsub.converters import Converter, Decline
 from trtsub.errors import CompileError, OptionError
-from trtsub.graph.loading import ModelLike
-from trtsub.graph.op_facts import CONTROL_FLOW
+from trtsub.frontend.loading import ModelLike
+from trtsub.ir.op_facts import CONTROL_FLOW
 from trtsub.options.readers import library_paths, many
 from trtsub.report import Report
-from trtsub.shapes.samples import SamplesLike, each_feed
+from trtsub.shapes.ranges.samples import SamplesLike, each_feed
 
 
 def check_converter(

@@ -2,20 +2,20 @@
 
 from trtsub.backend_rules import Rules
 from trtsub.backends.protocol import Limits
-from trtsub.compiler.observing import Observations
+from trtsub.compiler.observations import Observations
 from trtsub.compiler.options import Options
+from trtsub.compiler.prepared import Prepared
 from trtsub.errors import OptionError
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import QUANTIZERS, rounds_activations
+from trtsub.ir.index import Graph, walk
+from trtsub.ir.op_facts import QUANTIZERS, rounds_activations
 from trtsub.options.precision import NumberFormat, Precision
 from trtsub.partition.segments import Program, Segment
-from trtsub.precision.casting_pass import CastingPass
 from trtsub.precision.fp32_form import Fp32Form, kept_by_options
-from trtsub.precision.lists import MixedPrecisionLists
+from trtsub.precision.half.casting_pass import CastingPass
+from trtsub.precision.half.lists import MixedPrecisionLists
 from trtsub.precision.overrides import Overrides
-from trtsub.precision.quantizing import FP8, Scheme
-from trtsub.precision.quantizing_pass import QuantizingPass
-from trtsub.shapes.prepared import Prepared
+from trtsub.precision.quantization.quantizing import FP8, Scheme
+from trtsub.precision.quantization.quantizing_pass import QuantizingPass
 
 
 class Lowering:

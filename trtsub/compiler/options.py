@@ -9,9 +9,9 @@ from pydantic import SkipValidation
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.protocol import BuildSettings
-from trtsub.checks.metrics import Metric, read_metric
-from trtsub.checks.tolerances import read_tolerance
-from trtsub.compiler.gates import Gates
+from trtsub.checks.compare.metrics import Metric, read_metric
+from trtsub.checks.compare.tolerances import read_tolerance
+from trtsub.compiler.emit.gates import Gates
 from trtsub.compiler.plugins import all_plugins, instances, plugin_names
 from trtsub.converters import Converter
 from trtsub.errors import OptionError, choose, suggestion
@@ -28,9 +28,9 @@ from trtsub.options.readers import (
 )
 from trtsub.partition.partitioner import ORDERS
 from trtsub.precision import MixedPrecisionLists
-from trtsub.precision.calibration import scales_destination
 from trtsub.precision.options import PrecisionOptions
-from trtsub.shapes.samples import SamplesLike
+from trtsub.precision.quantization.calibration import scales_destination
+from trtsub.shapes.ranges.samples import SamplesLike
 from trtsub.tellers import Teller
 from trtsub.tellers.rules import RULES
 

@@ -4,30 +4,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from trtsub.analysis.work import MATRIX_OPS
 from trtsub.backend_rules import Rules
 from trtsub.backends.failures import FailureKind
-from trtsub.compiler.builder import Failure
-from trtsub.compiler.engine_source import EngineSource, decoder_source, engine_source
-from trtsub.compiler.in_place import why_not_in_place
+from trtsub.compiler.build.builder import Failure
+from trtsub.compiler.build.engine_source import EngineSource, decoder_source, engine_source
 from trtsub.compiler.lowering import Lowering
 from trtsub.compiler.options import Options
-from trtsub.compiler.overflow_watch import Watch, overflow_watch
-from trtsub.compiler.parting import HostSplit, split_off_the_host
-from trtsub.compiler.value_checks import Guards, RuntimeGuards
-from trtsub.graph.cached_attention import cached_attentions
-from trtsub.graph.index import Graph, Node, Width
-from trtsub.graph.opsets import OpsetError
-from trtsub.graph.work import MATRIX_OPS
+from trtsub.compiler.prepared import Prepared
+from trtsub.decoder.detect import cache_inputs
+from trtsub.decoder.fuse_attention import attention_by_lengths, cached_attention
+from trtsub.decoder.host_split import HostSplit, split_off_the_host
+from trtsub.decoder.kv_cache import why_not_in_place
+from trtsub.ir.cached_attention import cached_attentions
+from trtsub.ir.index import Graph, Node, Width
+from trtsub.ir.opsets import OpsetError
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
+from trtsub.passes.runtime_guards.guards import Guards, RuntimeGuards
+from trtsub.passes.runtime_guards.overflow_watch import Watch, overflow_watch
+from trtsub.passes.tuning.editor import Tuning, TuningContext, TuningError, tuned
+from trtsub.precision.half.streams import safe_residual_streams
 from trtsub.precision.overrides import Overrides
-from trtsub.precision.streams import safe_residual_streams
-from trtsub.shapes.decoders import cache_inputs
-from trtsub.shapes.prepared import Prepared
-from trtsub.shapes.profiles import NoRange, input_sizes
-from trtsub.shapes.symbolic import SymbolicShapes
-from trtsub.tuning.cached_attention import attention_by_lengths, cached_attention
-from trtsub.tuning.editor import Tuning, TuningContext, TuningError, tuned
+from trtsub.shapes.ranges.engine_inputs import NoRange, input_sizes
+from trtsub.shapes.symbolic.shapes import SymbolicShapes
 
 
 @dataclass(frozen=True)

@@ -10,37 +10,37 @@ from trtsub.backend_rules import rules_for
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import PathLike, is_bundle, read_manifest
 from trtsub.bundle.writing import publish, staging
-from trtsub.compiler.accuracy import tolerances_for
-from trtsub.compiler.backend_choice import BackendChoice
-from trtsub.compiler.builder import Builder
+from trtsub.checks.reference.recorder import ReferenceRecorder
+from trtsub.compiler.build.backend_choice import BackendChoice
+from trtsub.compiler.build.builder import Builder
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.drafting import Drafter
-from trtsub.compiler.emitting import emit, write_files
-from trtsub.compiler.gates import Gates, enforce
-from trtsub.compiler.hints import cost_by_ranges, hints_for
+from trtsub.compiler.emit.drafting import Drafter
+from trtsub.compiler.emit.emitting import emit, write_files
+from trtsub.compiler.emit.gates import Gates, enforce
+from trtsub.compiler.judges.accuracy import tolerances_for
 from trtsub.compiler.judges.inaccurate import inaccurate
 from trtsub.compiler.judges.refused import refused
+from trtsub.compiler.judges.request_hints import cost_by_ranges, hints_for
+from trtsub.compiler.judges.search_log import SearchLog
 from trtsub.compiler.judges.slow import slow
 from trtsub.compiler.judges.unanswered import unanswered
 from trtsub.compiler.judges.unprofitable import unprofitable
 from trtsub.compiler.judges.wrong import wrong
 from trtsub.compiler.lowering import Lowering
-from trtsub.compiler.observing import Observations
+from trtsub.compiler.observations import Observations
 from trtsub.compiler.options import Options
+from trtsub.compiler.partition import marker_for, partition
 from trtsub.compiler.passes import Passes
-from trtsub.compiler.placing import marker_for, partition
-from trtsub.compiler.preparing import prepare
-from trtsub.compiler.price import SearchLog
-from trtsub.compiler.recorder import ReferenceRecorder
+from trtsub.compiler.prepare import prepare
+from trtsub.compiler.prepared import Prepared
 from trtsub.errors import OptionError, listing
-from trtsub.graph.formats import other_format
-from trtsub.graph.loading import ModelLike, digests_of_files
-from trtsub.graph.weights import Weights
+from trtsub.frontend.formats import other_format
+from trtsub.frontend.loading import ModelLike, digests_of_files
+from trtsub.ir.weights import Weights
 from trtsub.options.readers import path_of, yes_or_no
-from trtsub.precision.calibration import save_scales
+from trtsub.precision.quantization.calibration import save_scales
 from trtsub.report import Report
-from trtsub.shapes.prepared import Prepared
 
 _log = logging.getLogger("trtsub")
 

@@ -11,22 +11,22 @@ import onnx
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import PathLike
 from trtsub.compiler.options import Options
-from trtsub.compiler.preparing import describe_ports, typed_graph
+from trtsub.compiler.prepare import describe_ports, typed_graph
 from trtsub.errors import OptionError
-from trtsub.graph.cutting import cut
-from trtsub.graph.evaluating import evaluate
-from trtsub.graph.index import Graph
-from trtsub.graph.loading import ModelLike, load_model
-from trtsub.graph.opsets import OpsetError
-from trtsub.graph.patterns import matching_glob
-from trtsub.graph.weights import Weights
+from trtsub.frontend.loading import ModelLike, load_model
+from trtsub.ir.cutting import cut
+from trtsub.ir.evaluating import evaluate
+from trtsub.ir.index import Graph
+from trtsub.ir.opsets import OpsetError
+from trtsub.ir.patterns import matching_glob
+from trtsub.ir.weights import Weights
 from trtsub.options.precision import Precision
 from trtsub.options.readers import path_of, whole_number, yes_or_no
-from trtsub.precision import calibration
-from trtsub.precision.quantizing import FP8, Scheme, layers, quantized, watched
+from trtsub.precision.quantization import calibration
+from trtsub.precision.quantization.quantizing import FP8, Scheme, layers, quantized, watched
 from trtsub.requests.feeds import Signature
-from trtsub.shapes.operators import Operators
-from trtsub.shapes.samples import Samples, SamplesLike
+from trtsub.shapes.inference.operators import Operators
+from trtsub.shapes.ranges.samples import Samples, SamplesLike
 from trtsub.store.files import replacing
 from trtsub.tellers.skip_quant import SkipQuantTeller
 

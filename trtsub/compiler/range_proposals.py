@@ -14,15 +14,15 @@ import numpy as np
 import onnx
 
 from trtsub.compiler.options import Options
-from trtsub.compiler.preparing import describe_ports, ranging_for, typed_graph
+from trtsub.compiler.prepare import describe_ports, ranging_for, typed_graph
+from trtsub.decoder.detect import find_caches
 from trtsub.errors import OptionError
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.loading import ModelLike, load_model
-from trtsub.graph.tensors import Tensor
-from trtsub.graph.weights import Weights
-from trtsub.shapes.decoders import find_caches
-from trtsub.shapes.inference import Inference
-from trtsub.shapes.operators import Operators
+from trtsub.frontend.loading import ModelLike, load_model
+from trtsub.ir.index import Graph, walk
+from trtsub.ir.tensors import Tensor
+from trtsub.ir.weights import Weights
+from trtsub.shapes.inference.graphs import Inference
+from trtsub.shapes.inference.operators import Operators
 from trtsub.values import Value
 
 InputShapes = Mapping[str, tuple[int, ...]]

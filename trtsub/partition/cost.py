@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from trtsub.analysis.work import MATRIX_OPS, flops
 from trtsub.backends.protocol import Costs
-from trtsub.graph.index import Node
-from trtsub.graph.op_facts import DATA_SIZED
-from trtsub.graph.work import MATRIX_OPS, flops
+from trtsub.ir.index import Node
+from trtsub.ir.op_facts import DATA_SIZED
 from trtsub.partition.refusals import Refusal
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Unit
-from trtsub.shapes.ranges import Ranges
+from trtsub.shapes.ranges.derive import Ranges
 
 # A few cores of a server, under ONNX Runtime.
 _CPU_FLOPS = 100e9

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from trtsub.converters.base import BaseConverter
 from trtsub.converters.conversions import Conversions
-from trtsub.graph.index import Graph, Node, free_tensors, walk, without_repeats
+from trtsub.ir.index import Graph, Node, free_tensors, walk, without_repeats
 from trtsub.partition.refusals import Placement, Refusal, group_key, signature
 from trtsub.partition.units import Mark
 from trtsub.tellers.base import Teller, Verdict, first_refusal

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from trtsub.analysis.amplifiers import amplified_angles
 from trtsub.backends.protocol import Limits
-from trtsub.graph.amplifiers import amplified_angles
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import CONTROL_FLOW
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import CONTROL_FLOW
 from trtsub.partition.phases import Splits, earliest_phases, use_slack
 from trtsub.partition.refusals import Refusal, Split
 from trtsub.partition.segments import Program, Segment
 from trtsub.partition.units import Mark, Unit, form_units
-from trtsub.shapes.ranges import Ranges
+from trtsub.shapes.ranges.derive import Ranges
 
 ORDERS = ("dependency", "file")
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trtsub.graph.amplifiers import layers_after_amplifiers
-from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.op_facts import size_inputs
-from trtsub.shapes.data_sizes import size_sources
+from trtsub.analysis.amplifiers import layers_after_amplifiers
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.op_facts import size_inputs
+from trtsub.shapes.ranges.data_sizes import size_sources
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from trtsub.converters.base import BaseConverter
-from trtsub.graph.index import Graph, Node, free_tensors, live_nodes, without_repeats
+from trtsub.ir.index import Graph, Node, free_tensors, live_nodes, without_repeats
 from trtsub.partition.refusals import Split
 from trtsub.partition.units import Unit
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from trtsub.converters.base import BaseConverter
-from trtsub.graph.index import Graph, Node, free_tensors
-from trtsub.graph.op_facts import QUANTIZERS, is_random
+from trtsub.ir.index import Graph, Node, free_tensors
+from trtsub.ir.op_facts import QUANTIZERS, is_random
 from trtsub.partition.refusals import Refusal
 
 

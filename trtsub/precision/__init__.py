@@ -1,8 +1,8 @@
 """Mixed precision and quantization, written into the graph."""
 
-from trtsub.precision.histograms import LeastSquaredError, Percentile
-from trtsub.precision.lists import MixedPrecisionLists
-from trtsub.precision.observers import (
+from trtsub.precision.half.lists import MixedPrecisionLists
+from trtsub.precision.quantization.histograms import LeastSquaredError, Percentile
+from trtsub.precision.quantization.observers import (
     AbsMax,
     ChannelWiseAbsMax,
     MovingAverageAbsMax,

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.opsets import in_opset
-from trtsub.graph.patterns import matching_glob, names_op
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.opsets import in_opset
+from trtsub.ir.patterns import matching_glob, names_op
 from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
+from trtsub.precision.half.sensitive import sensitive_nodes
+from trtsub.precision.half.widening import widened
 from trtsub.precision.options import PrecisionOptions
 from trtsub.precision.overrides import Overrides
-from trtsub.precision.sensitive import sensitive_nodes
-from trtsub.precision.widening import widened
 
 # The first opset in which Conv and the pools take bfloat16.
 _BF16_OPSET = 22

@@ -6,8 +6,8 @@ from typing import Annotated
 from trtsub.options import OptionsModel, read_by
 from trtsub.options.precision import Precision, read_precision
 from trtsub.options.readers import globs, words, yes_or_no
-from trtsub.precision.calibration import read_observer, read_scales
-from trtsub.precision.observers import Observer
+from trtsub.precision.quantization.calibration import read_observer, read_scales
+from trtsub.precision.quantization.observers import Observer
 
 
 class PrecisionOptions(OptionsModel):

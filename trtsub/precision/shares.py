@@ -1,9 +1,9 @@
 """Tells which precision a graph, and each of its convolutions and matrix products, runs in."""
 
-from trtsub.graph.index import Graph, Node, walk
-from trtsub.graph.op_facts import QUANTIZERS
-from trtsub.graph.tensors import HALF_TYPES
-from trtsub.graph.work import MATRIX_OPS
+from trtsub.analysis.work import MATRIX_OPS
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.op_facts import QUANTIZERS
+from trtsub.ir.tensors import HALF_TYPES
 from trtsub.options.precision import NumberFormat
 from trtsub.partition.segments import Segment
 

@@ -15,13 +15,13 @@ from trtsub.errors import RequestError, listing, suggestion
 from trtsub.options.readers import many
 from trtsub.requests.feeds import BFLOAT16, Signature
 from trtsub.runtime import engines
-from trtsub.runtime.assembly import Assembly
 from trtsub.runtime.dispatch import Dispatcher, Results, Wanted
 from trtsub.runtime.executor import Executor, NoEngines, Watcher
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.load_check import LoadCheck
 from trtsub.runtime.pool import Pool
+from trtsub.runtime.program.assembly import Assembly
 from trtsub.values import Feed, Value
 
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import EngineError, RequestError, listing
-from trtsub.runtime.assembly import Assembly
-from trtsub.runtime.cached_steps import KeptCache
 from trtsub.runtime.executor import Executor, Watcher
 from trtsub.runtime.fallbacks import RUN_FAILED, Fallbacks, Refused
 from trtsub.runtime.pool import Pool
+from trtsub.runtime.program.assembly import Assembly
+from trtsub.runtime.sequence.kv_cache import KeptCache
 from trtsub.values import Value
 
 Results = tuple[list[Any], dict[str, Any]]

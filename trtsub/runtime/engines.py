@@ -12,7 +12,7 @@ from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import LOAD_FAILED, Fallbacks
-from trtsub.runtime.steps import EngineStep
+from trtsub.runtime.program.instructions import EngineStep
 
 
 def backend_of(bundle: Bundle | Draft) -> Backend:

@@ -15,7 +15,7 @@ from trtsub.errors import EngineError, FallbackWarning, listing, printable
 from trtsub.runtime.engines import create_runners
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import FAILED_CHECK, Fallbacks, Refused
-from trtsub.runtime.steps import EngineStep
+from trtsub.runtime.program.instructions import EngineStep
 from trtsub.store import Store
 
 

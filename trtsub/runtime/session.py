@@ -22,9 +22,9 @@ from trtsub.runtime.core import SessionCore
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.load_check import LoadCheck
-from trtsub.runtime.sequences import Steps
+from trtsub.runtime.sequence.sequence import Steps
+from trtsub.runtime.sequence.stepper import Stepping
 from trtsub.runtime.stats import Counts
-from trtsub.runtime.stepping import Stepping
 from trtsub.runtime.warming import made_up_requests, warm
 from trtsub.values import Value
 

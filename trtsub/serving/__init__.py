@@ -1,1 +1,1 @@
-"""trtsub inside a service: the drop-in session, Triton, and metrics."""
+"""Bundles behind a server: Triton, batching and Prometheus metrics."""

@@ -8,9 +8,9 @@ import numpy as np
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.manifest import REFERENCE_FILE, Manifest
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.comparison import Mismatch, compare, plain_error
-from trtsub.checks.original import Case, Original
-from trtsub.checks.tolerances import Tolerances
+from trtsub.checks.compare.comparison import Mismatch, compare, plain_error
+from trtsub.checks.compare.tolerances import Tolerances
+from trtsub.checks.reference.original import Case, Original
 from trtsub.errors import OptionError, RequestError
 from trtsub.options.precision import Precision
 from trtsub.options.readers import library_paths

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from trtsub.analysis.work import MATRIX_OPS
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.openvino.converters import (
     DftAxis,
@@ -16,10 +17,9 @@ from trtsub.backend_rules.openvino.converters import (
 )
 from trtsub.backend_rules.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import BuildSettings, Identity
-from trtsub.converters.division import ExactDivision
-from trtsub.converters.non_finite import InfiniteExtremes, KeptNan
-from trtsub.converters.uneven_resize import UnevenResize, may_keep_its_size
-from trtsub.graph.work import MATRIX_OPS
+from trtsub.converters.arithmetic.division import ExactDivision
+from trtsub.converters.arithmetic.non_finite import InfiniteExtremes, KeptNan
+from trtsub.converters.vision.uneven_resize import UnevenResize, may_keep_its_size
 from trtsub.options.precision import NumberFormat
 
 _IN_32_BITS = "Add Cast CumSum Mul Sub"

@@ -11,7 +11,7 @@ from trtsub.backend_rules.openvino.tellers import reads_a_rounded_value
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.converters.surgery import Results
-from trtsub.graph.index import Graph, Node
+from trtsub.ir.index import Graph, Node
 
 
 class UnevenSplit(Converter):

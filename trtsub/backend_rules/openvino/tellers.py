@@ -3,10 +3,10 @@
 import numpy as np
 from onnx import helper
 
-from trtsub.converters.uneven_resize import may_keep_its_size, misread_axes
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import COPY_FIRST_INPUT
-from trtsub.graph.opsets import schema_of
+from trtsub.converters.vision.uneven_resize import may_keep_its_size, misread_axes
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import COPY_FIRST_INPUT
+from trtsub.ir.opsets import schema_of
 from trtsub.tellers.base import Teller, Verdict
 
 # Found on OpenVINO 2026.5, most of them by running ONNX's node tests.

@@ -8,19 +8,19 @@ from trtsub.backend_rules.tensorrt.attention import ATTENTION, STANDARD_ATTENTIO
 from trtsub.backends.cuda.hosts import how_to_get_standard
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.backends.tensorrt.targets import missing_types
-from trtsub.converters.bytes import ByteMovement, Uint8Cast
-from trtsub.converters.counted_loops import CountedLoop
-from trtsub.converters.dynamic_quantization import DynamicQuantization
-from trtsub.converters.nbits import BlockedWeights, ExpandedBlocks, MatMulNBits
-from trtsub.converters.non_finite import KeptNan
-from trtsub.converters.onnx_attention import OnnxAttention
-from trtsub.converters.quantizers import ShiftedRounding, SymmetricQuantizers
-from trtsub.converters.shifted_layers import ShiftedLayers
-from trtsub.converters.short_sorts import ShortSort
-from trtsub.converters.uneven_resize import UnevenResize, is_uneven
-from trtsub.converters.zeros import AddZeros
+from trtsub.converters.arithmetic.non_finite import KeptNan
+from trtsub.converters.arithmetic.short_sorts import ShortSort
+from trtsub.converters.arithmetic.zeros import AddZeros
+from trtsub.converters.attention.onnx_attention import OnnxAttention
+from trtsub.converters.control_flow.counted_loops import CountedLoop
+from trtsub.converters.quantization.bytes import ByteMovement, Uint8Cast
+from trtsub.converters.quantization.dynamic_quantization import DynamicQuantization
+from trtsub.converters.quantization.nbits import BlockedWeights, ExpandedBlocks, MatMulNBits
+from trtsub.converters.quantization.quantizers import ShiftedRounding, SymmetricQuantizers
+from trtsub.converters.quantization.shifted_layers import ShiftedLayers
+from trtsub.converters.vision.uneven_resize import UnevenResize, is_uneven
 from trtsub.options.precision import NumberFormat
-from trtsub.tuning import (
+from trtsub.passes.tuning import (
     attention,
     biases,
     constants,

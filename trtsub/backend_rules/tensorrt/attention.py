@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx
 
+from trtsub.analysis.work import Typical
 from trtsub.backend_rules.base import OwnAttention
-from trtsub.graph.index import Graph
-from trtsub.graph.work import Typical
-from trtsub.tuning.attention import AttentionPattern
+from trtsub.ir.index import Graph
+from trtsub.passes.tuning.attention import AttentionPattern
 
 _LARGEST_HEAD = 256
 

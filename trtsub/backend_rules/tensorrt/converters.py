@@ -9,11 +9,11 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper, numpy_helper
 
+from trtsub.analysis.signs import may_be_negative
 from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.respelling import Respelling
 from trtsub.converters.surgery import Results
-from trtsub.graph.index import IN_RANGE, Graph, Node
-from trtsub.graph.signs import may_be_negative
+from trtsub.ir.index import IN_RANGE, Graph, Node
 
 
 class LoopCondition(Respelling):

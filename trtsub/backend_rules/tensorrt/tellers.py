@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trtsub.converters.uneven_resize import is_uneven, misread_axes
-from trtsub.graph.index import Graph, Node
-from trtsub.graph.op_facts import DATA_SIZED, QUANTIZERS
+from trtsub.converters.vision.uneven_resize import is_uneven, misread_axes
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import DATA_SIZED, QUANTIZERS
 from trtsub.tellers.base import Teller, Verdict
 from trtsub.values import Array
 

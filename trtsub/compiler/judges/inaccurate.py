@@ -1,14 +1,14 @@
 """The accuracy guard: the judge of engines whose outputs are beyond the tolerance."""
 
-from trtsub.compiler.accuracy import AccuracyEvaluator
+from trtsub.analysis.work import MATRIX_OPS
+from trtsub.checks.compare.output_errors import worst_multiples
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.output_errors import worst_multiples
-from trtsub.compiler.raising import Unreachable, layers_to_raise
+from trtsub.compiler.judges.accuracy import AccuracyEvaluator
+from trtsub.compiler.judges.precision_search import Unreachable, layers_to_raise
 from trtsub.errors import CompileError
-from trtsub.graph.index import walk
-from trtsub.graph.op_facts import rounds_activations
-from trtsub.graph.work import MATRIX_OPS
+from trtsub.ir.index import walk
+from trtsub.ir.op_facts import rounds_activations
 from trtsub.options.precision import Precision
 from trtsub.partition.refusals import Refusal
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from trtsub.compiler.builder import Failure
+from trtsub.compiler.build.builder import Failure
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.recovery import Recovery
-from trtsub.graph.index import Graph
+from trtsub.compiler.judges.bisect_nodes import Recovery
+from trtsub.ir.index import Graph
 from trtsub.partition.segments import Segment
 
 

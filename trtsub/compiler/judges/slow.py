@@ -12,12 +12,12 @@ from trtsub.bundle.draft import Draft
 from trtsub.checks.timing import time_engine
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.placing import weighs_cost
+from trtsub.compiler.partition import weighs_cost
+from trtsub.compiler.prepared import Prepared
 from trtsub.errors import Error
-from trtsub.graph.evaluating import evaluate
+from trtsub.ir.evaluating import evaluate
 from trtsub.partition.refusals import Refusal
 from trtsub.requests.feeds import made_up
-from trtsub.shapes.prepared import Prepared
 from trtsub.values import Feed
 
 # An engine also makes the CPU nodes around it two segments instead of one.

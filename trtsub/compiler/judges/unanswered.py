@@ -11,16 +11,16 @@ from functools import partial
 
 from trtsub.backends.cpu import complaint
 from trtsub.bundle.manifest import Checked
-from trtsub.checks.recording import Unanswered
+from trtsub.checks.reference.recording import Unanswered
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
+from trtsub.compiler.prepared import Prepared
+from trtsub.decoder.fuse_attention import cached_attention
 from trtsub.errors import CompileError, ModelError
 from trtsub.partition.refusals import Refusal
 from trtsub.partition.segments import Segment
-from trtsub.runtime.profiles import Miss
-from trtsub.shapes.data_sizes import size_sources, sized_by_data
-from trtsub.shapes.prepared import Prepared
-from trtsub.tuning.cached_attention import cached_attention
+from trtsub.runtime.program.profiles import Miss
+from trtsub.shapes.ranges.data_sizes import size_sources, sized_by_data
 
 # ONNX Runtime's words for a form of an op that its kernel lacks, whatever the request holds.
 _LACKING = re.compile(r"(?i)Status Message:.*(not (yet )?(implemented|supported)|unsupported)")

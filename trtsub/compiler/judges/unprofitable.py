@@ -2,7 +2,7 @@
 
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.placing import weighs_cost
+from trtsub.compiler.partition import weighs_cost
 from trtsub.partition.cost import Estimator
 
 

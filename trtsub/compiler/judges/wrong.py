@@ -7,18 +7,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from trtsub.analysis.work import flops
 from trtsub.backends.failures import FailureKind, kind_of
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked, SegmentEntry
 from trtsub.checks.engine_check import Relation
-from trtsub.compiler.builder import Built, Failure
+from trtsub.compiler.build.builder import Built, Failure
 from trtsub.compiler.candidate import Candidate
 from trtsub.compiler.decisions import Decisions
-from trtsub.compiler.recovery import Recovery
-from trtsub.graph.cutting import cut
-from trtsub.graph.index import Graph, walk
-from trtsub.graph.op_facts import rounds_activations
-from trtsub.graph.work import flops
+from trtsub.compiler.judges.bisect_nodes import Recovery
+from trtsub.ir.cutting import cut
+from trtsub.ir.index import Graph, walk
+from trtsub.ir.op_facts import rounds_activations
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
 from trtsub.precision.shares import is_exact

@@ -1,0 +1,1 @@
+"""Ops that a backend lacks or gets wrong, as plain arithmetic."""

@@ -1,0 +1,1 @@
+"""Decides whether an answer is near enough to the right one."""

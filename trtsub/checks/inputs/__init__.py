@@ -1,0 +1,1 @@
+"""Makes up the requests that checks run."""

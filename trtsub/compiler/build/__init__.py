@@ -1,0 +1,1 @@
+"""Chooses a backend, and has it build engines in a worker process."""

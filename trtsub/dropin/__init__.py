@@ -1,0 +1,1 @@
+"""`trtsub.InferenceSession`: ONNX Runtime's session, with engines that arrive while it serves."""

@@ -1,0 +1,1 @@
+"""Finds, compiles, caches and records the bundles of a drop-in session."""

@@ -1,0 +1,1 @@
+"""What `trtsub exec` needs in the processes of the program that it runs."""

@@ -1,0 +1,1 @@
+"""Mixed precision in fp16 and bf16."""

@@ -1,0 +1,1 @@
+"""Quantization to int8, fp8 and int4."""

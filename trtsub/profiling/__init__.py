@@ -1,0 +1,1 @@
+"""Measures time: `trtsub.profile` and `trtsub bench`."""

@@ -1,0 +1,225 @@
+"""The step of an engine that keeps a decoder's cache to itself.
+
+In a sequence, the cache stays in the engine's memory, and a KeptCache stands for all its tensors.
+Any other request brings and takes plain tensors, on the host or the device, as the model has them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from trtsub.backends.cpu import complaint
+from trtsub.backends.protocol import CacheRunner, Wiring
+from trtsub.bundle.manifest import Manifest, SegmentEntry
+from trtsub.errors import EngineError, RequestError
+from trtsub.options.precision import FP16_MAX
+from trtsub.runtime import fallbacks as causes
+from trtsub.runtime.executor import Executor
+from trtsub.runtime.fallbacks import Fallbacks
+from trtsub.runtime.program.instructions import CpuStep, EngineStep, Slots
+from trtsub.runtime.program.profiles import Miss
+from trtsub.values import Array, Value
+
+
+@dataclass(eq=False, slots=True)
+class _Memory:
+    handle: Any
+    # How many tokens have been written. A step that failed, or was rewound, leaves more than count.
+    filled: int
+
+
+@dataclass(frozen=True, slots=True)
+class KeptCache:
+    """The first `length` tokens of a sequence. Later steps write past those, or into a copy."""
+
+    step: "CachedEngineStep"
+    memory: _Memory
+    batch: int
+    length: int
+    # If set, the memory is shared or in another order, and the next step takes these rows of it.
+    rows: tuple[int, ...] | None = None
+
+    def reordered(self, rows: Sequence[int]) -> "KeptCache":
+        taken = tuple(row if self.rows is None else self.rows[row] for row in rows)
+        return replace(self, batch=len(taken), rows=taken)
+
+    def read(self, name: str, executor: Executor) -> Array:
+        """The value of the model's input of that name."""
+        return self.step.read(self, name, executor)
+
+
+class CachedEngineStep(EngineStep):
+    def __init__(
+        self,
+        segment: SegmentEntry,
+        slots: Slots,
+        wiring: Wiring,
+        cpu: CpuStep,
+        fallbacks: Fallbacks,
+        manifest: Manifest,
+        open_host: Callable[[], Any],
+    ) -> None:
+        super().__init__(segment, slots, wiring, cpu, fallbacks)
+        assert segment.engine and segment.engine.cache and manifest.decoder
+        self._entry, self._decoder = segment.engine.cache, manifest.decoder
+        self._pasts = {name: slots[name] for name in wiring.caches.values()}
+        self._presents = [slots[name] for name in wiring.caches]
+        self._positions = {name: position for position, name in enumerate(self._pasts)}
+        self._dtypes = {name: manifest.tensors[name].dtype for name in self._pasts}
+        self._others = [name for name in segment.inputs if name not in self._pasts]
+        self._held = [slots[name] for name in wiring.held]
+        self._batches = segment.engine.shapes[next(iter(self._pasts))][2][0]
+        self._host = host = open_host()
+        lengths = {name: length for length, name in self._entry.host_lengths.items()}
+        self._host_lengths = [
+            (e.name, lengths[e.name]) for e in host.get_inputs() if e.name in lengths
+        ]
+        self._host_inputs = [e.name for e in host.get_inputs() if e.name not in lengths]
+        self._host_outputs = [each.name for each in host.get_outputs()]
+
+    def read(self, kept: KeptCache, name: str, executor: Executor) -> Array:
+        runner = cast("CacheRunner", self.runner(executor))
+        array = runner.read(kept.memory.handle, self._positions[name], kept.length)
+        rows = array if kept.rows is None else array[list(kept.rows)]
+        return rows.astype(self._dtypes[name], copy=False)
+
+    def miss(self, values: list[Value], executor: Executor) -> Miss | None:
+        if isinstance(lengths := self._lengths(values, None), Miss):
+            return lengths
+        try:
+            found = self._profile(values, lengths, executor)
+        except RequestError as error:
+            return Miss([], str(error))
+        return found if isinstance(found, Miss) else None
+
+    def _on_the_engine(self, values: list[Value], executor: Executor) -> str:
+        if cause := self._why_unusable(executor):
+            return cause
+        pasts = [values[slot] for slot in self._pasts.values()]
+        kept = pasts[0] if type(pasts[0]) is KeptCache else None
+        if kept is None or any(each is not kept for each in pasts):
+            kept = None
+            self._read_kept(values, executor)
+            # After an overflow, the fallback may have left numbers in the cache that fp16 lacks.
+            given = (values[slot] for slot in self._pasts.values())
+            arrays = filter(executor.lane.is_on_host, given)
+            if self._watches_overflow and not all(map(_fits_fp16, arrays)):
+                return self._overflowed()
+        lengths = self._lengths(values, kept)
+        if isinstance(lengths, Miss):
+            return self._missed(lengths)
+        try:
+            profile = self._profile(values, lengths, executor)
+        except RequestError:
+            # The host runs the model's own nodes, so the fallback will raise the model's own error.
+            return causes.UNSAFE_VALUES
+        if isinstance(profile, Miss):
+            return self._missed(profile)
+        inputs = [values[slot] for slot in self._inputs]
+        held = [values[slot] for slot in self._held]
+        try:
+            runner = cast("CacheRunner", self.runner(executor))
+            memory = self._memory_for(runner, values, kept, lengths)
+            runner.use(memory.handle, held)
+            memory.filled = lengths["total"]
+            if cause := self._launch(inputs, profile, values, executor):
+                # The memory may be given back now, so nothing must still be writing to it.
+                executor.wait()
+                return cause
+            total = lengths["total"]
+            result = KeptCache(self, memory, lengths["batch"], total)
+            for n, (slot, dtype) in enumerate(
+                zip(self._presents, self._dtypes.values(), strict=True)
+            ):
+                values[slot] = (
+                    result
+                    if executor.in_sequence
+                    else runner.output(memory.handle, n, total, dtype)
+                )
+            if not executor.in_sequence:
+                executor.wait()
+        except EngineError as error:
+            return self._failed(error, executor)
+        return ""
+
+    def _fall_back(self, values: list[Value], executor: Executor) -> None:
+        self._read_kept(values, executor)
+        super()._fall_back(values, executor)
+
+    def _read_kept(self, values: list[Value], executor: Executor) -> None:
+        for name, slot in self._pasts.items():
+            if type(values[slot]) is KeptCache:
+                values[slot] = values[slot].read(name, executor)
+
+    def _lengths(self, values: list[Value], kept: KeptCache | None) -> dict[str, int] | Miss:
+        """What each dimension counts in this request, if its inputs agree on that."""
+        lengths = {"batch": kept.batch, "past": kept.length} if kept else {}
+        decoder, slots = self._decoder, self.slots
+        shapes = {
+            n: values[slots[n]].shape for n in (self._others if kept else self.segment.inputs)
+        }
+        lengths["new"] = values[slots[decoder.tokens]].shape[1]
+        lengths.setdefault("past", shapes.get(next(iter(self._pasts)), (0, 0, 0))[2])
+        total = lengths["total"] = lengths["past"] + lengths["new"]
+        for name, shape in shapes.items():
+            wanted = tuple(
+                each if isinstance(each, int) else lengths.setdefault(each, size)
+                for each, size in zip(decoder.axes[name], shape, strict=False)
+            )
+            if shape != wanted:
+                detail = f"'{name}' has shape {list(shape)}, where the step needs {list(wanted)}"
+                return Miss([(name, "shape", shape)], detail)
+        tokens = [(decoder.tokens, "shape", values[slots[decoder.tokens]].shape)]
+        if total > decoder.context:
+            return Miss(tokens, f"it has {total} tokens, for a context of {decoder.context}")
+        lengths.setdefault("batch", tokens[0][2][0])
+        if not (lengths["new"] and 0 < lengths["batch"] <= self._batches):
+            return Miss(tokens, f"it takes a batch of 1 to {self._batches}, with a token or more")
+        return lengths
+
+    def _profile(
+        self, values: list[Value], lengths: Mapping[str, int], executor: Executor
+    ) -> int | Miss:
+        """Puts the engine's inputs into `values`, by the host's model, and finds their profile."""
+        slots, conditions = self.slots, self._entry.conditions
+        feed = {name: executor.to_host(values[slots[name]]) for name in self._host_inputs}
+        feed |= {name: np.array([lengths[each]]) for name, each in self._host_lengths}
+        try:
+            results = self._host.run(self._host_outputs, feed)
+        except Exception as error:
+            raise RequestError(f"its model for the host fails: {complaint(error)}") from error
+        for name, result in zip(self._host_outputs, results, strict=True):
+            if name not in conditions:
+                values[slots[name]] = result
+            elif not result.all():
+                return Miss([], conditions[name])
+        for slot in self._held:
+            values[slot] = executor.to_host(values[slot])
+        inputs = [values[slot] for slot in (*self._inputs, *self._held)]
+        return self._profiles.first_that_holds(inputs, executor.to_host)
+
+    def _memory_for(
+        self,
+        runner: CacheRunner,
+        values: list[Value],
+        kept: KeptCache | None,
+        lengths: Mapping[str, int],
+    ) -> _Memory:
+        """Memory that holds the past, and that this step may write to."""
+        past = lengths["past"]
+        if kept is None:
+            return _Memory(runner.new_memory([values[slot] for slot in self._pasts.values()]), past)
+        memory = kept.memory
+        # In a room, the new tokens cover what a rewind has left. A growing cache must lose it.
+        is_clean = memory.filled <= (lengths["total"] if self._entry.room else past)
+        if is_clean and kept.rows is None:
+            return memory
+        rows = kept.rows or range(kept.batch)
+        # Another sequence that shares it will not write to it, so `filled` holds.
+        return _Memory(runner.copied(memory.handle, rows, None if is_clean else past), past)
+
+
+def _fits_fp16(array: Array) -> bool:
+    return bool(array.min(initial=0) >= -FP16_MAX and array.max(initial=0) <= FP16_MAX)

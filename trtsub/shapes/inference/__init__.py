@@ -1,0 +1,1 @@
+"""Types and shapes that hold for every request, from ONNX's schemas and ONNX Runtime's kernels."""

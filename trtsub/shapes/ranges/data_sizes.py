@@ -1,0 +1,142 @@
+"""Bounds for the sizes that depend on data: from the op, from samples, or from the user."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtsub.analysis.work import MOST_ITERATIONS
+from trtsub.backends.cpu import Cpu
+from trtsub.ir.evaluating import evaluate
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.op_facts import DATA_SIZED, READS_SHAPE_ONLY, size_inputs
+from trtsub.ir.tensors import Tensor
+from trtsub.shapes.ranges.input_ranges import Range
+from trtsub.shapes.ranges.samples import Samples
+from trtsub.values import Array
+
+# A size seen in the samples may be this many times smaller or larger in a request.
+HEADROOM = 2
+_LONGEST_SHAPE_TENSOR = 16
+
+
+def bound_of_op(node: Node, output: str, tensors: Mapping[str, Tensor]) -> tuple[int, int] | None:
+    """The least and the most that the one unknown dimension of the op's output can be."""
+    if node.qualified_op == "Loop" and output in node.outputs[len(node.inputs) - 2 :]:
+        count, starts = (tensors.get(node.input(n), Tensor()).value for n in (0, 1))
+        if count is None or not 0 <= count.item() <= MOST_ITERATIONS:
+            return None
+        has_a_turn = count.item() > 0 and (
+            not node.input(1) or (starts is not None and starts.all())
+        )
+        return int(has_a_turn), count.item()
+    data = tensors[node.inputs[0]] if node.op in {*DATA_SIZED, "TopK"} else Tensor()
+    if data.dims is None:
+        return None
+    axis = node.attrs.get("axis")
+    along = data.size if axis is None else data.dims[axis]
+    match node.qualified_op:
+        case "NonZero":
+            return 0, data.size
+        case "Compress":
+            return 0, min(along, tensors[node.inputs[1]].size)
+        case "Unique":
+            return min(1, along), along
+        case "TopK":
+            return 1, data.dims[-1 if axis is None else axis]
+        case "NonMaxSuppression" if scores := tensors[node.inputs[1]].dims:
+            most = tensors[node.inputs[2]].value if node.input(2) else None
+            each = scores[2] if most is None else min(scores[2], max(0, int(most.item())))
+            return 0, scores[0] * scores[1] * each
+    return None
+
+
+def size_sources(graph: Graph) -> dict[str, tuple[str, ...]]:
+    """For each tensor that decides a shape from data, the tensors where that data becomes sizes.
+
+    Bounding those, and not what is computed from them, keeps related sizes in step.
+    """
+    sources: dict[str, tuple[str, ...]] = {name: (name,) for name in graph.inputs}
+    deciding = {}
+    for node in walk(graph.nodes):
+        for body in node.bodies.values():
+            sources.update({name: (name,) for name in body.inputs})
+        deciding.update({name: sources[name] for name in size_inputs(node) if name in sources})
+        from_data = [name for name in node.reads if name in sources]
+        if node.qualified_op in READS_SHAPE_ONLY or not from_data:
+            continue
+        inherited = tuple(dict.fromkeys(root for name in from_data for root in sources[name]))
+        is_arithmetic = len(inherited) <= _LONGEST_SHAPE_TENSOR and all(
+            _holds_sizes(graph.tensor(name)) for name in from_data
+        )
+        for name in node.writes:
+            sources[name] = inherited if is_arithmetic and not node.bodies else (name,)
+    return deciding
+
+
+def sized_by_data(graph: Graph) -> set[str]:
+    """The tensors whose size may follow from values. A request can be outside their ranges."""
+    deciding, found = size_sources(graph), set[str]()
+    for node in walk(graph.nodes):
+        decides = node.bodies or node.op in DATA_SIZED or deciding.keys() & size_inputs(node)
+        if decides or not found.isdisjoint(node.reads):
+            found.update(node.writes, *(body.inputs for body in node.bodies.values()))
+    return found
+
+
+def _holds_sizes(tensor: Tensor) -> bool:
+    return (
+        tensor.dtype in ("int32", "int64") and tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
+    )
+
+
+@dataclass
+class DataSizes:
+    """The user's ranges of inner tensors, joined by those that the samples show."""
+
+    graph: Graph
+    samples: Samples
+    cpu: Cpu
+    shapes: dict[str, Range]
+    values: dict[str, Range]
+    _tried: set[str] = field(default_factory=set)
+
+    def observe_values(self, names: Sequence[str]) -> None:
+        for name, seen in self._observe([n for n in names if n not in self.values]).items():
+            if len({array.shape for array in seen}) == 1 and seen[0].size <= _LONGEST_SHAPE_TENSOR:
+                found = Range.spanning([array.ravel().tolist() for array in seen], self.samples)
+                everywhere = [True] * seen[0].size
+                is_input = name in self.graph.inputs
+                self.values[name] = found if is_input else _with_headroom(found, everywhere)
+
+    def observed_shape(self, name: str, inferred: Tensor) -> Range | None:
+        if name not in self._tried:
+            self._tried.add(name)
+            seen = self._observe([name]).get(name, [])
+            if len({array.ndim for array in seen}) == 1:
+                found = Range.spanning([array.shape for array in seen], self.samples)
+                unknown = [size is None for size in inferred.shape or [None] * seen[0].ndim]
+                self.shapes[name] = _with_headroom(found, unknown)
+        return self.shapes.get(name)
+
+    def _observe(self, names: Sequence[str]) -> dict[str, list[Array]]:
+        graph = self.graph
+        names = [name for name in names if name in graph.inputs or graph.producer(name)]
+        if not names or not self.samples:
+            return {}
+        runs = list(evaluate(self.cpu, graph.part(graph.nodes, graph.inputs, names), self.samples))
+        return {name: [run[name] for run in runs] for name in names}
+
+
+def _with_headroom(found: Range, where: Sequence[bool]) -> Range:
+    low, typical, high = found.points
+    return Range(
+        (
+            tuple(
+                math.ceil(n / HEADROOM) if on and n > 0 else n
+                for n, on in zip(low, where, strict=True)
+            ),
+            typical,
+            tuple(n * HEADROOM if on and n > 0 else n for n, on in zip(high, where, strict=True)),
+        ),
+        "samples, with headroom",
+    )

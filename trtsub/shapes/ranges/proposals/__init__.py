@@ -1,0 +1,1 @@
+"""Proposes ranges for a model whose user has given none."""

@@ -1,1 +1,0 @@
-"""Finds the regions that work on the rows that a mask selects, and whether rows stay apart."""
