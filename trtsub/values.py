@@ -1,4 +1,4 @@
-"""The types of the values that go into a model, pass between its steps, and come out of it."""
+"""The types of the values that go into a model, pass between its segments, and come out of it."""
 
 import math
 from collections.abc import Callable

@@ -59,9 +59,9 @@ def _matrix(length: int, is_inverse: bool, is_half: bool) -> Array:
     inputs = half if is_half and is_inverse else whole
     outputs = half if is_half and not is_inverse else whole
     roots = np.exp((2j if is_inverse else -2j) * np.pi * whole / length).astype(np.complex64)
-    turns = (roots / length if is_inverse else roots)[np.outer(inputs, outputs) % length]
+    twiddles = (roots / length if is_inverse else roots)[np.outer(inputs, outputs) % length]
     if is_half and is_inverse:
         # Each frequency but the first and the middle one stands for its mirror image too.
-        turns[2 * inputs % length > 0] *= 2
-    parts = np.stack([turns, turns * 1j], axis=1)
+        twiddles[2 * inputs % length > 0] *= 2
+    parts = np.stack([twiddles, twiddles * 1j], axis=1)
     return np.stack([parts.real] if is_half and is_inverse else [parts.real, parts.imag], axis=-1)

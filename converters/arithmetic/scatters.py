@@ -15,12 +15,12 @@ _OPS = {
     "min": ("ReduceMin", "Min"),
     "mul": ("ReduceProd", "Mul"),
 }
-# Each update is compared with each place, so the work is this many times the op's own.
-_MOST_PLACES = 256
+# Each update is compared with each position, so the work is this many times the op's own.
+_MOST_POSITIONS = 256
 
 
 class ReducingScatter(Converter):
-    """A scatter into a few places, such as experts or bins, as a masked reduction for each."""
+    """A scatter into a few positions, such as experts or bins, as a masked reduction for each."""
 
     ops = "ScatterElements", "ScatterND"
     opset = 18
@@ -37,13 +37,17 @@ class ReducingScatter(Converter):
         neutral, (reduce, combine) = _neutral(how, data.dtype), _OPS[how]
 
         def reduced(
-            places: gs.Tensor, values: gs.Tensor, count: int, axis: int, trailing: int
+            positions: gs.Tensor, values: gs.Tensor, count: int, axis: int, trailing: int
         ) -> gs.Tensor:
-            if count > _MOST_PLACES:
-                raise Decline(f"it scatters into {count} places, and up to {_MOST_PLACES} pass")
+            if count > _MOST_POSITIONS:
+                raise Decline(
+                    f"it scatters into {count} positions, and up to {_MOST_POSITIONS} pass"
+                )
             every = np.arange(count).reshape(count, *[1] * trailing)
-            places, values = (graph.op("Unsqueeze", each, [axis + 1]) for each in (places, values))
-            chosen = graph.op("Where", graph.op("Equal", places, every), values, neutral)
+            positions, values = (
+                graph.op("Unsqueeze", each, [axis + 1]) for each in (positions, values)
+            )
+            chosen = graph.op("Where", graph.op("Equal", positions, every), values, neutral)
             return graph.op(reduce, chosen, [axis], keepdims=0)
 
         if node.op == "ScatterND":
@@ -53,10 +57,10 @@ class ReducingScatter(Converter):
                 graph.op("Flatten", each, axis=graph.rank(indices) - 1)
                 for each in (indices, updates)
             )
-            places = graph.op(
+            positions = graph.op(
                 "ReduceSum", graph.op("Mul", _wrapped(graph, rows, sizes), strides), [1]
             )
-            totals = reduced(places, values, math.prod(sizes), 0, 1)
+            totals = reduced(positions, values, math.prod(sizes), 0, 1)
             return graph.op(combine, data, graph.op("Reshape", totals, graph.op("Shape", data)))
         axis = node.attrs.get("axis", 0) % rank
         count = graph.fixed(data, axis)

@@ -25,13 +25,15 @@ class ShortSort(Converter):
         if not rank or len(values) < len(given) or (length is not None and length <= _LARGEST_K):
             return None
         if node.op == "Gather":
-            axes, places = [node.attrs.get("axis", 0)], values[0]
+            axes, positions = [node.attrs.get("axis", 0)], values[0]
         else:
             axes = values[2] if node.input(3) else list(range(len(values[0])))
-            places = [*values[0], *values[1]] if not node.input(4) or values[-1][0] > 0 else []
+            positions = [*values[0], *values[1]] if not node.input(4) or values[-1][0] > 0 else []
         is_along = [axis % rank for axis in axes] == [sort.attrs.get("axis", -1) % rank]
         return (
-            [sort] if is_along and places and 0 <= min(places) <= max(places) < _LARGEST_K else None
+            [sort]
+            if is_along and positions and 0 <= min(positions) <= max(positions) < _LARGEST_K
+            else None
         )
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:

@@ -25,7 +25,7 @@ _UNCOVERED_INPUTS = {
 
 
 @dataclass(frozen=True)
-class _Places:
+class _Indices:
     """Positions in each sequence, as int64 that broadcasts to [batch, 1, queries, keys]."""
 
     lengths: gs.Tensor
@@ -44,11 +44,13 @@ class GroupQueryAttention(Converter):
         last, total = node.inputs[5:7]
         q, k, v, depth = _heads(graph, node)
         total = graph.cast(graph.op("Reshape", total, []), np.int64)
-        room = graph.size(k, 2) if past_k is None else graph.op("Max", total, graph.size(past_k, 2))
+        capacity = (
+            graph.size(k, 2) if past_k is None else graph.op("Max", total, graph.size(past_k, 2))
+        )
         lengths = graph.op("Add", graph.op("Reshape", graph.cast(last, np.int64), [-1, 1, 1, 1]), 1)
         steps = graph.op("Unsqueeze", graph.op("Range", 0, graph.size(q, 2), 1), [1])
         queries = graph.op("Add", _earlier(graph, lengths, total, q), steps)
-        places = _Places(lengths, queries, graph.op("Range", 0, room, 1))
+        indices = _Indices(lengths, queries, graph.op("Range", 0, capacity, 1))
         if node.attrs.get("do_rotary") == 1:
             positions = _positions(graph, node, queries, steps, total)
             q, k = (_turned(graph, node, each, positions, depth) for each in (q, k))
@@ -58,9 +60,9 @@ class GroupQueryAttention(Converter):
                 # With no new keys the cache may be empty, and TensorRT cannot gather from that.
                 k, v = (graph.op("Pad", each, [0, 0, 0, 0, 0, 0, 1, 0]) for each in (k, v))
             k, v = (
-                appended(graph, *pair, kept, places.keys) for pair in ((past_k, k), (past_v, v))
+                appended(graph, *pair, kept, indices.keys) for pair in ((past_k, k), (past_v, v))
             )
-        return side_by_side(graph, _attend(graph, node, q, k, v, places, depth)), k, v
+        return side_by_side(graph, _attend(graph, node, q, k, v, indices, depth)), k, v
 
 
 def _decline_the_uncovered(node: gs.Node) -> None:
@@ -122,10 +124,10 @@ def _attend(
     q: gs.Tensor,
     k: gs.Tensor,
     v: gs.Tensor,
-    places: _Places,
+    indices: _Indices,
     depth: int,
 ) -> gs.Tensor:
-    number, mask = node.inputs[0].dtype.type, _mask(graph, node, places)
+    number, mask = node.inputs[0].dtype.type, _mask(graph, node, indices)
     bias, sinks = optional(node.inputs, 10), optional(node.inputs, 11)
     if _has_sink(node):
         # A sink is the score of one more key, whose value is zero. In this form it fuses.
@@ -133,7 +135,7 @@ def _attend(
         mask = graph.op("Pad", mask, [0, 0, 0, 0, 0, 0, 0, 1])
     if sinks is not None:
         columns = graph.op("Range", 0, graph.size(k, 2), 1)
-        is_sink = graph.op("Equal", columns, graph.size(places.keys, 0))
+        is_sink = graph.op("Equal", columns, graph.size(indices.keys, 0))
         mask = graph.op("Where", is_sink, graph.op("Reshape", sinks, [-1, 1, 1]), mask)
     # Scaling comes first, because the product alone may overflow 16 bits.
     scaled = graph.op("Mul", q, number(node.attrs.get("scale") or depth**-0.5))
@@ -148,13 +150,13 @@ def _attend(
     return graph.op("MatMul", weights, repeated(graph, v, q))
 
 
-def _mask(graph: Rewrite, node: gs.Node, places: _Places) -> gs.Tensor:
+def _mask(graph: Rewrite, node: gs.Node, indices: _Indices) -> gs.Tensor:
     """What is added to the scores."""
-    seen = graph.op("Less", places.keys, places.lengths)
-    queries = places.queries
+    seen = graph.op("Less", indices.keys, indices.lengths)
+    queries = indices.queries
     if not _is_tiled(node):
-        queries = graph.op("Min", queries, graph.op("Sub", places.lengths, 1))
-    behind = graph.op("Sub", queries, places.keys)
+        queries = graph.op("Min", queries, graph.op("Sub", indices.lengths, 1))
+    behind = graph.op("Sub", queries, indices.keys)
     if node.attrs.get("causal", 1):
         seen = graph.op("And", seen, graph.op("GreaterOrEqual", behind, 0))
     if (window := node.attrs.get("local_window_size", -1)) >= 0:
@@ -163,7 +165,7 @@ def _mask(graph: Rewrite, node: gs.Node, places: _Places) -> gs.Tensor:
     if bias is not None:
         # The cache may be longer. What lies past the bias is never seen.
         last = graph.op("Sub", graph.size(bias, 3), 1)
-        bias = graph.op("Gather", bias, graph.op("Min", places.keys, last), axis=3)
+        bias = graph.op("Gather", bias, graph.op("Min", indices.keys, last), axis=3)
     return graph.op("Where", seen, number(0) if bias is None else bias, number(-np.inf))
 
 

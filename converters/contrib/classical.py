@@ -80,8 +80,8 @@ class Encoders(Converter):
         )
         is_key = op("Equal", op("Unsqueeze", x, [-1]), np.array(keys, x.dtype))
         numbers = op("Where", is_key, np.arange(1, len(keys) + 1), 0)
-        place = op("ReduceSum", numbers, [-1], keepdims=0)
-        return op("Gather", np.array([default, *values], node.outputs[0].dtype), place)
+        position = op("ReduceSum", numbers, [-1], keepdims=0)
+        return op("Gather", np.array([default, *values], node.outputs[0].dtype), position)
 
 
 class LinearModels(Converter):

@@ -1,4 +1,4 @@
-"""Computes a tensor of a Loop's body for all the turns at once.
+"""Computes a tensor of a Loop's body for all the iterations at once.
 
 That needs turns that do not depend on each other, as in EmbeddingBag's loop over its bags and
 crop_and_resize's loop over its boxes.
@@ -11,7 +11,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.analysis.loop_counters import Counting
-from trtsub.converters.control_flow.counted_loops import count_of_turns
+from trtsub.converters.control_flow.counted_loops import count_of_iterations
 from trtsub.converters.control_flow.run_reductions import reduced_runs
 from trtsub.converters.surgery import Decline, Operand, Rewrite
 from trtsub.converters.vision.crops import cropped, crops_pictures
@@ -22,25 +22,25 @@ _REDUCTIONS = "ReduceMax", "ReduceMean", "ReduceSum"
 
 
 @dataclass(frozen=True)
-class Turns:
-    """A tensor of the body. Without a `rank`, it is the same in every turn."""
+class Iterations:
+    """A tensor of the body. Without a `rank`, it is the same in every iteration."""
 
     tensor: gs.Tensor
-    # The rank of each turn's own value. `tensor` has one more axis, first, for the turns.
+    # The rank of each iteration's own value. `tensor` has one more axis, first, for the iterations.
     rank: int | None = None
 
 
 @dataclass(frozen=True)
 class _Runs:
-    """Each turn has a run of the rows of `tensor`, which has no axis for the turns."""
+    """Each iteration has a run of the rows of `tensor`, which has no axis for the iterations."""
 
     tensor: gs.Tensor
-    # The first row of each turn's run, and the row after its last, each as [turns, 1].
+    # The first row of each iteration's run, and the row after its last, each as [iterations, 1].
     bounds: tuple[gs.Tensor, gs.Tensor]
     most_rows: int
 
 
-class AllTurns:
+class AllIterations:
     """`body` has the Loop's nodes in the opset of `graph`, which is 18 or later."""
 
     def __init__(
@@ -48,23 +48,23 @@ class AllTurns:
     ) -> None:
         self._most_rows = most_rows
         self._counting, self._graph, self._op = counting, graph, graph.op
-        self._count = count_of_turns(counting, graph)
+        self._count = count_of_iterations(counting, graph)
         self._scopes = [body]
-        self._values: dict[str, Turns | _Runs] = {}
+        self._values: dict[str, Iterations | _Runs] = {}
         self._bounds: dict[tuple[str, str], tuple[gs.Tensor, gs.Tensor]] = {}
 
     def stacked(self, name: str) -> gs.Tensor:
-        """Its values in all the turns, along a new first axis."""
+        """Its values in all the iterations, along a new first axis."""
         value = self._value(name)
         if isinstance(value, _Runs):
-            raise Decline(f"the size of '{name}' differs from turn to turn")
+            raise Decline(f"the size of '{name}' differs from iteration to iteration")
         if value.rank is not None:
             return value.tensor
         op = self._op
         shape = op("Concat", op("Unsqueeze", self._count, [0]), op("Shape", value.tensor), axis=0)
         return op("Expand", value.tensor, shape)
 
-    def _value(self, name: str) -> Turns | _Runs:
+    def _value(self, name: str) -> Iterations | _Runs:
         if name not in self._values:
             node = self._producer(name)
             if node is None:
@@ -95,23 +95,27 @@ class AllTurns:
             raise Decline(f"the rank of '{name}' is unknown")
         return ranks[0]
 
-    def _given(self, name: str) -> Turns:
+    def _given(self, name: str) -> Iterations:
         graph, op, body = self._graph, self._op, self._scopes[0]
         if (start := self._counting.start_of(name)) is not None:
-            turns = op("Reshape", op("Range", 0, self._count, 1), [-1, *[1] * self._rank(name)])
-            turns = graph.cast(turns, body.tensor(name).dtype)
-            return Turns(op("Add", turns, graph.given(start)) if start else turns, self._rank(name))
+            iterations = op(
+                "Reshape", op("Range", 0, self._count, 1), [-1, *[1] * self._rank(name)]
+            )
+            iterations = graph.cast(iterations, body.tensor(name).dtype)
+            return Iterations(
+                op("Add", iterations, graph.given(start)) if start else iterations, self._rank(name)
+            )
         if (outer := self._counting.constant_through(name)) is None:
-            raise Decline(f"'{name}' is carried from turn to turn")
+            raise Decline(f"'{name}' is carried from iteration to iteration")
         # Raising the body's opset may have made constants that the model lacks.
         is_new = body.is_constant(outer) and body.tensor(outer).small
-        return Turns(
+        return Iterations(
             gs.Constant("constant", np.asarray(body.constant(outer)))
             if is_new
             else graph.given(outer)
         )
 
-    def _computed(self, node: Node) -> Sequence[Turns | _Runs]:
+    def _computed(self, node: Node) -> Sequence[Iterations | _Runs]:
         if node.qualified_op == "If":
             return [self._chosen(node, n) for n, name in enumerate(node.outputs) if name]
         if node.bodies or is_random(node):
@@ -119,15 +123,15 @@ class AllTurns:
         values = [self._value(name) if name else None for name in node.inputs]
         if any(isinstance(each, _Runs) for each in values):
             return [self._on_runs(node, values)]
-        given = [each if isinstance(each, Turns) else None for each in values]
+        given = [each if isinstance(each, Iterations) else None for each in values]
         varies = [each is not None and each.rank is not None for each in given]
         tensors = [each.tensor if each else None for each in given]
         if not any(varies):
-            return list(map(Turns, self._again(node, tensors)))
+            return list(map(Iterations, self._again(node, tensors)))
         if node.qualified_op in ELEMENTWISE:
             rank = self._rank(node.outputs[0])
             return [
-                Turns(
+                Iterations(
                     self._again(
                         node, [self._widened(each, rank) if each else None for each in given]
                     )[0],
@@ -135,20 +139,21 @@ class AllTurns:
                 )
             ]
         if node.qualified_op == "Shape":
-            return [Turns(self._again(node, [self._op("Gather", tensors[0], 0)])[0])]
+            return [Iterations(self._again(node, [self._op("Gather", tensors[0], 0)])[0])]
         if node.qualified_op == "Slice" and not varies[0]:
-            return [self._sliced_by_turn(node)]
+            return [self._sliced_by_iteration(node)]
         results = self._along_later_axes(node, tensors, varies)
         return [
-            Turns(each, self._rank(name)) for each, name in zip(results, node.writes, strict=True)
+            Iterations(each, self._rank(name))
+            for each, name in zip(results, node.writes, strict=True)
         ]
 
     def _again(self, node: Node, inputs: Sequence[Operand], **changes: object) -> list[gs.Tensor]:
         attrs = node.attrs | changes
         return self._graph.node(node.qualified_op, *inputs, outputs=len(node.writes), **attrs)
 
-    def _widened(self, value: Turns, rank: int) -> gs.Tensor:
-        """So that it broadcasts against values of that rank, turn by turn."""
+    def _widened(self, value: Iterations, rank: int) -> gs.Tensor:
+        """So that it broadcasts against values of that rank, iteration by iteration."""
         if value.rank is None or value.rank == rank:
             return value.tensor
         return self._op("Unsqueeze", value.tensor, list(range(1, 1 + rank - value.rank)))
@@ -213,7 +218,7 @@ class AllTurns:
         )
 
     def _refuse_in_a_branch(self, node: Node) -> None:
-        """Both branches run for all turns, but the If may be what keeps an index in range."""
+        """Both branches run for all iterations, but the If may be what keeps an index in range."""
         if self._scope_of(node) is not self._scopes[0]:
             raise Decline(f"the {node.op} '{node.name}' looks up a row in some turns only")
 
@@ -227,22 +232,24 @@ class AllTurns:
         if not has_own_pictures:
             crops = cropped(graph, pictures, op("Unsqueeze", rois, [0]), sizes, node.attrs)
             return op("Transpose", crops, perm=[2, 0, 1, 3, 4])
-        # Each turn's batch shares its box, so it can go with the channels.
-        turns, batch, channels, height, width = (graph.size(pictures, axis) for axis in range(5))
-        merged = graph.reshape(pictures, turns, (batch, channels), height, width)
+        # Each iteration's batch shares its box, so it can go with the channels.
+        iterations, batch, channels, height, width = (
+            graph.size(pictures, axis) for axis in range(5)
+        )
+        merged = graph.reshape(pictures, iterations, (batch, channels), height, width)
         crops = cropped(graph, merged, op("Unsqueeze", rois, [1]), sizes, node.attrs)
         return graph.reshape(
-            crops, turns, batch, channels, graph.size(crops, 3), graph.size(crops, 4)
+            crops, iterations, batch, channels, graph.size(crops, 3), graph.size(crops, 4)
         )
 
-    def _sliced_by_turn(self, node: Node) -> Turns | _Runs:
+    def _sliced_by_iteration(self, node: Node) -> Iterations | _Runs:
         op, data, rank = self._op, self._value(node.inputs[0]).tensor, self._rank(node.inputs[0])
         if self._axes(node, 3) != [0] or (node.input(4) and self._axes(node, 4) != [1]):
             raise Decline(f"the Slice '{node.name}' is not a run of rows")
         if self._is_a_lookup(node):
             # Past the end, a Slice is empty. A runtime guard sends such a request to the CPU.
             self._refuse_in_a_branch(node)
-            return Turns(op("Gather", data, self.stacked(node.inputs[1])), rank)
+            return Iterations(op("Gather", data, self.stacked(node.inputs[1])), rank)
         outer = self._counting.constant_through(node.inputs[0]) or node.inputs[0]
         # Slices of one run share their bounds, which tells later nodes that their rows line up.
         if (key := (node.inputs[1], node.inputs[2])) not in self._bounds:
@@ -253,9 +260,11 @@ class AllTurns:
             self._bounds[key] = start, end
         return _Runs(data, self._bounds[key], self._most_rows(outer))
 
-    def _on_runs(self, node: Node, values: Sequence[Turns | _Runs | None]) -> Turns | _Runs:
+    def _on_runs(
+        self, node: Node, values: Sequence[Iterations | _Runs | None]
+    ) -> Iterations | _Runs:
         runs, kind = [each for each in values if isinstance(each, _Runs)], node.qualified_op
-        others = (each for each in values if isinstance(each, Turns))
+        others = (each for each in values if isinstance(each, Iterations))
         if all(each.bounds is runs[0].bounds for each in runs) and all(
             e.rank is None for e in others
         ):
@@ -279,9 +288,11 @@ class AllTurns:
                 return replace(
                     runs[0], tensor=self._again(node, [e.tensor if e else None for e in values])[0]
                 )
-        raise Decline(f"it does not cover the {node.op} '{node.name}' on rows that differ by turn")
+        raise Decline(
+            f"it does not cover the {node.op} '{node.name}' on rows that differ by iteration"
+        )
 
-    def _reduced(self, node: Node, runs: _Runs) -> Turns:
+    def _reduced(self, node: Node, runs: _Runs) -> Iterations:
         graph, op, rank = self._graph, self._op, self._rank(node.inputs[0])
         number = np.dtype(self._scopes[0].tensor(node.inputs[0]).dtype).type
         if not issubclass(number, np.floating):
@@ -294,10 +305,10 @@ class AllTurns:
             counts = op("Max", op("Sub", *runs.bounds[::-1]), 1)
             sums = op("Div", sums, graph.cast(counts, number))
         shape = op("Concat", [0, *[1] * keeps], op("Shape", runs.tensor, start=1), axis=0)
-        return Turns(op("Reshape", sums, shape), rank - (not keeps))
+        return Iterations(op("Reshape", sums, shape), rank - (not keeps))
 
-    def _chosen(self, node: Node, position: int) -> Turns | _Runs:
-        """Both branches run for all turns, and each turn takes the result of its own."""
+    def _chosen(self, node: Node, position: int) -> Iterations | _Runs:
+        """Both branches run for all iterations, and each iteration takes the result of its own."""
         op, bodies = self._op, [node.bodies[key] for key in ("then_branch", "else_branch")]
         self._scopes += [self._scopes[0].body(each) for each in bodies]
         names = [each.outputs[position] for each in bodies]
@@ -310,4 +321,4 @@ class AllTurns:
             return replace(one, bounds=(start, end))
         rank = self._rank(node.outputs[position])
         condition = op("Reshape", condition, [-1, *[1] * rank])
-        return Turns(op("Where", condition, *map(self.stacked, names)), rank)
+        return Iterations(op("Where", condition, *map(self.stacked, names)), rank)

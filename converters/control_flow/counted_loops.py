@@ -13,7 +13,7 @@ from trtsub.converters.surgery import Rewrite
 from trtsub.ir.index import Graph, Node, subgraphs
 
 
-def count_of_turns(counting: Counting, graph: Rewrite) -> gs.Tensor:
+def count_of_iterations(counting: Counting, graph: Rewrite) -> gs.Tensor:
     """How often the body runs, as an int64 scalar."""
     loop, op = counting.loop, graph.op
 
@@ -22,7 +22,7 @@ def count_of_turns(counting: Counting, graph: Rewrite) -> gs.Tensor:
 
     most = [scalar(loop.inputs[0])] if loop.inputs[0] else []
     for start, limit in counting.limits() or ():
-        # The condition is first tested after a turn.
+        # The condition is first tested after an iteration.
         most.append(op("Max", op("Sub", scalar(limit), scalar(start) if start else 0), 1))
     count = op("Max", op("Min", *most), 0)
     if not loop.input(1):
@@ -32,7 +32,7 @@ def count_of_turns(counting: Counting, graph: Rewrite) -> gs.Tensor:
 
 
 class CountedLoop(BaseConverter):
-    """A Loop whose condition only counts its turns, with their number in the condition's place."""
+    """A Loop whose condition only counts its iterations, with their number as its count instead."""
 
     ops = ("Loop",)
 
@@ -47,7 +47,7 @@ class CountedLoop(BaseConverter):
 
     def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         rewrite = Rewrite([node], graph, node.opset)
-        count = count_of_turns(Counting.of(node, graph), rewrite)
+        count = count_of_iterations(Counting.of(node, graph), rewrite)
         carried = rewrite.nodes[0].inputs[2:]
         results = rewrite.node("Loop", count, np.array(True), *carried, outputs=len(node.outputs))
         fragment = rewrite.export(results)

@@ -3,7 +3,7 @@ from functools import cache, partial
 
 from trtsub.analysis.loop_counters import Counting
 from trtsub.converters.base import BaseConverter, Fragment
-from trtsub.converters.control_flow.all_iterations import AllTurns
+from trtsub.converters.control_flow.all_iterations import AllIterations
 from trtsub.converters.control_flow.run_reductions import MOST_ROWS
 from trtsub.converters.surgery import Decline, Rewrite
 from trtsub.ir.index import Graph, Node, walk
@@ -14,8 +14,8 @@ from trtsub.shapes.ranges.derive import Ranges
 _OPSET = 18
 
 
-class IndependentTurns(BaseConverter):
-    """A Loop whose turns do not depend on each other, as one computation for all of them.
+class IndependentIterations(BaseConverter):
+    """A Loop whose iterations do not depend on each other, as one computation for them all.
 
     It may stack its results, or put them into a sequence that is then joined.
     """
@@ -35,7 +35,7 @@ class IndependentTurns(BaseConverter):
         if loop is None or node.domain or Counting.of(loop, graph).limits() is None:
             return None
         if loop is node:
-            # Only a loop that slices or crops by turn is sure to gain. Others may be recurrent.
+            # Only a loop that slices or crops is sure to gain. Others may be recurrent.
             is_map = any(each.op in ("Resize", "Slice") for each in walk([loop]))
             carried = loop.outputs[: len(loop.inputs) - 2]
             is_read = any(graph.readers(name) or name in graph.outputs for name in carried)
@@ -48,11 +48,14 @@ class IndependentTurns(BaseConverter):
         counting = Counting.of(loop, graph)
         body = in_opset(counting.body, _OPSET)
         rewrite = Rewrite([*claimed, node], graph, body.opsets[""])
-        turns, carried = AllTurns(counting, body, rewrite, self._most_rows), len(loop.inputs) - 2
+        iterations, carried = (
+            AllIterations(counting, body, rewrite, self._most_rows),
+            len(loop.inputs) - 2,
+        )
         if loop is node:
             # Nothing reads what is carried, so its first value will do.
             starts = rewrite.nodes[0].inputs[2:]
-            results = [*starts, *map(turns.stacked, body.outputs[1 + carried :])]
+            results = [*starts, *map(iterations.stacked, body.outputs[1 + carried :])]
             return Fragment(rewrite.export(results), rewrite.opset)
         position = loop.outputs.index(node.inputs[0])
         name = body.outputs[1 + position]
@@ -60,10 +63,10 @@ class IndependentTurns(BaseConverter):
             name = copy.inputs[0]
         insert = body.producer(name, "SequenceInsert")
         if insert is None or insert.inputs[0] != body.inputs[2 + position] or insert.input(2):
-            raise Decline("the loop does not append one tensor in each turn")
+            raise Decline("the loop does not append one tensor in each iteration")
         if node.attrs["axis"] != 0:
             raise Decline("it covers joins along the first axis")
-        items = turns.stacked(insert.inputs[1])
+        items = iterations.stacked(insert.inputs[1])
         if not node.attrs.get("new_axis"):
             op = rewrite.op
             rows = op("Mul", op("Shape", items, end=1), op("Shape", items, start=1, end=2))

@@ -50,10 +50,10 @@ def from_counts(node: Node, facts: Facts) -> Role:
 
 def rows_of_shape(shape: RowCount, rank: int) -> Rows:
     """A tensor of that rank, whose last dimensions are these."""
-    places = [n for n, mask in enumerate(shape.masks) if mask is not None]
-    if len(places) > 1:
+    positions = [n for n, mask in enumerate(shape.masks) if mask is not None]
+    if len(positions) > 1:
         raise Mixes
-    return Rows(shape.masks[places[0]], places[0] + rank - len(shape.masks))
+    return Rows(shape.masks[positions[0]], positions[0] + rank - len(shape.masks))
 
 
 def _counts_from_zero(numbers: Node, facts: Facts) -> bool:

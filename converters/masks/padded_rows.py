@@ -54,7 +54,7 @@ class PaddedRows:
         )
 
     def scatter(self, node: Node, given: gs.Node) -> gs.Tensor:
-        """Each row that only pads gets a spare place, since TensorRT may not write one twice."""
+        """Each row that only pads gets a spare position, since TensorRT may not write one twice."""
         graph, facts = self._graph, self._facts
         data, indices, updates = (self._padded.get(each.name, each) for each in given.inputs)
         rows, depth = facts.rows(node.inputs[1]), facts.fixed(node.inputs[1], -1)
@@ -65,18 +65,20 @@ class PaddedRows:
             size, index = graph.size(data, axis), graph.op("Gather", indices, axis, axis=rank)
             return size, index if self._is_found(node.inputs[1]) else self._wrapped(index, size)
 
-        _, places = size_and_index(0)
+        _, positions = size_and_index(0)
         for size, index in map(size_and_index, range(1, depth)):
-            places = graph.op("Add", graph.op("Mul", places, size), index)
+            positions = graph.op("Add", graph.op("Mul", positions, size), index)
         table = graph.op("Flatten", data, axis=depth)
         end = graph.size(table, 0)
-        spare = graph.op("Range", end, graph.op("Add", end, graph.op("Size", places)), 1)
-        spare = self._shaped_like(spare, places)
+        spare = graph.op("Range", end, graph.op("Add", end, graph.op("Size", positions)), 1)
+        spare = self._shaped_like(spare, positions)
         is_real = graph.op("Reshape", selection.is_real, [-1] + [1] * (rank - rows.axis - 1))
-        places = graph.op("Reshape", graph.op("Where", is_real, places, spare), [-1, 1])
+        positions = graph.op("Reshape", graph.op("Where", is_real, positions, spare), [-1, 1])
         updates = self._fitted(updates, node.inputs[2], rows.axis, selection)
         updates = graph.op("Flatten", updates, axis=rank)
-        table = graph.op("ScatterND", graph.op("Concat", table, updates, axis=0), places, updates)
+        table = graph.op(
+            "ScatterND", graph.op("Concat", table, updates, axis=0), positions, updates
+        )
         table = graph.op("Slice", table, [0], graph.op("Reshape", end, [1]), [0])
         return self._shaped_like(table, data)
 

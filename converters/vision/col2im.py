@@ -38,7 +38,7 @@ class GatheredCol2Im(Converter):
 
 @dataclass(frozen=True)
 class _Axis:
-    """`size` and `blocks` are scalar tensors. A tap is a place in a block."""
+    """`size` and `blocks` are scalar tensors. A tap is a position in a block."""
 
     size: gs.Tensor
     blocks: gs.Tensor
@@ -53,8 +53,8 @@ class _Axis:
         stride, dilation = (node.attrs.get(key, ones)[axis] for key in ("strides", "dilations"))
         pads = node.attrs.get("pads", [0] * 2 * len(block))[axis :: len(block)]
         size = graph.op("Gather", node.inputs[1], axis)
-        room = graph.op("Add", size, sum(pads) - (taps - 1) * dilation - 1 + stride)
-        return _Axis(size, graph.op("Div", room, stride), taps, stride, dilation, pads[0])
+        span = graph.op("Add", size, sum(pads) - (taps - 1) * dilation - 1 + stride)
+        return _Axis(size, graph.op("Div", span, stride), taps, stride, dilation, pads[0])
 
     def sources(self, graph: Rewrite) -> gs.Tensor:
         """For each pixel, the indices in [tap, block] of what falls on it, or of the zero."""

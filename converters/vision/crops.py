@@ -55,7 +55,7 @@ def cropped(
     graph: Rewrite, pictures: gs.Tensor, rois: gs.Tensor, sizes: gs.Tensor, attrs: Mapping[str, Any]
 ) -> gs.Tensor:
     """Gives [N, C, boxes, height, width], for `rois` of [1 or N, boxes, a Resize's roi]."""
-    op, places, inside = graph.op, [], []
+    op, coordinates, inside = graph.op, [], []
     starts = (0, 1) if "axes" in attrs else (2, 3)
     with graph.in_fp32():
         for axis, start in zip((2, 3), starts, strict=True):
@@ -66,7 +66,7 @@ def cropped(
                 op("Sub", float_size(graph, pictures, axis), _ONE),
             )
             gaps = op("Sub", graph.cast(count, np.float32), _ONE)
-            # In ONNX Runtime's order of operations, since the last place often lies on the edge.
+            # In ONNX Runtime's order of operations, as the last coordinate often lies on the edge.
             along = op("Mul", op("Mul", counting(graph, count), op("Sub", high, low)), last)
             spread = op("Add", op("Mul", low, last), op("Div", along, op("Max", gaps, _ONE)))
             middle = op("Mul", op("Mul", op("Add", low, high), _HALF), last)
@@ -76,8 +76,10 @@ def cropped(
             inside.append(
                 op("And", op("GreaterOrEqual", at, np.float32(0)), op("LessOrEqual", at, last))
             )
-            places.append(at if attrs.get("mode") == "linear" else _nearest(graph, at, attrs))
-        grid = paired(graph, op("Unsqueeze", places[1], [2]), op("Unsqueeze", places[0], [3]))
+            coordinates.append(at if attrs.get("mode") == "linear" else _nearest(graph, at, attrs))
+        grid = paired(
+            graph, op("Unsqueeze", coordinates[1], [2]), op("Unsqueeze", coordinates[0], [3])
+        )
         boxes, height, width = (graph.size(grid, axis) for axis in (1, 2, 3))
         grid = graph.reshape(grid, graph.size(grid, 0), (boxes, height), width, 2)
         batch = op("Concat", op("Shape", pictures, end=1), [1, 1, 1], axis=0)
@@ -90,14 +92,14 @@ def cropped(
     return op("Where", is_inside, taken, np.float32(attrs.get("extrapolation_value", 0)))
 
 
-def _nearest(graph: Rewrite, places: gs.Tensor, attrs: Mapping[str, Any]) -> gs.Tensor:
+def _nearest(graph: Rewrite, coordinates: gs.Tensor, attrs: Mapping[str, Any]) -> gs.Tensor:
     rounding, shift = {
         "ceil": ("Ceil", 0),
         "floor": ("Floor", 0),
         "round_prefer_ceil": ("Floor", 0.5),
         "round_prefer_floor": ("Ceil", -0.5),
     }[attrs.get("nearest_mode", "round_prefer_floor")]
-    return graph.op(rounding, graph.op("Add", places, np.float32(shift)))
+    return graph.op(rounding, graph.op("Add", coordinates, np.float32(shift)))
 
 
 class CropAndResize(Converter):

@@ -29,11 +29,13 @@ class SampledDeformConv(Converter):
             unmoved = paired(
                 graph, graph.op("Unsqueeze", columns, [1]), graph.op("Unsqueeze", rows, [2])
             )
-            places = graph.op("Add", graph.op("Gather", moves, [1, 0], axis=4), unmoved)
+            coordinates = graph.op("Add", graph.op("Gather", moves, [1, 0], axis=4), unmoved)
             x = _in_exact_sizes(graph, x)
             sizes = channels // parts, graph.size(x, 2), graph.size(x, 3)
             pictures = graph.reshape(graph.cast(x, np.float32), count, *sizes)
-            seen = sample(graph, pictures, graph.reshape(places, count, (taps, height), width, 2))
+            seen = sample(
+                graph, pictures, graph.reshape(coordinates, count, (taps, height), width, 2)
+            )
         seen = graph.cast(seen, node.inputs[0].dtype)
         if (mask := optional(node.inputs, 4)) is not None:
             seen = graph.op("Mul", seen, graph.reshape(mask, count, 1, (taps, height), width))

@@ -70,9 +70,9 @@ class BatchedNms(Converter):
         op, attrs, dtype = graph.op, node.attrs, node.inputs[0].dtype
         boxes, scores = _by_class(graph, node, attrs.get("backgroundLabelId", -1), False)
         few = op("Min", op("Shape", scores, start=2), [attrs["topK"]])
-        best, places = graph.node("TopK", scores, few, outputs=2)
+        best, positions = graph.node("TopK", scores, few, outputs=2)
         scores = op(
-            "ScatterElements", op("Expand", _NONE, op("Shape", scores)), places, best, axis=2
+            "ScatterElements", op("Expand", _NONE, op("Shape", scores)), positions, best, axis=2
         )
         limits = (
             attrs["keepTopK"],
@@ -88,9 +88,9 @@ class BatchedNms(Converter):
                 areas = op("Add", _ordered(graph, boxes), np.array([0, 0, 1, 1], np.float32))
             kept = _kept(graph, areas, scores, limits, is_shared, False)
         else:
-            kept = _kept_by_uneven_overlap(graph, boxes, best, places, limits)
+            kept = _kept_by_uneven_overlap(graph, boxes, best, positions, limits)
             kept = op(
-                "ScatterElements", op("Expand", _NONE, op("Shape", scores)), places, kept, axis=2
+                "ScatterElements", op("Expand", _NONE, op("Shape", scores)), positions, kept, axis=2
             )
         boxes = op("Clip", boxes, _ZERO, np.float32(1)) if attrs.get("clipBoxes", 1) else boxes
         found = _best(graph, boxes, kept, limits[0])
@@ -157,7 +157,7 @@ def _kept_by_uneven_overlap(
     graph: Rewrite,
     boxes: gs.Tensor,
     best: gs.Tensor,
-    places: gs.Tensor,
+    positions: gs.Tensor,
     limits: tuple[int, np.float32, np.float32],
 ) -> gs.Tensor:
     """The `best` scores of each class, in their order, with -inf for each that is dropped.
@@ -168,7 +168,7 @@ def _kept_by_uneven_overlap(
     op, one = graph.op, np.float32(1)
     with graph.in_fp32():
         every_class = op("Expand", boxes, op("Concat", op("Shape", best, end=2), [1, 1], axis=0))
-        picks = op("Expand", op("Unsqueeze", places, [3]), [4])
+        picks = op("Expand", op("Unsqueeze", positions, [3]), [4])
         chosen = _ordered(graph, op("GatherElements", every_class, picks, axis=2))
         low, high = graph.node("Split", chosen, [2, 2], axis=-1, outputs=2)
         areas = op("ReduceProd", op("Add", op("Sub", high, low), one), axes=[-1])
@@ -188,7 +188,7 @@ def _kept_by_uneven_overlap(
 
 
 def _until_settled(graph: Rewrite, candidates: gs.Tensor, suppresses: gs.Tensor) -> gs.Tensor:
-    """A candidate is kept if no kept one suppresses it. Each turn settles at least one more."""
+    """A candidate is kept if no kept one suppresses it. Each iteration settles one or more."""
     body = onnx.parser.parse_graph(
         """settle (int64 n, bool go, float[?,?,1,?] kept, float[?,?,1,?] all, float[?,?,?,?] pairs)
         => (bool goes_on, float[?,?,1,?] next, float[?,?,1,?] same_all, float[?,?,?,?] same_pairs) {
@@ -198,22 +198,22 @@ def _until_settled(graph: Rewrite, candidates: gs.Tensor, suppresses: gs.Tensor)
         }"""
     )
     carried = candidates, candidates, suppresses
-    turns = graph.size(candidates, 3)
-    return graph.node("Loop", turns, np.True_, *carried, body=body, outputs=3)[0]
+    iterations = graph.size(candidates, 3)
+    return graph.node("Loop", iterations, np.True_, *carried, body=body, outputs=3)[0]
 
 
 def _best(graph: Rewrite, boxes: gs.Tensor, kept: gs.Tensor, most: int) -> _Detections:
     op, count = graph.op, graph.size(kept, 2)
     padded = op("Pad", op("Flatten", kept), [0, 0, 0, most], _NONE)
-    scores, places = graph.node("TopK", padded, [most], outputs=2)
+    scores, positions = graph.node("TopK", padded, [most], outputs=2)
     is_found = op("Greater", scores, _NONE)
     rows = op("Reshape", boxes, [0, -1, 4])
-    own = op("Unsqueeze", op("Mod", places, graph.size(rows, 1)), [2])
+    own = op("Unsqueeze", op("Mod", positions, graph.size(rows, 1)), [2])
     taken = op("GatherElements", rows, op("Expand", own, [1, 1, 4]), axis=1)
     return _Detections(
         count=op("ReduceSum", graph.cast(is_found, np.int32), [1]),
         is_found=is_found,
         boxes=op("Where", op("Unsqueeze", is_found, [2]), taken, _ZERO),
         scores=op("Where", is_found, scores, _ZERO),
-        classes=op("Div", places, count),
+        classes=op("Div", positions, count),
     )

@@ -11,7 +11,7 @@ _TO_THE_END = 2**31 - 1
 
 
 class DilatedPool(Converter):
-    """The maximum, or the sum, of one strided slice for each place in the kernel."""
+    """The maximum, or the sum, of one strided slice for each position in the kernel."""
 
     ops = "AveragePool", "MaxPool"
     last_resort = True

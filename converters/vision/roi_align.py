@@ -47,11 +47,11 @@ class SampledRoiAlign(Converter):
                 height = graph.op("Add", height, 1)
             tops = graph.op("Mul", *(graph.cast(each, np.float32) for each in (pictures, height)))
             rows = graph.op("Add", rows, graph.reshape(tops, count, 1, 1, 1, 1))
-            places = paired(graph, columns, rows)
+            coordinates = paired(graph, columns, rows)
             values = sample(
                 graph,
                 graph.reshape(stacked, 1, channels, (batch, height), width),
-                graph.reshape(places, 1, (count, down * taps), across * taps, 2),
+                graph.reshape(coordinates, 1, (count, down * taps), across * taps, 2),
                 mode="nearest" if is_max else "bilinear",
                 padding_mode="border",
             )
@@ -62,17 +62,17 @@ class SampledRoiAlign(Converter):
 
 
 def _taps(graph: Rewrite, node: gs.Node, axis: int) -> tuple[gs.Tensor, gs.Tensor]:
-    """The places that each bin reads along an axis, and their weights."""
+    """The coordinates that each bin reads along an axis, and their weights."""
     ratio = node.attrs["sampling_ratio"]
     starts, extent = _bins(graph, node, axis)
     indices = np.arange(ratio, dtype=np.float32)[:, None]
-    places, weights = _samples(graph, node, axis, starts, extent, indices, np.float32(ratio))
+    coordinates, weights = _samples(graph, node, axis, starts, extent, indices, np.float32(ratio))
     if node.attrs.get("mode") != "max":
-        return places, weights
+        return coordinates, weights
     # ONNX takes the largest of the four weighted corners, and never adds them up.
-    corners = graph.op("Add", graph.op("Floor", places), np.array([_ZERO, _ONE]))
+    corners = graph.op("Add", graph.op("Floor", coordinates), np.array([_ZERO, _ONE]))
     last = graph.op("Sub", float_size(graph, node.inputs[0], axis), _ONE)
-    shares = _shares(graph, places, corners)
+    shares = _shares(graph, coordinates, corners)
     return graph.op("Min", corners, last), graph.op("Mul", shares, weights)
 
 
@@ -125,9 +125,9 @@ def _pixel_weights(graph: Rewrite, node: gs.Node, axis: int) -> gs.Tensor:
     before = graph.op("Div", graph.op("Sub", graph.op("Sub", pixels, _ONE), starts), step)
     first = graph.op("Relu", graph.op("Floor", graph.op("Sub", before, _HALF)))
     indices = graph.op("Add", first, np.arange(5, dtype=np.float32))
-    places, weights = _samples(graph, node, axis, starts, extent, indices, divisor)
+    coordinates, weights = _samples(graph, node, axis, starts, extent, indices, divisor)
     exists = graph.cast(graph.op("Less", indices, count), np.float32)
-    weights = graph.op("Mul", graph.op("Mul", weights, exists), _shares(graph, places, pixels))
+    weights = graph.op("Mul", graph.op("Mul", weights, exists), _shares(graph, coordinates, pixels))
     return graph.op("ReduceSum", graph.op("Div", weights, divisor), [3], keepdims=0)
 
 
@@ -159,15 +159,17 @@ def _samples(
     indices: Operand,
     count: Operand,
 ) -> tuple[gs.Tensor, gs.Tensor]:
-    """Their places in the picture, and 1 for each but those over a pixel outside, which get 0."""
+    """Their coordinates, and a weight of 1 for each, or 0 if it is over a pixel outside."""
     offsets = graph.op("Div", graph.op("Mul", graph.op("Add", indices, _HALF), extent), count)
-    places, size = graph.op("Add", starts, offsets), float_size(graph, node.inputs[0], axis)
-    is_outside = graph.op("Or", graph.op("Less", places, -_ONE), graph.op("Greater", places, size))
-    within = graph.op("Min", graph.op("Relu", places), graph.op("Sub", size, _ONE))
+    coordinates, size = graph.op("Add", starts, offsets), float_size(graph, node.inputs[0], axis)
+    is_outside = graph.op(
+        "Or", graph.op("Less", coordinates, -_ONE), graph.op("Greater", coordinates, size)
+    )
+    within = graph.op("Min", graph.op("Relu", coordinates), graph.op("Sub", size, _ONE))
     return within, graph.op("Where", is_outside, _ZERO, _ONE)
 
 
-def _shares(graph: Rewrite, places: gs.Tensor, pixels: gs.Tensor) -> gs.Tensor:
-    """The pixels' weights in a linear interpolation at those places."""
-    distance = graph.op("Abs", graph.op("Sub", places, pixels))
+def _shares(graph: Rewrite, coordinates: gs.Tensor, pixels: gs.Tensor) -> gs.Tensor:
+    """The pixels' weights in a linear interpolation at those coordinates."""
+    distance = graph.op("Abs", graph.op("Sub", coordinates, pixels))
     return graph.op("Relu", graph.op("Sub", _ONE, distance))

@@ -1,4 +1,4 @@
-"""Reads a picture at places that are computed in pixels."""
+"""Reads a picture at coordinates that are computed in pixels."""
 
 from typing import Any
 
@@ -17,11 +17,11 @@ def counting(graph: Rewrite, size: gs.Tensor) -> gs.Tensor:
     return graph.cast(graph.op("Range", 0, size, 1), np.float32)
 
 
-def sample(graph: Rewrite, pictures: gs.Tensor, places: gs.Tensor, **attrs: Any) -> gs.Tensor:
-    """A GridSample, whose `places` end in an axis of (column, row)."""
+def sample(graph: Rewrite, pictures: gs.Tensor, coordinates: gs.Tensor, **attrs: Any) -> gs.Tensor:
+    """A GridSample, whose `coordinates` end in an axis of (column, row)."""
     sizes = graph.cast(graph.op("Gather", graph.op("Shape", pictures), [3, 2]), np.float32)
-    # With align_corners, a size of 1 would put every place on its one pixel.
-    doubled = graph.op("Add", graph.op("Mul", places, np.float32(2)), np.float32(1))
+    # With align_corners, a size of 1 would put every coordinate on its one pixel.
+    doubled = graph.op("Add", graph.op("Mul", coordinates, np.float32(2)), np.float32(1))
     grid = graph.op("Sub", graph.op("Div", doubled, sizes), np.float32(1))
     return graph.op("GridSample", pictures, grid, align_corners=0, **attrs)
 

@@ -74,26 +74,30 @@ class UnevenResize(Converter):
         with graph.in_fp32():
             sizes = {axis: float_size(graph, x, axis) for axis in uneven}
             new = {n: graph.op("Floor", graph.op("Mul", sizes[n], s)) for n, s in uneven.items()}
-            places = {n: _places(graph, attrs, sizes[n], new[n], s) for n, s in uneven.items()}
+            coordinates = {
+                n: _coordinates(graph, attrs, sizes[n], new[n], s) for n, s in uneven.items()
+            }
             if (even == 1).all():
                 # If no size changes, ONNX Runtime returns the input, whatever the scales are.
                 each_stays = (graph.op("Equal", sizes[n], new[n]) for n in uneven)
                 all_stay = reduce(partial(graph.op, "And"), each_stays)
                 for axis in uneven:
                     own = counting(graph, graph.cast(new[axis], np.int64))
-                    places[axis] = graph.op("Where", all_stay, own, places[axis])
+                    coordinates[axis] = graph.op("Where", all_stay, own, coordinates[axis])
         kept: dict[str, Any] = {name: attrs.get(name) for name in _KEPT}
         y = x if (even == 1).all() else graph.op("Resize", x, None, even, **kept)
         for axis, scale in uneven.items():
             rounding = "ceil" if is_old and scale < 1 else attrs.get("nearest_mode")
             if is_linear:
-                y = _interpolated(graph, y, x, axis, places[axis], sizes[axis])
+                y = _interpolated(graph, y, x, axis, coordinates[axis], sizes[axis])
             else:
-                y = _taken(graph, y, axis, _nearest(graph, places[axis], rounding), sizes[axis])
+                y = _taken(
+                    graph, y, axis, _nearest(graph, coordinates[axis], rounding), sizes[axis]
+                )
         return y
 
 
-def _places(
+def _coordinates(
     graph: Rewrite, attrs: dict[str, Any], size: gs.Tensor, new: gs.Tensor, scale: gs.Tensor
 ) -> gs.Tensor:
     """Where each new pixel lies among the old ones."""
@@ -108,41 +112,41 @@ def _places(
         share = graph.op("Div", new, graph.op("Mul", size, scale))
         offset = graph.op("Mul", graph.op("Mul", size, _HALF), graph.op("Sub", _ONE, share))
         centres = graph.op("Add", offset, centres)
-    places = graph.op("Sub", centres, _HALF)
+    coordinates = graph.op("Sub", centres, _HALF)
     if mode == "pytorch_half_pixel":
-        return graph.op("Where", graph.op("Greater", new, _ONE), places, _ZERO)
+        return graph.op("Where", graph.op("Greater", new, _ONE), coordinates, _ZERO)
     if mode not in ("half_pixel", "half_pixel_symmetric"):
         raise Decline(f"it does not cover {mode}")
-    return places
+    return coordinates
 
 
-def _nearest(graph: Rewrite, places: gs.Tensor, rounding: str | None) -> gs.Tensor:
+def _nearest(graph: Rewrite, coordinates: gs.Tensor, rounding: str | None) -> gs.Tensor:
     with graph.in_fp32():
         if rounding in ("ceil", "floor"):
-            return graph.op(rounding.title(), places)
+            return graph.op(rounding.title(), coordinates)
         if rounding == "round_prefer_ceil":
-            return graph.op("Floor", graph.op("Add", places, _HALF))
-        return graph.op("Ceil", graph.op("Sub", places, _HALF))
+            return graph.op("Floor", graph.op("Add", coordinates, _HALF))
+        return graph.op("Ceil", graph.op("Sub", coordinates, _HALF))
 
 
-def _inside(graph: Rewrite, places: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
+def _inside(graph: Rewrite, coordinates: gs.Tensor, size: gs.Tensor) -> gs.Tensor:
     with graph.in_fp32():
-        return graph.op("Min", graph.op("Relu", places), graph.op("Sub", size, _ONE))
+        return graph.op("Min", graph.op("Relu", coordinates), graph.op("Sub", size, _ONE))
 
 
 def _taken(
-    graph: Rewrite, y: gs.Tensor, axis: int, places: gs.Tensor, size: gs.Tensor
+    graph: Rewrite, y: gs.Tensor, axis: int, coordinates: gs.Tensor, size: gs.Tensor
 ) -> gs.Tensor:
-    return graph.op("Gather", y, graph.cast(_inside(graph, places, size), np.int64), axis=axis)
+    return graph.op("Gather", y, graph.cast(_inside(graph, coordinates, size), np.int64), axis=axis)
 
 
 def _interpolated(
-    graph: Rewrite, y: gs.Tensor, x: gs.Tensor, axis: int, places: gs.Tensor, size: gs.Tensor
+    graph: Rewrite, y: gs.Tensor, x: gs.Tensor, axis: int, coordinates: gs.Tensor, size: gs.Tensor
 ) -> gs.Tensor:
     with graph.in_fp32():
-        places = _inside(graph, places, size)
-        before = graph.op("Floor", places)
-        after, share = graph.op("Add", before, _ONE), graph.op("Sub", places, before)
+        coordinates = _inside(graph, coordinates, size)
+        before = graph.op("Floor", coordinates)
+        after, share = graph.op("Add", before, _ONE), graph.op("Sub", coordinates, before)
     share = graph.op("Reshape", graph.cast(share, x.dtype), [-1, *[1] * (graph.rank(x) - axis - 1)])
     rest = graph.op("Sub", x.dtype.type(1), share)
     first, second = (_taken(graph, y, axis, each, size) for each in (before, after))

@@ -81,7 +81,9 @@ def test_profile_shapes_are_the_ranges_and_the_callers_session_answers_outside_t
         stats = session.stats()["engine_0"]
         assert (stats["engine_runs"], stats["fallbacks"]) == (2, {"out_of_range": 1})
         # The bundle has opened no session of its own on the CPU.
-        (step,) = session._trtsub.engines.serving.session.core.dispatcher.assembly.engine_steps
+        (step,) = (
+            session._trtsub.engines.serving.session.core.dispatcher.assembly.engine_instructions
+        )
         assert step.cpu._session is None
 
 

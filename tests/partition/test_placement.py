@@ -3,7 +3,7 @@ import pytest
 
 import trtsub
 from tests.support import cpu_reasons, engine_count, layout, model, normal, random_feed, source_ops
-from trtsub.runtime.program.instructions import CpuStep
+from trtsub.runtime.program.instructions import CpuInstruction
 
 
 def test_an_engine_that_does_not_pay_goes_back_to_the_cpu(offload):
@@ -82,13 +82,13 @@ def test_cpu_work_that_an_engine_does_not_need_runs_while_it_does(
         "(float[1024,1024] x, float[4] z) => (float[1024,1024] c, float[4] y) { c = Cos(x)  y = Exp(z) }"
     )
     assert layout(offload(proto, cpu_ops="Cos")) == ["engine: y", "cpu: c"]
-    pending, compute = [], CpuStep.compute
+    pending, compute = [], CpuInstruction.compute
 
     def watched(*arguments):
         pending.extend(work for stream in gpu.streams.values() for work in stream.pending)
         compute(*arguments)
 
-    monkeypatch.setattr(CpuStep, "compute", watched)
+    monkeypatch.setattr(CpuInstruction, "compute", watched)
     with trtsub.load(bundle) as session:
         session.run(None, random_feed(proto))
     assert len(pending) == 3  # The upload, the engine and the download.

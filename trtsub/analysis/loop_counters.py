@@ -23,7 +23,7 @@ class Counting:
     def start_of(self, name: str) -> str | None:
         """The tensor with the first value of an integer counter among the body's inputs.
 
-        It is "" for the Loop's own count of turns, which starts at 0, and None for no counter.
+        It is "" for the Loop's own count of iterations, which starts at 0, and None for no counter.
         """
         if name == self.body.inputs[0]:
             return ""
@@ -31,7 +31,7 @@ class Counting:
         return carried[0] if carried and self._one_more_than(carried[1]) == name else None
 
     def constant_through(self, name: str) -> str | None:
-        """The outer tensor whose value this one has in every turn, if there is one."""
+        """The outer tensor whose value this one has in every iteration, if there is one."""
         name = self._source(name)
         if carried := self._carried(name):
             return carried[0] if self._source(carried[1]) == name else None
@@ -88,13 +88,13 @@ class Counting:
         return name, total
 
     def _carried(self, name: str) -> tuple[str, str] | None:
-        """For a value that is carried: what it starts as, and what a turn makes of it."""
+        """For a value that is carried: what it starts as, and what an iteration makes of it."""
         inputs = self.loop.bodies["body"].inputs
         position = inputs.index(name) if name in inputs[2:] else 0
         return (self.loop.inputs[position], self.body.outputs[position - 1]) if position else None
 
     def _before_float(self, name: str) -> str:
-        """tf2onnx compares its counters in float32, which is exact for 16 million turns."""
+        """tf2onnx compares its counters in float32, which is exact for 16 million iterations."""
         cast = self.body.producer(self._source(name), "Cast")
         is_wide = self.body.tensor(name).dtype in ("float32", "float64")
         return cast.inputs[0] if cast and is_wide else name

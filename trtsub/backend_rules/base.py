@@ -69,7 +69,7 @@ class Rules:
     # If an engine cannot use a size that it computes from data: why not, for the report.
     fixed_sizes: str = ""
     # Whether a decoder's cache has a fixed size in the engine. Otherwise the backend grows it.
-    caches_need_room: bool = False
+    caches_need_capacity: bool = False
     # For an attention that did not fuse: a sentence with the cause, or "" if none is known.
     why_unfused: Callable[[AttentionPattern, Graph, Typical], str] | None = None
     # Without it, attention on such a cache is ONNX's.
@@ -79,7 +79,7 @@ class Rules:
     # For each op whose integers are exact only below some magnitude: that magnitude.
     integer_bounds: Mapping[str, int] = field(default_factory=dict)
     # Whether a Loop's stacked outputs are wrong when its body never runs.
-    loops_need_a_turn: bool = False
+    loops_need_an_iteration: bool = False
     # The ops that keep a NaN here, beside those that do on any backend.
     keeps_nan: Collection[str] = ()
     # Those that give some NaN for a NaN, though maybe not in the original's places.

@@ -38,7 +38,7 @@ class Cpu:
             options.add_session_config_entry("session.disable_prepacking", "1")
         # It would merge two roundings into one, which changes the result.
         options.add_session_config_entry("session.disable_double_qdq_remover", "1")
-        # An idle pool that spins takes the cores from the step that runs next.
+        # An idle pool that spins takes the cores from the instruction that runs next.
         options.add_session_config_entry("session.force_spinning_stop", str(int(not self.spin)))
         for library in self.op_libraries:
             options.register_custom_ops_library(library)

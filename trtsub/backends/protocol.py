@@ -166,19 +166,19 @@ class BackendBuilder(Protocol):
 
 @dataclass(frozen=True)
 class Wiring:
-    """How a step uses its engine."""
+    """How an instruction uses its engine."""
 
     inputs: tuple[str, ...]
     # The dtype of each output.
     outputs: Mapping[str, str]
-    # The outputs that a later step reads on the host, and those that outlive their program.
+    # The outputs that a later instruction reads on the host, and those that outlive their program.
     for_host: frozenset[str]
     for_caller: frozenset[str]
     # A decoder's caches, as outputs with their inputs, and the inputs that are held beside them.
     # The fields above leave these out.
     caches: Mapping[str, str] = field(default_factory=dict)
     held: tuple[str, ...] = ()
-    room: int = 0
+    capacity: int = 0
 
 
 class Runner(Protocol):
@@ -197,7 +197,7 @@ class Runner(Protocol):
 class CacheRunner(Runner, Protocol):
     """Runs an engine that extends a decoder's caches in place.
 
-    A `memory` has all the caches of one sequence, each [batch, heads, room, depth]. Any lane's
+    A `memory` has all the caches of one sequence, each [batch, heads, capacity, depth]. Any lane's
     runner may use it, and it is given back when nothing refers to it.
     """
 
@@ -230,13 +230,13 @@ class Lane(Protocol):
         """A value, as a device tensor that belongs to the caller."""
 
     def store(self, size: int) -> Any:
-        """A place that keeps a value from one run to the next. It starts at that size."""
+        """A buffer that keeps a value from one run to the next. It starts at that size."""
 
-    def put(self, name: str, value: Value, place: Any) -> Value:
+    def put(self, name: str, value: Value, output_buffer: Any) -> Value:
         """A value, as it is in a store or in a caller's device tensor."""
 
-    def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
-        """Starts a request, with the outputs to download and those to write straight to a place."""
+    def expect(self, on_host: Collection[str], output_buffers: Mapping[str, Any]) -> None:
+        """Starts a request, with the outputs to download and those to write to a buffer."""
 
     def is_on_host(self, value: Value) -> bool: ...
 
@@ -267,12 +267,12 @@ class HostLane:
         return self.take(name, value)
 
     def store(self, size: int) -> None:
-        """A NumPy array needs no place to be kept in."""
+        """A NumPy array needs no buffer to be kept in."""
 
-    def put(self, name: str, value: Value, place: Any) -> Value:
-        return self.take(name, value) if place else value
+    def put(self, name: str, value: Value, output_buffer: Any) -> Value:
+        return self.take(name, value) if output_buffer else value
 
-    def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
+    def expect(self, on_host: Collection[str], output_buffers: Mapping[str, Any]) -> None:
         """Every output is on the host."""
 
     def is_on_host(self, value: Value) -> bool:

@@ -76,7 +76,7 @@ def _segment_faults(manifest: Manifest, segment: SegmentEntry) -> Iterator[str]:
         readable = {*(engine.cache or segment).inputs}
         if not {*engine.values, *engine.index_ranges} <= engine.shapes.keys() <= readable:
             yield f"gives {segment.name} a range for a tensor that it does not read"
-        for name, axis in (place for group in engine.equal for place in group):
+        for name, axis in (dimension for group in engine.equal for dimension in group):
             if name not in engine.shapes or not 0 <= axis < len(engine.shapes[name][0]):
                 yield f"ties a dimension that {segment.name} lacks"
         if any(len(set(map(len, points))) > 1 for points in ranges):

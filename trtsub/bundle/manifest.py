@@ -99,7 +99,7 @@ class CacheEntry(_Record):
     caches: Annotated[dict[str, str], AfterValidator(lambda pairs: dict(sorted(pairs.items())))]
     # The other inputs that stay on the device from step to step.
     held: list[str]
-    # How many tokens the cache has room for. With 0, it grows by itself.
+    # The cache's capacity in tokens, by the name that format 1 stores. With 0, it grows by itself.
     room: int
     # The model that makes each step's masks and positions on the host: how many nodes it has, and
     # its inputs that are lengths, by what they count.

@@ -50,13 +50,13 @@ def kept_requests(draft: Draft, cpu: Cpu, cases: Path, is_exact: bool, is_heavy:
 
     plan = draft.files[str(segment.plan)]
     assert isinstance(plan, Path)
-    room = max(_USUAL_BYTES, _SHARE_OF_THE_PLAN * plan.stat().st_size)
+    budget = max(_USUAL_BYTES, _SHARE_OF_THE_PLAN * plan.stat().st_size)
     most = max(_MOST_REQUESTS, len(segment.engine.profiles if segment.engine else ()))
     requests, recorded = [], read_cases(cases)
     if manifest.decoder:
         # So the prompts come first, the long and the padded one too, and then a token.
         recorded.sort(key=_input_bytes)
-    for case in itertools.islice(_that_fit(recorded, room), most):
+    for case in itertools.islice(_that_fit(recorded, budget), most):
         others = list(other_answers(case.inputs))
         steady = (name for name in case.expected if name not in original.amplified)
         found = {n: _expected(case.expected[n], [e[n] for e in others], measure) for n in steady}
@@ -65,13 +65,13 @@ def kept_requests(draft: Draft, cpu: Cpu, cases: Path, is_exact: bool, is_heavy:
     return pack(requests, segment) if requests else b""
 
 
-def _that_fit(cases: Sequence[Case], room: float) -> Iterator[Case]:
+def _that_fit(cases: Sequence[Case], budget: float) -> Iterator[Case]:
     """Never a user's sample. Nor one with a NaN, which an engine leaves to the fallback."""
     used = 0
     for case in cases:
         size = _input_bytes(case)
         is_usable = case.is_made_up and all(map(is_finite, case.inputs.values()))
-        if is_usable and used + size <= (room if used else _MOST_BYTES):
+        if is_usable and used + size <= (budget if used else _MOST_BYTES):
             used += size
             yield case
 

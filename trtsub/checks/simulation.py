@@ -95,7 +95,7 @@ class SimulatedRunner:
         return self._results
 
     def new_memory(self, caches: Sequence[Array]) -> list[Array]:
-        empty = self._wiring.room - caches[0].shape[2]
+        empty = self._wiring.capacity - caches[0].shape[2]
         return [np.pad(each, [(0, 0), (0, 0), (0, empty), (0, 0)]) for each in caches]
 
     def copied(self, memory: list[Array], rows: Sequence[int], length: int | None) -> list[Array]:

@@ -14,7 +14,7 @@ from trtsub.errors import BundleError, RequestError
 from trtsub.runtime.session import Session
 from trtsub.values import Value
 
-_ROUNDS, _TURN_SECONDS, _MOST_RUNS_A_TURN = 3, 0.03, 50
+_ROUNDS, _ROUND_TIME_SECONDS, _MOST_RUNS_A_ROUND_TIME = 3, 0.03, 50
 
 
 def time_engine(
@@ -28,18 +28,18 @@ def time_engine(
             original.run(None, feed)
             with open_draft(draft, cpu, settings) as engine:
                 contenders = [partial(each.run, None, feed) for each in (engine, original)]
-                turns = [list(map(_turn, contenders)) for _ in range(_ROUNDS)]
+                round_times = [list(map(_round_time, contenders)) for _ in range(_ROUNDS)]
     except (BundleError, RequestError):
         return None
-    ours, theirs = map(min, zip(*turns, strict=True))
+    ours, theirs = map(min, zip(*round_times, strict=True))
     return ours, theirs
 
 
-def _turn(action: Callable[[], object]) -> float:
+def _round_time(action: Callable[[], object]) -> float:
     """The median of a few runs, after one that warms the caches up."""
     action()
     times: list[float] = []
-    while sum(times) < _TURN_SECONDS and len(times) < _MOST_RUNS_A_TURN:
+    while sum(times) < _ROUND_TIME_SECONDS and len(times) < _MOST_RUNS_A_ROUND_TIME:
         started = time.perf_counter()
         action()
         times.append(time.perf_counter() - started)

@@ -117,7 +117,7 @@ def verify(bundle: str, as_json: bool, **given: Any) -> None:
 @device_flags
 @json_flag
 def profile(bundle: str, trace: str | None, as_json: bool, **given: Any) -> None:
-    """Time each step, with transfer and compute apart."""
+    """Time each segment, with transfer and compute apart."""
     with narration():
         result = trtsub.profile(bundle, requests(given), **given_options(given))
     show(result, as_json)

@@ -8,7 +8,7 @@ from trtsub.compiler.decisions import Decisions
 from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.converters.arithmetic.empty_mean import EmptyMean
-from trtsub.converters.control_flow.independent_iterations import IndependentTurns
+from trtsub.converters.control_flow.independent_iterations import IndependentIterations
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.library import built_in
 from trtsub.converters.masks.masked_rows import PaddedSelection
@@ -50,7 +50,7 @@ def marker_for(
         # A size that depends on data makes the host wait only for a device that runs beside it.
         *([padding] if backend.costs.asynchronous else ()),
         EmptyMean(prepared.ranges),
-        IndependentTurns(prepared.graph, prepared.ranges),
+        IndependentIterations(prepared.graph, prepared.ranges),
         *rules.converters,
         *built_in(),
     ]

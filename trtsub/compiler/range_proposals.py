@@ -28,13 +28,13 @@ from trtsub.values import Value
 InputShapes = Mapping[str, tuple[int, ...]]
 ProposedRanges = dict[str, tuple[tuple[int, ...], ...]]
 # An input and an axis. Those of a group have been equal in every request.
-_Place = tuple[str, int]
-_Group = frozenset[_Place]
-_Sizes = dict[_Place, int]
+_Dimension = tuple[str, int]
+_Group = frozenset[_Dimension]
+_Sizes = dict[_Dimension, int]
 
-# The least that a first axis is given room for.
+# The least that a first axis is given headroom for.
 _BATCH = 32
-# To try in turn: a multiple of the largest size seen, and the least room on any other axis.
+# To try in turn: a multiple of the largest size seen, and the least headroom on any other axis.
 _HEADROOMS = (4, 1024), (4, 512), (4, 128), (2, 32)
 # No tensor may grow past this, unless it has been a sixteenth of that size already.
 _MOST_BYTES = 1 << 30
@@ -56,9 +56,9 @@ def propose_ranges(
     options: Mapping[str, Any],
     earlier: Sequence[InputShapes] = (),
 ) -> ProposedRanges:
-    """The min, opt and max of each dynamic input, with room around the requests that were seen.
+    """The min, opt and max of each dynamic input, with headroom around the requests that were seen.
 
-    `earlier` holds the ends of an earlier proposal. They stay in range, and get no further room.
+    `earlier` holds the ends of an earlier proposal. They stay in range, and get no more headroom.
     It is empty if a compile would take no such ranges.
     """
     samples = {"samples": options.get("samples") or seen}
@@ -136,30 +136,30 @@ class _Search:
         # First all that has been seen, then the headroom, so that no group takes another's share.
         for has_headroom in False, True:
             for group in self._groups:
-                place = min(group)
-                seen = max(each[place] for each in self._all)
+                dimension = min(group)
+                seen = max(each[dimension] for each in self._all)
                 floor = length if any(axis for _, axis in group) else _BATCH
-                wanted = max(floor, factor * max(each[place] for each in self._real))
+                wanted = max(floor, factor * max(each[dimension] for each in self._real))
                 powers = (1 << n for n in range(wanted.bit_length(), -1, -1) if 1 << n < wanted)
                 targets = [wanted, *powers] if has_headroom else [seen]
-                sizes = self._moved(sizes, group, [n for n in targets if n > sizes[place]])
+                sizes = self._moved(sizes, group, [n for n in targets if n > sizes[dimension]])
         return sizes
 
     def _lowest(self) -> _Sizes:
         sizes = self._all[0]
         for group in self._groups:
-            place = min(group)
-            seen = min(each[place] for each in self._all)
+            dimension = min(group)
+            seen = min(each[dimension] for each in self._all)
             targets = [*(1 << n for n in range(seen.bit_length())), seen]
-            sizes = self._moved(sizes, group, [n for n in targets if n < sizes[place]])
+            sizes = self._moved(sizes, group, [n for n in targets if n < sizes[dimension]])
         return sizes
 
     def _moved(self, sizes: _Sizes, group: _Group, targets: Sequence[int]) -> _Sizes:
         """With the group at the first target that the model takes, and others in step at need."""
         for target in targets:
             step = target - sizes[min(group)]
-            for places in self._companies(group):
-                tried = sizes | {place: sizes[place] + step for place in places}
+            for dimensions in self._companies(group):
+                tried = sizes | {dimension: sizes[dimension] + step for dimension in dimensions}
                 for total, parts in self._sums.items():
                     tried |= dict.fromkeys(total, sum(tried[min(each)] for each in parts))
                 if min(tried.values()) >= 0 and self._is_valid(tried):
@@ -173,8 +173,8 @@ class _Search:
         yield from dict.fromkeys([group, frozenset().union(*alike), *pairs])
 
     def _grouped(self, declared: Mapping[str, Any]) -> list[_Group]:
-        by_name: dict[Any, set[_Place]] = defaultdict(set)
-        by_size: dict[Any, set[_Place]] = defaultdict(set)
+        by_name: dict[Any, set[_Dimension]] = defaultdict(set)
+        by_size: dict[Any, set[_Dimension]] = defaultdict(set)
         for name, axis in self.typical:
             label = declared[name][axis] if declared[name] is not None else None
             if not isinstance(label, int):
@@ -182,7 +182,7 @@ class _Search:
                 by_name[label, axis == 0, series].add((name, axis))
                 by_size[axis == 0, series].add((name, axis))
         groups = map(frozenset, (by_name if len(by_name) <= _MOST_NAMES else by_size).values())
-        # Lengths vary more than batches do, so they get their room first.
+        # Lengths vary more than batches do, so they get their headroom first.
         return sorted(groups, key=lambda group: (min(axis for _, axis in group) == 0, min(group)))
 
     def _find_sums(

@@ -2,7 +2,7 @@
 
 The host makes all that depends on the length of the past: masks, positions and rotary angles. That
 is little work, and it takes the model's own nodes, so it holds for any kind of mask. The engine
-then sees only the new tokens and the cache's room, so each step has the shapes of the last.
+then sees only the new tokens and the cache's capacity, so each step has the shapes of the last.
 """
 
 from collections import defaultdict
@@ -90,7 +90,7 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     if stray := on_host.intersection(outputs) or conditions.keys() - on_host:
         raise TuningError(f"'{min(stray)}' cannot be made apart from the engine's results")
     engine = graph.part(live_nodes(graph.nodes, outputs, on_host), graph.inputs, outputs)
-    held = [name for name in decoder.entry.held if in_place.room and engine.readers(name)]
+    held = [name for name in decoder.entry.held if in_place.capacity and engine.readers(name)]
     nodes = _reading_in_fp16(held, engine)
     nodes = (*_measuring(free_tensors(nodes), graph, decoder.entry, lengths, patch), *nodes)
     inputs = [name for name in free_tensors(nodes) if not graph.is_constant(name)]
@@ -108,7 +108,7 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
 
     def steady_dims(name: str) -> SymbolicShape:
         dims = in_place.dims.get(name) or sizes.dims(name, graph)
-        allowed = {*_STEADY, *(() if in_place.room else ["past"])}
+        allowed = {*_STEADY, *(() if in_place.capacity else ["past"])}
         if dims is None or not all(variables(size) <= allowed for size in dims):
             raise TuningError(f"the size of '{name}' changes from step to step, or is not known")
         return dims
@@ -120,7 +120,7 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
         inputs=list(input_sizes),
         caches={each.extended: each.past for each in decoder.caches},
         held=held,
-        room=in_place.room,
+        room=in_place.capacity,
         host_nodes=len(host_nodes),
         host_lengths={each: name for each, name in lengths.items() if name in given},
         conditions=conditions,

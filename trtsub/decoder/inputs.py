@@ -19,7 +19,7 @@ _WORDS_OF_TIME = re.compile(
 def find_states(graph: Graph, ports: Sequence[Port], caches: Mapping[str, str]) -> dict[str, str]:
     """Maps each output that is a state, such as a recurrent layer's, to its input in the next step.
 
-    The graph does not pair them. So they go by their names, or by their places beside the caches.
+    The graph does not pair them. So they go by name, or by position beside the caches.
     """
     present, past = next(iter(caches.items()))
     offset = graph.outputs.index(present) - graph.inputs.index(past)

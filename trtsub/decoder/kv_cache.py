@@ -24,7 +24,7 @@ from trtsub.shapes.symbolic.shapes import SymbolicShape, SymbolicShapes
 
 _OPSET = 24
 # TensorRT's attention kernels work on whole tiles of keys.
-_ROOM_STEP = 64
+_CAPACITY_STEP = 64
 
 
 def why_not_in_place(segment: Segment, decoder: Decoder, model: Graph) -> str:
@@ -57,8 +57,8 @@ class InPlace:
         self._graph, self._sizes, self._lengths = graph, sizes, lengths
         self._decoder, self._own, self._cpu = decoder, rules.own_attention, cpu
         self._attributes = rules.attention_attributes
-        whole_tiles = -(-decoder.entry.context // _ROOM_STEP) * _ROOM_STEP
-        self.room = whole_tiles if rules.caches_need_room else 0
+        whole_tiles = -(-decoder.entry.context // _CAPACITY_STEP) * _CAPACITY_STEP
+        self.capacity = whole_tiles if rules.caches_need_capacity else 0
         # The sizes of the tensors that are made here, or that change their size.
         self.dims: dict[str, SymbolicShape] = {}
         # Tensors that must be all true for a request, each with what is wrong if one is not.
@@ -115,12 +115,12 @@ class InPlace:
         if past in self.dims:
             return
         batch, heads, length, depth = self._sizes.dims(past, graph) or [0] * 4
-        self.dims[past] = batch, heads, self.room or length, depth
+        self.dims[past] = batch, heads, self.capacity or length, depth
         if graph.tensor(source := copied_from(graph, new)).dtype == dtype:
             new = source
         new = new if graph.tensor(new).dtype == dtype else patch.cast(new, dtype)
         graph.tensors[past] = graph.tensors[cache.extended] = Tensor(dtype, (None,) * 4)
-        if self.room:
+        if self.capacity:
             patch.op("TensorScatter", past, new, self._starts, into=cache.extended, axis=2)
         else:
             patch.op("Concat", past, new, into=cache.extended, axis=2)
@@ -176,14 +176,14 @@ class InPlace:
         self.functions += [function] * (function not in self.functions)
 
     def _padded(self, mask: str) -> str:
-        """The mask hides the part of the room that is still empty."""
+        """The mask hides the part of the capacity that is still empty."""
         graph, dims = self._graph, self._sizes.dims(mask, self._graph)
         if dims is None or dims[-1] != self._decoder.sizes()["total"]:
             raise TuningError(f"the sizes of the mask '{mask}' are not known")
         padded = graph.names.derived(mask, "padded")
-        if self.room and padded not in self.dims:
+        if self.capacity and padded not in self.dims:
             op, fill = self._patch.op, np.array(-np.inf, graph.tensor(mask).dtype)
-            empty = op("Sub", [self.room], self._total)
+            empty = op("Sub", [self.capacity], self._total)
             op(
                 "Pad",
                 mask,
@@ -191,5 +191,5 @@ class InPlace:
                 fill,
                 into=padded,
             )
-            self.dims[padded] = (*dims[:-1], self.room)
-        return padded if self.room else mask
+            self.dims[padded] = (*dims[:-1], self.capacity)
+        return padded if self.capacity else mask

@@ -39,7 +39,7 @@ class Caller:
         session = self._session()
         if CUDA in _ORIGINAL.get_providers(session):
             return self._on_the_gpu(session, feed, wanted, run_options), {}
-        names = [*wanted.names, *wanted.places]
+        names = [*wanted.names, *wanted.output_buffers]
         outputs = _ORIGINAL.run(session, names, self._tensors.on_host(feed), run_options)
         return self._tensors.delivered(dict(zip(names, outputs, strict=True)), wanted), {}
 
@@ -57,8 +57,8 @@ class Caller:
                 binding.bind_cpu_input(name, value)
         for name in wanted.names:
             binding.bind_output(name, *(("cuda", device) if name in wanted.on_device else ()))
-        for name, place in wanted.places.items():
-            binding.bind_output(name, *memory(place))
+        for name, output_buffer in wanted.output_buffers.items():
+            binding.bind_output(name, *memory(output_buffer))
         _ORIGINAL.run_with_iobinding(session, binding, options)
         return [
             DeviceArray(tensor_of(name, value).view, device, value)

@@ -27,12 +27,12 @@ class DeviceTensors:
         return {n: self.download(v) if type(v) is ForeignTensor else v for n, v in feed.items()}
 
     def delivered(self, outputs: Mapping[str, Value], wanted: Wanted) -> list[Any]:
-        if not (wanted.places or wanted.on_device):
+        if not (wanted.output_buffers or wanted.on_device):
             return [outputs[name] for name in wanted.names]
         self.wait_for_the_user({}, is_bound=True)
-        with self._in_use(wanted.places) as (_, exchange):
-            for name, place in wanted.places.items():
-                exchange.put(name, outputs[name], place)
+        with self._in_use(wanted.output_buffers) as (_, exchange):
+            for name, output_buffer in wanted.output_buffers.items():
+                exchange.put(name, outputs[name], output_buffer)
             return [
                 exchange.give(name, outputs[name]) if name in wanted.on_device else outputs[name]
                 for name in wanted.names
@@ -69,7 +69,7 @@ class DeviceTensors:
                 opened[0].close()
 
     @contextlib.contextmanager
-    def _in_use(self, places: Mapping[str, Any]) -> Iterator[tuple[Stream, Exchange]]:
+    def _in_use(self, output_buffers: Mapping[str, Any]) -> Iterator[tuple[Stream, Exchange]]:
         with self._lock:
             if self._opened is None:
                 try:
@@ -79,7 +79,7 @@ class DeviceTensors:
                 self._opened = stream, Exchange(stream)
             stream, exchange = self._opened
             with stream.device:
-                exchange.begin(places)
+                exchange.begin(output_buffers)
                 try:
                     yield stream, exchange
                 finally:

@@ -13,7 +13,7 @@ from trtsub.store.files import replacing
 
 @dataclass
 class Span:
-    """A request, at depth 0, or one run of a step."""
+    """A request, at depth 0, or one run of a segment."""
 
     name: str
     depth: int
@@ -36,12 +36,12 @@ class Profile:
         self._backend, self._spans, self._values = backend, spans, values
 
     def to_dict(self) -> dict[str, Any]:
-        """Times are means for one request. A step that drives bodies includes their time."""
+        """Times are means for one request. A segment that drives bodies includes their time."""
         requests = [span for span in self._spans if not span.depth]
-        steps = defaultdict(list)
+        segments = defaultdict(list)
         for span in self._spans:
             if span.depth:
-                steps[span.name, span.served_by].append(span)
+                segments[span.name, span.served_by].append(span)
         to_ms = 1e3 / len(requests)
         return {
             "backend": self._backend,
@@ -57,7 +57,7 @@ class Profile:
                     "transfer_ms": sum(span.seconds("transfer") for span in spans) * to_ms,
                     "compute_ms": sum(span.seconds("compute") for span in spans) * to_ms,
                 }
-                for (name, served_by), spans in steps.items()
+                for (name, served_by), spans in segments.items()
             ],
             "values": self._values,
         }
@@ -82,15 +82,15 @@ class Profile:
         found = self.to_dict()
         rows = [
             (
-                "  " * step["depth"] + step["name"],
-                step["served_by"].replace("engine", f"{self._backend} engine"),
-                step["runs"],
-                *(f"{step[f'{part}_ms']:.3f}" for part in ("transfer", "compute", "total")),
-                share(step["total_ms"] / found["total_ms"]),
+                "  " * segment["depth"] + segment["name"],
+                segment["served_by"].replace("engine", f"{self._backend} engine"),
+                segment["runs"],
+                *(f"{segment[f'{part}_ms']:.3f}" for part in ("transfer", "compute", "total")),
+                share(segment["total_ms"] / found["total_ms"]),
             )
-            for step in found["steps"]
+            for segment in found["steps"]
         ]
-        header = "Step", "Served by", "Runs", "Transfer ms", "Compute ms", "Total ms", "Share"
+        header = "Segment", "Served by", "Runs", "Transfer ms", "Compute ms", "Total ms", "Share"
         title = (
             f"{found['total_ms']:.3f} ms a request, the mean of {plural(found['requests'], 'run')}."
         )
@@ -105,7 +105,7 @@ class Profile:
             for name, sides in outputs.items()
             for side, described in sides.items()
         ]
-        header = "Step", "Output", "", "Shape", "Mean", "Deviation", "Min", "Max", "NaN", "Inf"
+        header = "Segment", "Output", "", "Shape", "Mean", "Deviation", "Min", "Max", "NaN", "Inf"
         return ["", *table([header, *rows], left=(0, 1, 2, 3))]
 
 

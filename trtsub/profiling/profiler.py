@@ -17,7 +17,7 @@ from trtsub.options.readers import whole_number
 from trtsub.profiling.profile import Profile, Span
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.loading import load_for_timing
-from trtsub.runtime.program.schedule import Step
+from trtsub.runtime.program.schedule import Instruction
 from trtsub.shapes.ranges.samples import SamplesLike
 from trtsub.values import Value
 
@@ -53,7 +53,7 @@ def profile(
 
 
 class _Timer:
-    """Waits for the device after each phase of a step, which a normal request does not."""
+    """Waits for the device after each phase of an instruction, which a normal request does not."""
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
@@ -63,7 +63,7 @@ class _Timer:
     def request(self) -> contextlib.AbstractContextManager[Span]:
         return self._span("request")
 
-    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
+    def run(self, instruction: Instruction, values: list[Value], executor: Executor) -> None:
         outer = executor.lap
 
         def lap(phase: str) -> None:
@@ -71,10 +71,10 @@ class _Timer:
             start = span.phases[-1][2] if span.phases else span.start
             span.phases.append((phase, start, time.perf_counter()))
 
-        with self._span(step.segment.name) as span:
+        with self._span(instruction.segment.name) as span:
             executor.lap = lap
             try:
-                step.run(values, executor)
+                instruction.run(values, executor)
             finally:
                 executor.lap = outer
             span.served = executor.trail[-1][1]
@@ -94,11 +94,11 @@ class _Watcher:
         self.described: dict[str, dict[str, Any]] = {}
         self._cases = cases
 
-    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
-        segment, slots = step.segment, step.slots
-        # In a loop, each shows its last turn. The reference may have taken another branch.
+    def run(self, instruction: Instruction, values: list[Value], executor: Executor) -> None:
+        segment, slots = instruction.segment, instruction.slots
+        # In a loop, each shows its last iteration. The reference may have taken another branch.
         expected = self._cases[segment.name][-1].expected if segment.name in self._cases else {}
-        step.run(values, executor)
+        instruction.run(values, executor)
         self.described[segment.name] = {
             name: {
                 "bundle": _statistics(executor.to_host(values[slots[name]])),

@@ -28,9 +28,9 @@ def render_page(report: Json, profile: Json | None) -> str:
 def _times(profile: Json, names: set[Any]) -> dict[str, str]:
     times = defaultdict(list)
     try:
-        for step in profile["steps"]:
-            fell_back = " (fallback)" * step["served_by"].startswith("fallback")
-            times[step["name"]].append(f"{step['total_ms']:.2f} ms{fell_back}")
+        for segment in profile["steps"]:
+            fell_back = " (fallback)" * segment["served_by"].startswith("fallback")
+            times[segment["name"]].append(f"{segment['total_ms']:.2f} ms{fell_back}")
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise OptionError("The profile is not what `trtsub profile --json` prints.") from error
     if not times.keys() <= names:

@@ -122,15 +122,15 @@ def _cache(report: Json) -> Iterator[str]:
     for segment in flattened(report["segments"]):
         if not (cache := segment["engine"] and segment["engine"]["cache"]):
             continue
-        room = f"with room for {cache['room']} tokens (the context, rounded up)"
-        size = room if cache["room"] else "as its own state"
+        capacity = f"with a capacity of {cache['room']} tokens (the context, rounded up)"
+        size = capacity if cache["room"] else "as its own state"
         yield f"{segment['name']} keeps the {len(cache['caches'])} caches in place, {size}."
         yield (
             f"For each step, {plural(cache['host_nodes'], 'node')} on the host make its masks and "
             "positions."
         )
         if cache["room"] and not cache["by_lengths"]:
-            yield "Its attention takes a mask, so a short sequence reads the whole room too."
+            yield "Its attention takes a mask, so a short sequence reads the whole capacity too."
         if cache["plan_bytes"] and cache["room"] and len(segment["engine"]["profiles"]) > 1:
             plan, weights = (amount(cache[key], "B") for key in ("plan_bytes", "weight_bytes"))
             yield (

@@ -132,10 +132,12 @@ class IOBinding:
         outputs, self._results = dict(self._outputs), None
         if not outputs:
             raise RequestError("No output is bound. Call bind_output for at least one.")
-        places = {name: each for name, each in outputs.items() if type(each) is ForeignTensor}
-        names = [name for name in outputs if name not in places]
+        output_buffers = {
+            name: each for name, each in outputs.items() if type(each) is ForeignTensor
+        }
+        names = [name for name in outputs if name not in output_buffers]
         new = [name for name, each in outputs.items() if isinstance(each, str) and each == "cuda"]
-        returned, _ = request(self.inputs, Wanted(names, new, places))
+        returned, _ = request(self.inputs, Wanted(names, new, output_buffers))
         for name, result in zip(names, returned, strict=True):
             if isinstance(outputs[name], str):
                 outputs[name] = result.as_foreign() if isinstance(result, DeviceArray) else result

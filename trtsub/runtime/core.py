@@ -40,8 +40,8 @@ class SessionCore:
         self.manifest = manifest = bundle.manifest
         self.cpu, self.fallbacks = cpu, Fallbacks(fallback, bundle.path.name)
         assembly = Assembly(bundle, cpu, self.fallbacks)
-        steps = assembly.engine_steps
-        self.runtime = runtime = open_runtime() if steps else None
+        instructions = assembly.engine_instructions
+        self.runtime = runtime = open_runtime() if instructions else None
         self.signature = Signature(
             manifest.inputs, manifest.defaults, partial(_admit, weakref.ref(self))
         )
@@ -57,12 +57,14 @@ class SessionCore:
         self._release.atexit = False
         if runtime is not None:
             try:
-                failures = engines.load_plans(bundle, runtime, steps)
-                failures |= check.run(bundle, runtime, steps, self.fallbacks) if check else {}
-                failures |= self.dispatcher.with_executor(
-                    lambda executor: engines.create_runners(executor, steps)
+                failures = engines.load_plans(bundle, runtime, instructions)
+                failures |= (
+                    check.run(bundle, runtime, instructions, self.fallbacks) if check else {}
                 )
-                engines.settle_failures(bundle, runtime, steps, failures, self.fallbacks)
+                failures |= self.dispatcher.with_executor(
+                    lambda executor: engines.create_runners(executor, instructions)
+                )
+                engines.settle_failures(bundle, runtime, instructions, failures, self.fallbacks)
             except BaseException:
                 self.close()
                 raise
@@ -77,12 +79,12 @@ class SessionCore:
         return self.runtime or NoEngines()
 
     def run(self, feed: Mapping[str, Value], wanted: Wanted) -> Results:
-        """A request that may leave its outputs in places on the device."""
-        self.check_output_names([*wanted.names, *wanted.places])
+        """A request that may leave its outputs in buffers on the device."""
+        self.check_output_names([*wanted.names, *wanted.output_buffers])
         return self.dispatcher.request(self.signature.check(feed), wanted)
 
     def run_watched(self, feed: Mapping[str, Value], watcher: Watcher) -> list[Value]:
-        """A request whose steps are run by `watcher`."""
+        """A request whose instructions are run by `watcher`."""
         return self.dispatcher.request(self.signature.check(feed), self.all_outputs, watcher)[0]
 
     def run_uncounted(self, feed: Mapping[str, Value], on_device: bool = False) -> Feed:

@@ -24,13 +24,13 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Wanted:
-    """The outputs that a request returns, and those that it leaves in places on the device."""
+    """The outputs that a request returns, and those that it leaves in buffers on the device."""
 
     names: Sequence[str]
     # Those of `names` that are returned as new tensors on the device.
     on_device: Collection[str] = ()
-    # An output whose place is None is kept on the host.
-    places: Mapping[str, Any] = field(default_factory=dict)
+    # An output whose buffer is None is kept on the host.
+    output_buffers: Mapping[str, Any] = field(default_factory=dict)
     # Whether it is a step of a sequence that carries all of a decoder's caches.
     in_sequence: bool = False
     # The outputs that the model has in bfloat16, and the program in float32.
@@ -52,7 +52,7 @@ class Dispatcher:
     def request(
         self, feed: Mapping[str, Value], wanted: Wanted, watcher: Watcher | None = None
     ) -> Results:
-        """Returns the named outputs, and the value that each place now holds."""
+        """Returns the named outputs, and the value that each buffer now holds."""
 
         def counted(executor: Executor) -> Results:
             results, counts = self.answer(feed, wanted, executor, watcher), executor.counts
@@ -95,12 +95,12 @@ class Dispatcher:
             executor.has_failed = True
             started = listing(dict.fromkeys(n for n, how, _ in executor.trail if how == "engine"))
             self._fallbacks.allow(f"The request to {started}", RUN_FAILED, str(fault))
-            tensors = (*feed.values(), *wanted.places.values())
+            tensors = (*feed.values(), *wanted.output_buffers.values())
             if wanted.on_device or any(type(each) is ForeignTensor for each in tensors):
                 raise
         executor.engines_off = True
         # A sequence's state may be on the device. Nothing else needs it, and it may be unusable.
-        with executor.lane if wanted.places else contextlib.nullcontext():
+        with executor.lane if wanted.output_buffers else contextlib.nullcontext():
             return self._run_program(feed, wanted, executor)
 
     def _run_program(
@@ -111,7 +111,7 @@ class Dispatcher:
         executor.trail.clear()
         executor.in_sequence = wanted.in_sequence
         on_host = [name for name in wanted.names if name not in on_device]
-        lane.expect(on_host, wanted.places)
+        lane.expect(on_host, wanted.output_buffers)
 
         def finish(outputs: list[Value]) -> Results:
             found = dict(zip(self._outputs, outputs, strict=True))
@@ -120,7 +120,7 @@ class Dispatcher:
                 found[name] = copy.deepcopy(found[name]) if is_hosts else found[name]
             kept = {
                 name: lane.put(name, found[name], at) if at else lane.to_host(found[name])
-                for name, at in wanted.places.items()
+                for name, at in wanted.output_buffers.items()
             }
             for name in wanted.names if wanted.in_sequence else ():
                 if type(found[name]) is KeptCache:

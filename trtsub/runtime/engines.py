@@ -12,7 +12,7 @@ from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError, EngineError, FallbackWarning
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import LOAD_FAILED, Fallbacks
-from trtsub.runtime.program.instructions import EngineStep
+from trtsub.runtime.program.instructions import EngineInstruction
 
 
 def backend_of(bundle: Bundle | Draft) -> Backend:
@@ -41,41 +41,43 @@ def open_runtime(bundle: Bundle | Draft, settings: RunSettings, policy: str) -> 
 
 
 def load_plans(
-    bundle: Bundle | Draft, runtime: Runtime, steps: Sequence[EngineStep]
+    bundle: Bundle | Draft, runtime: Runtime, instructions: Sequence[EngineInstruction]
 ) -> dict[str, str]:
-    """Gives each step its engine. Returns the error of each segment whose plan does not load."""
+    """Gives each instruction its engine. Returns the errors of plans that do not load."""
     failures = {}
     # The heaviest go first, since threads or memory may not be enough for all.
-    for step in sorted(steps, key=lambda step: -sum(node.flops for node in step.segment.nodes)):
+    for instruction in sorted(
+        instructions, key=lambda instruction: -sum(node.flops for node in instruction.segment.nodes)
+    ):
         try:
-            step.engine = runtime.load(bundle.read(str(step.segment.plan)))
-            bundle.forget(str(step.segment.plan))
+            instruction.engine = runtime.load(bundle.read(str(instruction.segment.plan)))
+            bundle.forget(str(instruction.segment.plan))
         except EngineError as error:
-            failures[step.segment.name] = str(error)
+            failures[instruction.segment.name] = str(error)
     return failures
 
 
-def create_runners(executor: Executor, steps: Sequence[EngineStep]) -> dict[str, str]:
+def create_runners(executor: Executor, instructions: Sequence[EngineInstruction]) -> dict[str, str]:
     """Creating a context can take seconds, so it is done before the first request."""
     failures = {}
     with executor.lane:
-        for step in steps:
+        for instruction in instructions:
             try:
-                if step.engine is not None:
-                    step.runner(executor)
+                if instruction.engine is not None:
+                    instruction.runner(executor)
             except EngineError as error:
-                failures[step.segment.name] = str(error)
+                failures[instruction.segment.name] = str(error)
     return failures
 
 
 def settle_failures(
     bundle: Bundle | Draft,
     runtime: Runtime,
-    steps: Sequence[EngineStep],
+    instructions: Sequence[EngineInstruction],
     failures: dict[str, str],
     fallbacks: Fallbacks,
 ) -> None:
-    if len(failures) == len(steps):
+    if len(failures) == len(instructions):
         build, first = bundle.manifest.build, next(iter(failures.values()))
         advice = (
             "Its memory is full: free some, or compile for smaller ranges or a lower precision."
@@ -87,8 +89,8 @@ def settle_failures(
         raise EngineError(
             f"No plan of '{bundle.path}' loads on {runtime.description}. {advice} {first}"
         ) from EngineError(first)
-    for step in steps:
-        if step.segment.name in failures:
-            step.engine, step.absence = None, LOAD_FAILED
-            step.load_error = failures[step.segment.name]
-            fallbacks.allow(step.segment.name, LOAD_FAILED, step.load_error)
+    for instruction in instructions:
+        if instruction.segment.name in failures:
+            instruction.engine, instruction.absence = None, LOAD_FAILED
+            instruction.load_error = failures[instruction.segment.name]
+            fallbacks.allow(instruction.segment.name, LOAD_FAILED, instruction.load_error)

@@ -17,8 +17,8 @@ Served = tuple[str, str, str]
 
 
 class Watcher(Protocol):
-    def run(self, step: Any, values: list[Value], executor: "Executor") -> None:
-        """Runs the step, and watches it."""
+    def run(self, instruction: Any, values: list[Value], executor: "Executor") -> None:
+        """Runs the instruction, and watches it."""
 
 
 class Executor:
@@ -40,7 +40,7 @@ class Executor:
         # Whether a decoder's cache may stay in the engine's memory after it.
         self.in_sequence = False
         self.watcher: Watcher | None = None
-        # A profiler's hook, called as each phase of a step ends.
+        # A profiler's hook, called as each phase of an instruction ends.
         self.lap: Callable[[str], None] | None = None
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from trtsub.errors import EngineError, FallbackWarning, listing, printable
 from trtsub.runtime.engines import create_runners
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import FAILED_CHECK, Fallbacks, Refused
-from trtsub.runtime.program.instructions import EngineStep
+from trtsub.runtime.program.instructions import EngineInstruction
 from trtsub.store import Store
 
 
@@ -28,38 +28,45 @@ class LoadCheck:
         self,
         bundle: Bundle | Draft,
         runtime: Runtime,
-        steps: Sequence[EngineStep],
+        instructions: Sequence[EngineInstruction],
         fallbacks: Fallbacks,
     ) -> dict[str, str]:
-        """Takes the engine from each step that fails. Returns the errors of those that get no
+        """Takes the engine from each segment that fails. Returns the errors of those that get no
         context, which have not loaded.
         """
         card, digests = runtime.description, bundle.manifest.files
         keys = {
-            step: Store.key("verdict", card, *map(digests.get, step.segment.files))
-            for step in steps
-            if step.engine is not None and _needs_a_check(step.segment, card)
+            instruction: Store.key("verdict", card, *map(digests.get, instruction.segment.files))
+            for instruction in instructions
+            if instruction.engine is not None and _needs_a_check(instruction.segment, card)
         }
-        saved = {step: self.cache.read(key) if self.cache else None for step, key in keys.items()}
-        faults = {step: each.decode() for step, each in saved.items() if each is not None}
+        saved = {
+            instruction: self.cache.read(key) if self.cache else None
+            for instruction, key in keys.items()
+        }
+        faults = {
+            instruction: each.decode() for instruction, each in saved.items() if each is not None
+        }
         failures: dict[str, str] = {}
-        if new := [step for step in keys if step not in faults]:
+        if new := [instruction for instruction in keys if instruction not in faults]:
             # It has a lane of its own, so that no memory and no graph of its requests stays.
             with contextlib.closing(Executor(runtime.lane())) as executor:
                 failures = create_runners(executor, new)
-                for step in (each for each in new if each.segment.name not in failures):
-                    faults[step] = self._verdict(bundle, step, executor, keys[step])
+                for instruction in (each for each in new if each.segment.name not in failures):
+                    faults[instruction] = self._verdict(
+                        bundle, instruction, executor, keys[instruction]
+                    )
         _set_aside({s: why for s, why in faults.items() if why}, bundle, card, fallbacks.policy)
         return failures
 
     def _verdict(
-        self, bundle: Bundle | Draft, step: EngineStep, executor: Executor, key: str
+        self, bundle: Bundle | Draft, instruction: EngineInstruction, executor: Executor, key: str
     ) -> str:
         """What is wrong, as in "output 'y' is 9% off". It is empty for an engine that may serve."""
         try:
             with executor.lane:
-                data = bundle.read(str(step.segment.check_requests))
-                fault = _first_difference(data, step, executor)
+                data = bundle.read(str(instruction.segment.check_requests))
+                fault = _first_difference(data, instruction, executor)
         except EngineError as error:
             with contextlib.suppress(EngineError), executor.lane:
                 executor.wait()
@@ -76,15 +83,18 @@ def _needs_a_check(segment: SegmentEntry, card: str) -> bool:
 
 
 def _set_aside(
-    faults: Mapping[EngineStep, str], bundle: Bundle | Draft, card: str, policy: str
+    faults: Mapping[EngineInstruction, str], bundle: Bundle | Draft, card: str, policy: str
 ) -> None:
-    for step, fault in faults.items():
+    for instruction, fault in faults.items():
         detail = f"on {card}, its {fault}. {_remedy(fault)}"
         if policy == "error":
-            raise Refused(step.segment.name, FAILED_CHECK, printable(detail))
-        step.engine, step.absence, step.load_error = None, FAILED_CHECK, detail
+            raise Refused(instruction.segment.name, FAILED_CHECK, printable(detail))
+        instruction.engine, instruction.absence, instruction.load_error = None, FAILED_CHECK, detail
     if faults and policy == "warn":
-        names, first = [step.segment.name for step in faults], next(iter(faults.values()))
+        names, first = (
+            [instruction.segment.name for instruction in faults],
+            next(iter(faults.values())),
+        )
         message = (
             f"{listing(names, 4)} of '{bundle.path}' failed the check on {card}, and will run on "
             f"the CPU. In {names[0]}, the {first}. {_remedy(first)}."
@@ -101,9 +111,9 @@ def _remedy(fault: str) -> str:
     )
 
 
-def _first_difference(data: bytes, step: EngineStep, executor: Executor) -> str:
-    for request in unpack(data, step.segment):
-        got = step.run_alone(request.inputs, executor)
+def _first_difference(data: bytes, instruction: EngineInstruction, executor: Executor) -> str:
+    for request in unpack(data, instruction.segment):
+        got = instruction.run_alone(request.inputs, executor)
         for name, expected in request.outputs.items() if got else ():
             if difference := expected.difference(got[name]):
                 return f"output '{name}' {difference}, for a made-up request"

@@ -114,8 +114,8 @@ class Session:
                 )
         finally:
             self.core.pool.notify()
-        for step in assembly.standby if fallbacks else ():
-            step.open()
+        for instruction in assembly.standby if fallbacks else ():
+            instruction.open()
         return failures
 
     def stats(self) -> dict[str, dict[str, Any]]:

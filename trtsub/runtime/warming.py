@@ -31,11 +31,13 @@ def warm(
     """Runs the requests in each executor, and returns a message for each engine that failed."""
     assembly = dispatcher.assembly
     assert assembly is not None
-    absent = (step for step in assembly.engine_steps if step.engine is None)
-    found = [f"{step.segment.name}: {step.load_error}" for step in absent]
+    absent = (
+        instruction for instruction in assembly.engine_instructions if instruction.engine is None
+    )
+    found = [f"{instruction.segment.name}: {instruction.load_error}" for instruction in absent]
     everything = Wanted(assembly.bundle.manifest.program.outputs)
     for executor in executors:
-        failures = engines.create_runners(executor, assembly.engine_steps)
+        failures = engines.create_runners(executor, assembly.engine_instructions)
         for name, error in failures.items():
             executor.has_failed = True
             fallbacks.allow(name, RUN_FAILED, error)

@@ -69,14 +69,14 @@ def _mixed_outputs(original: Original, one: Feed, other: Feed) -> Iterator[str]:
 
     case = Case(one, original.run(one), is_made_up=True, original=original)
     same = joined(one, one, one)
-    for place, beside in enumerate((joined(one, other, other), joined(other, one, other))):
+    for position, beside in enumerate((joined(one, other, other), joined(other, one, other))):
         for name, value in beside.items():
             if np.shape(value)[:1] != (3,):
                 yield name
                 continue
-            row = value[place : place + 1]
+            row = value[position : position + 1]
             found = compare({name: row}, case, Tolerances(Precision.FP32.tolerance))[name]
-            moved = plain_error(row, same[name][place : place + 1], _UNCHANGED)
+            moved = plain_error(row, same[name][position : position + 1], _UNCHANGED)
             if isinstance(found, Mismatch) or (
                 moved > _UNCHANGED.tolerance and not case.is_random(name)
             ):

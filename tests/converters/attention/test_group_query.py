@@ -70,9 +70,9 @@ def ranges_of(proto):
 
 def requests(proto, steps):
     return [
-        random_feed(proto, B=len(lengths), S=new, P=room, T=max(lengths))
+        random_feed(proto, B=len(lengths), S=new, P=capacity, T=max(lengths))
         | {"mask": (np.arange(max(lengths)) < np.c_[lengths]).astype(np.int64)}
-        for new, room, lengths in steps
+        for new, capacity, lengths in steps
     ]
 
 
@@ -121,9 +121,9 @@ def test_samples_bound_a_total_length_that_is_an_input(wholly):
                 qkv, "", "", pk, pv, last, total) }"""
     )
     feeds = [
-        random_feed(proto, S=new, P=room)
+        random_feed(proto, S=new, P=capacity)
         | {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
-        for new, room, total in [(3, 0, 3), (1, 3, 4), (1, 9, 6)]
+        for new, capacity, total in [(3, 0, 3), (1, 3, 4), (1, 9, 6)]
     ]
     wholly(proto, "GroupQueryAttention", feeds, samples=feeds)
 

@@ -1,4 +1,4 @@
-"""Loops that only count, and loops whose turns do not depend on each other."""
+"""Loops that only count, and loops whose iterations do not depend on each other."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,7 @@ def recurrent(count, first, condition):
             shape = Shape(x)  n = Gather(shape, zero)  less = Sub(n, one)
             real = Cast<to = 1>(n)  starts = Less(nought, real)
             last_i, last_n, last_h, all = Loop({count}, {first}, zero, n, h0) <body = step
-                (int64 turn, bool c, int64 i, int64 most, float[4] h)
+                (int64 iteration, bool c, int64 i, int64 most, float[4] h)
                 => (bool c2, int64 i2, int64 most2, float[4] h2, float[4] out) {{
                 row = Gather(x, i)  sum = Add(row, h)  h2 = Tanh(sum)  out = Identity(h2)
                 i2 = Add(i, one)  most2 = Identity(most)  {condition} }}>
@@ -60,7 +60,7 @@ def recurrent(count, first, condition):
         (
             "many",
             "starts",
-            "t2 = Add(one, turn)  a = Less(t2, less)  b = Less(i2, n)  c2 = And(a, b)",
+            "t2 = Add(one, iteration)  a = Less(t2, less)  b = Less(i2, n)  c2 = And(a, b)",
         ),
     ],
 )
@@ -78,7 +78,7 @@ def test_a_counted_loop_gives_a_cut_after_it_a_range(offload):
 def test_a_condition_on_the_data_stays_and_its_count_bounds_what_follows(offload):
     proto = model(
         """(float[3] x, float limit) => (float[?,3] y) {
-            last, all = Loop(six, go, x) <body = step (int64 turn, bool c, float[3] h)
+            last, all = Loop(six, go, x) <body = step (int64 iteration, bool c, float[3] h)
                 => (bool c2, float[3] h2, float[3] out) {
                 h2 = Sigmoid(h)  out = Identity(h2)
                 top = ReduceMax<keepdims = 0>(h2)  c2 = Less(top, limit) }>
@@ -116,7 +116,7 @@ def test_embedding_bags_as_torchscript_exports_them(as_parsed, bundle, reduction
         table=table,
         **INTEGERS,
     )
-    as_parsed(proto, "IndependentTurns", BAGS, **BAG_SIZES)
+    as_parsed(proto, "IndependentIterations", BAGS, **BAG_SIZES)
     assert "Loop" not in source_ops(bundle)
 
 
@@ -165,7 +165,7 @@ def test_embedding_bags_that_fill_a_sequence(as_parsed):
     proto = model(
         f"""{BAG_PORTS} {{ {BAG_COUNT}  rows = Gather(table, ids)  none = SequenceEmpty()
             filled, last = Loop("", go, none, zero) <body = bag
-                (int64 turn, bool c, seq(float) done, int64 i) => (bool c2, seq(float) more, int64 i2) {{
+                (int64 iteration, bool c, seq(float) done, int64 i) => (bool c2, seq(float) more, int64 i2) {{
                 k = Reshape(i, flat)  like = CastLike(a1, k)  k1 = Add(k, like)  k2 = Add(k1, a1)
                 from = Slice(edges, k, k1)  to = Slice(edges, k1, k2)  empty = Equal(from, to)
                 row = If(empty) <then_branch = a () => (float[1,3] r) {{ r = Identity(filler) }},
@@ -184,7 +184,7 @@ def test_embedding_bags_that_fill_a_sequence(as_parsed):
         filler=normal(1, 3),
         **INTEGERS,
     )
-    as_parsed(proto, "IndependentTurns", BAGS, **BAG_SIZES)
+    as_parsed(proto, "IndependentIterations", BAGS, **BAG_SIZES)
 
 
 CROP = 'coordinate_transformation_mode = "tf_crop_and_resize", extrapolation_value = 9.0'
@@ -210,7 +210,7 @@ def test_a_loop_of_crops_is_one_sampling(as_parsed, picture):
         **CORNERS | INTEGERS,
     )
     feeds = [{"x": normal(2, 3, 8, 9), "boxes": BOXES[:count]} for count in (1, 4)]
-    as_parsed(proto, "IndependentTurns", feeds, dims={"N": (1, 4)})
+    as_parsed(proto, "IndependentIterations", feeds, dims={"N": (1, 4)})
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
@@ -242,13 +242,13 @@ def test_each_remedy_for_a_size_in_a_body_works_when_it_is_followed():
     options = {"offload": "all", "samples": [{"x": normal(2, 4), "sizes": np.array([[1], [3]])}]}
     reasons = " ".join(cpu_reasons(trtsub.explain(proto, **options)).values())
     assert "give samples" not in reasons
-    assert "'done' changes shape from turn to turn; give its shapes" in reasons
+    assert "'done' changes shape from iteration to iteration; give its shapes" in reasons
     options["shapes"] = {"done": ((0,), (4,), (8,))}
     options["shape_values"] = {"size": (1, 2, 4)}
     assert "no range" not in " ".join(cpu_reasons(trtsub.explain(proto, **options)).values())
 
 
-def by_turn(body):
+def by_iteration(body):
     return model(
         f"""(float[N,3] x) => (float[?,3] y) {{ shape = Shape(x)  n = Gather(shape, zero)
             y = Loop(n, go) <body = step (int64 i, bool c) => (bool c2, float[3] out) {{
@@ -262,7 +262,7 @@ def by_turn(body):
 def test_a_row_beyond_either_end_is_no_row(offset, then, bundle):
     row = f"from = Add(k, {offset})  to = Add(from, a1)  row = Slice(x, from, to, a0)"
     last = "row" if then == "Identity" else "bent"
-    proto = by_turn(f"{row}  bent = {then}(row)  out = ReduceSum<keepdims = 0>({last}, a0)")
+    proto = by_iteration(f"{row}  bent = {then}(row)  out = ReduceSum<keepdims = 0>({last}, a0)")
     report = trtsub.compile(proto, bundle, backend="openvino", offload="all", dims={"N": (1, 6)})
     assert not cpu_reasons(report)
     with trtsub.load(bundle, fallback="silent") as session:
@@ -271,7 +271,7 @@ def test_a_row_beyond_either_end_is_no_row(offset, then, bundle):
 
 
 def test_a_lookup_that_an_if_keeps_in_range_stays_in_its_loop(offload, bundle):
-    proto = by_turn(
+    proto = by_iteration(
         """j = Add(i, one)  fits = Less(j, n)  own = Slice(x, a0, a1, a0)
         out = If(fits) <then_branch = a () => (float[3] p) { p = Gather(x, j) },
             else_branch = b () => (float[3] q) { q = ReduceSum<keepdims = 0>(own, a0) }>"""
@@ -300,7 +300,7 @@ def test_a_bad_id_in_a_bag_raises(bundle):
 def test_a_counter_of_real_numbers_is_not_counted(wholly):
     proto = model(
         """(float[N] x) => (float[N] y) { shape = Shape(x)  n = Gather(shape, zero)
-            last, y = Loop(many, go, start, x) <body = step (int64 turn, bool c, float i, float[N] h)
+            last, y = Loop(many, go, start, x) <body = step (int64 iteration, bool c, float i, float[N] h)
                 => (bool c2, float i2, float[N] h2) {
                 h2 = Add(h, unit)  i2 = Add(i, unit)  most = Cast<to = 1>(n)  c2 = Less(i2, most) }> }""",
         many=100,

@@ -66,7 +66,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         # It holds int64 in 32 bits, and computes these ops on integers in float32.
         integer_bounds=dict.fromkeys(_IN_32_BITS.split(), 2**31 - 128)
         | dict.fromkeys(_IN_FLOAT32.split(), 2**24 - 1),
-        # After no turn, it gives what an earlier request stacked.
-        loops_need_a_turn=True,
+        # After no iteration, it gives what an earlier request stacked.
+        loops_need_an_iteration=True,
         has_inputs_on_the_host=True,
     )

@@ -163,7 +163,7 @@ class NarrowLimits(Respelling):
 
 
 class NoNegativeCount(Respelling):
-    """OpenVINO takes a Loop's count of -1 for no limit, where ONNX Runtime takes no turn."""
+    """OpenVINO takes a Loop's count of -1 for no limit, where ONNX Runtime takes no iteration."""
 
     ops = ("Loop",)
 

@@ -119,7 +119,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             for part, first in missing_types(target, settings.precision.formats).items()
         },
         takes_negative_scales=is_rtx,
-        caches_need_room=True,
+        caches_need_capacity=True,
         # A GPU loses a NaN only in a maximum or a minimum. In a Softmax, Exp brings it back.
         keeps_nan=("Exp",),
         passes_nan_on=("Attention", "LogSoftmax", "Softmax", "trt::TRT_Attention"),

@@ -136,7 +136,11 @@ _MISREAD: list[tuple[str, _Test, str]] = [
     ),
     ("GroupNormalization", lambda n, g: n.attrs["num_groups"] == 1, "takes one group for many"),
     ("GRU LSTM RNN", lambda n, g: n.attrs.get("layout"), "ignores its layout"),
-    ("Loop", _ends_early, "stacks a turn for each count, even if the condition ends it sooner"),
+    (
+        "Loop",
+        _ends_early,
+        "stacks an iteration for each count, even if the condition ends it sooner",
+    ),
     ("LSTM", lambda n, g: "clip" in n.attrs, "clips its cell too"),
     (
         "Mod",

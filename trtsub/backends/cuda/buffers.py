@@ -12,7 +12,7 @@ from trtsub.backends.cuda.device import Device
 ALIGNMENT = 256
 
 
-def _with_room(size: int, had: int) -> int:
+def _with_headroom(size: int, had: int) -> int:
     """A request that grows a little each time must not allocate each time. Never 0: TensorRT
     wants an address of its own even for an empty tensor."""
     return max(1, size, had + had // 2)
@@ -33,7 +33,7 @@ class Buffer:
 
     def on_device(self, size: int) -> int:
         if size > self.size or not self.address:
-            size = _with_room(max(size, self._least), self.size)
+            size = _with_headroom(max(size, self._least), self.size)
             self.moves += 1
             self._free_device()
             self.address, self.size = self._device.allocate(size), size
@@ -43,7 +43,7 @@ class Buffer:
         had = 0 if self._pinned is None else self._pinned.size
         if size > had or not had:
             self._free_pinned()
-            self._pinned = self._device.allocate_pinned(_with_room(size, had))
+            self._pinned = self._device.allocate_pinned(_with_headroom(size, had))
         return self._pinned[:size]
 
     def close(self) -> None:

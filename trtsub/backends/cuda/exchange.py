@@ -17,7 +17,7 @@ from trtsub.backends.cuda.stream import Stream, stage
 from trtsub.errors import EngineError, RequestError
 from trtsub.values import Value
 
-Place = ForeignTensor | Buffer
+OutputBuffer = ForeignTensor | Buffer
 
 
 class Exchange:
@@ -27,9 +27,9 @@ class Exchange:
         self._bound_outputs: list[ForeignTensor] = []
         self._awaited: set[int | None] = set()
 
-    def begin(self, places: Mapping[str, Place]) -> None:
+    def begin(self, output_buffers: Mapping[str, OutputBuffer]) -> None:
         self._awaited = {None}
-        bound = {name: each for name, each in places.items() if type(each) is ForeignTensor}
+        bound = {name: each for name, each in output_buffers.items() if type(each) is ForeignTensor}
         self._bound_outputs = list(bound.values())
         for name, each in bound.items():
             self._await(name, each)
@@ -46,19 +46,21 @@ class Exchange:
                 self._device.copy(tensor.address, view.address, tensor.nbytes, stream.handle)
         return tensor
 
-    def put(self, name: str, value: Value, place: Place) -> Value:
-        if isinstance(place, ForeignTensor):
-            check_fit(name, value, place)
-            self._copy(name, self._as_it_is_wanted(value), place.view.address)
-            return place
+    def put(self, name: str, value: Value, output_buffer: OutputBuffer) -> Value:
+        if isinstance(output_buffer, ForeignTensor):
+            check_fit(name, value, output_buffer)
+            self._copy(name, self._as_it_is_wanted(value), output_buffer.view.address)
+            return output_buffer
         value = self._as_it_is_wanted(value)
         if type(value) is not DeviceTensor:
             # It came from the CPU, which may well be where it is needed next.
             return value
-        if not place.holds(value.nbytes):
+        if not output_buffer.holds(value.nbytes):
             self._stream.wait()
-        self._copy(name, value, address := place.on_device(value.nbytes))
-        return DeviceTensor(value.shape, value.dtype, address, place, value.dtype, kept=True)
+        self._copy(name, value, address := output_buffer.on_device(value.nbytes))
+        return DeviceTensor(
+            value.shape, value.dtype, address, output_buffer, value.dtype, kept=True
+        )
 
     def give(self, name: str, value: Value) -> Value:
         device, value = self._device, self._as_it_is_wanted(value)

@@ -18,9 +18,9 @@ class Stream:
         # How often it has waited, and the number of the latest wait that failed.
         self.waits = self._failed_wait = 0
         self.busy = False
-        # For the request in flight: the outputs that it wants on the host, or in a place.
+        # For the request in flight: the outputs that it wants on the host, or in a buffer.
         self.for_host: Collection[str] = ()
-        self.places: Mapping[str, Any] = {}
+        self.output_buffers: Mapping[str, Any] = {}
 
     def open(self) -> None:
         self.handle = self.handle or self.device.create_stream()

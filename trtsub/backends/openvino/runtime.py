@@ -1,4 +1,4 @@
-"""Runs exported OpenVINO models in place, on the arrays that the other steps use."""
+"""Runs exported OpenVINO models in place, on the arrays that the other instructions use."""
 
 import contextlib
 import mmap

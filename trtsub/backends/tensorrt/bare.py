@@ -40,11 +40,11 @@ class BareLoop:
                 raise EngineError("it has shape tensors, or outputs whose size depends on the data")
             self._buffers.append(buffer := Buffer(device))
             pinned = stage(feed.get(name, np.zeros(shape)), binding.dtype, buffer)
-            room = 0 if name in feed else context.get_max_output_size(name)
+            largest = 0 if name in feed else context.get_max_output_size(name)
             if name in engine.aliases:
                 address = addresses[engine.aliases[name]]
             else:
-                address = addresses[name] = buffer.on_device(max(pinned.size, room))
+                address = addresses[name] = buffer.on_device(max(pinned.size, largest))
             context.set_tensor_address(name, address)
             entry = address, pinned, pinned.view(binding.dtype).reshape(shape), feed.get(name)
             (self._inputs if name in feed else self._outputs).append(entry)

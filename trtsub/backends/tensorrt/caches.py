@@ -83,8 +83,8 @@ class GpuCacheRunner(EngineRunner):
         self._copier, self._presents = RowCopier(stream), list(wiring.caches)
 
     def new_memory(self, caches: Sequence[Value]) -> _Memory:
-        room = self._wiring.room
-        shapes = [(*each.shape[:2], room, each.shape[3]) for each in caches]
+        capacity = self._wiring.capacity
+        shapes = [(*each.shape[:2], capacity, each.shape[3]) for each in caches]
         tensors = _Tensors(self._blocks, self._caches, shapes)
         if not all(type(each) is np.ndarray and each.size for each in caches):
             self._clear(tensors)
@@ -93,11 +93,11 @@ class GpuCacheRunner(EngineRunner):
             is_on_device = type(value) is DeviceTensor
             if is_on_device and self._copier.takes(value.dtype, binding.dtype):
                 packed = Rows(value.address, value.dtype, length * depth)
-                spaced = Rows(address, binding.dtype, room * depth)
+                spaced = Rows(address, binding.dtype, capacity * depth)
                 self._copier.copy(spaced, packed, batch * heads, length * depth)
             elif length:
                 array = self._stream.read(value) if is_on_device else value
-                empty = (0, 0), (0, 0), (0, room - length), (0, 0)
+                empty = (0, 0), (0, 0), (0, capacity - length), (0, 0)
                 self._upload(np.pad(array, empty), binding.dtype, address)
         return _Memory(tensors)
 
@@ -107,9 +107,9 @@ class GpuCacheRunner(EngineRunner):
         try:
             if length is not None:
                 self._clear(new)
-            for n, (_, heads, room, depth) in enumerate(old.shapes):
+            for n, (_, heads, capacity, depth) in enumerate(old.shapes):
                 token = depth * self._caches[n].dtype.itemsize
-                head, whole = room * token, heads * room * token
+                head, whole = capacity * token, heads * capacity * token
                 offsets, size = (
                     ([0], whole) if length is None else (range(0, whole, head), length * token)
                 )
@@ -141,11 +141,11 @@ class GpuCacheRunner(EngineRunner):
         name, own, wanted = self._presents[position], self._caches[position].dtype, np.dtype(dtype)
         if name in self._stream.for_host or not self._copier.takes(own, wanted):
             return self.read(memory, position, length).astype(wanted, copy=False)
-        batch, heads, room, depth = memory.caches.shapes[position]
+        batch, heads, capacity, depth = memory.caches.shapes[position]
         buffer = self._buffers[name]
         tensor = DeviceTensor((batch, heads, length, depth), wanted, 0, buffer, wanted, kept=True)
         tensor.address = buffer.on_device(tensor.nbytes)
-        spaced = Rows(memory.caches.addresses[position], own, room * depth)
+        spaced = Rows(memory.caches.addresses[position], own, capacity * depth)
         self._copier.copy(
             Rows(tensor.address, wanted, length * depth), spaced, batch * heads, length * depth
         )
@@ -184,7 +184,7 @@ class GpuCacheRunner(EngineRunner):
             self._stream.wait()
 
     def _clear(self, tensors: _Tensors) -> None:
-        """Attention multiplies the empty room by zero, which would not remove a NaN left there."""
+        """Attention multiplies the unused capacity by zero, which would keep a NaN left there."""
         stream, address, filled = self._stream, tensors.address, min(tensors.size, _ZEROS.size)
         self._upload(_ZEROS[:filled], _ZEROS.dtype, address)
         while (more := min(filled, tensors.size - filled)) > 0:

@@ -56,7 +56,7 @@ class Contexts:
             context = self._shared_for(profile)
             # A context for each graph would otherwise cost a copy of the weights.
             self.may_capture &= self._engine.shares_profiles
-            if self.may_capture and self._has_come_before(key) and self._makes_room():
+            if self.may_capture and self._has_come_before(key) and self._frees_a_slot():
                 self._own[key] = self._shared.pop(profile)
         context.used_at = self._launches
         return context
@@ -85,7 +85,7 @@ class Contexts:
             del self._seen[next(iter(self._seen))]
         return False
 
-    def _makes_room(self) -> bool:
+    def _frees_a_slot(self) -> bool:
         if len(self._own) >= _MOST_GRAPHS:
             key, oldest = min(self._own.items(), key=lambda each: each[1].used_at)
             if self._launches - oldest.used_at < _STALE:

@@ -50,11 +50,11 @@ class GpuLane:
         self._runners.append(runner)
         return runner
 
-    def expect(self, on_host: Collection[str], places: Mapping[str, Any]) -> None:
+    def expect(self, on_host: Collection[str], output_buffers: Mapping[str, Any]) -> None:
         # A request that was interrupted may have left work behind.
         self._stream.wait()
-        self._stream.for_host, self._stream.places = frozenset(on_host), places
-        self._exchange.begin(places)
+        self._stream.for_host, self._stream.output_buffers = frozenset(on_host), output_buffers
+        self._exchange.begin(output_buffers)
 
     def is_on_host(self, value: Value) -> bool:
         return type(value) is not DeviceTensor
@@ -71,8 +71,8 @@ class GpuLane:
     def store(self, size: int) -> Buffer:
         return self._new_store(size)
 
-    def put(self, name: str, value: Value, place: Any) -> Value:
-        return self._exchange.put(name, value, place)
+    def put(self, name: str, value: Value, output_buffer: Any) -> Value:
+        return self._exchange.put(name, value, output_buffer)
 
     def wait(self) -> None:
         self._stream.wait()

@@ -51,7 +51,7 @@ class EngineRunner:
         self._profile = self._scratch_moves = 0
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
-        self._sent = tuple(map(self._place, self._inputs, inputs))
+        self._sent = tuple(map(self._send_one, self._inputs, inputs))
         self._profile = profile
 
     def launch(self) -> None:
@@ -97,15 +97,19 @@ class EngineRunner:
 
     def _key(self) -> Hashable:
         """Everything that a context is set up with, so that equal keys can share one."""
-        places = self._stream.places
-        targets = [_identity(places.get(each.name)) for each in self._outputs] if places else ()
+        output_buffers = self._stream.output_buffers
+        targets = (
+            [_identity(output_buffers.get(each.name)) for each in self._outputs]
+            if output_buffers
+            else ()
+        )
         return self._profile, self._sent, self.resident.key, *targets
 
     def _enqueue(self) -> bool:
         assert self._context
         return bool(self._context.handle.execute_async_v3(self._stream.handle))
 
-    def _place(self, binding: Binding, value: Value) -> tuple[Any, ...]:
+    def _send_one(self, binding: Binding, value: Value) -> tuple[Any, ...]:
         """Puts an input where TensorRT reads it. Returns its shape, its address and any sizes."""
         buffer = self._buffers[binding.name]
         if type(value) is DeviceTensor:
@@ -120,7 +124,7 @@ class EngineRunner:
         return value.shape, buffer.pinned(1).ctypes.data, sizes.tobytes()
 
     def _copied(self, value: DeviceTensor, buffer: Buffer) -> int:
-        """The engine writes over this input, which the caller or a later step may still read."""
+        """The engine writes over this input, which the caller or another segment may still read."""
         stream, address = self._stream, self._grown(buffer, value.nbytes)
         if value.nbytes and address != value.address:
             stream.busy = True
@@ -168,15 +172,15 @@ class EngineRunner:
             self._contexts.may_capture = False
             return None
         size = max(math.prod(shape) * binding.dtype.itemsize, handle.get_max_output_size(name), 1)
-        place, buffer = self._stream.places.get(name), self._buffers[name]
+        output_buffer, buffer = self._stream.output_buffers.get(name), self._buffers[name]
         if name in self._aliases:
             address = self._sent[self._wiring.inputs.index(self._aliases[name])][1]
         elif binding.on_host:
             address = buffer.pinned(size).ctypes.data
-        elif isinstance(place, Buffer):
-            address = place.on_device(size)
-        elif place is not None and _is_writable(place, shape, binding):
-            address = place.view.address
+        elif isinstance(output_buffer, Buffer):
+            address = output_buffer.on_device(size)
+        elif output_buffer is not None and _is_writable(output_buffer, shape, binding):
+            address = output_buffer.view.address
         else:
             address = self._grown(buffer, size)
         check(handle.set_tensor_address(name, address), f"bind '{name}'")
@@ -208,12 +212,12 @@ def _is_inferred(output: Binding) -> bool:
     return output.on_host and not output.dynamic
 
 
-def _identity(place: Buffer | ForeignTensor | None) -> Hashable:
-    if isinstance(place, Buffer):
-        return place, place.moves
-    return place and (place.view.address, place.shape, place.dtype)
+def _identity(output_buffer: Buffer | ForeignTensor | None) -> Hashable:
+    if isinstance(output_buffer, Buffer):
+        return output_buffer, output_buffer.moves
+    return output_buffer and (output_buffer.view.address, output_buffer.shape, output_buffer.dtype)
 
 
-def _is_writable(place: ForeignTensor, shape: tuple[int, ...], binding: Binding) -> bool:
-    is_alike = (place.shape, place.dtype) == (shape, binding.dtype)
-    return is_alike and all(shape) and not place.view.address % ALIGNMENT
+def _is_writable(output_buffer: ForeignTensor, shape: tuple[int, ...], binding: Binding) -> bool:
+    is_alike = (output_buffer.shape, output_buffer.dtype) == (shape, binding.dtype)
+    return is_alike and all(shape) and not output_buffer.view.address % ALIGNMENT

@@ -30,7 +30,7 @@ class _Rows:
         return float(self.errors(row[None]).min(initial=math.inf))
 
     def in_place(self, other: "_Rows", count: int) -> Array:
-        """For each of the first `count` places. Where one of the two has no row, it is infinite."""
+        """For each of the first `count` positions. It is infinite where one has no row."""
         shared = slice(min(len(self.values), len(other.values)))
         found = self.errors(other.values[shared], shared)
         return np.concatenate([found, np.full(max(0, count - len(found)), math.inf)])
@@ -76,20 +76,23 @@ def _error(got: _Rows, wanted: _Rows, variants: Sequence[_Rows], tolerance: floa
         # Past the end of both, they agree.
         longer = min(count, max(len(each.values), len(wanted.values)))
         is_unsteady[:longer] |= wanted.in_place(each, count)[:longer] > tolerance
-    for place in np.flatnonzero(errors > tolerance):
-        if not is_unsteady[place]:
-            return float(errors[place])
+    for position in np.flatnonzero(errors > tolerance):
+        if not is_unsteady[position]:
+            return float(errors[position])
         found = 0.0
-        if place < len(got.values):
+        if position < len(got.values):
             # The row that stands here must be one that the original can give.
-            found = wanted.nearest(row := got.values[place])
+            found = wanted.nearest(row := got.values[position])
             if found > tolerance:
                 found = min(each.nearest(row) for each in variants)
-        if place < len(wanted.values) and got.nearest(row := wanted.values[place]) > tolerance:
+        if (
+            position < len(wanted.values)
+            and got.nearest(row := wanted.values[position]) > tolerance
+        ):
             # The row that stood here is lost, which the original must be able to do too.
             is_at_the_edge = any(each.nearest(row) > tolerance for each in variants)
             found = found if is_at_the_edge else math.inf
         if found > tolerance:
             return found
-        errors[place] = found
+        errors[position] = found
     return float(errors.max())

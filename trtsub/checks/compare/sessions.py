@@ -23,7 +23,7 @@ from trtsub.checks.draft_sessions import open_draft
 from trtsub.checks.reference.answers import Trace
 from trtsub.errors import EngineError
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.program.schedule import Step
+from trtsub.runtime.program.schedule import Instruction
 from trtsub.runtime.session import Session
 from trtsub.values import Feed, Value
 
@@ -66,9 +66,9 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
     outputs = compare_outputs(answers.whole, trace.whole, tolerances)
     all_match = not any(isinstance(each, Mismatch) for each in outputs.values())
 
-    def of_run(segment: str, turn: int, got: Feed) -> dict[str, Comparison]:
+    def of_run(segment: str, iteration: int, got: Feed) -> dict[str, Comparison]:
         if trace.segments:
-            found = compare(got, trace.segments[segment][turn], by_tensor)
+            found = compare(got, trace.segments[segment][iteration], by_tensor)
         else:
             # The only segment is the whole model.
             rest = {name: value for name, value in got.items() if tolerances.is_by_metric(name)}
@@ -81,8 +81,8 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
 
     segments = {
         segment: [
-            (served, of_run(segment, turn, got) if served in _RAN else {})
-            for turn, (served, got) in enumerate(runs)
+            (served, of_run(segment, iteration, got) if served in _RAN else {})
+            for iteration, (served, got) in enumerate(runs)
         ]
         for segment, runs in answers.segments.items()
     }
@@ -110,10 +110,12 @@ class _Watcher:
         self._cases = trace.segments
         self.runs: dict[str, list[tuple[str, Feed]]] = defaultdict(list)
 
-    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
-        name, slots = step.segment.name, step.slots
-        step.run(values, executor)
-        got = {n: copy.copy(executor.to_host(values[slots[n]])) for n in step.segment.outputs}
+    def run(self, instruction: Instruction, values: list[Value], executor: Executor) -> None:
+        name, slots = instruction.segment.name, instruction.slots
+        instruction.run(values, executor)
+        got = {
+            n: copy.copy(executor.to_host(values[slots[n]])) for n in instruction.segment.outputs
+        }
         if self._cases:
             for output, value in self._cases[name][len(self.runs[name])].expected.items():
                 values[slots[output]] = value

@@ -42,7 +42,7 @@ _FEWEST_ORDINARY = 2
 class Hints:
     """What a model's graph says of its inputs."""
 
-    # Those that decide sizes or turns of a loop, where a large value would take for ever, and
+    # Those that decide sizes or iterations of a loop, where a large value would take for ever, and
     # the scales of quantizers. They get small positive values.
     deciding: frozenset[str]
     # The integers that it compares with, which may choose a branch.
@@ -84,9 +84,9 @@ class Requests:
         """
         if self._is_possible:
             spans = self._spans(accepts)
-            for place, style in _PLAN:
-                sizes = [self._affordable(place, in_step) for in_step in (False, True)]
-                forms = self._forms(sizes[place not in ("low", "any") :], spans, style)
+            for point, style in _PLAN:
+                sizes = [self._affordable(point, in_step) for in_step in (False, True)]
+                forms = self._forms(sizes[point not in ("low", "any") :], spans, style)
                 yield self._shapes(sizes[0]), forms
 
     def ordinary(self, run: Callable[[Feed], Feed]) -> Iterator[Feed]:
@@ -99,9 +99,9 @@ class Requests:
         if self._budget.fits_at_need(shapes := self._shapes(sizes := self._sizes("opt", True))):
             self._budget.spend(shapes)
             yield made_up(self._ports, sizes)
-        for turn, (place, style) in enumerate(_ORDINARY_PLAN):
-            shapes = self._shapes(sizes := self._affordable(place, True))
-            fits = self._budget.fits_at_need if turn < _FEWEST_ORDINARY else self._budget.fits
+        for number, (point, style) in enumerate(_ORDINARY_PLAN):
+            shapes = self._shapes(sizes := self._affordable(point, True))
+            fits = self._budget.fits_at_need if number < _FEWEST_ORDINARY else self._budget.fits
             if fits(shapes):
                 self._budget.spend(shapes)
                 # Beside token ids, real numbers are a cache or a state, and no smooth signal.
@@ -175,19 +175,19 @@ class Requests:
             spans[port.name] = next(widest, (base or {}).get(port.name, (1, 1)))
         return spans
 
-    def _affordable(self, place: str, in_step: bool) -> _Sizes:
+    def _affordable(self, point: str, in_step: bool) -> _Sizes:
         """A request that is too large keeps only its longest dimension, and then less of that."""
-        sizes = self._sizes(place, in_step)
-        if place not in ("max", "any") or self._budget.fits(self._shapes(sizes)):
+        sizes = self._sizes(point, in_step)
+        if point not in ("max", "any") or self._budget.fits(self._shapes(sizes)):
             return sizes
-        return self._longest(place)
+        return self._longest(point)
 
-    def _longest(self, place: str) -> _Sizes:
+    def _longest(self, point: str) -> _Sizes:
         shapes = [points for (_, kind), points in self._ranges.items() if kind == "shape"]
         ends = {(low, high) for each in shapes for low, _, high in zip(*each, strict=True)}
         longest = max(ends, key=lambda each: (each[1] - each[0], each), default=None)
         for halvings in range(32):
-            sizes = self._sizes(place, True, longest if place == "max" else None, 0.5**halvings)
+            sizes = self._sizes(point, True, longest if point == "max" else None, 0.5**halvings)
             if self._budget.fits(self._shapes(sizes)):
                 break
         return sizes
@@ -196,7 +196,7 @@ class Requests:
         return {name: shape for (name, kind), shape in sizes.items() if kind == "shape"}
 
     def _sizes(
-        self, place: str, in_step: bool, only: tuple[Any, Any] | None = None, reach: float = 1
+        self, point: str, in_step: bool, only: tuple[Any, Any] | None = None, reach: float = 1
     ) -> _Sizes:
         """Dimensions of one name move together. `in_step`, all do, by the steps of their ranges.
 
@@ -206,18 +206,18 @@ class Requests:
         drawn: dict[Any, Any] = {}
 
         def size(label: Any, low: Any, opt: Any, high: Any) -> Any:
-            if isinstance(low, float) or low == high or place in ("min", "opt"):
-                return {"min": low, "max": high}.get(place, opt)
-            if place == "short":
+            if isinstance(low, float) or low == high or point in ("min", "opt"):
+                return {"min": low, "max": high}.get(point, opt)
+            if point == "short":
                 step = math.gcd(opt - low, high - low)
                 return low + step * ((opt - low) // step // 8)
             if only not in (None, (low, high)):
                 return low
-            step = math.gcd(opt - low, high - low) if in_step or place == "max" else 1
+            step = math.gcd(opt - low, high - low) if in_step or point == "max" else 1
             steps = int(reach * ((high - low) // step))
-            if place == "max":
+            if point == "max":
                 return low + step * steps
-            steps = min(steps, (3 if in_step else 7) if place == "low" else high)
+            steps = min(steps, (3 if in_step else 7) if point == "low" else high)
             part = share if in_step else self._random.random()
             return drawn.setdefault((label, low, high), low + step * int(part * (steps + 1)))
 

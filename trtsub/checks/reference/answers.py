@@ -12,9 +12,9 @@ from trtsub.bundle.reading import Bundle
 from trtsub.checks.reference.original import Case, Original
 from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.program.instructions import EngineStep
+from trtsub.runtime.program.instructions import EngineInstruction
 from trtsub.runtime.program.profiles import Miss
-from trtsub.runtime.program.schedule import Step
+from trtsub.runtime.program.schedule import Instruction
 from trtsub.runtime.session import Session
 from trtsub.values import Feed, Value
 
@@ -24,7 +24,7 @@ Misses = dict[str, list[Miss | None]]
 
 @dataclass
 class Trace:
-    """One request. A segment has a case for each time that it ran: none, or one for each turn."""
+    """One request. A segment has a case for each time that it ran, which in a loop is often."""
 
     whole: Case
     segments: dict[str, list[Case]] = field(default_factory=dict)
@@ -85,23 +85,23 @@ class Reference:
 
 
 class _Recorder:
-    """A Watcher, which keeps the inputs and outputs of each step."""
+    """A Watcher, which keeps the inputs and outputs of each instruction."""
 
     def __init__(self, is_made_up: bool, misses: Misses | None) -> None:
         self._is_made_up, self._misses = is_made_up, misses
         self.cases: dict[str, list[Case]] = defaultdict(list)
 
-    def run(self, step: Step, values: list[Value], executor: Executor) -> None:
+    def run(self, instruction: Instruction, values: list[Value], executor: Executor) -> None:
         def read(names: Iterable[str]) -> Feed:
-            return {name: values[step.slots[name]] for name in names}
+            return {name: values[instruction.slots[name]] for name in names}
 
-        segment = step.segment
+        segment = instruction.segment
         overrides = {n: v for n, v in executor.overrides.items() if n in segment.defaults}
         inputs = read(segment.inputs) | overrides
-        if self._misses is not None and isinstance(step, EngineStep):
-            self._misses.setdefault(segment.name, []).append(step.miss(values, executor))
+        if self._misses is not None and isinstance(instruction, EngineInstruction):
+            self._misses.setdefault(segment.name, []).append(instruction.miss(values, executor))
         try:
-            step.run(values, executor)
+            instruction.run(values, executor)
         except SegmentFailed:
             raise
         except RequestError as error:

@@ -26,8 +26,8 @@ from trtsub.errors import BundleError, RequestError
 from trtsub.runtime.program.profiles import Miss
 from trtsub.values import Feed, is_finite
 
-# An engine in a loop is recorded for this many turns of each request.
-_TURNS = 3
+# An engine in a loop is recorded for this many iterations of each request.
+_NUMBERS = 3
 _MOST_SAMPLES = 8
 # An output whose mean magnitude stays below this, as a saturated Sigmoid's does, hides its error.
 _SILENT = 1e-3
@@ -112,11 +112,11 @@ def record(
         for feed in _hard_steps(draft, cpu, tape.budget) if effort.budget else ():
             tape.add([feed], is_made_up=True)
     made = [Requests(draft.manifest.inputs, e, hints, first, tape.budget) for e in profiles]
-    for turn, requests in enumerate(
+    for number, requests in enumerate(
         zip(*(each.varied(tape.accepts) for each in made), strict=True)
     ):
         for shapes, forms in requests:
-            is_needed = turn < effort.fewest or not (
+            is_needed = number < effort.fewest or not (
                 tape.cases if effort.budget else tape.has_answered
             )
             if tape.budget.fits_at_need(shapes) if is_needed else tape.budget.fits(shapes):
@@ -241,7 +241,7 @@ class _Tape:
             ) is not None:
                 self.budget.spend(_shapes(feed))
                 for name in self._engines.intersection(found):
-                    self.cases[name] += found[name][:_TURNS]
+                    self.cases[name] += found[name][:_NUMBERS]
                 return
 
     def saved(self, folder: Path, skipped: int) -> Recording:

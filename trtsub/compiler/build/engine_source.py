@@ -81,8 +81,8 @@ def _source(
     del model.graph.input[:]
     model.graph.input.extend(helper.make_value_info(n, t.to_type()) for n, t in declared.items())
     dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    for label, places in equal.items():
-        for name, axis in places:
+    for label, dimensions in equal.items():
+        for name, axis in dimensions:
             dims[name][axis].dim_param = label
     rest = {
         "equal": [*equal.values()],

@@ -76,8 +76,8 @@ class BackgroundCompiler:
         """Compiles when no other model is compiling. None if ranges are needed, and no request has
         come.
         """
-        turn = _turn_of(os.getpid())
-        while not turn.acquire(timeout=0.1):
+        lock = _lock_of(os.getpid())
+        while not lock.acquire(timeout=0.1):
             if self.task.is_stopped:
                 return None
         try:
@@ -94,11 +94,11 @@ class BackgroundCompiler:
                         if not (order := self._order()).requests:
                             return None
         finally:
-            turn.release()
+            lock.release()
 
 
 @functools.cache
-def _turn_of(pid: int) -> threading.Lock:
+def _lock_of(pid: int) -> threading.Lock:
     """Builds that run together take a service's memory, and spoil each other's timings.
 
     A fork gets a lock of its own, since the one that it inherits may be held.

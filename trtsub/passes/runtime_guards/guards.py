@@ -1,7 +1,7 @@
 """Finds the requests that an engine would answer wrongly, and in silence, for their values.
 
 A backend gives zeros for an index out of range, where ONNX Runtime raises. OpenVINO wraps or rounds
-large integers, and mishandles a Loop of no turns. Both may lose a NaN. The runtime sends such a
+large integers, and mishandles an empty Loop. Both may lose a NaN. The runtime sends such a
 request to the CPU. It checks an input that is on the host as it stands, which costs the engine
 nothing. For the rest, the engine counts them in one more output.
 """
@@ -67,8 +67,8 @@ class RuntimeGuards:
         def check(graph: Graph) -> None:
             for node in graph.nodes:
                 if node.bodies:
-                    if self.rules.loops_need_a_turn and _stacks_turns(node):
-                        counter.check_first_turn(node)
+                    if self.rules.loops_need_an_iteration and _stacks_iterations(node):
+                        counter.check_first_iteration(node)
                     node = counter.through_bodies(node, lambda body: check(graph.body(body)))
                 elif node in in_the_engine:
                     node = counter.checking_indices(*in_the_engine[node])
@@ -106,7 +106,7 @@ class RuntimeGuards:
                 if any(ops.get(name) == each.node.op for name in each.node.origins):
                     wrap = graph.producer(each.indices, "Where")
                     others[each.node] = each, not wrap or ops.keys().isdisjoint(wrap.origins)
-                elif self._is_for_all_turns(each, graph):
+                elif self._is_for_all_iterations(each, graph):
                     others[each.node] = each, True
                 elif each.node in of_converters:
                     if found := _input_range(each, graph, part, may_be_negative=False):
@@ -187,7 +187,7 @@ class RuntimeGuards:
     def _model_nodes(self) -> set[str]:
         return {node.name for node in walk(self.model.nodes)}
 
-    def _is_for_all_turns(self, lookup: Lookup, graph: Graph) -> bool:
+    def _is_for_all_iterations(self, lookup: Lookup, graph: Graph) -> bool:
         """Whether a converter made it of a Loop's body, whose own lookups it no longer names."""
         is_of_a_loop = not self._loops.isdisjoint(lookup.node.origins)
         return is_of_a_loop and not graph.is_constant(lookup.indices)
@@ -258,7 +258,7 @@ def _data_inputs(node: Node) -> list[str]:
     return [name for name in node.reads if name not in size_inputs(node) or node.op == "Range"]
 
 
-def _stacks_turns(node: Node) -> bool:
+def _stacks_iterations(node: Node) -> bool:
     return node.op == "Loop" and len(node.outputs) > len(node.inputs[2:])
 
 

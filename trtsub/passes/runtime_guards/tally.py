@@ -46,19 +46,19 @@ class Tally:
             self.patch.nodes, self._terms = outer
             return node
         zero, bodies = self.patch.constant(np.zeros(_ONE, np.float32)), {}
-        is_carried, place = node.op != "If", 2 if node.op == "Loop" else 0
+        is_carried, position = node.op != "If", 2 if node.op == "Loop" else 0
         for key, body in node.bodies.items():
             self.patch.nodes, terms = checked[body]
             start = self.patch.tensor("float32", _ONE) if is_carried else zero
             total = self._sum([start, *(terms or [zero])])
             inputs, outputs = list(body.input_infos), list(body.output_infos)
-            inputs[place:place] = [_declared(start)] * is_carried
+            inputs[position:position] = [_declared(start)] * is_carried
             # A Loop's body gives its condition first.
-            outputs.insert(place // 2, _declared(total))
+            outputs.insert(position // 2, _declared(total))
             bodies[key] = Body(tuple(self.patch.nodes), tuple(inputs), tuple(outputs))
         self.patch.nodes, self._terms = outer
         self._terms.append(self.patch.tensor("float32", _ONE))
-        operands = [*node.inputs[:place], *[zero] * is_carried, *node.inputs[place:]]
+        operands = [*node.inputs[:position], *[zero] * is_carried, *node.inputs[position:]]
         proto = node.rewired(operands, [self._terms[-1], *node.outputs]).proto
         for key, graph in subgraphs(proto):
             del graph.input[:], graph.output[:]

@@ -65,7 +65,7 @@ class UnsafeCounter(Tally):
             is_good = op("Or", is_good, op("Equal", total, infinity, dtype="bool"))
         self.add(self.patch.cast(op("Not", is_good), "float32"))
 
-    def check_first_turn(self, loop: Node) -> None:
+    def check_first_iteration(self, loop: Node) -> None:
         """Counts a request as unsafe if the Loop's body would never run."""
         for name in filter(None, loop.inputs[:2]):
             value = self._graph.constant(name)

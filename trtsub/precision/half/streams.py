@@ -19,7 +19,7 @@ from trtsub.options.precision import FP16_MAX
 from trtsub.passes.tuning.editor import Editor
 from trtsub.precision.half.mixed import is_near_the_limit
 
-# A scaled stream has room for requests that are this many times as large as those that were seen.
+# A scaled stream has headroom for requests this many times as large as those that were seen.
 _HEADROOM = 8
 _COPIES = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
 _LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul"

@@ -1,4 +1,4 @@
-"""Turns a bundle's manifest into steps."""
+"""Turns a bundle's manifest into instructions."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,10 +12,14 @@ from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import BundleError
 from trtsub.runtime.fallbacks import Fallbacks
-from trtsub.runtime.program.control_flow import ControlFlowStep, read_on_host, state_on_device
-from trtsub.runtime.program.instructions import CpuStep, EngineStep
-from trtsub.runtime.program.schedule import Schedule, Step
-from trtsub.runtime.sequence.kv_cache import CachedEngineStep
+from trtsub.runtime.program.control_flow import (
+    ControlFlowInstruction,
+    read_on_host,
+    state_on_device,
+)
+from trtsub.runtime.program.instructions import CpuInstruction, EngineInstruction
+from trtsub.runtime.program.schedule import Instruction, Schedule
+from trtsub.runtime.sequence.kv_cache import CachedEngineInstruction
 
 # Each session of ONNX Runtime has a pool of its own, so only the heaviest segments get threads.
 _MOST_POOLS = 8
@@ -23,7 +27,7 @@ _LIGHT_FLOPS = 10_000
 
 
 class Assembly:
-    """Opens the CPU segments. The engine steps start without engines, and open no fallback."""
+    """Opens the CPU segments. The others start without their engines, and open no fallback."""
 
     def __init__(self, bundle: Bundle | Draft, cpu: Cpu, fallbacks: Fallbacks) -> None:
         entry = bundle.manifest.program
@@ -31,10 +35,10 @@ class Assembly:
         self._cpu = replace(cpu, spin=cpu.spin and len(list(entry.walk())) == 1)
         self._pooled = _worth_a_pool(entry)
         self.slots: dict[str, int] = {}
-        self.steps: dict[str, Step] = {}
-        self.engine_steps: list[EngineStep] = []
+        self.instructions: dict[str, Instruction] = {}
+        self.engine_instructions: list[EngineInstruction] = []
         # What opens only when it is first needed.
-        self.standby: list[CpuStep] = []
+        self.standby: list[CpuInstruction] = []
         self.schedule = self._schedule(entry, ())
 
     def _schedule(self, entry: ProgramEntry, for_host: Iterable[str]) -> Schedule:
@@ -42,14 +46,16 @@ class Assembly:
             self.slots.setdefault(name, len(self.slots))
         host = {*for_host, *(name for each in entry.segments for name in read_on_host(each))}
         kept = {*entry.outputs}
-        steps = [self._step(segment, host, kept) for segment in entry.segments]
-        self.steps.update({step.segment.name: step for step in steps})
-        return Schedule(entry, steps, self.slots)
+        instructions = [self._instruction(segment, host, kept) for segment in entry.segments]
+        self.instructions.update(
+            {instruction.segment.name: instruction for instruction in instructions}
+        )
+        return Schedule(entry, instructions, self.slots)
 
-    def _step(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Step:
+    def _instruction(self, segment: SegmentEntry, host: set[str], kept: set[str]) -> Instruction:
         settings = self._cpu if segment.name in self._pooled else replace(self._cpu, threads=1)
         file = str(segment.original or segment.source)
-        cpu = CpuStep(
+        cpu = CpuInstruction(
             segment, self.slots, partial(_open, self.bundle, settings, segment.name, file)
         )
         if segment.control_flow:
@@ -61,7 +67,7 @@ class Assembly:
                 )
                 for key, body in segment.bodies.items()
             }
-            return ControlFlowStep(cpu, bodies, self.slots)
+            return ControlFlowInstruction(cpu, bodies, self.slots)
         if segment.engine is None:
             cpu.open()
             return cpu
@@ -79,19 +85,21 @@ class Assembly:
             for_caller=frozenset(kept.intersection(segment.outputs)),
             caches=caches,
             held=held,
-            room=cache.room if cache else 0,
+            capacity=cache.room if cache else 0,
         )
         common = segment, self.slots, wiring, cpu, self._fallbacks
         if cache is None:
-            self.engine_steps.append(EngineStep(*common))
+            self.engine_instructions.append(EngineInstruction(*common))
         else:
             # The engine also reads what the host's model makes.
             for name in wiring.inputs:
                 self.slots.setdefault(name, len(self.slots))
             light = replace(self._cpu, threads=1)
             open_host = partial(_open, self.bundle, light, segment.name, str(segment.host))
-            self.engine_steps.append(CachedEngineStep(*common, self.bundle.manifest, open_host))
-        return self.engine_steps[-1]
+            self.engine_instructions.append(
+                CachedEngineInstruction(*common, self.bundle.manifest, open_host)
+            )
+        return self.engine_instructions[-1]
 
 
 def _worth_a_pool(entry: ProgramEntry) -> set[str]:

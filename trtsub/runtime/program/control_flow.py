@@ -9,12 +9,12 @@ import numpy as np
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.errors import RequestError
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.program.instructions import CpuStep, Slots
+from trtsub.runtime.program.instructions import CpuInstruction, Slots
 from trtsub.runtime.program.schedule import Schedule
 from trtsub.values import Value
 
 # Runs the named body on these inputs.
-Turn = Callable[[str, Sequence[Any]], list[Any]]
+RunBody = Callable[[str, Sequence[Any]], list[Any]]
 
 
 def state_on_device(segment: SegmentEntry) -> set[int]:
@@ -39,9 +39,9 @@ def read_on_host(segment: SegmentEntry) -> list[str]:
     return list(segment.engine.values) if segment.engine else segment.inputs
 
 
-class ControlFlowStep:
-    def __init__(self, whole: CpuStep, bodies: Mapping[str, Schedule], slots: Slots) -> None:
-        """`whole` runs the node on ONNX Runtime, which knows what a loop of no turns yields."""
+class ControlFlowInstruction:
+    def __init__(self, whole: CpuInstruction, bodies: Mapping[str, Schedule], slots: Slots) -> None:
+        """`whole` runs the node on ONNX Runtime, which knows what zero iterations yield."""
         self.segment, self.cpu = whole.segment, whole
         assert self.segment.control_flow is not None
         self._node = self.segment.control_flow
@@ -64,10 +64,10 @@ class ControlFlowStep:
         def finish(outputs: list[Value]) -> list[Any]:
             return [kept(position, value) for position, value in enumerate(outputs, -1)]
 
-        def turn(key: str, fed: Sequence[Any]) -> list[Any]:
+        def run_body(key: str, fed: Sequence[Any]) -> list[Any]:
             return self._bodies[key].run(fed, values, executor, finish)
 
-        results = self._drive(inputs, turn)
+        results = self._drive(inputs, run_body)
         if results is None:
             self.cpu.compute(values, executor)
         else:
@@ -76,10 +76,10 @@ class ControlFlowStep:
                     values[slots[name]] = result
         executor.trail.append((self.segment.name, "cpu", ""))
 
-    def _if(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
-        return turn("then_branch" if inputs[0].all() else "else_branch", ())
+    def _if(self, inputs: list[Value], run_body: RunBody) -> list[Any] | None:
+        return run_body("then_branch" if inputs[0].all() else "else_branch", ())
 
-    def _loop(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
+    def _loop(self, inputs: list[Value], run_body: RunBody) -> list[Any] | None:
         count, condition, *carried = inputs
         ranks = self._list("counter_ranks", [0, 0])
         going = np.full((1,) * ranks[1], True if condition is None else condition.all())
@@ -87,14 +87,14 @@ class ControlFlowStep:
         for number in itertools.count() if count is None else range(count.item()):
             if not going.all():
                 break
-            going, *results = turn("body", [np.full((1,) * ranks[0], number), going, *carried])
+            going, *results = run_body("body", [np.full((1,) * ranks[0], number), going, *carried])
             carried, scans = results[: len(carried)], results[len(carried) :]
             scanned.append(scans)
         if not scanned:
             return None
         return [*carried, *(self._stack(column, 0) for column in zip(*scanned, strict=True))]
 
-    def _scan(self, inputs: list[Value], turn: Turn) -> list[Any] | None:
+    def _scan(self, inputs: list[Value], run_body: RunBody) -> list[Any] | None:
         count = self._list("num_scan_inputs", [])[0]
         carried = inputs[:-count]
         tapes = [
@@ -110,7 +110,7 @@ class ControlFlowStep:
             return None
         scanned = []
         for number in range(len(tapes[0])):
-            results = turn("body", [*carried, *(tape[number, ...].copy() for tape in tapes)])
+            results = run_body("body", [*carried, *(tape[number, ...].copy() for tape in tapes)])
             carried, scans = results[: len(carried)], results[len(carried) :]
             scanned.append(scans)
         zeros = [0] * len(scanned[0])
@@ -130,5 +130,5 @@ class ControlFlowStep:
         except ValueError as error:
             raise RequestError(
                 f"The model fails on this request, in {self.segment.name}: "
-                f"a scan output changes shape between turns ({error})."
+                f"a scan output changes shape between iterations ({error})."
             ) from error

@@ -1,4 +1,4 @@
-"""The steps that run a segment: on ONNX Runtime, or on an engine that can fall back to it."""
+"""An instruction runs a segment: on ONNX Runtime, or on an engine that can fall back to it."""
 
 import copy
 import math
@@ -21,7 +21,7 @@ from trtsub.values import Feed, Value
 Slots = Mapping[str, int]
 
 
-class CpuStep:
+class CpuInstruction:
     def __init__(
         self, segment: SegmentEntry, slots: Slots, open_session: Callable[[], Any]
     ) -> None:
@@ -68,13 +68,13 @@ class CpuStep:
             values[slot] = result
 
 
-class EngineStep:
+class EngineInstruction:
     def __init__(
         self,
         segment: SegmentEntry,
         slots: Slots,
         wiring: Wiring,
-        cpu: CpuStep,
+        cpu: CpuInstruction,
         fallbacks: Fallbacks,
     ) -> None:
         assert segment.engine is not None

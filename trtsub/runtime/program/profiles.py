@@ -23,7 +23,9 @@ class Profiles:
     def __init__(self, engine: EngineEntry, inputs: Sequence[str]) -> None:
         only = ProfileEntry(shapes=engine.shapes, values=engine.values)
         self._profiles = list((engine.profiles or {"": only}).items())
-        groups = ([place for place in group if place[0] in inputs] for group in engine.equal)
+        groups = (
+            [dimension for dimension in group if dimension[0] in inputs] for group in engine.equal
+        )
         self._inputs, self._equal = inputs, list(groups)
         self._sizes = [(name, inputs.index(name)) for name in engine.values]
         # Most requests have the shapes of the last.

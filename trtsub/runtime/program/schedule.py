@@ -1,4 +1,4 @@
-"""A list of steps, with every tensor's name resolved to a slot."""
+"""A list of instructions, with every tensor's name resolved to a slot."""
 
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -12,7 +12,7 @@ from trtsub.values import Value
 _T = TypeVar("_T")
 
 
-class Step(Protocol):
+class Instruction(Protocol):
     segment: SegmentEntry
     slots: Slots
 
@@ -20,21 +20,32 @@ class Step(Protocol):
 
 
 class Schedule:
-    def __init__(self, entry: ProgramEntry, steps: Sequence[Step], slots: Slots) -> None:
+    def __init__(
+        self, entry: ProgramEntry, instructions: Sequence[Instruction], slots: Slots
+    ) -> None:
         self._inputs = [slots[name] for name in entry.inputs]
         self._outputs = [slots[name] for name in entry.outputs]
-        own = {name for step in steps for name in step.segment.outputs} - {*entry.outputs}
-        last_reader = {name: step for step in steps for name in step.segment.inputs if name in own}
+        own = {name for instruction in instructions for name in instruction.segment.outputs} - {
+            *entry.outputs
+        }
+        last_reader = {
+            name: instruction
+            for instruction in instructions
+            for name in instruction.segment.inputs
+            if name in own
+        }
         # What is left to wait for at the end is its work.
-        engines = [step.segment.name for step in steps if step.segment.engine]
+        engines = [
+            instruction.segment.name for instruction in instructions if instruction.segment.engine
+        ]
         self._last_engine = engines[-1] if engines else ""
-        self._steps = [
+        self._instructions = [
             (
-                step,
-                step.segment.name,
-                [slots[n] for n in step.segment.inputs if last_reader.get(n) is step],
+                instruction,
+                instruction.segment.name,
+                [slots[n] for n in instruction.segment.inputs if last_reader.get(n) is instruction],
             )
-            for step in steps
+            for instruction in instructions
         ]
 
     def run(
@@ -48,11 +59,11 @@ class Schedule:
         for slot, value in zip(self._inputs, inputs, strict=True):
             values[slot] = value
         watcher, seconds, then = executor.watcher, executor.clock, perf_counter()
-        for step, name, spent in self._steps:
+        for instruction, name, spent in self._instructions:
             if watcher is None:
-                step.run(values, executor)
+                instruction.run(values, executor)
             else:
-                watcher.run(step, values, executor)
+                watcher.run(instruction, values, executor)
             for slot in spent:
                 values[slot] = None
             now = perf_counter()

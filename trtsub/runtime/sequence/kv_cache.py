@@ -1,4 +1,4 @@
-"""The step of an engine that keeps a decoder's cache to itself.
+"""The instruction for an engine that keeps a decoder's cache to itself.
 
 In a sequence, the cache stays in the engine's memory, and a KeptCache stands for all its tensors.
 Any other request brings and takes plain tensors, on the host or the device, as the model has them.
@@ -18,7 +18,7 @@ from trtsub.options.precision import FP16_MAX
 from trtsub.runtime import fallbacks as causes
 from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
-from trtsub.runtime.program.instructions import CpuStep, EngineStep, Slots
+from trtsub.runtime.program.instructions import CpuInstruction, EngineInstruction, Slots
 from trtsub.runtime.program.profiles import Miss
 from trtsub.values import Array, Value
 
@@ -34,7 +34,7 @@ class _Memory:
 class KeptCache:
     """The first `length` tokens of a sequence. Later steps write past those, or into a copy."""
 
-    step: "CachedEngineStep"
+    instruction: "CachedEngineInstruction"
     memory: _Memory
     batch: int
     length: int
@@ -47,16 +47,16 @@ class KeptCache:
 
     def read(self, name: str, executor: Executor) -> Array:
         """The value of the model's input of that name."""
-        return self.step.read(self, name, executor)
+        return self.instruction.read(self, name, executor)
 
 
-class CachedEngineStep(EngineStep):
+class CachedEngineInstruction(EngineInstruction):
     def __init__(
         self,
         segment: SegmentEntry,
         slots: Slots,
         wiring: Wiring,
-        cpu: CpuStep,
+        cpu: CpuInstruction,
         fallbacks: Fallbacks,
         manifest: Manifest,
         open_host: Callable[[], Any],
@@ -212,7 +212,8 @@ class CachedEngineStep(EngineStep):
         if kept is None:
             return _Memory(runner.new_memory([values[slot] for slot in self._pasts.values()]), past)
         memory = kept.memory
-        # In a room, the new tokens cover what a rewind has left. A growing cache must lose it.
+        # With a fixed capacity, new tokens overwrite those that were rewound. A cache that
+        # grows by itself must lose them first.
         is_clean = memory.filled <= (lengths["total"] if self._entry.room else past)
         if is_clean and kept.rows is None:
             return memory

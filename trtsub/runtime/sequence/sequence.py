@@ -17,7 +17,7 @@ from trtsub.values import Feed, Value
 _MOST_RESERVED = 1 << 20
 # TensorRT may ask for a little more than an output holds.
 _MARGIN = 256
-# For each carried output, two places: a step reads one, and writes the other.
+# For each carried output, two buffers: a step reads one, and writes the other.
 Stores = tuple[dict[str, Any], dict[str, Any]]
 
 
@@ -55,7 +55,7 @@ def carried_pairs(carry: Mapping[str, str], manifest: Manifest) -> dict[str, str
 
 
 def first_size(tensor: TensorEntry) -> int:
-    """Room for the largest that it can be, within reason, so that it seldom has to move."""
+    """The bytes of the largest that it can be, within reason, so that it seldom has to move."""
     largest = math.prod(tensor.shape[2]) * np.dtype(tensor.dtype).itemsize if tensor.shape else 0
     return min(largest + _MARGIN, _MOST_RESERVED)
 
@@ -73,16 +73,16 @@ class Stepper(Protocol):
         output_names: Sequence[str] | None,
         feed: Mapping[str, Value],
         state: Feed,
-        places: Mapping[str, Any],
+        output_buffers: Mapping[str, Any],
         device_outputs: bool | Sequence[str],
     ) -> tuple[list[Value], Feed]:
-        """Returns the outputs, and the value of each output that has a place."""
+        """Returns the outputs, and the value of each output that has a buffer."""
 
     def on_host(self, state: Feed) -> Feed:
-        """The state, with no tensor that lies in a sequence's places."""
+        """The state, with no tensor that lies in a sequence's buffers."""
 
     def stores(self, names: tuple[str, ...]) -> tuple[Stores, Callable[[], None]]:
-        """Places for these outputs, and a function that gives them back."""
+        """Buffers for these outputs, and a function that gives them back."""
 
 
 class Steps:
@@ -94,7 +94,7 @@ class Steps:
         self._stepper, self._pairs, self._decoding = stepper, pairs, decoding
         self._stores, give_back = stepper.stores(tuple(pairs))
         self._state: Feed = {}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._release = weakref.finalize(self, give_back)
 
     def run(
@@ -105,16 +105,16 @@ class Steps:
         device_outputs: bool | Sequence[str] = False,
     ) -> list[Any]:
         """As `Session.run`. The feed wins over the state. A step that fails changes nothing."""
-        with self._turn:
+        with self._lock:
             self._check_is_open()
             (written, read), state, decoding = self._stores, self._state, self._decoding
-            places, carried = written, self._pairs
+            output_buffers, carried = written, self._pairs
             if decoding:
                 input_feed, state, first = decoding.before_a_step(input_feed, state)
-                places = written | dict.fromkeys(first) if first else written
+                output_buffers = written | dict.fromkeys(first) if first else written
                 carried = {**carried, **first} if first else carried
             outputs, kept = self._stepper.step(
-                output_names, input_feed, state, places, device_outputs
+                output_names, input_feed, state, output_buffers, device_outputs
             )
             held = decoding.held(state) if decoding else {}
             self._state = held | {carried[name]: value for name, value in kept.items()}
@@ -123,26 +123,26 @@ class Steps:
 
     def reorder(self, rows: Sequence[int]) -> None:
         """Makes these rows of the batch the new batch, as beam search does. They may repeat."""
-        with self._turn:
+        with self._lock:
             decoding = self._decoding_for("reorder")
             self._state = decoding.reordered(self._stepper.on_host(self._state), rows)
 
     def rewind(self, count: int) -> None:
         """Forgets the last `count` tokens."""
-        with self._turn:
+        with self._lock:
             decoding = self._decoding_for("rewind")
             self._state = decoding.rewound(self._stepper.on_host(self._state), count)
 
     def fork(self) -> "Steps":
         """Another sequence that goes on from here. Neither sees the other's later steps."""
-        with self._turn:
+        with self._lock:
             self._check_is_open()
             other = Steps(self._stepper, self._pairs, self._decoding)
             self._state = other._state = shared(self._stepper.on_host(self._state))
             return other
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             self._state = {}
             self._release()
 

@@ -1,4 +1,4 @@
-"""Runs the steps of a session's sequences, and keeps their places from one to the next."""
+"""Runs the steps of a session's sequences, and keeps their buffers from one to the next."""
 
 import copy
 from collections import defaultdict
@@ -39,15 +39,15 @@ class Stepping:
         output_names: Sequence[str] | None,
         feed: Mapping[str, Value],
         state: Feed,
-        places: Mapping[str, Any],
+        output_buffers: Mapping[str, Any],
         device_outputs: bool | Sequence[str],
     ) -> Results:
         core = self._core
         caches = core.manifest.decoder.caches if core.manifest.decoder else {}
         wanted = replace(
             core.wanted(output_names, device_outputs),
-            places=places,
-            in_sequence=places.keys() >= caches.keys(),
+            output_buffers=output_buffers,
+            in_sequence=output_buffers.keys() >= caches.keys(),
         )
         outputs, kept = core.dispatcher.request(core.signature.check(feed, state), wanted)
         # The caller may write to its outputs, so the state must not be the same arrays.

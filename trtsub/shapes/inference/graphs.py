@@ -94,7 +94,7 @@ class Inference:
     def _iterate(
         self, body: Body, before: list[Tensor], carried: list[Tensor], after: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Widens the carried tensors until they hold for every turn."""
+        """Widens the carried tensors until they hold for every iteration."""
         start = 1 if before else 0  # A Loop's body first returns its condition.
         carried = [replace(tensor, value=None, items=None) for tensor in carried]
         while True:
@@ -108,13 +108,13 @@ class Inference:
 
     def _loop(self, node: Node) -> Sequence[Tensor]:
         body = node.bodies["body"]
-        turn = Tensor("int64", Tensor.of_type(body.input_infos[0].type).shape or ())
+        iteration = Tensor("int64", Tensor.of_type(body.input_infos[0].type).shape or ())
         going = Tensor("bool", Tensor.of_type(body.input_infos[1].type).shape or ())
         initial = [_any_shape(self.tensors[name]) for name in node.inputs[2:]]
-        carried, scanned = self._iterate(body, [turn, going], initial, [])
-        return [*carried, *(_stacked(tensor, 0, self._turns(node)) for tensor in scanned)]
+        carried, scanned = self._iterate(body, [iteration, going], initial, [])
+        return [*carried, *(_stacked(tensor, 0, self._iterations(node)) for tensor in scanned)]
 
-    def _turns(self, loop: Node) -> int | None:
+    def _iterations(self, loop: Node) -> int | None:
         count = self.tensors[loop.inputs[0]].value if loop.inputs[0] else None
         return max(0, int(count.item())) if count is not None and self._runs_out(loop) else None
 
@@ -135,16 +135,16 @@ class Inference:
             return self._types_only(node)
         count = node.attrs["num_scan_inputs"]
         inputs = [self.tensors[name] for name in node.inputs]
-        turns, slices = None, []
+        iterations, slices = None, []
         for tensor, axis in zip(
             inputs[-count:], node.attrs.get("scan_input_axes", [0] * count), strict=True
         ):
             shape = None if tensor.shape is None else list(tensor.shape)
-            turns = shape.pop(axis) if shape else turns
+            iterations = shape.pop(axis) if shape else iterations
             slices.append(Tensor(tensor.dtype, None if shape is None else tuple(shape)))
         carried, scanned = self._iterate(node.bodies["body"], [], inputs[:-count], slices)
         axes = node.attrs.get("scan_output_axes", [0] * len(scanned))
-        return [*carried, *(_stacked(t, a, turns) for t, a in zip(scanned, axes, strict=True))]
+        return [*carried, *(_stacked(t, a, iterations) for t, a in zip(scanned, axes, strict=True))]
 
 
 def _measure(node: Node, tensor: Tensor) -> Tensor | None:
@@ -157,7 +157,7 @@ def _measure(node: Node, tensor: Tensor) -> Tensor | None:
 
 
 def _any_shape(tensor: Tensor, turned: Tensor | None = None) -> Tensor:
-    """A carried sequence may gain items of any shape, and a turn may unwrap an optional."""
+    """A carried sequence may gain items of any shape, and an iteration may unwrap an optional."""
     if tensor.container is None:
         return tensor
     container = type(tensor.container)()

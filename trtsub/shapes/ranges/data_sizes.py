@@ -25,10 +25,10 @@ def bound_of_op(node: Node, output: str, tensors: Mapping[str, Tensor]) -> tuple
         count, starts = (tensors.get(node.input(n), Tensor()).value for n in (0, 1))
         if count is None or not 0 <= count.item() <= MOST_ITERATIONS:
             return None
-        has_a_turn = count.item() > 0 and (
+        has_an_iteration = count.item() > 0 and (
             not node.input(1) or (starts is not None and starts.all())
         )
-        return int(has_a_turn), count.item()
+        return int(has_an_iteration), count.item()
     data = tensors[node.inputs[0]] if node.op in {*DATA_SIZED, "TopK"} else Tensor()
     if data.dims is None:
         return None

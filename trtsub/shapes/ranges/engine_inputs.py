@@ -18,7 +18,7 @@ class NoRange(Exception):
 def input_sizes(part: Graph, ranges: Ranges, ports: Sequence[Port]) -> dict[str, SymbolicShape]:
     shapes = engine_shapes(part, ranges)
     groups = equal_inputs(part, ranges, ports)
-    labels = {place: label for label, places in groups.items() for place in places}
+    labels = {dimension: label for label, dimensions in groups.items() for dimension in dimensions}
     return {
         name: tuple(
             unknown(labels.get((name, axis), f"{name}:{axis}"), low, high)

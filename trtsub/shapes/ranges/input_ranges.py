@@ -249,12 +249,12 @@ def equal_dimensions(
             if isinstance(label, str) and re.match(r"(?!none|unk|dyn)[a-z]", label, re.IGNORECASE):
                 uses[label].append((port.name, axis))
     groups = {}
-    for label, places in uses.items():
+    for label, dimensions in uses.items():
         sizes, *others = {
             tuple(point[axis] for shapes in profiles for point in shapes[name])
-            for name, axis in places
+            for name, axis in dimensions
         }
         varies = len(set(sizes)) > 1
-        if varies and not others and len({name for name, _ in places}) == len(places) > 1:
-            groups[label] = places
+        if varies and not others and len({name for name, _ in dimensions}) == len(dimensions) > 1:
+            groups[label] = dimensions
     return groups

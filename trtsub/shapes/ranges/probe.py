@@ -90,11 +90,13 @@ class Probe(Inference):
             if given := self._sizes.shapes.get(name):
                 tensor = Tensor(tensor.dtype, given.points[self._point])
             elif not tensor.sized:
-                self.causes[name] = f"'{name}' changes shape from turn to turn; give its shapes"
+                self.causes[name] = (
+                    f"'{name}' changes shape from iteration to iteration; give its shapes"
+                )
             ranged.append(tensor)
         return super()._body(body, ranged)
 
-    def _turns(self, loop: Node) -> int | None:
+    def _iterations(self, loop: Node) -> int | None:
         """A condition that only counts ends the loop at a turn that this request tells."""
         limits = Counting.of(loop, self._graph).limits()
         count, starts = loop.input(0), loop.input(1)
@@ -102,7 +104,7 @@ class Probe(Inference):
         given = {name: self.tensors[name].value for name in names}
         values = {name: int(each.item()) for name, each in given.items() if each is not None}
         if not limits or len(values) < len(given):
-            return super()._turns(loop)
+            return super()._iterations(loop)
         most = [max(values[limit] - values.get(start, 0), 1) for start, limit in limits]
         return max(0, min(*most, values.get(count, most[0]))) * values.get(starts, 1)
 

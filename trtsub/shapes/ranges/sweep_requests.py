@@ -20,7 +20,7 @@ def requests_within(
 ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]] | None:
     """The dimensions and the values of the inputs. None if there is only one request."""
     groups = equal_dimensions([{name: each.points for name, each in shapes.items()}], ports)
-    labels = {place: label for label, places in groups.items() for place in places}
+    labels = {dimension: label for label, dimensions in groups.items() for dimension in dimensions}
     derived = {(n, axis): how for n, each in shapes.items() for axis, how in each.derived.items()}
     terms = {name: sizes for how in derived.values() for name, sizes in how.sizes.items()}
     for port in ports:
@@ -48,10 +48,10 @@ def requests_within(
         return None
     drawn = _columns(variables)
     term_sizes = {name: drawn.get(key, key) for name, key in term_keys.items()}
-    for place, how in derived.items():
+    for dimension, how in derived.items():
         low, _, high = how.points
         # A difference may leave its range, and then the request never reaches an engine.
-        drawn[place] = np.clip(how.formula.at(term_sizes), low, high)
+        drawn[dimension] = np.clip(how.formula.at(term_sizes), low, high)
     return (
         {name: [drawn.get(key, key) for key in each] for name, each in dims.items()},
         {name: [drawn.get(key, key) for key in each] for name, each in values_keys.items()},
