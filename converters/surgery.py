@@ -3,7 +3,7 @@
 Its own import and export cannot read external data, and corrupt some types.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial, reduce
 from typing import Any
@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from trtsub.ir.index import IN_RANGE, WIDTH, Graph, Node, Width
+from trtsub.ir.index import IN_RANGE, ORIGIN, WIDTH, Graph, Node, Width, subgraphs
 from trtsub.ir.tensors import onnx_dtype
 from trtsub.values import Array
 
@@ -55,7 +55,8 @@ class Rewrite(gs.Graph):
         self._count = len(nodes)
         self._wide: set[int] = set()
         self._in_range: set[int] = set()
-        self._outputs = nodes[-1].outputs
+        self._copies: set[int] = set()
+        self._converted, self._outputs = nodes[-1], nodes[-1].outputs
         # The opset that the node being converted is written in.
         self.source_opset = nodes[-1].opset
         for node in nodes:
@@ -82,6 +83,24 @@ class Rewrite(gs.Graph):
         given = {key: value for key, value in attrs.items() if value is not None}
         tensors = list(map(_as_tensor, inputs))
         self.nodes.append(gs.Node(op, None, given, tensors, results, domain or None))
+        return results
+
+    def copy_of_node(
+        self, inputs: Mapping[int, Operand] | None = None, outputs: int | None = None, **attrs: Any
+    ) -> list[gs.Tensor]:
+        """Adds the node that is being converted again, and returns the copy's outputs.
+
+        `inputs` replaces those at some positions, `outputs` keeps only that many, and `attrs` are
+        set. The copy keeps its bodies and its opset, which the other new nodes then have too.
+        """
+        node, changed, self.opset = self._converted, inputs or {}, self.source_opset
+        count = max(len(node.inputs), max(changed, default=-1) + 1)
+        operands = (changed.get(n, self._tensor(node.input(n))) for n in range(count))
+        names = node.outputs[:outputs]
+        results = self.node(node.qualified_op, *operands, outputs=len(names), **attrs)
+        for name, result in zip(names, results, strict=True):
+            result.name = name and result.name
+        self._copies.add(id(self.nodes[-1]))
         return results
 
     def cast(self, tensor: gs.Tensor, dtype: DTypeLike) -> gs.Tensor:
@@ -137,9 +156,9 @@ class Rewrite(gs.Graph):
         padded: list[Any] = [*given, *[None] * len(self._outputs)][: len(self._outputs)]
         names = {id(tensor): name for name, tensor in self._given.items() if self._is_intact(name)}
         for name, result in zip(self._outputs, padded, strict=True):
-            if name and result is None:
+            if result is None and self._source.is_read(name):
                 raise ValueError(f"it returned nothing for the output '{name}'")
-            if name:
+            if name and result is not None:
                 result = _as_tensor(result)
                 if id(result) in names or not result.inputs or self._is_view(result):
                     result = self.op("Identity", result)
@@ -162,11 +181,13 @@ class Rewrite(gs.Graph):
                 continue  # A view that was asked for twice.
             written.update(outputs)
             attrs = {key: _attribute(value) for key, value in node.attrs.items()}
-            while inputs and not inputs[-1]:
+            while inputs and not inputs[-1] and id(node) not in self._copies:
                 inputs.pop()
             fragment.node.append(
                 helper.make_node(node.op, inputs, outputs, domain=node.domain, **attrs)
             )
+            if id(node) in self._copies:
+                _copy_the_rest(self._converted.proto, fragment.node[-1])
             if id(node) in self._wide:
                 fragment.node[-1].metadata_props.add(key=WIDTH, value=Width.WIDE)
             if id(node) in self._in_range:
@@ -205,6 +226,22 @@ class Rewrite(gs.Graph):
 def optional(tensors: Sequence[gs.Tensor], position: int) -> gs.Tensor | None:
     """A node's input or output, or None if it is omitted."""
     return tensors[position] if position < len(tensors) and tensors[position].name else None
+
+
+def _copy_the_rest(original: onnx.NodeProto, copy: onnx.NodeProto) -> None:
+    changed = {each.name for each in copy.attribute}
+    copy.name = original.name
+    copy.attribute.extend(each for each in original.attribute if each.name not in changed)
+    copy.metadata_props.extend(original.metadata_props)
+    _note_origins_in_bodies(copy)
+
+
+def _note_origins_in_bodies(node: onnx.NodeProto) -> None:
+    """The nodes of a body get new names, and later passes must still know which they were."""
+    for _, body in subgraphs(node):
+        for each in body.node:
+            each.metadata_props.add(key=ORIGIN, value=each.name)
+            _note_origins_in_bodies(each)
 
 
 def _as_tensor(value: Operand) -> gs.Tensor:

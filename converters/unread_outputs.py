@@ -1,25 +1,31 @@
-import onnx
+from collections.abc import Sequence
 
-from trtsub.converters.respelling import Respelling
+from trtsub.converters.base import BaseConverter, Fragment
+from trtsub.converters.surgery import Rewrite
 from trtsub.ir.index import Graph, Node
 
 # For an op: the first of the outputs that can go, without a change to those before it.
 _FIRST_EXTRA = {"Attention": 3, "Dropout": 1, "LayerNormalization": 1, "MaxPool": 1}
 
 
-class UnreadOutputs(Respelling):
+class UnreadOutputs(BaseConverter):
     """Backends and converters refuse some optional outputs, even if nothing reads them."""
 
     ops = tuple(_FIRST_EXTRA)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        outputs = fragment.node[0].output
-        while len(outputs) > _FIRST_EXTRA[node.op] and not _is_read(outputs[-1], graph):
-            outputs.pop()
-        while not outputs[-1]:
-            outputs.pop()
-        return len(outputs) < len(node.outputs)
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if not node.domain and _needed(node, graph) < len(node.outputs) else None
+
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
+        rewrite = Rewrite([node], graph, node.opset)
+        results = rewrite.copy_of_node(outputs=_needed(node, graph))
+        return Fragment(rewrite.export(results), node.opset)
 
 
-def _is_read(name: str, graph: Graph) -> bool:
-    return name in graph.outputs or bool(graph.readers(name))
+def _needed(node: Node, graph: Graph) -> int:
+    """How many of the node's outputs must stay."""
+    return 1 + max(
+        position
+        for position, name in enumerate(node.outputs)
+        if name and (position < _FIRST_EXTRA[node.op] or graph.is_read(name))
+    )

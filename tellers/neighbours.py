@@ -1,18 +1,7 @@
 """A node's neighbours, past the Identity nodes that exporters put between them."""
 
 from trtsub.ir.index import Graph, Node
-from trtsub.ir.op_facts import QUANTIZERS
-
-_KEEP_A_WEIGHT = (
-    *QUANTIZERS,
-    "Cast",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-)
+from trtsub.ir.op_facts import QUANTIZERS, REARRANGING
 
 
 def source(graph: Graph, name: str, *ops: str) -> Node | None:
@@ -40,6 +29,6 @@ def users(graph: Graph, node: Node) -> list[Node]:
 
 def is_weight(graph: Graph, name: str) -> bool:
     """A constant, which may have been quantized, cast or rearranged since."""
-    while step := graph.producer(name, *_KEEP_A_WEIGHT):
+    while step := graph.producer(name, "Cast", *QUANTIZERS, *REARRANGING):
         name = step.inputs[0]
     return graph.is_constant(name)

@@ -8,7 +8,6 @@ from onnx import helper
 
 from trtsub.analysis.loop_counters import Counting
 from trtsub.converters.base import BaseConverter, Fragment
-from trtsub.converters.respelling import note_origins_in_bodies
 from trtsub.converters.surgery import Rewrite
 from trtsub.ir.index import Graph, Node, subgraphs
 
@@ -48,12 +47,8 @@ class CountedLoop(BaseConverter):
     def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
         rewrite = Rewrite([node], graph, node.opset)
         count = count_of_iterations(Counting.of(node, graph), rewrite)
-        carried = rewrite.nodes[0].inputs[2:]
-        results = rewrite.node("Loop", count, np.array(True), *carried, outputs=len(node.outputs))
-        fragment = rewrite.export(results)
+        fragment = rewrite.export(rewrite.copy_of_node({0: count, 1: np.array(True)}))
         loop = next(each for each in fragment.node if each.op_type == "Loop")
-        loop.attribute.extend(node.proto.attribute)
-        note_origins_in_bodies(loop)
         ((_, body),) = subgraphs(loop)
         body.output[0].name = going = graph.names.derived(node.name, "going")
         body.node.append(helper.make_node("Identity", [body.input[1].name], [going]))

@@ -4,8 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from trtsub.converters.masks.roles import Facts, Mixes, Role, RowCount, Rows, Same
 from trtsub.ir.index import Node
-
-_SAME_ORDER = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
+from trtsub.ir.op_facts import RESHAPING
 
 
 def measured(node: Node, facts: Facts) -> Role:
@@ -38,7 +37,7 @@ def from_counts(node: Node, facts: Facts) -> Role:
         raise Mixes
     if op == "ConstantOfShape":
         return rows_of_shape(first, len(first.masks))
-    if op in _SAME_ORDER and is_integer and facts.rank(node.writes[0]) <= 1:
+    if op in ("Cast", *RESHAPING) and is_integer and facts.rank(node.writes[0]) <= 1:
         return first
     if op == "Gather" and facts.rank(node.writes[0]) <= 1:
         return _role([first.masks[index] for index in facts.integers(node.inputs[1])])

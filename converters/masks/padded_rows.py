@@ -10,8 +10,8 @@ from trtsub.converters.masks.regions import Regions
 from trtsub.converters.masks.rows import is_stretched
 from trtsub.converters.surgery import Operand, Rewrite
 from trtsub.ir.index import Node
+from trtsub.ir.op_facts import REARRANGING
 
-_REARRANGING = "Reshape", "Squeeze", "Transpose", "Unsqueeze"
 _INDEXED = "Gather", "GatherElements", "GatherND", "ScatterND"
 
 
@@ -104,7 +104,7 @@ class PaddedRows:
 
     def _is_found(self, indices: str) -> bool:
         """Whether they are NonZero's own, which point at a selected element or else the first."""
-        while node := self._facts.graph.producer(indices, *_REARRANGING):
+        while node := self._facts.graph.producer(indices, *REARRANGING):
             indices = node.inputs[0]
         return self._facts.graph.producer(indices, "NonZero") is not None
 

@@ -6,11 +6,10 @@ from trtsub.converters.masks.counts import from_counts, measured
 from trtsub.converters.masks.roles import Facts, Mixes, Role, RowCount, Rows, Same
 from trtsub.converters.masks.rows import rows_from
 from trtsub.ir.index import Graph, Node
-from trtsub.ir.op_facts import is_random
+from trtsub.ir.op_facts import RESHAPING, is_random
 from trtsub.shapes.ranges.derive import Ranges
 
 SELECTS = "Compress", "NonZero"
-_KEEP_THE_ORDER = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 _TAKE_SIZES = "Concat", "ConstantOfShape", "Expand", "Reshape", "Slice", "Unsqueeze"
 
 
@@ -33,7 +32,7 @@ class Regions:
 
     def identity(self, mask: str) -> Hashable:
         """Equal for masks that select the same elements in the same order."""
-        while node := self._graph.producer(mask, "Cast", *_KEEP_THE_ORDER):
+        while node := self._graph.producer(mask, "Cast", *RESHAPING):
             dtypes = (self._graph.tensor(name).dtype for name in (mask, node.inputs[0]))
             if node.op == "Cast" and "bool" not in dtypes:
                 break

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from trtsub.ir.index import IN_RANGE, Graph, Node
+from trtsub.ir.op_facts import REARRANGING
 
 # Each value of the first input is in the result, and no other.
-_KEEP_EVERY_VALUE = "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def lookups(graph: Graph) -> Iterator[Lookup]:
 def source_among(inputs: Collection[str], name: str, graph: Graph) -> str | None:
     """The candidate tensor that holds the same integers as this one, if there is one."""
     while name not in inputs:
-        node = graph.producer(name, "Cast", *_KEEP_EVERY_VALUE)
+        node = graph.producer(name, "Cast", *REARRANGING)
         if node is None or graph.tensor(name := node.inputs[0]).dtype not in ("int32", "int64"):
             return None
     return name

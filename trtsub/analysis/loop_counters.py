@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtsub.ir.index import Graph, Node
-
-_COPIES = "Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"
+from trtsub.ir.op_facts import RESHAPING
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,7 @@ class Counting:
         return ""
 
     def _source(self, name: str) -> str:
-        while node := self.body.producer(name, *_COPIES):
+        while node := self.body.producer(name, "Cast", *RESHAPING):
             types = {self.body.tensor(each).dtype[:3] for each in (name, node.inputs[0])}
             if len(types) > 1:
                 break

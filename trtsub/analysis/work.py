@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from trtsub.ir.index import Node
-from trtsub.ir.op_facts import READS_SHAPE_ONLY
+from trtsub.ir.op_facts import READS_SHAPE_ONLY, RESHAPING
 from trtsub.ir.tensors import Tensor
 
 Typical = Callable[[str], Tensor]
@@ -36,7 +36,7 @@ _EXPERTS = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8)}
 MATRIX_OPS = frozenset(
     {*_CONVOLUTIONS, *_PRODUCTS, *_ATTENTIONS, *_RECURRENT, *_EXPERTS, "ConvTranspose", "Einsum"}
 )
-_FREE = READS_SHAPE_ONLY | {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_FREE = READS_SHAPE_ONLY | RESHAPING
 # Of the ops outside ONNX's own domain, these read only some rows of their weights.
 _LOOKUPS = "EmbedLayerNormalization", "Encoder", "Extractor", "Gather", "Mapper", "RotaryEmbedding"
 # Exporters write a huge count for a Loop that only its condition ends.

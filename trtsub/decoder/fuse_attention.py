@@ -13,6 +13,7 @@ from onnx.helper import make_attribute
 from trtsub.decoder.detect import copied_from
 from trtsub.ir.cached_attention import DOMAIN, NAME, OPSET, cached_attentions
 from trtsub.ir.index import Node, Width
+from trtsub.ir.op_facts import RESHAPING
 from trtsub.ir.patch import Patch
 from trtsub.ir.tensors import onnx_dtype
 from trtsub.passes.tuning.attention import ABSORBS, AttentionPattern, attentions, nan_guard
@@ -20,7 +21,6 @@ from trtsub.passes.tuning.editor import Editor, TuningError
 from trtsub.shapes.symbolic.expressions import Size, evaluated, variables
 from trtsub.values import Array
 
-_RESHAPES = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 # A fill at least this low leaves a masked key no weight, in fp16 too.
 HIDES = -6e4
 # Any lengths will do for following a layout, as long as they differ.
@@ -195,7 +195,9 @@ def _operand(
     """The product's second operand, if each head of the first meets its own head of a cache."""
     name, factors, nodes = product.inputs[1], list[str](), []
     while name not in caches:
-        node = editor.graph.producer(name, *_RESHAPES, "Expand", "Mul", "Slice", "Transpose")
+        node = editor.graph.producer(
+            name, "Cast", *RESHAPING, "Expand", "Mul", "Slice", "Transpose"
+        )
         if node is None or (node.op == "Mul" and not _is_one_number(editor, node.inputs[1])):
             return None
         factors += node.inputs[1:] if node.op == "Mul" else ()

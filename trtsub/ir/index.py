@@ -219,6 +219,10 @@ class Graph:
     def readers(self, name: str) -> Sequence[Node]:
         return self._readers.get(name, ())
 
+    def is_read(self, name: str) -> bool:
+        """Whether a node or the graph's caller reads the tensor."""
+        return name in self.outputs or name in self._readers
+
     def part(self, nodes: Iterable[Node], inputs: Iterable[str], outputs: Iterable[str]) -> "Graph":
         return replace(self, nodes=tuple(nodes), inputs=tuple(inputs), outputs=tuple(outputs))
 

@@ -16,20 +16,12 @@ ELEMENTWISE = frozenset(
     Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus
     Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
 )
-# Each value of the result is a value of the first input, unchanged.
-COPY_FIRST_INPUT = frozenset(
-    {
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-    }
-)
+# The result has the first input's values, in the same order.
+RESHAPING = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# The result has each of the first input's values once, in any order.
+REARRANGING = RESHAPING | {"Transpose"}
+# Each value of the result is a value of the first input. Some may be repeated or left out.
+COPY_FIRST_INPUT = REARRANGING | {"Expand", "Gather", "Slice"}
 # Each takes queries, keys and values, and is a whole attention.
 WHOLE_ATTENTION = frozenset({"Attention", "CachedAttention"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper, numpy_helper
 
 from trtsub.backend_rules.openvino.tellers import reads_a_rounded_value
 from trtsub.converters import Converter, Rewrite, optional
-from trtsub.converters.respelling import Respelling
+from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.converters.surgery import Results
 from trtsub.ir.index import Graph, Node
+from trtsub.values import Array
 
 
 class UnevenSplit(Converter):
@@ -146,39 +145,45 @@ _LIMITS = {"Loop": (0,), "NonMaxSuppression": (2,), "Slice": (1, 2)}
 _INT32 = np.iinfo(np.int32)
 
 
-class NarrowLimits(Respelling):
+class NarrowLimits(BaseConverter):
     """It cuts int64 to 32 bits, so a limit that is never reached becomes int32's largest."""
 
     ops = "Concat", "Loop", "NonMaxSuppression"
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        for position, name in enumerate(node.inputs):
-            value = graph.tensor(name).value if graph.is_constant(name) else None
-            if value is None or value.dtype != np.int64 or not _is_limit(node, position, graph):
-                continue
-            if ((narrow := value.clip(_INT32.min, _INT32.max)) != value).any():
-                new = fragment.node[0].input[position] = graph.names.derived(name, str(position))
-                fragment.initializer.append(numpy_helper.from_array(np.asarray(narrow), new))
-        return bool(fragment.initializer)
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if self._narrowed(node, graph) else None
+
+    def fragment(self, node: Node, claimed: Sequence[Node], graph: Graph) -> Fragment:
+        rewrite = Rewrite([node], graph, node.opset)
+        results = rewrite.copy_of_node(self._narrowed(node, graph))
+        return Fragment(rewrite.export(results), node.opset)
+
+    def _narrowed(self, node: Node, graph: Graph) -> dict[int, Array]:
+        """The limits that int32 does not hold, by their positions."""
+        return {
+            position: np.asarray(narrow)
+            for position, name in enumerate(node.inputs)
+            if graph.is_constant(name)
+            and (value := graph.tensor(name).value) is not None
+            and value.dtype == np.int64
+            and _is_limit(node, position, graph)
+            and ((narrow := value.clip(_INT32.min, _INT32.max)) != value).any()
+        }
 
 
-class NoNegativeCount(Respelling):
+class NoNegativeCount(Converter):
     """OpenVINO takes a Loop's count of -1 for no limit, where ONNX Runtime takes no iteration."""
 
     ops = ("Loop",)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        count = node.input(0)
-        value = graph.constant(count)
-        if not count or (value is not None and (value >= 0).all()):
-            return False
-        zero, below, kept = (graph.names.derived(count, e) for e in ("zero", "below", "at least 0"))
-        fragment.initializer.append(numpy_helper.from_array(np.array(0), zero))
-        fragment.node[0].input[0] = kept
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        count = graph.constant(node.input(0))
+        return None if not node.input(0) or (count is not None and (count >= 0).all()) else ()
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        count = node.inputs[0]
         # Max takes integers only from opset 12.
-        fragment.node.insert(0, helper.make_node("Where", [below, zero, count], [kept]))
-        fragment.node.insert(0, helper.make_node("Less", [count, zero], [below]))
-        return True
+        return graph.copy_of_node({0: graph.op("Where", graph.op("Less", count, 0), 0, count)})
 
 
 def _is_limit(node: Node, position: int, graph: Graph) -> bool:

@@ -5,70 +5,69 @@ from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_graphsurgeon as gs
-from onnx import helper, numpy_helper
 
 from trtsub.analysis.signs import may_be_negative
 from trtsub.converters import Converter, Rewrite, optional
-from trtsub.converters.respelling import Respelling
 from trtsub.converters.surgery import Results
 from trtsub.ir.index import IN_RANGE, Graph, Node
 
 
-class LoopCondition(Respelling):
+class LoopCondition(Converter):
     """TensorRT-RTX 1.7 cannot parse a Loop that omits its condition."""
 
     ops = ("Loop",)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        if len(node.inputs) < 2 or node.inputs[1]:
-            return False
-        name = fragment.node[0].input[1] = graph.names.derived(node.name, "condition")
-        fragment.initializer.append(numpy_helper.from_array(np.array(True), name))
-        return True
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return () if len(node.inputs) > 1 and not node.inputs[1] else None
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        return graph.copy_of_node({1: np.array(True)})
 
 
-class UpperTriangle(Respelling):
+class UpperTriangle(Converter):
     """Without the attribute `upper`, the parser takes the lower triangle. ONNX takes the upper."""
 
     ops = ("Trilu",)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
-        fragment.node[0].attribute.append(helper.make_attribute("upper", 1))
-        return "upper" not in node.attrs
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        return None if node.domain or "upper" in node.attrs else ()
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        return graph.copy_of_node(upper=1)
 
 
-class SliceAxes(Respelling):
+class SliceAxes(Converter):
     """Without `axes`, the parser wants a start for every axis."""
 
     ops = ("Slice",)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         starts = graph.tensor(node.input(1))
-        if node.input(3) or not starts.dims or starts.size == graph.tensor(node.inputs[0]).rank:
-            return False
-        name = graph.names.derived(node.name, "axes")
-        fragment.node[0].input[:] = [*node.inputs[:3], name, *node.inputs[4:]]
-        axes = np.arange(starts.size, dtype=starts.dtype)
-        fragment.initializer.append(numpy_helper.from_array(axes, name))
-        return True
+        is_for_all = starts.size == graph.tensor(node.inputs[0]).rank
+        return None if node.input(3) or not starts.dims or is_for_all else ()
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        starts = node.inputs[1]
+        return graph.copy_of_node({3: np.arange(graph.fixed(starts, 0), dtype=starts.dtype)})
 
 
-class LowerCaseEinsum(Respelling):
+class LowerCaseEinsum(Converter):
     """The parser takes no capitals."""
 
     ops = ("Einsum",)
 
-    def respell(self, node: Node, graph: Graph, fragment: onnx.GraphProto) -> bool:
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        equation = node.attrs["equation"]
+        fits = len(set(filter(str.isalpha, equation))) <= len(ascii_lowercase)
+        return () if fits and equation != equation.lower() else None
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         equation = node.attrs["equation"]
         # The letters keep their order, which is that of an implicit output's axes.
         letters = "".join(sorted(set(filter(str.isalpha, equation))))
-        if equation == equation.lower() or len(letters) > len(ascii_lowercase):
-            return False
         renaming = str.maketrans(letters, ascii_lowercase[: len(letters)])
-        fragment.node[0].attribute[0].s = equation.translate(renaming).encode()
-        return True
+        return graph.copy_of_node(equation=equation.translate(renaming))
 
 
 class VectorAsRow(Converter):

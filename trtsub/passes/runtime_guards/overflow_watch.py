@@ -14,7 +14,13 @@ import numpy as np
 from trtsub.analysis.bounds import Bounds
 from trtsub.analysis.norms import norm_ending_in
 from trtsub.ir.index import Graph, Node, walk
-from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY, WHOLE_ATTENTION
+from trtsub.ir.op_facts import (
+    COPY_FIRST_INPUT,
+    ELEMENTWISE,
+    READS_SHAPE_ONLY,
+    REARRANGING,
+    WHOLE_ATTENTION,
+)
 from trtsub.options.precision import FP16_MAX
 from trtsub.passes.tuning.attention import attentions
 from trtsub.precision.half.lists import MOVEMENT
@@ -29,7 +35,7 @@ _ONE_SIDED = frozenset(
 # Besides these, any op whose result is no real number hides an overflow.
 _HIDING = "GRU", "Hardmax", "LSTM", "RNN", "Sign", "TopK"
 # Each value that they read is in their result, so their inputs can be watched in its place.
-_KEEPING_ALL = "Concat", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile", "Transpose"
+_KEEPING_ALL = REARRANGING | {"Concat", "Expand", "Tile"}
 # A model that masks its result with an infinity may do these to it afterwards.
 _PASSING_A_MASK = MOVEMENT | {"Add", "Cast", "Div", "LogSoftmax", "Max", "Min", "Mul", "Neg", "Sub"}
 _PASSING_A_MASK |= {"CastLike", "Log", "ReduceMax", "ReduceMin", "TopK"}

@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from trtsub.ir.index import Node
+from trtsub.ir.op_facts import RESHAPING
 from trtsub.passes.tuning.editor import Editor
 from trtsub.shapes.symbolic.expressions import least
 from trtsub.shapes.symbolic.shapes import SymbolicShape
-
-_RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def no_idle_nodes(editor: Editor) -> None:
@@ -28,7 +27,7 @@ def unflattened_products(editor: Editor) -> None:
     """A Gemm between two Reshapes is a MatMul of the tensor as it was."""
     graph = editor.graph
     for node in graph.nodes:
-        flatten = node.qualified_op == "Gemm" and graph.producer(node.inputs[0], *_RESHAPES)
+        flatten = node.qualified_op == "Gemm" and graph.producer(node.inputs[0], *RESHAPING)
         back = flatten and editor.only_reader(node.outputs[0], "Reshape")
         if not (flatten and back) or node.attrs.get("transA") or editor.is_pinned(node):
             continue
@@ -94,7 +93,7 @@ def constant_reshapes(editor: Editor) -> None:
         if node.qualified_op not in ("Expand", "Reshape") or _is_size(editor, node):
             continue
         source, result = node.inputs[0], node.outputs[0]
-        while node.op == "Reshape" and (earlier := graph.producer(source, "Expand", *_RESHAPES)):
+        while node.op == "Reshape" and (earlier := graph.producer(source, "Expand", *RESHAPING)):
             if earlier.op == "Expand" and not editor.is_shaped_like(earlier.inputs[0], source):
                 break
             source = earlier.inputs[0]

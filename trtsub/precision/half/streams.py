@@ -13,7 +13,7 @@ import numpy as np
 
 from trtsub.analysis.norms import NORM_OPS, Norm, norm_ending_in
 from trtsub.ir.index import Graph, Node, Width
-from trtsub.ir.op_facts import READS_SHAPE_ONLY
+from trtsub.ir.op_facts import READS_SHAPE_ONLY, REARRANGING
 from trtsub.ir.patch import Patch
 from trtsub.options.precision import FP16_MAX
 from trtsub.passes.tuning.editor import Editor
@@ -21,7 +21,6 @@ from trtsub.precision.half.mixed import is_near_the_limit
 
 # A scaled stream has headroom for requests this many times as large as those that were seen.
 _HEADROOM = 8
-_COPIES = "Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"
 _LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul"
 _DEFAULT_EPSILON = 1e-5
 
@@ -58,7 +57,7 @@ def _streams(editor: Editor) -> Iterator[_Stream]:
         while pending:
             node = pending.pop()
             for name in () if node.op in _LAYERS else _scaled_inputs(node).values():
-                source = graph.producer(name, "Add", *_COPIES, *_LAYERS)
+                source = graph.producer(name, "Add", "Cast", *REARRANGING, *_LAYERS)
                 is_new = source not in stream and source not in taken
                 if source and is_new and _belongs_to_a_stream(editor, source):
                     stream.add(source)
