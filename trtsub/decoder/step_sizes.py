@@ -13,7 +13,7 @@ import numpy as np
 from trtsub.ir.index import Graph, Node, live_nodes
 from trtsub.ir.op_facts import is_random
 from trtsub.ir.patch import Patch
-from trtsub.shapes.symbolic.expressions import Polynomial, Size, least, variables
+from trtsub.shapes.symbolic.expressions import Polynomial, Size, has_no_formula, least, variables
 from trtsub.shapes.symbolic.shapes import SymbolicShapes
 
 
@@ -22,7 +22,7 @@ def with_direct_sizes(graph: Graph, sizes: SymbolicShapes, lengths: Mapping[str,
     patch = Patch(graph, max(graph.opsets[""], 13), ("trtsub", "size"))
 
     def are_known(values: Sequence[Size]) -> bool:
-        return all(variables(each) <= lengths.keys() for each in values)
+        return all(has_no_formula(each) and variables(each) <= lengths.keys() for each in values)
 
     def one(size: Size) -> str:
         if not isinstance(size, Polynomial):
@@ -43,7 +43,7 @@ def with_direct_sizes(graph: Graph, sizes: SymbolicShapes, lengths: Mapping[str,
         return patch.op("Concat", *map(one, values), shape=(len(values),), axis=0)
 
     def direct(name: str) -> str:
-        values = sizes.values(name) if graph.tensor(name).dtype == "int64" else None
+        values = sizes.sizes_in(name, graph)
         if values is None or not are_known(values):
             return name
         return several(tuple(values), sizes.dims(name, graph) == ())

@@ -80,7 +80,7 @@ def _constant_part(editor: Editor) -> Graph:
 
 def _fixed_sizes(editor: Editor, name: str) -> Array | None:
     """The value of a tensor of sizes, if the engine's range leaves it only one."""
-    if editor.graph.tensor(name).dtype != "int64" or (values := editor.values(name)) is None:
+    if (values := editor.values(name)) is None:
         return None
     if not all(isinstance(each, int) for each in values):
         return None

@@ -51,7 +51,7 @@ class Editor:
     def values(self, name: str) -> list[Size] | None:
         """Those of a small tensor of sizes, as expressions of the same kind."""
         self.dims(name)
-        return self._context.sizes.values(name)
+        return self._context.sizes.sizes_in(name, self.graph)
 
     def is_shaped_like(self, one: str, other: str) -> bool:
         return self.dims(one) is not None and self.dims(one) == self.dims(other)

@@ -117,7 +117,7 @@ def derive_ranges(
     probes = list(follow_points(graph, inputs, sizes, operators))
     doubts = check_points(graph, ports, inputs, probes, sizes.cpu)
     followed = tuple(probe.tensors for probe in probes)
-    sweep = Sweep(graph, followed, operators)
+    sweep = Sweep(graph, followed)
     values = {name: each for name, each in sizes.values.items() if name in graph.inputs}
     if requests := requests_within(inputs, values, ports):
         sweep.run(*requests)

@@ -1,0 +1,182 @@
+"""Applies functions to expressions, and simplifies the result as far as their bounds allow."""
+
+import math
+from collections.abc import Callable
+from itertools import product
+from typing import Any, cast
+
+import numpy as np
+
+from trtsub.shapes.symbolic.expressions import (
+    Bounds,
+    Formula,
+    Polynomial,
+    Scalar,
+    Size,
+    bounds,
+    formula_of,
+    is_whole,
+    least,
+    quotient,
+    result_of,
+    sum_of,
+    terms,
+)
+from trtsub.shapes.symbolic.functions import computed
+
+# Each is monotonic in each operand, so its extremes lie at the ends of their bounds.
+_MONOTONIC = "Add", "Cast", "Ceil", "Clip", "Floor", "Max", "Min", "Mul", "Neg", "Round", "Sub"
+# The order of their operands does not matter, and neither does a repeat.
+_OF_A_SET = "Broadcast", "Max", "Min"
+# float64 holds every whole number up to this.
+_EXACT = 2**53
+
+
+class NotKnown(Exception):
+    """A rank or a value that a rule needs is not known."""
+
+
+def applied(function: str, dtype: str, *operands: Scalar) -> Scalar:
+    if function in _OF_A_SET:
+        operands = _as_a_set(function, operands)
+    is_exact = "float" not in dtype and all(map(is_whole, operands))
+    found = _EXACTLY[function](*operands) if is_exact and function in _EXACTLY else None
+    if found is not None and _fits(found, dtype):
+        return cast("Size", found)
+    if any(isinstance(each, Polynomial) for each in operands):
+        formula = Formula(function, dtype, operands)
+        return result_of(formula, _bounds_of(formula))
+    number = float(computed(function, dtype, *operands))
+    if "float" in dtype and not math.isnan(number):
+        return number
+    if not abs(number) < _EXACT:
+        raise NotKnown
+    return int(number)
+
+
+def whole(function: str, *operands: Scalar) -> Size:
+    """A function whose result is a size."""
+    return cast("Size", applied(function, "int64", *operands))
+
+
+def truth(function: str, *operands: Scalar) -> Size:
+    """A function whose result is 0 or 1."""
+    return cast("Size", applied(function, "bool", *operands))
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    return whole("FloorDiv", size + (divisor - 1), divisor)
+
+
+def _as_a_set(function: str, operands: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
+    found: set[Scalar] = set()
+    for each in operands:
+        inner = formula_of(each)
+        found.update(inner.operands if inner and inner.function == function else [each])
+    return tuple(sorted(found - {1} or {1} if function == "Broadcast" else found, key=repr))
+
+
+def _limits(dtype: str) -> Bounds:
+    if "int" in dtype:
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (0, 1) if dtype == "bool" else (-math.inf, math.inf)
+
+
+def _fits(size: Size, dtype: str) -> bool:
+    (low, high), (lowest, highest) = bounds(size), _limits(dtype)
+    # Sizes fit in 64 bits, although the bounds of their products may not show that. Large
+    # coefficients come from other arithmetic, such as a hash's.
+    is_of_sizes = dtype == "int64" and all(abs(n) < 2**32 for e, n in terms(size) if e)
+    return lowest <= low <= high <= highest or (is_of_sizes and low <= highest and high >= lowest)
+
+
+def _bounds_of(formula: Formula) -> Bounds:
+    function, dtype, operands = formula
+    spans, (lowest, highest) = [bounds(each) for each in operands], _limits(dtype)
+    is_positive_divisor = function in ("Div", "FloorDiv", "Mod") and spans[1][0] > 0
+    if function in ("Broadcast", "Where"):
+        ends = [end for span in spans[function == "Where" :] for end in span]
+        return min(ends), max(ends)
+    if function == "Mod" and is_positive_divisor:
+        return 0, spans[1][1]
+    if dtype == "bool" or not (function in _MONOTONIC or is_positive_divisor) or len(spans) > 4:
+        return lowest, highest
+    corners = computed(function, dtype, *zip(*product(*spans), strict=True))
+    low, high = float(corners.min()), float(corners.max())
+    if math.isnan(low):
+        return lowest, highest
+    if "float" in dtype:
+        return low, high
+    return (
+        int(min(low, _EXACT)) if low > -_EXACT else lowest,
+        int(max(high, -_EXACT)) if high < _EXACT else highest,
+    )
+
+
+def _is_at_least(one: Size, other: Size) -> int | None:
+    return 1 if least(one - other) >= 0 else 0 if least(other - one) > 0 else None
+
+
+def _equal(one: Size, other: Size) -> int | None:
+    return 1 if one == other else 0 if least(one - other) > 0 or least(other - one) > 0 else None
+
+
+def _largest(*sizes: Size) -> Size | None:
+    return next((one for one in sizes if all(least(one - other) >= 0 for other in sizes)), None)
+
+
+def _smallest(*sizes: Size) -> Size | None:
+    return next((one for one in sizes if all(least(other - one) >= 0 for other in sizes)), None)
+
+
+def _broadcast(*sizes: Size) -> Size | None:
+    """In a request that is valid, each of them is 1 or the result."""
+    certain = [each for each in sizes if least(each) > 1 or len(sizes) == 1]
+    return min(certain, key=lambda each: isinstance(each, Polynomial), default=None)
+
+
+def _floor_div(size: Size, divisor: Size) -> Size | None:
+    """The divisor's multiples are taken out, so that (n - 1) // 2 + 1 is (n + 1) // 2."""
+    if (exact := quotient(size, divisor)) is not None or not isinstance(divisor, int):
+        return exact
+    if divisor < 1:
+        return None
+    outside = sum_of((e, n // divisor) for e, n in terms(size) if not e or not n % divisor)
+    inside = size - outside * divisor
+    if isinstance(inside, int):
+        return outside
+    formula = Formula("FloorDiv", "int64", (inside, divisor))
+    return outside + result_of(formula, _bounds_of(formula))
+
+
+def _div(size: Size, divisor: Size) -> Size | None:
+    """ONNX rounds toward zero."""
+    return _floor_div(size, divisor) if least(size) >= 0 else quotient(size, divisor)
+
+
+def _where(condition: Size, one: Size, other: Size) -> Size | None:
+    if isinstance(condition, int):
+        return one if condition else other
+    return one if one == other else None
+
+
+# What a function gives for whole numbers, or None if it takes a formula to say.
+_EXACTLY: dict[str, Callable[..., Any]] = {
+    "Add": lambda a, b: a + b,
+    "Broadcast": _broadcast,
+    "Cast": lambda a: a,
+    "Div": _div,
+    "Equal": _equal,
+    "FloorDiv": _floor_div,
+    "Greater": lambda a, b: _is_at_least(a, b + 1),
+    "GreaterOrEqual": _is_at_least,
+    "Less": lambda a, b: _is_at_least(b, a + 1),
+    "LessOrEqual": lambda a, b: _is_at_least(b, a),
+    "Max": _largest,
+    "Min": _smallest,
+    "Mul": lambda a, b: a * b,
+    "Neg": lambda a: a * -1,
+    "Or": lambda a, b: 1 if 1 in (a, b) else a if b == 0 else b if a == 0 else None,
+    "Sub": lambda a, b: a - b,
+    "Where": _where,
+}
