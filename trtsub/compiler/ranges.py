@@ -20,7 +20,7 @@ from trtsub.shapes.ranges.derive import ProfileRanges, Ranges, derive_ranges
 from trtsub.shapes.ranges.dimensions import read_dims
 from trtsub.shapes.ranges.input_ranges import Given, NoInputRange, input_ranges, read_ranges
 from trtsub.shapes.ranges.probe import follow_points
-from trtsub.shapes.ranges.proposals.by_name import ask_for_ranges
+from trtsub.shapes.ranges.proposals.flags import ask_for_ranges
 from trtsub.shapes.ranges.samples import Samples
 from trtsub.shapes.ranges.validity import first_fault
 

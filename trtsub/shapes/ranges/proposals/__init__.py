@@ -1,1 +1,1 @@
-"""Proposes ranges for a model whose user has given none."""
+"""Proposes ranges where the user has given none, from dimensions' names or from requests."""

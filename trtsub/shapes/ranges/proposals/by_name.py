@@ -1,14 +1,9 @@
-"""The flags to offer for a model whose dynamic inputs have no ranges."""
+"""Guesses at ranges from the names of a model's dimensions."""
 
 import itertools
-import os
 import re
-import shlex
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from trtsub.errors import OptionError, listing
-from trtsub.ir.patterns import matching_glob
 from trtsub.requests.feeds import Port
 from trtsub.shapes.ranges.dimensions import Dimensions, MinOptMax, formula_in, labels_of
 from trtsub.shapes.ranges.formulas import Formula
@@ -18,30 +13,14 @@ _BATCH, _ONE = (1, 1, 4), (1, 1, 1)
 # For a dimension that is neither a batch nor a cache, in the order in which they are tried.
 _LENGTHS = (32, 128, 512), (8, 32, 64), (224, 224, 224), _ONE
 _TOKENS, _PAST = (1, 32, 128), (0, 128, 384)
-_MOST_TRIES = 12
 # PyTorch's exporter may give each layer's cache a name of its own. Globs are shorter then.
 _MOST_NAMES = 12
 _BLANK = re.compile(r"(?i)[^a-z]*|none|unk|dyn|dynamic")
 
 
-def ask_for_ranges(
-    missing: Sequence[str], ports: Sequence[Port], given: Given, fault_in: Callable[[Given], str]
-) -> OptionError:
-    """`fault_in` names a node that the min, opt or max of those ranges does not fit."""
-    lacking = [port for port in ports if port.name in missing]
-    offers = list(itertools.islice(_offers(lacking, ports, given), _MOST_TRIES))
-    valid = next((each for each in offers if not fault_in(given.overridden_by(each))), None)
-    caveat, verb = "", "has" if len(missing) == 1 else "have"
-    if valid is None:
-        caveat = f"\nThey need editing: {fault_in(given.overridden_by(offers[0]))}."
-    return OptionError(
-        f"Input {listing(map(repr, missing), 3)} {verb} dynamic dimensions, and no range. Give "
-        "--samples, or edit the sizes in these flags (dims= and shapes= in Python):\n  "
-        f"{_flags(valid or offers[0], ports)}{caveat}"
-    )
-
-
-def _offers(lacking: Sequence[Port], ports: Sequence[Port], given: Given) -> Iterator[Given]:
+def guesses_by_name(
+    lacking: Sequence[Port], ports: Sequence[Port], given: Given
+) -> Iterator[Given]:
     """Ranges that might fit the model, with the likeliest first."""
     unnamed = [port for port in lacking if port.shape is None or any(map(_is_blank, port.shape))]
     labels = [each for each in labels_of(lacking) if not _is_blank(each)]
@@ -118,31 +97,3 @@ def _shape(port: Port, sizes: Mapping[str, MinOptMax], length: MinOptMax) -> Ran
 
     axes = itertools.starmap(along, enumerate(port.shape or [None]))
     return Range(tuple(zip(*axes, strict=True)), "shapes")
-
-
-def _globbed(shapes: Mapping[str, Range], ports: Sequence[Port]) -> dict[str, Range]:
-    alike = defaultdict(list)
-    for name, each in shapes.items():
-        alike[each.points].append(name)
-    found: dict[str, Range] = {}
-    for names in alike.values():
-        glob = f"{os.path.commonprefix(names)}*"  # noqa: RUF071
-        matched = [port.name for port in ports if matching_glob(port.name, [glob])]
-        keys = [glob] if len(names) > 2 and matched == names else names
-        found |= dict.fromkeys(keys, shapes[names[0]])
-    return found
-
-
-def _flags(offer: Given, ports: Sequence[Port]) -> str:
-    flags = []
-    for name, each in offer.dims.items():
-        if isinstance(each, Formula):
-            text = each.text.replace(" ", "")
-        else:
-            text = ":".join(map(str, each if each[0] < each[2] else each[:1]))
-        flags.append(f"--dim {shlex.quote(f'{name}={text}')}")
-    globbed = _globbed(offer.shapes, ports)
-    for point, label in enumerate(("min", "opt", "max") if offer.shapes else ()):
-        shapes = (f"{n}:{'x'.join(map(str, e.points[point]))}" for n, e in globbed.items())
-        flags.append(f"--{label}-shapes '{','.join(shapes)}'")
-    return " ".join(flags)
