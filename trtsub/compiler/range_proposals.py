@@ -1,4 +1,4 @@
-"""What the drop-in session asks of a model before it compiles: its ranges, and if it has a cache."""
+"""What the drop-in session asks before a compile: ranges for a model, and if it has a cache."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
