@@ -23,7 +23,7 @@ from trtsub.runtime.executor import Executor
 from trtsub.runtime.forks import never_free_in_a_child
 from trtsub.runtime.load_check import LoadCheck
 from trtsub.runtime.sequence.sequence import Steps
-from trtsub.runtime.sequence.stepper import Stepping
+from trtsub.runtime.sequence.stepper import Stepper
 from trtsub.runtime.stats import Counts
 from trtsub.runtime.warming import made_up_requests, warm
 from trtsub.values import Value
@@ -45,7 +45,7 @@ class Session:
         self.core = core = SessionCore(bundle, cpu, open_runtime, fallback, concurrency, check)
         self.stats_source = Counts(core.manifest.program, core.pool.made, core.fallbacks)
         self._has_engines = core.runtime is not None
-        self._stepping = Stepping(core)
+        self._stepper = Stepper(core)
         self._async_threads = ThreadPoolExecutor(concurrency, "trtsub")
         self._closing = threading.Lock()
         never_free_in_a_child(self)
@@ -92,7 +92,7 @@ class Session:
 
         A bundle that was compiled with `context` knows what is carried.
         """
-        return self._stepping.sequence(carry)
+        return Steps(self._stepper, carry)
 
     def warmup(
         self, feed: Mapping[str, Value] | None = None, *, fallbacks: bool = False

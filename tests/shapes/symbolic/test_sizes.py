@@ -4,7 +4,7 @@ import pytest
 
 from tests.fuzz.graphs import generate
 from tests.fuzz.sizes import compared_sizes, wrong_sizes
-from tests.support import model
+from tests.support import model, normal, reference
 from trtsub.compiler.prepare import typed_graph
 from trtsub.ir.weights import Weights
 from trtsub.shapes.inference.operators import Operators
@@ -44,6 +44,31 @@ def test_a_slice_past_the_end_is_no_fixed_size(lengths):
     nodes = "s = Constant<value_ints=[0]>()  e = Constant<value_ints=[10]>()  a = Constant<value_ints=[2]>()  y = Slice(x, s, e, a)"
     (size,) = lengths(nodes, "y")
     assert [evaluated(size, {"n": n}) for n in (4, 10, 50)] == [4, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x", "z"),
+    [
+        ('y = Einsum<equation="ij,ij->ij">(x, z)', (1, 4), (5, 4)),
+        ('y = Einsum<equation="...j,...j">(x, z)', (1, 4), (5, 4)),
+        ('y = Einsum<equation="ab,cd->da">(x, z)', (1, 4), (5, 3)),
+        ("s = Shape(z)  y = Reshape(x, s)", (0, 3), (0, 5)),
+    ],
+)
+def test_sizes_of_one_and_zero_prove_nothing_false(tmp_path, nodes, x, z):
+    proto = model(f"(float[?,?] x, float[?,?] z) => (float[] y) {{ {nodes} }}")
+    graph, *_ = typed_graph(proto, Weights(tmp_path), Operators(()), ())
+    a, b, c, d = map(unknown, "abcd")
+    shapes = SymbolicShapes({"x": (a, b), "z": (c if x[0] else a, d)})
+    shapes.follow(graph.nodes, graph)
+    (y,) = reference(proto, {"x": normal(*x), "z": normal(*z)})
+    given = dict(zip("abcd", (*x, *z), strict=True))
+    assert tuple(evaluated(size, given) for size in shapes.dims("y", graph)) == y.shape
+
+
+def test_a_pool_whose_window_overhangs_has_one(lengths):
+    (size,) = lengths("y = MaxPool<kernel_shape=[5], strides=[2]>(x)", "y")
+    assert [evaluated(size, {"n": n}) for n in (4, 5, 7)] == [1, 1, 2]
 
 
 def test_repeated_squaring_stays_small():

@@ -15,7 +15,7 @@ from trtsub.runtime.sequence.kv_cache import KeptCache
 from trtsub.values import Feed, Value
 
 
-class Decoding:
+class DecoderStates:
     """A state maps inputs to values, and is never changed. Each method returns a new one."""
 
     def __init__(self, entry: DecoderEntry, inputs: Sequence[Port]) -> None:
@@ -127,7 +127,7 @@ def as_a_first_step(
     """A saved request for a decoder may be just a prompt. Its caches are empty then."""
     if entry is None or not isinstance(feed, Mapping) or feed.keys() & entry.caches.values():
         return feed
-    rest, state, _ = Decoding(entry, inputs).before_a_step(feed, {})
+    rest, state, _ = DecoderStates(entry, inputs).before_a_step(feed, {})
     return {**state, **rest}
 
 

@@ -26,7 +26,7 @@ from trtsub.values import Array, Value
 @dataclass(eq=False, slots=True)
 class _Memory:
     handle: Any
-    # How many tokens have been written. A step that failed, or was rewound, leaves more than count.
+    # How many tokens have been written. After a failure or a rewind, the sequence has fewer.
     filled: int
 
 
@@ -89,7 +89,7 @@ class CachedEngineInstruction(EngineInstruction):
         if isinstance(lengths := self._lengths(values, None), Miss):
             return lengths
         try:
-            found = self._profile(values, lengths, executor)
+            found = self._run_host_model(values, lengths, executor)
         except RequestError as error:
             return Miss([], str(error))
         return found if isinstance(found, Miss) else None
@@ -111,7 +111,7 @@ class CachedEngineInstruction(EngineInstruction):
         if isinstance(lengths, Miss):
             return self._missed(lengths)
         try:
-            profile = self._profile(values, lengths, executor)
+            profile = self._run_host_model(values, lengths, executor)
         except RequestError:
             # The host runs the model's own nodes, so the fallback will raise the model's own error.
             return causes.UNSAFE_VALUES
@@ -179,7 +179,7 @@ class CachedEngineInstruction(EngineInstruction):
             return Miss(tokens, f"it takes a batch of 1 to {self._batches}, with a token or more")
         return lengths
 
-    def _profile(
+    def _run_host_model(
         self, values: list[Value], lengths: Mapping[str, int], executor: Executor
     ) -> int | Miss:
         """Puts the engine's inputs into `values`, by the host's model, and finds their profile."""

@@ -1,24 +1,16 @@
 """Steps that carry some outputs to the inputs of the next, without leaving the device."""
 
-import math
 import re
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
-import numpy as np
-
-from trtsub.bundle.manifest import Manifest, TensorEntry
+from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, RequestError, listing, suggestion
-from trtsub.runtime.sequence.decoder_state import Decoding, shared
+from trtsub.runtime.sequence.decoder_state import DecoderStates, shared
+from trtsub.runtime.sequence.stepper import Stepper
 from trtsub.values import Feed, Value
-
-_MOST_RESERVED = 1 << 20
-# TensorRT may ask for a little more than an output holds.
-_MARGIN = 256
-# For each carried output, two buffers: a step reads one, and writes the other.
-Stores = tuple[dict[str, Any], dict[str, Any]]
 
 
 def carried_pairs(carry: Mapping[str, str], manifest: Manifest) -> dict[str, str]:
@@ -54,44 +46,24 @@ def carried_pairs(carry: Mapping[str, str], manifest: Manifest) -> dict[str, str
     return pairs
 
 
-def first_size(tensor: TensorEntry) -> int:
-    """The bytes of the largest that it can be, within reason, so that it seldom has to move."""
-    largest = math.prod(tensor.shape[2]) * np.dtype(tensor.dtype).itemsize if tensor.shape else 0
-    return min(largest + _MARGIN, _MOST_RESERVED)
-
-
 def _filled(glob: str, matched: Sequence[str]) -> str:
     parts = iter(matched)
     return re.sub(r"\*", lambda _: next(parts), glob)
 
 
-class Stepper(Protocol):
-    """What a sequence needs of its session."""
-
-    def step(
-        self,
-        output_names: Sequence[str] | None,
-        feed: Mapping[str, Value],
-        state: Feed,
-        output_buffers: Mapping[str, Any],
-        device_outputs: bool | Sequence[str],
-    ) -> tuple[list[Value], Feed]:
-        """Returns the outputs, and the value of each output that has a buffer."""
-
-    def on_host(self, state: Feed) -> Feed:
-        """The state, with no tensor that lies in a sequence's buffers."""
-
-    def stores(self, names: tuple[str, ...]) -> tuple[Stores, Callable[[], None]]:
-        """Buffers for these outputs, and a function that gives them back."""
-
-
 class Steps:
     """Made by `Session.sequence`. Any thread may take the next step."""
 
-    def __init__(
-        self, stepper: Stepper, pairs: Mapping[str, str], decoding: Decoding | None
-    ) -> None:
-        self._stepper, self._pairs, self._decoding = stepper, pairs, decoding
+    def __init__(self, stepper: Stepper, carry: Mapping[str, str] | None) -> None:
+        manifest = stepper.manifest
+        known = manifest.decoder.carried if manifest.decoder else None
+        if (pairs := known if carry is None else carried_pairs(carry, manifest)) is None:
+            raise OptionError(
+                'sequence needs to know what is carried, as in {"present.*": "past.*"}, unless '
+                "the bundle was compiled with context."
+            )
+        self._stepper, self._carry, self._pairs = stepper, carry and dict(carry), pairs
+        self._decoder = stepper.decoder if pairs == known else None
         self._stores, give_back = stepper.stores(tuple(pairs))
         self._state: Feed = {}
         self._lock = threading.Lock()
@@ -107,16 +79,16 @@ class Steps:
         """As `Session.run`. The feed wins over the state. A step that fails changes nothing."""
         with self._lock:
             self._check_is_open()
-            (written, read), state, decoding = self._stores, self._state, self._decoding
+            (written, read), state, decoder = self._stores, self._state, self._decoder
             output_buffers, carried = written, self._pairs
-            if decoding:
-                input_feed, state, first = decoding.before_a_step(input_feed, state)
+            if decoder:
+                input_feed, state, first = decoder.before_a_step(input_feed, state)
                 output_buffers = written | dict.fromkeys(first) if first else written
                 carried = {**carried, **first} if first else carried
             outputs, kept = self._stepper.step(
                 output_names, input_feed, state, output_buffers, device_outputs
             )
-            held = decoding.held(state) if decoding else {}
+            held = decoder.held(state) if decoder else {}
             self._state = held | {carried[name]: value for name, value in kept.items()}
             self._stores = read, written
             return outputs
@@ -124,20 +96,20 @@ class Steps:
     def reorder(self, rows: Sequence[int]) -> None:
         """Makes these rows of the batch the new batch, as beam search does. They may repeat."""
         with self._lock:
-            decoding = self._decoding_for("reorder")
-            self._state = decoding.reordered(self._stepper.on_host(self._state), rows)
+            decoder = self._decoder_for("reorder")
+            self._state = decoder.reordered(self._stepper.on_host(self._state), rows)
 
     def rewind(self, count: int) -> None:
         """Forgets the last `count` tokens."""
         with self._lock:
-            decoding = self._decoding_for("rewind")
-            self._state = decoding.rewound(self._stepper.on_host(self._state), count)
+            decoder = self._decoder_for("rewind")
+            self._state = decoder.rewound(self._stepper.on_host(self._state), count)
 
     def fork(self) -> "Steps":
         """Another sequence that goes on from here. Neither sees the other's later steps."""
         with self._lock:
             self._check_is_open()
-            other = Steps(self._stepper, self._pairs, self._decoding)
+            other = Steps(self._stepper, self._carry)
             self._state = other._state = shared(self._stepper.on_host(self._state))
             return other
 
@@ -156,11 +128,11 @@ class Steps:
         if not self._release.alive:
             raise RequestError("The sequence is closed.")
 
-    def _decoding_for(self, action: str) -> Decoding:
+    def _decoder_for(self, action: str) -> DecoderStates:
         self._check_is_open()
-        if self._decoding is None:
+        if self._decoder is None:
             raise RequestError(
                 f"{action} must know the axes of the state, so it needs a bundle that was compiled "
                 "with context, and a sequence that was opened with no argument."
             )
-        return self._decoding
+        return self._decoder

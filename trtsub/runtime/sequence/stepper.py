@@ -1,38 +1,37 @@
 """Runs the steps of a session's sequences, and keeps their buffers from one to the next."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trtsub.errors import OptionError
+import numpy as np
+
+from trtsub.bundle.manifest import TensorEntry
 from trtsub.runtime.core import SessionCore
 from trtsub.runtime.dispatch import Results
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.sequence.decoder_state import Decoding
-from trtsub.runtime.sequence.sequence import Steps, Stores, carried_pairs, first_size
+from trtsub.runtime.sequence.decoder_state import DecoderStates
 from trtsub.values import Feed, Value
 
+_MOST_RESERVED = 1 << 20
+# TensorRT may ask for a little more than an output holds.
+_MARGIN = 256
+# For each carried output, two buffers: a step reads one, and writes the other.
+Stores = tuple[dict[str, Any], dict[str, Any]]
 
-class Stepping:
+
+class Stepper:
+    """All the sequences of a session share it."""
+
     def __init__(self, core: SessionCore) -> None:
-        self._core = core
+        self._core, self.manifest = core, core.manifest
+        entry = self.manifest.decoder
+        self.decoder = DecoderStates(entry, self.manifest.inputs) if entry else None
         self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
-
-    def sequence(self, carry: Mapping[str, str] | None) -> Steps:
-        self._core.check_is_open()
-        manifest = self._core.manifest
-        decoder = manifest.decoder
-        known = decoder.carried if decoder else None
-        if (pairs := known if carry is None else carried_pairs(carry, manifest)) is None:
-            raise OptionError(
-                'sequence needs to know what is carried, as in {"present.*": "past.*"}, unless '
-                "the bundle was compiled with context."
-            )
-        decoding = Decoding(decoder, manifest.inputs) if decoder and pairs == known else None
-        return Steps(self, pairs, decoding)
 
     def step(
         self,
@@ -42,6 +41,7 @@ class Stepping:
         output_buffers: Mapping[str, Any],
         device_outputs: bool | Sequence[str],
     ) -> Results:
+        """Returns the outputs, and the value of each output that has a buffer."""
         core = self._core
         caches = core.manifest.decoder.caches if core.manifest.decoder else {}
         wanted = replace(
@@ -55,6 +55,8 @@ class Stepping:
         return [copy.deepcopy(each) if each is kept.get(n) else each for n, each in pairs], kept
 
     def on_host(self, state: Feed) -> Feed:
+        """The state, with no tensor that lies in a sequence's buffers."""
+
         def download(executor: Executor) -> Feed:
             with executor.lane:
                 executor.lane.expect((), {})
@@ -63,12 +65,20 @@ class Stepping:
         return self._core.dispatcher.with_executor(download)
 
     def stores(self, names: tuple[str, ...]) -> tuple[Stores, Callable[[], None]]:
+        """Buffers for these outputs, and a function that gives them back."""
+        self._core.check_is_open()
         core, spare = self._core, self._spare_stores[names]
         try:
             stores = spare.pop()
         except IndexError:
-            sizes = {name: first_size(core.manifest.tensors[name]) for name in names}
+            sizes = {name: _initial_bytes(core.manifest.tensors[name]) for name in names}
             one, other = ({n: core.device.store(sizes[n]) for n in names} for _ in range(2))
             stores = one, other
         # Freeing device memory waits for the whole GPU, so the next sequence gets it.
         return stores, partial(spare.append, stores)
+
+
+def _initial_bytes(tensor: TensorEntry) -> int:
+    """A buffer starts at its tensor's max shape, within reason, so that it seldom has to grow."""
+    largest = math.prod(tensor.shape[2]) * np.dtype(tensor.dtype).itemsize if tensor.shape else 0
+    return min(largest + _MARGIN, _MOST_RESERVED)

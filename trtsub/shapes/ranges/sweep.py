@@ -4,6 +4,7 @@ A column is a float64 array with a size for each request, or one number if all a
 that is not known.
 """
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.tensors import Tensor
-from trtsub.shapes.symbolic.arithmetic import applied
+from trtsub.shapes.symbolic.arithmetic import NotKnown, applied
 from trtsub.shapes.symbolic.expressions import (
     LARGEST_SIZE,
     Evaluation,
@@ -96,7 +97,9 @@ class Sweep:
         condition = shapes.values(node.inputs[0], graph) if node.op == "If" else None
         chosen = self._column(condition[0]) if condition else np.nan
         for key, body in node.bodies.items():
-            inner = _Scope(np.not_equal(chosen, key != "then_branch"), scope)
+            # A condition that is not known is NaN, with which a request reaches both branches.
+            reaches_the_body = np.not_equal(chosen, 0 if key == "then_branch" else 1)
+            inner = _Scope(reaches_the_body, scope)
             for name in body.inputs:
                 self._complete(name, node, inner)
             self._follow(body.nodes, inner)
@@ -104,9 +107,10 @@ class Sweep:
             return
 
         def either(dtype: str, one: Any, other: Any) -> Any:
-            if one is None or other is None or len(one) != len(other):
-                return None
-            return tuple(map(partial(applied, "Where", dtype, condition[0]), one, other))
+            if one is not None and other is not None and len(one) == len(other):
+                with contextlib.suppress(NotKnown):
+                    return tuple(map(partial(applied, "Where", dtype, condition[0]), one, other))
+            return None
 
         branches = (node.bodies[key].outputs for key in ("then_branch", "else_branch"))
         for name, *both in zip(node.outputs, *branches, strict=True):

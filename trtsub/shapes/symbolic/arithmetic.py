@@ -49,7 +49,7 @@ def applied(function: str, dtype: str, *operands: Scalar) -> Scalar:
     number = float(computed(function, dtype, *operands))
     if "float" in dtype and not math.isnan(number):
         return number
-    if not abs(number) < _EXACT:
+    if not all(abs(each) < _EXACT for each in (number, *(bounds(e)[0] for e in operands))):
         raise NotKnown
     return int(number)
 
@@ -73,7 +73,9 @@ def _as_a_set(function: str, operands: tuple[Scalar, ...]) -> tuple[Scalar, ...]
     for each in operands:
         inner = formula_of(each)
         found.update(inner.operands if inner and inner.function == function else [each])
-    return tuple(sorted(found - {1} or {1} if function == "Broadcast" else found, key=repr))
+    if function == "Broadcast" and len(found) > 1:
+        found.discard(1)
+    return tuple(sorted(found, key=repr))
 
 
 def _limits(dtype: str) -> Bounds:

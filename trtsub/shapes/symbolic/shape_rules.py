@@ -20,6 +20,7 @@ from trtsub.shapes.symbolic.expressions import (
 )
 
 Sizes = Sequence[Size]
+_INT32_MAX = 2**31 - 1
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Call:
     node: Node
     dims: Callable[[int], Sizes]
     values: Callable[[int], Sequence[Any]]
-    # It is never negative, although the bounds of its variables do not show that.
+    # For a decoder, the context less the sequence's length, which is taken to be 0 or more.
     slack: Size
     # Each is 0 for the requests that the node cannot take.
     conditions: list[Size] = field(default_factory=list)
@@ -64,10 +65,25 @@ def _elementwise(call: Call) -> Sizes:
     return call.broadcast(*(call.dims(n) for n, name in enumerate(call.node.inputs) if name))
 
 
-def _product(call: Call) -> Sizes:
+def _matmul(call: Call) -> Sizes:
     left, right = call.dims(0), call.dims(1)
     call.require_equal(left[-1], right[-2:][0])
     return [*call.broadcast(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:]]
+
+
+def _einsum(call: Call) -> Sizes:
+    """ONNX's inference takes each letter's size from its first operand, although it may be 1."""
+    operands, arrow, result = call.node.attrs["equation"].replace(" ", "").partition("->")
+    sizes: dict[str, Sizes] = {}
+    for position, term in enumerate(operands.replace("...", ".").split(",")):
+        dims = list(call.dims(position))
+        for letter in term:
+            count = len(call.dims(position)) - len(term) + 1 if letter == "." else 1
+            sizes[letter], dims = call.broadcast(sizes.get(letter, ()), dims[:count]), dims[count:]
+    once = sorted(each for each in sizes if each == "." or operands.count(each) == 1)
+    return [
+        size for each in (result.replace("...", ".") if arrow else once) for size in sizes[each]
+    ]
 
 
 def _concat(call: Call) -> Sizes:
@@ -90,7 +106,7 @@ def _reshape(call: Call) -> Sizes:
         is_settled = size == 0 or least(size) >= (axis < len(copied))
         doubtful += [] if is_settled or [size] == list(copied[axis : axis + 1]) else [axis]
     # One size that may be 0 or -1 follows from the others, whatever it is.
-    if len(doubtful) == 1 and (rest := _left_over(dims, sizes, doubtful[0])) is not None:
+    if len(doubtful) == 1 and (rest := _left_over(dims, sizes, target, doubtful[0])) is not None:
         size, sizes[doubtful[0]] = sizes[doubtful[0]], rest
         call.require_equal(size, rest, unless=truth("Equal", size, -1))
         return sizes
@@ -104,11 +120,13 @@ def _reshape(call: Call) -> Sizes:
     return sizes
 
 
-def _left_over(dims: Sizes, sizes: Sizes, axis: int) -> Size | None:
-    left, divisors = list(dims), []
-    for size in (*sizes[:axis], *sizes[axis + 1 :]):
+def _left_over(dims: Sizes, sizes: Sizes, target: Sizes, axis: int) -> Size | None:
+    left, divisors, others = list(dims), [], (*sizes[:axis], *sizes[axis + 1 :])
+    for size in others:
         left.remove(size) if size in left else divisors.append(size)
-    return quotient(math.prod(left), math.prod(divisors))
+    rest = quotient(math.prod(left), math.prod(divisors))
+    # Beside a size of 0, any number fits.
+    return rest if target[axis] in (-1, rest) or all(least(e) > 0 for e in others) else None
 
 
 def _slice(call: Call) -> Sizes:
@@ -117,6 +135,9 @@ def _slice(call: Call) -> Sizes:
     steps = call.constants(4, "steps", [1] * len(starts))
     for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         size, back = dims[axis], int(step < 0)
+        # Going backwards, ONNX Runtime takes the largest integer for the start, unlike ONNX.
+        if abs(step) > _INT32_MAX or (back and least(last) >= _INT32_MAX):
+            raise NotKnown
         start = _position(first, size, 0, size - back, call.slack)
         end = _position(last, size, -back, size - back, call.slack)
         dims[axis] = whole("Max", ceil_div(start - end if back else end - start, abs(step)), 0)
@@ -174,11 +195,15 @@ def _windows(call: Call) -> Sizes:
         pads = attrs.get("pads", [0] * 2 * len(spatial))[n :: len(spatial)]
         spare = size + sum(pads) - dilation * (kernel[n] - 1) - 1
         if "SAME" in attrs.get("auto_pad", ""):
+            # ONNX Runtime leaves the dilation out of a pool's pads, unlike ONNX.
+            if dilation > 1 and "Pool" in call.node.op:
+                raise NotKnown
             count = ceil_div(size, stride)
         elif attrs.get("ceil_mode"):
             count = whole("Min", ceil_div(spare, stride) + 1, ceil_div(size + pads[0], stride))
         else:
-            count = whole("FloorDiv", spare, stride) + 1
+            # ONNX Runtime rounds toward zero, so a pool may have one window that overhangs.
+            count = whole("Div" if "Pool" in call.node.op else "FloorDiv", spare, stride) + 1
         call.conditions.append(truth("Greater", count, 0))
         result.append(count)
     return result
@@ -218,9 +243,10 @@ _RULES: dict[str, Callable[[Call], Sizes]] = {
     **dict.fromkeys(["RMSNormalization", "RotaryEmbedding"], lambda call: call.dims(0)),
     "Concat": _concat,
     "ConstantOfShape": lambda call: call.values(0),
+    "Einsum": _einsum,
     "Expand": lambda call: call.broadcast(call.dims(0), call.values(1)),
     "Flatten": _flatten,
-    "MatMul": _product,
+    "MatMul": _matmul,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
