@@ -157,3 +157,14 @@ def test_the_check_imports_neither_onnx_nor_the_compiler():
         "import sys, trtsub.runtime.loading\nprint({'onnx', 'trtsub.compiler'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_an_engine_that_only_overflows_fails_and_is_tried_again_at_the_next_load(bundle, gpu):
+    trtsub.compile(TWO_ENGINES, bundle, precision="fp16", **OPTIONS)
+    gpu.know(bundle)
+    sound = gpu.compute
+    gpu.compute = lambda known, feed, run, kernels: [each * np.nan for each in run(feed)]
+    with pytest.raises(trtsub.EngineError, match="NaN or infinite for each made-up request"):
+        trtsub.load(bundle, fallback="error")
+    gpu.compute = sound
+    trtsub.load(bundle, fallback="error").close()

@@ -43,7 +43,8 @@ def kept_requests(draft: Draft, cpu: Cpu, cases: Path, is_exact: bool, is_heavy:
 
     def other_answers(inputs: Feed) -> Iterator[Feed]:
         variants = original.variants(inputs) if is_exact else original.simulations(inputs)
-        yield from itertools.islice(variants, 2 + (not is_exact) if is_heavy else None)
+        most_for_a_heavy_model = 2 if is_exact else 3
+        yield from itertools.islice(variants, most_for_a_heavy_model if is_heavy else None)
         yield from (stepped for _, stepped in original.by_one_step(inputs))
         if manifest.build.precision is Precision.TF32:
             yield from original.with_rounded_operands(inputs, 10, 1.0)
@@ -54,7 +55,7 @@ def kept_requests(draft: Draft, cpu: Cpu, cases: Path, is_exact: bool, is_heavy:
     most = max(_MOST_REQUESTS, len(segment.engine.profiles if segment.engine else ()))
     requests, recorded = [], read_cases(cases)
     if manifest.decoder:
-        # So the prompts come first, the long and the padded one too, and then a token.
+        # A prompt's inputs have no cache, so this puts all the prompts before the later steps.
         recorded.sort(key=_input_bytes)
     for case in itertools.islice(_that_fit(recorded, budget), most):
         others = list(other_answers(case.inputs))

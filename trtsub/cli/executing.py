@@ -1,5 +1,6 @@
 """`trtsub exec`: runs a program with trtsub's sessions in the place of ONNX Runtime's."""
 
+import hashlib
 import os
 import shlex
 import statistics
@@ -67,7 +68,7 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
         exec_folder.write_options(folder, options)
         paths = filter(None, [*startup.__path__, os.environ.get("PYTHONPATH")])
         status = program.run(command, {EXEC_VARIABLE: name, "PYTHONPATH": os.pathsep.join(paths)})
-        lines = list(_summary(folder, context.meta["flags"])) or [
+        lines = list(_summary(folder, context.meta["flags"], given["wait"])) or [
             "No process of the program opened an ONNX Runtime session."
         ]
         click.echo(lines_of(lines), err=True)
@@ -76,12 +77,12 @@ def execute(context: click.Context, /, as_json: bool, **given: Any) -> None:
     program.end_as(status)
 
 
-def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
+def _summary(folder: Path, flags: list[str], has_waited: bool) -> Iterator[str]:
     from trtsub.dropin.exec.folder import SERVED, TOO_SLOW, uses_in
 
     by_model = defaultdict(list)
     for use, counts in uses_in(folder):
-        by_model[use.path or use.digest].append((use, counts))
+        by_model[use.path, use.digest].append((use, counts))
     for found in by_model.values():
         uses, totals = [use for use, _ in found], [sum(counts) for _, counts in found]
         served, total = sum(counts[SERVED] for _, counts in found), sum(totals)
@@ -90,6 +91,8 @@ def _summary(folder: Path, flags: list[str]) -> Iterator[str]:
         where = f", in {busy} processes" if busy > 1 else ""
         share = served / max(1, total)
         yield f"{label}: engines served {served} of {total} requests ({share:.0%}){where}."
+        if total and not (served or has_waited or any(use.report for use in uses)):
+            yield "  No engine was ready. With --wait, the first request waits for the compile."
         if times := [use.times for use in uses if use.times]:
             ours, theirs = (1e3 * statistics.mean(each) for each in zip(*times, strict=True))
             yield f"  A request took {ours:.3g} ms on engines, and {theirs:.3g} ms on ONNX Runtime."
@@ -110,17 +113,18 @@ def _finish_recordings(folder: Path) -> Iterator[str]:
     from trtsub.dropin.bundles.recording import OPTIONS, finish_recording
     from trtsub.dropin.bundles.recording_folder import MODEL
     from trtsub.dropin.exec.folder import uses_in
+    from trtsub.frontend.loading import digests_of_files
 
-    recordings = {
-        e.recording[0]: (e.name, e.recording[1]) for e, _ in uses_in(folder) if e.recording
-    }
-    for recorded, (name, options) in recordings.items():
+    recordings = {e.recording[0]: (e, e.recording[1]) for e, _ in uses_in(folder) if e.recording}
+    for recorded, (use, options) in recordings.items():
         try:
             finish_recording(recorded, options)
         except (Error, OSError) as error:
             yield f"The ranges in '{recorded}' get no headroom: {error}"
-        yield f"Recorded {name}. This compiles it, for `--bundles bundles`:"
-        bundle = Path("bundles", f"{recorded.name}.trtsub")
+        yield f"Recorded {use.name}. This compiles it, for `--bundles bundles`:"
+        # New weights get another name, so that the bundle for a rollback stays.
+        digest = hashlib.sha256(repr(digests_of_files(recorded / MODEL)).encode()).hexdigest()
+        bundle = Path("bundles", f"{recorded.name}-{digest[:8]}.trtsub")
         yield _command("compile", recorded / MODEL, "--config", recorded / OPTIONS, "-o", bundle)
 
 

@@ -14,14 +14,14 @@ from trtsub.bundle.reading import Bundle
 from trtsub.errors import EngineError, FallbackWarning, listing, printable
 from trtsub.runtime.engines import create_runners
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.fallbacks import FAILED_CHECK, Fallbacks, Refused
+from trtsub.runtime.fallbacks import FAILED_CHECK, OVERFLOW, Fallbacks, Refused
 from trtsub.runtime.program.instructions import EngineInstruction
 from trtsub.store import Store
 
 
 @dataclass(frozen=True)
 class LoadCheck:
-    # Where the verdicts are kept, if anywhere.
+    # Where the passes are kept, if anywhere.
     cache: Store | None
 
     def run(
@@ -36,28 +36,24 @@ class LoadCheck:
         """
         card, digests = runtime.description, bundle.manifest.files
         keys = {
-            instruction: Store.key("verdict", card, *map(digests.get, instruction.segment.files))
+            instruction: Store.key("passed", card, *map(digests.get, instruction.segment.files))
             for instruction in instructions
             if instruction.engine is not None and _needs_a_check(instruction.segment, card)
         }
-        saved = {
-            instruction: self.cache.read(key) if self.cache else None
-            for instruction, key in keys.items()
-        }
-        faults = {
-            instruction: each.decode() for instruction, each in saved.items() if each is not None
-        }
-        failures: dict[str, str] = {}
-        if new := [instruction for instruction in keys if instruction not in faults]:
+        new = [each for each, key in keys.items() if not self._has_passed(key)]
+        faults, failures = dict[EngineInstruction, str](), dict[str, str]()
+        if new:
             # It has a lane of its own, so that no memory and no graph of its requests stays.
             with contextlib.closing(Executor(runtime.lane())) as executor:
                 failures = create_runners(executor, new)
-                for instruction in (each for each in new if each.segment.name not in failures):
-                    faults[instruction] = self._verdict(
-                        bundle, instruction, executor, keys[instruction]
-                    )
+                for each in (each for each in new if each.segment.name not in failures):
+                    faults[each] = self._verdict(bundle, each, executor, keys[each])
         _set_aside({s: why for s, why in faults.items() if why}, bundle, card, fallbacks.policy)
         return failures
+
+    def _has_passed(self, key: str) -> bool:
+        """Only a pass is kept. A failure is tried again, since a new driver may have mended it."""
+        return self.cache is not None and self.cache.read(key) is not None
 
     def _verdict(
         self, bundle: Bundle | Draft, instruction: EngineInstruction, executor: Executor, key: str
@@ -66,15 +62,14 @@ class LoadCheck:
         try:
             with executor.lane:
                 data = bundle.read(str(instruction.segment.check_requests))
-                fault = _first_difference(data, instruction, executor)
+                fault, has_compared = _first_difference(data, instruction, executor)
         except EngineError as error:
             with contextlib.suppress(EngineError), executor.lane:
                 executor.wait()
-            # The card may only have been full, so the next load tries again.
             why = error.detail if isinstance(error, Refused) else str(error)
             return f"run of a made-up request fails: {why.rstrip('.')}"
-        if self.cache:
-            self.cache.write(key, fault.encode())
+        if self.cache and has_compared and not fault:
+            self.cache.write(key, b"")
         return fault
 
 
@@ -111,10 +106,17 @@ def _remedy(fault: str) -> str:
     )
 
 
-def _first_difference(data: bytes, instruction: EngineInstruction, executor: Executor) -> str:
+def _first_difference(
+    data: bytes, instruction: EngineInstruction, executor: Executor
+) -> tuple[str, bool]:
+    """What differs, if anything, and whether the engine answered a request at all."""
+    causes = set[str]()
     for request in unpack(data, instruction.segment):
-        got = instruction.run_alone(request.inputs, executor)
+        got, cause = instruction.run_alone(request.inputs, executor)
+        causes.add(cause)
         for name, expected in request.outputs.items() if got else ():
             if difference := expected.difference(got[name]):
-                return f"output '{name}' {difference}, for a made-up request"
-    return ""
+                return f"output '{name}' {difference}, for a made-up request", True
+    if OVERFLOW in causes and "" not in causes:
+        return "result is NaN or infinite for each made-up request", False
+    return "", "" in causes

@@ -162,3 +162,16 @@ def test_an_empty_request_and_one_with_a_nan_cost_no_engine():
             session.run(None, {"x": X})
             # The Relu would lose the NaN, so that one request is ONNX Runtime's.
             assert served(session) == (1 if x.size else 2, 0)
+
+
+def test_a_given_bundle_that_is_often_a_little_off_is_given_up(bundle, spoil, always_compared):
+    trtsub.compile(PROTO, bundle, backend="openvino", offload="all", dims={"N": 2})
+    with trtsub.InferenceSession(bundle, offload="all") as session:
+        session.run(None, {"x": X})
+        assert session.wait_for_engines()
+        spoil(1.004)
+        with pytest.warns(trtsub.FallbackWarning, match="engines are not used"):
+            for _ in range(12):
+                session.run(None, {"x": X})
+                session.wait_for_engines()
+        assert session.get_providers() == ["CPUExecutionProvider"]

@@ -175,7 +175,8 @@ def test_the_summary_joins_a_models_sessions_and_takes_any_kind_of_input(python,
         "    ort.InferenceSession('m.onnx').run(None, {'x': x})\n"
     )
     done = python("-m", "trtsub", "exec", "--backend=openvino", "app.py")
-    share, command = done.stderr.splitlines()[-2:]
+    share, advice, command = done.stderr.splitlines()[-3:]
+    assert "--wait" in advice
     assert (done.returncode, share) == (0, "m.onnx: engines served 0 of 2 requests (0%).")
     assert command == "  trtsub explain inner/m.onnx --backend=openvino"
 
@@ -210,5 +211,6 @@ def test_a_recording_compiles_into_a_bundle_that_serves_the_first_request(python
     command = shlex.split(done.stderr.splitlines()[-1])
     assert "32x4" in python("-m", *command, "--backend", "openvino").stdout
     served = python("-m", "trtsub", "exec", "--bundles", "bundles", "app.py").stderr
-    assert "2 of 2 requests (100%)." in served and served.endswith("explain bundles/m.trtsub\n")
+    assert "2 of 2 requests (100%)." in served
+    assert re.search(r"explain bundles/m-[0-9a-f]{8}.trtsub\n$", served)
     assert "Compiling" not in served

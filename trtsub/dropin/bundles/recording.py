@@ -97,7 +97,7 @@ def recorder_for(
     """Without `finishes`, the ranges are left to `trtsub exec`, which sees all the workers."""
     if (key := (os.getpid(), parent, model.digest, model.data_folder)) not in _recorders:
         try:
-            folder = folder_for(model, parent)
+            folder = folder_for(model, parent, [e.folder for e in _recorders.values() if e])
             if not (folder / OPTIONS).exists():
                 _write_options(folder, _recorded(options))
             _recorders[key] = Recorder(folder, options, finishes)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
 from filelock import FileLock
@@ -27,8 +28,11 @@ def locked(folder: Path) -> FileLock:
     return FileLock(folder / ".lock")
 
 
-def folder_for(model: ModelSource, parent: Path) -> Path:
-    """The model's folder, with its present weights. It has a number if others share its name."""
+def folder_for(model: ModelSource, parent: Path, in_use: Collection[Path] = ()) -> Path:
+    """The model's folder, with its present weights. It has a number if others share its name.
+
+    The folders `in_use` belong to other models that this process has open, perhaps from one path.
+    """
     parent.mkdir(parents=True, exist_ok=True)
     stem = _stem(model)
     for number in itertools.count(1):
@@ -41,14 +45,16 @@ def folder_for(model: ModelSource, parent: Path) -> Path:
         with locked(folder):
             remove_draft(folder)
             is_current = _has_files_of(model, folder)
-            if is_current or _is_free_for(model, folder):
+            if is_current or (folder not in in_use and _is_free_for(model, folder)):
                 # Requests are users' data, so no other account may read them.
                 folder.chmod(0o700)
                 if not is_current:
                     _copy_model(model, folder)
                 break
     if number > 1 and isinstance(model.content, Path) and not is_current:
-        message = f"'{parent / stem}' has other weights, so {model.name} is recorded in '{folder}'."
+        message = (
+            f"'{parent / stem}' holds something else, so {model.name} is recorded in '{folder}'."
+        )
         warnings.warn(printable(message), FallbackWarning, stacklevel=2)
     return folder
 

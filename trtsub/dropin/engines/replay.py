@@ -50,8 +50,8 @@ class Difference:
     description: str
     # Whether it is a fault, which a compile with that request as a sample would not mend.
     is_gross: bool
-    # Whether it is the caller's session that differs from the model's files.
-    is_callers: bool = False
+    # False if the caller's session differs from the model's files, or if the cause is not known.
+    blames_the_bundle: bool = True
 
 
 class ComparedSession:
@@ -76,10 +76,16 @@ class ComparedSession:
         self._tolerances = stored_tolerances(found.bundle.manifest, metric)
         self._caller, self._task, self._counts = caller, task, counts
         self._cpu = session.core.cpu
+        self._compared = self._beyond_tolerance = 0
 
     @property
     def has_agreed(self) -> bool:
         return self.trials_left < _CONSTANT_REQUESTS_TO_PROVE
+
+    @property
+    def is_often_off(self) -> bool:
+        """A lower precision may miss its tolerance on a rare request, but not as a rule."""
+        return self._beyond_tolerance >= max(3, self._compared / 10)
 
     def is_due(self, now: float) -> bool:
         """Whether a request that comes now is to be replayed or timed."""
@@ -133,6 +139,7 @@ class ComparedSession:
             # The user's metric fails on it, which must not fail the request. `judged` says so.
             beyond = set(got)
         self._counts.compared += 1
+        self._compared += 1
         self.pause_replays(since=started)
         if beyond:
             # The caller may write to its inputs while these are judged.
@@ -152,9 +159,11 @@ class ComparedSession:
                 bundle.release_pages()
                 found = child.call(_judge, answers, folder, self._cpu, self._tolerances)
         except (Died, Error, OSError) as error:
-            found = Difference(f"the answers differ, and the cause was not found ({error})", True)
+            why = f"the answers differ, and the cause was not found ({error})"
+            found = Difference(why, is_gross=True, blames_the_bundle=False)
         if found:
             self._counts.beyond_tolerance += 1
+            self._beyond_tolerance += 1
         else:
             self.trials_left = 0
         return found
@@ -178,7 +187,7 @@ def _judge(
             f"the session's own '{name}' {found.note} on the model's files, as when its options "
             "replace weights, or a file has been replaced since it opened",
             is_gross=True,
-            is_callers=True,
+            blames_the_bundle=False,
         )
     differences = [
         Difference(

@@ -185,9 +185,9 @@ class Engines:
     def _enter(
         self, state: State, loaded: ComparedSession | None = None, found: FoundBundle | None = None
     ) -> None:
-        """The one place where the state changes. Engines that it has no place for are closed.
+        """Only this changes the state. It closes the engines that the new state does not keep.
 
-        A change that the table lacks is one that another thread has overtaken, as by `close`.
+        A change that `states.py` forbids was overtaken by another thread, and is ignored.
         """
         with self._changing:
             dropped = loaded
@@ -212,7 +212,7 @@ class Engines:
     def _put_on_trial(self, blocking: bool = True) -> None:
         if self._found and self._loading.acquire(blocking):
             try:
-                if self._found and (loaded := self._load(self._found)):
+                if (found := self._found) and (loaded := self._load(found)):
                     self._enter(State.ON_TRIAL, loaded)
             finally:
                 self._loading.release()
@@ -290,7 +290,9 @@ class Engines:
     def _compare(self, loaded: ComparedSession, feed: Request, started: float) -> None:
         difference = loaded.difference(feed)
         loaded.pause_replays(since=started)
-        if difference and difference.is_gross and self._move(loaded, State.WAITING):
+        cannot_be_mended = loaded.is_often_off and not self._finder.can_compile
+        is_final = difference and (difference.is_gross or cannot_be_mended)
+        if difference and is_final and self._move(loaded, State.WAITING):
             self._reject(difference, feed)
         elif difference:
             self._finder.note_miss(lambda: feed, is_out_of_range=False)
@@ -316,7 +318,7 @@ class Engines:
 
     def _reject(self, difference: Difference, feed: Request) -> None:
         why = f"its engines are not used, since on one request {difference.description}"
-        if not difference.is_callers:
+        if difference.blames_the_bundle:
             self._finder.forget_cached()
         if difference.is_gross or not self._finder.can_compile:
             self._give_up(why)

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 # Engines lose if they take this many times as long, and have lost this many seconds in all.
-_MOST_RATIO, _FELT_SECONDS = 1.05, 0.1
+_MOST_RATIO, _MOST_LOST_SECONDS = 1.05, 0.1
 # A service that has just started is taken to serve at least this many requests.
 _FEWEST_REQUESTS = 100
 # A round times this many requests, and the latest few rounds count.
@@ -20,17 +20,15 @@ class Times(NamedTuple):
     onnx_runtime: float
 
     def is_a_clear_loss(self, requests: int) -> bool:
-        is_felt = (self.engines - self.onnx_runtime) * max(
-            requests, _FEWEST_REQUESTS
-        ) > _FELT_SECONDS
-        return is_felt and self.engines > _MOST_RATIO * self.onnx_runtime
+        lost = (self.engines - self.onnx_runtime) * max(requests, _FEWEST_REQUESTS)
+        return lost > _MOST_LOST_SECONDS and self.engines > _MOST_RATIO * self.onnx_runtime
 
 
 class Timings:
     """In a round, each request that one side has answered runs on the other side too.
 
-    That is in the request's own thread, so that neither side competes with a request. And each
-    side runs it just once, since a decoder's every step has a new shape, which costs time too.
+    That is in the request's own thread, so that neither side competes with a request. Only a
+    very short request is repeated, since a decoder's every step has a new shape, which costs time.
     """
 
     def __init__(self) -> None:
@@ -57,7 +55,8 @@ class Timings:
 
     def hint(self, times: Times, are_serving: bool) -> None:
         """A replay competes with the requests, so its times only say when to look closer."""
-        if (not _is_a_clear_win(times)) if are_serving else times.engines < times.onnx_runtime:
+        may_lose, may_win = not _is_a_clear_win(times), times.engines < times.onnx_runtime
+        if may_lose if are_serving else may_win:
             self.left_in_the_round = self.left_in_the_round or _ROUND
 
     def start_again(self) -> None:

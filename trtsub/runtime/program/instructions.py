@@ -107,10 +107,10 @@ class EngineInstruction:
                 self._allowed(cause, "it would not be exact for this request's values")
             executor.trail.append((self.segment.name, cause, ""))
 
-    def run_alone(self, inputs: Feed, executor: Executor) -> Feed:
+    def run_alone(self, inputs: Feed, executor: Executor) -> tuple[Feed, str]:
         """The engine's answer to the segment's inputs, which is neither counted nor logged.
 
-        It is empty for a request that is not for the engine. A failure raises EngineError.
+        It is empty, with a cause, if the request is not for the engine. A failure raises.
         """
         strict, values = copy.copy(self), [None] * len(self.slots)
         strict._fallbacks = Fallbacks("error", "")
@@ -125,7 +125,7 @@ class EngineInstruction:
         names = () if cause else self.segment.outputs
         answer = {name: np.array(executor.to_host(values[self.slots[name]])) for name in names}
         executor.wait()
-        return answer
+        return answer, cause
 
     def miss(self, values: list[Value], executor: Executor) -> Miss | None:
         """What would keep the request from the engine. A compile asks, with no engine loaded."""

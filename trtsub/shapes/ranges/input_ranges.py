@@ -242,7 +242,10 @@ def _check_shape(name: str, points: Sequence[Dims], tensor: Tensor) -> None:
 def equal_dimensions(
     profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]], ports: Sequence[Port]
 ) -> dict[str, list[tuple[str, int]]]:
-    """TensorRT takes equal names for equal sizes, which helps it fuse, but some names are lies."""
+    """TensorRT takes equal names for equal sizes, which helps it fuse.
+
+    But exporters reuse names such as `unk` for unrelated sizes.
+    """
     uses = defaultdict(list)
     for port in ports:
         for axis, label in enumerate(port.shape or () if port.name in profiles[0] else ()):
