@@ -105,7 +105,7 @@ def hybrid(size=VOCABULARY):
     return proto
 
 
-def group_query():
+def group_query(attributes="", sinks=False):
     """As onnxruntime-genai writes one, with a name for the size of a head."""
     angles = np.float32(np.outer(np.arange(POSITIONS), 0.3 ** np.arange(8)))
     return model(
@@ -117,11 +117,12 @@ def group_query():
             length = Gather(mask_shape, i1)  total = Cast<to = 6>(length)
             x = Gather(table, input_ids)  q = MatMul(x, wq0)  k = MatMul(x, wk0)  v = MatMul(x, wv0)
             y, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention
-                <num_heads = 4, kv_num_heads = 2, do_rotary = 1>
-                (q, k, v, "past.0.key", "past.0.value", lasts, total, cos, sin)
+                <num_heads = 4, kv_num_heads = 2, do_rotary = 1 {attributes}>
+                (q, k, v, "past.0.key", "past.0.value", lasts, total, cos, sin{", , , sinks" * sinks})
             logits = MatMul(y, head) }}""",
         cos=np.cos(angles),
         sin=np.sin(angles),
+        sinks=normal(4),
         **_weights(1, 4, 2, 16, VOCABULARY, POSITIONS),
     )
 

@@ -42,7 +42,7 @@ def test_a_chat_of_two_turns_stays_in_the_engine(decoders, proto, batch, padding
         assert_same(session.run(None, feed | plain.cache), expected)
         assert_same(steps.run(None, feed), expected)
     assert runs(session) == {"engine_0": (7, 0)}
-    assert session.stats()["engine_0"]["profiles"] == {"decode": 3, "prompt": 4}
+    assert session.stats()["engine_0"]["profiles"] == {"decode": 3, "prompt": 1, "turn": 3}
     assert decoders.cache["by_lengths"] == (by_lengths and bool(decoders.gpu))
     assert decoders.report.to_dict()["warnings"] == []
 
@@ -134,9 +134,9 @@ def test_a_warm_step_replays_one_graph_and_copies_no_cache(decoders):
                 before = calls.copy()
                 for seed in range(10):
                     take(steps, plain, tokens(1, 1, seed), 0.03)
-            # Four small inputs go up, and the logits come down with the sum that shows an overflow.
+            # Five small inputs go up, and the logits come down with the sum that shows an overflow.
             assert calls - before == {
-                "upload": 40,
+                "upload": 50,
                 "launch_graph": 10,
                 "download": 20,
                 "synchronize": 10,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import le
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from trtsub.backends.failures import FailureKind
 from trtsub.errors import EngineError, RequestError
@@ -194,6 +194,28 @@ class Runner(Protocol):
     def collect(self) -> list[Value]: ...
 
 
+class CacheRow(NamedTuple):
+    """One sequence's caches: the first `length` tokens of a row of a memory."""
+
+    memory: Any
+    row: int
+    length: int
+    # Whether nothing lies behind them that the next token will not overwrite.
+    is_clean: bool
+    # Whether the next token may be written there, since no other sequence shares the memory.
+    may_extend: bool
+
+
+class JoinedCaches(NamedTuple):
+    memory: Any
+    # For each row of `memory`, which of the sequences it has.
+    order: Sequence[int]
+    # For each sequence, a memory of just its row, which sees what is written to the whole.
+    rows: Sequence[Any]
+    # Whether a run can extend one of those by itself.
+    are_separable: bool
+
+
 class CacheRunner(Runner, Protocol):
     """Runs an engine that extends a decoder's caches in place.
 
@@ -205,6 +227,13 @@ class CacheRunner(Runner, Protocol):
 
     def copied(self, memory: Any, rows: Sequence[int], length: int | None) -> Any:
         """New memory with these rows of the batch: whole, or only up to that length."""
+
+    def joined(self, rows: Sequence[CacheRow], most: int) -> JoinedCaches:
+        """One memory with these rows. It copies only those that do not lie side by side already.
+
+        `most` is the engine's largest batch. Without a capacity, the rows end together, so the
+        shorter ones start with zeros.
+        """
 
     def read(self, memory: Any, position: int, length: int) -> Array:
         """One of the caches, in the engine's own type."""

@@ -19,6 +19,8 @@ OptPoints = dict[tuple[str, str], list[int | float]]
 # ones, both of those, or the encoder's positions.
 Length = Literal["batch", "new", "past", "total", "source"]
 Axis = int | Length
+# One more length that the host's model may take: how many of the last tokens get their logits.
+KEPT = "kept"
 
 
 class _Record(BaseModel):
@@ -84,6 +86,11 @@ class DecoderEntry(_Record):
     first_step: dict[str, str] = {}
     switch: str | None = None
 
+    # The output that scores each token of the vocabulary, if there is one.
+    logits: str | None = None
+    # Whether one row of a batch changes another's answer. None if that was not tried.
+    rows_mix: bool | None = None
+
     @property
     def carried(self) -> dict[str, str]:
         return self.caches | self.states
@@ -107,6 +114,10 @@ class CacheEntry(_Record):
     host_lengths: dict[str, str]
     # Its outputs that must be all true, each with why the engine cannot take the request otherwise.
     conditions: dict[str, str] = {}
+    # Why sequences of different lengths cannot share a run. Empty if they can.
+    why_apart: str = ""
+    # The bytes of one sequence's caches, with a batch of one and a full context.
+    sequence_bytes: int = 0
     # For the report: whether no attention reads past the sequence's end, and the sizes of the plan
     # and of the weights that it was built from.
     by_lengths: bool = False
@@ -345,6 +356,21 @@ class Manifest(_Record):
             label: {(each.name, each.kind): each.points[1] for each in ranges}
             for label, ranges in self.ranges_by_profile.items()
         }
+
+    @property
+    def why_sequences_run_apart(self) -> str:
+        """Empty if several sequences of a decoder can step in one run."""
+        segments, decoder = self.program.segments, self.decoder
+        engine = segments[0].engine if len(segments) == 1 else None
+        if decoder and decoder.held:
+            return "each holds its own encoder's outputs"
+        if not (decoder and engine and (cache := engine.cache)):
+            return "the model is not one engine that keeps its cache in place"
+        if engine.shapes[next(iter(cache.caches.values()))][2][0] < 2:
+            return "the batch is 1"
+        if decoder.rows_mix is None:
+            return "no made-up step has shown that the rows of a batch keep apart"
+        return "the model mixes the rows of a batch" if decoder.rows_mix else cache.why_apart
 
     @property
     def opt_points(self) -> OptPoints:

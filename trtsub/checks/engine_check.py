@@ -34,7 +34,7 @@ from trtsub.errors import RequestError, listing
 from trtsub.options.precision import NumberFormat, Precision
 from trtsub.runtime.fallbacks import BY_DESIGN, Refused
 from trtsub.runtime.session import Session
-from trtsub.values import Array, Feed, has_nan
+from trtsub.values import Array, Feed, Value, has_nan
 
 # A lowered engine is held to its own simulation, however coarse, while that is more than noise.
 _MOST_NOISE_WHEN_LOWERED = 0.5
@@ -100,7 +100,7 @@ def _on_every_plan(
     if segment.engine and segment.engine.cache:
         with open_draft(draft, cpu, settings) as session:
             steps = _in_a_sequence(session, segment.engine.cache.caches, cases)
-            if failure := _first_failure(steps):
+            if failure := _first_failure(itertools.chain(steps, _with_less_work(session, cases))):
                 return failure
     return found
 
@@ -239,6 +239,43 @@ def _in_a_sequence(
             )
             alone = Case(case.inputs, expected, case.is_made_up)
             yield alone, compare(got, alone, Tolerances(Precision.FP16.tolerance))
+
+
+def _with_less_work(session: Session, cases: Sequence[Case]) -> Iterator[_Found]:
+    """The last logits alone, and sequences that step together, must give what plain steps do."""
+    manifest, allowed = session.core.manifest, Tolerances(Precision.FP16.tolerance)
+    decoder = manifest.decoder
+    assert decoder
+    names = [name for name in manifest.program.outputs if name not in decoder.carried]
+    prompts = [each for each in cases if each.inputs[decoder.tokens].shape[1] > 3]
+    if not (names and prompts):
+        return
+
+    def compared(got: Sequence[Value], wanted: Sequence[Value]) -> _Found:
+        case = Case(prompts[0].inputs, dict(zip(names, wanted, strict=True)), prompts[0].is_made_up)
+        return case, compare(dict(zip(names, got, strict=True)), case, allowed)
+
+    with contextlib.ExitStack() as stack, contextlib.suppress(Refused, RequestError):
+        if decoder.logits in names:
+            whole = session.run(names, prompts[0].inputs)
+            last = [
+                e[:, -2:] if n == decoder.logits and e.ndim == 3 else e
+                for n, e in zip(names, whole, strict=True)
+            ]
+            steps = stack.enter_context(session.sequence())
+            yield compared(steps.run(names, prompts[0].inputs, logits_to_keep=2), last)
+        if manifest.why_sequences_run_apart:
+            return
+        tokens = prompts[0].inputs[decoder.tokens][:1]
+        sequences = [stack.enter_context(session.sequence()) for _ in range(2)]
+        for each, count in zip(sequences, (3, tokens.shape[1] - 1), strict=True):
+            each.run(names, {decoder.tokens: tokens[:, :count]})
+        forks = [stack.enter_context(each.fork()) for each in sequences]
+        feeds = [{decoder.tokens: tokens[:, n : n + 1]} for n in (3, 0)]
+        for _ in range(2):
+            together = session.run_batch(sequences, names, feeds)
+            for got, fork, feed in zip(together, forks, feeds, strict=True):
+                yield compared(got, fork.run(names, feed))
 
 
 def _simulated(draft: Draft, cpu: Cpu, cases: list[Case]) -> Iterator[_Found]:

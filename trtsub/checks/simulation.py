@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.cpu import Cpu, complaint
-from trtsub.backends.protocol import HostLane, Wiring
+from trtsub.backends.protocol import CacheRow, HostLane, JoinedCaches, Wiring
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import EngineError
@@ -100,6 +100,9 @@ class SimulatedRunner:
 
     def copied(self, memory: list[Array], rows: Sequence[int], length: int | None) -> list[Array]:
         return self.new_memory([each[list(rows), :, :length] for each in memory])
+
+    def joined(self, rows: Sequence[CacheRow], most: int) -> JoinedCaches:
+        raise EngineError("a simulation takes one sequence at a time")
 
     def read(self, memory: list[Array], position: int, length: int) -> Array:
         return memory[position][:, :, :length].copy()

@@ -13,6 +13,7 @@ from trtsub.compiler.ranges import Ranging
 from trtsub.converters import Converter
 from trtsub.converters.contrib.tensorrt_ops import standard_forms
 from trtsub.converters.conversions import Conversions
+from trtsub.decoder.row_mixing import rows_mix
 from trtsub.errors import ModelError, suggestion
 from trtsub.frontend.bfloat16 import needs_widening, without_bfloat16
 from trtsub.frontend.folding import fold
@@ -49,6 +50,9 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     ranging = ranging_for(model, graph, operators, options)
     ranges, samples = ranging.ranges(options, scratch)
     ranked = replace(graph.overlay(), tensors=ranges.with_ranks(graph))
+    if (decoder := ranging.decoder(options)) and not weights.hollow:
+        found = {"rows_mix": rows_mix(graph, ranging.inputs, decoder, ranging.cpu)}
+        decoder = replace(decoder, entry=decoder.entry.model_copy(update=found))
     unless_bf16 = Precision.FP16 if is_mostly("float16", graph) else Precision.FP32
     return Prepared(
         model=model,
@@ -66,7 +70,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         lenient=lenient,
         replaced=replaced,
         own_precision=Precision.BF16 if is_in_bf16 else unless_bf16,
-        decoder=ranging.decoder(options),
+        decoder=decoder,
         warnings=(JOINED_TABLES,) if choosing else (),
     )
 

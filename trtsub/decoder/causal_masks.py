@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from trtsub.backends.cpu import Cpu
-from trtsub.decoder.detect import Decoder
+from trtsub.decoder.detect import GROUP_QUERY, Decoder
 from trtsub.decoder.fuse_attention import HIDES
 from trtsub.errors import Error
 from trtsub.ir.evaluating import evaluate
@@ -28,7 +28,9 @@ def causal_unless_padded(
     inputs = [name for name in free_tensors(nodes) if not graph.is_constant(name)]
     paddings = [name for name in inputs if name not in lengths.values()]
     # Only a batch has a use for padding, and a padded request would then run on the CPU.
-    is_batched = decoder.lengths["batch"][2] > 1
+    # GroupQueryAttention's later steps run there anyway once it is padded.
+    is_grouped = all(each.node.qualified_op == GROUP_QUERY for each in decoder.caches)
+    is_batched = decoder.lengths["batch"][2] > 1 and not is_grouped
     if any(is_batched or entry.axes[name][1:] != ["total"] for name in paddings):
         return None
     longest = min(decoder.lengths["new"][2], _LONGEST_TRIED, entry.context - 1)

@@ -3,14 +3,14 @@
 A cache of noise would give attention scores that no real sequence has, and so other errors.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.random import Generator
 
 from trtsub.bundle.manifest import DecoderEntry, Manifest
 from trtsub.errors import RequestError
-from trtsub.requests.feeds import made_up
+from trtsub.requests.feeds import Port, made_up
 from trtsub.values import Array, Feed
 
 # The new tokens of each step of a sequence: a prompt, a token, a later turn, and a token again.
@@ -111,6 +111,18 @@ class _Conversation:
             shape = [each if isinstance(each, int) else lengths[each] for each in axes]
             feed[name] = _input(decoder, self._random, name, port.dtype, shape, past)
         return feed
+
+
+def made_up_step(
+    decoder: DecoderEntry, ports: Sequence[Port], random: Generator, batch: int, new: int, past: int
+) -> Feed:
+    """Its caches are noise. `context` must tell the axes of all the `ports`."""
+    lengths = {"batch": batch, "new": new, "past": past, "total": past + new, "source": _SOURCE}
+    return {
+        port.name: _input(decoder, random, port.name, port.dtype, shape, past)
+        for port in ports
+        for shape in [[e if isinstance(e, int) else lengths[e] for e in decoder.axes[port.name]]]
+    }
 
 
 def with_its_own_cache(feed: Feed, decoder: DecoderEntry, run: Callable[[Feed], Feed]) -> Feed:

@@ -135,12 +135,13 @@ def find_decoder(graph: Graph, ports: Sequence[Port], context: int, dims: Dimens
             axes[port.name] = found
     if tokens.name not in axes:
         raise OptionError(f"context needs the width of '{tokens.name}' to be fixed in the model.")
-    choice = caches[0].choice
+    choice, vocabulary = caches[0].choice, table_lengths(graph).get(tokens.name)
     entry = DecoderEntry(
         context=context,
         axes=axes,
         tokens=tokens.name,
-        vocabulary=table_lengths(graph).get(tokens.name),
+        vocabulary=vocabulary,
+        logits=_logits(graph, vocabulary),
         caches={each.present: each.past for each in caches},
         states=states,
         held=held,
@@ -161,6 +162,17 @@ def find_decoder(graph: Graph, ports: Sequence[Port], context: int, dims: Dimens
         if isinstance(size, int):
             lengths[length] = size, size, size  # type: ignore[index]
     return Decoder(caches, entry, lengths)
+
+
+def _logits(graph: Graph, vocabulary: int | None) -> str | None:
+    """A decoder that was exported without its head gives hidden states instead."""
+    for name in graph.outputs:
+        tensor = graph.tensor(name)
+        is_as_wide = vocabulary and (tensor.shape or ())[-1:] == (vocabulary,)
+        is_named = "logits" in name.lower()
+        if "float" in tensor.dtype and tensor.rank in (None, 2, 3) and (is_named or is_as_wide):
+            return name
+    return None
 
 
 def _checked(given: MinOptMax, length: Length, label: str, context: int) -> MinOptMax:

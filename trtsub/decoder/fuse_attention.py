@@ -12,7 +12,7 @@ from onnx.helper import make_attribute
 
 from trtsub.decoder.detect import copied_from
 from trtsub.ir.cached_attention import DOMAIN, NAME, OPSET, cached_attentions
-from trtsub.ir.index import Node, Width
+from trtsub.ir.index import Graph, Node, Width
 from trtsub.ir.op_facts import RESHAPING
 from trtsub.ir.patch import Patch
 from trtsub.ir.tensors import onnx_dtype
@@ -23,6 +23,7 @@ from trtsub.values import Array
 
 # A fill at least this low leaves a masked key no weight, in fp16 too.
 HIDES = -6e4
+ONE_MORE_KEY = [0, 0, 0, 0, 0, 0, 1, 0]
 # Any lengths will do for following a layout, as long as they differ.
 _LENGTHS = {"batch": 2, "new": 3, "past": 2, "source": 7}
 
@@ -33,12 +34,16 @@ class _Operand:
 
     cache: str
     factors: list[str]
+    # Whether it has one more key or value, of zeros, whose score the mask gives.
+    has_sink: bool
 
 
 def cached_attention(editor: Editor) -> None:
     """Gives each attention the form in which the engine can keep its cache in place."""
     graph = editor.graph
-    caches = {copied_from(graph, extended): past for extended, past in editor.caches.items()}
+    # A rewrite runs on the bodies of If and Loop too, which have no cache of their own.
+    own = ((extended, past) for extended, past in editor.caches.items() if past in graph.inputs)
+    caches = {copied_from(graph, extended): past for extended, past in own}
     unread = dict(caches)
     for attention in attentions(graph):
         product = attention.products[0]
@@ -49,6 +54,14 @@ def cached_attention(editor: Editor) -> None:
             unread = {n: each for n, each in unread.items() if n not in (keys.cache, values)}
     for past in unread.values():
         raise TuningError(f"no attention of a form that trtsub knows reads '{past}'")
+
+
+def without_a_sink(graph: Graph, name: str) -> str:
+    """The keys or values that a sink's row of zeros was appended to, or else these themselves."""
+    pad = graph.producer(name, "Pad")
+    is_plain = pad and not any(pad.inputs[2:]) and pad.attrs.get("mode", "constant") == "constant"
+    pads = graph.constant(pad.input(1)) if pad and is_plain else None
+    return pad.inputs[0] if pad and pads is not None and pads.tolist() == ONE_MORE_KEY else name
 
 
 def attention_by_lengths(editor: Editor) -> None:
@@ -71,12 +84,12 @@ def _rewrite(
     last = editor.only_reader(weights, "MatMul")
     values = last and _operand(editor, last, caches, is_transposed=False)
     is_by_row = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1) in (-1, 3)
-    if not (last and values and is_by_row) or values.factors:
+    if not (last and values and is_by_row) or values.factors or keys.has_sink != values.has_sink:
         raise TuningError(f"the attention at '{softmax.name}' has a form that trtsub does not know")
     steps = [node for node, _ in attention.steps]
     # The mask's nodes stand for no product, so they stay as they are when one is raised to fp32.
     masking = editor.instead_of(softmax, opset=OPSET)
-    mask = _Mask(editor, masking, first.inputs[0], keys.cache)
+    mask = _Mask(editor, masking, first.inputs[0], keys)
     factors = [(name, False) for name in keys.factors]
     for node, scores in attention.steps:
         factors += mask.follow(node, scores)
@@ -99,6 +112,8 @@ def _rewrite(
     if mask.may_absorb:
         queries = patch.op("Where", has_scores, queries, zero)
     cached = (_as_type(patch, name, dtype) for name in (keys.cache, values.cache))
+    if keys.has_sink:
+        cached = (patch.op("Pad", each, ONE_MORE_KEY) for each in cached)
     y = patch.op(NAME, queries, *cached, bias, domain=DOMAIN, scale=scale)
     if guard and mask.may_hide_all:
         y = patch.op("Where", has_keys, y, zero)
@@ -113,10 +128,11 @@ def _as_type(patch: Patch, name: str, dtype: str) -> str:
 class _Mask:
     """Does to a tensor of zeros what the model does to the scores."""
 
-    def __init__(self, editor: Editor, patch: Patch, queries: str, keys: str) -> None:
+    def __init__(self, editor: Editor, patch: Patch, queries: str, keys: _Operand) -> None:
         self._editor, self._patch = editor, patch
-        lengths = (patch.op("Shape", name, start=2, end=3) for name in (queries, keys))
-        shape = patch.op("Concat", [1, 1], *lengths, axis=0)
+        new, total = (patch.op("Shape", name, start=2, end=3) for name in (queries, keys.cache))
+        columns = patch.op("Add", total, [1]) if keys.has_sink else total
+        shape = patch.op("Concat", [1, 1], new, columns, axis=0)
         self._bias = patch.op("Expand", np.float32(0), shape)
         self._sources: list[str] = []
         # A row whose largest entry is below this has lost its scores.
@@ -194,7 +210,7 @@ def _operand(
 ) -> _Operand | None:
     """The product's second operand, if each head of the first meets its own head of a cache."""
     name, factors, nodes = product.inputs[1], list[str](), []
-    while name not in caches:
+    while (cache := without_a_sink(editor.graph, name)) not in caches:
         node = editor.graph.producer(
             name, "Cast", *RESHAPING, "Expand", "Mul", "Slice", "Transpose"
         )
@@ -219,7 +235,8 @@ def _operand(
     wanted = numbered.swapaxes(2, 3) if is_transposed else numbered
     # One head for all is broadcast by the product itself.
     times = 1 if moved.shape[1:2] == (1,) else queries[1] // shape[1]
-    return _Operand(name, factors) if np.array_equal(moved, wanted.repeat(times, 1)) else None
+    is_in_order = np.array_equal(moved, wanted.repeat(times, 1))
+    return _Operand(cache, factors, cache != name) if is_in_order else None
 
 
 def _at_some_lengths(dims: Sequence[Size] | None) -> tuple[int, ...] | None:

@@ -5,23 +5,28 @@ is little work, and it takes the model's own nodes, so it holds for any kind of 
 then sees only the new tokens and the cache's capacity, so each step has the shapes of the last.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
 
 from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.protocol import Points
-from trtsub.bundle.manifest import CacheEntry, DecoderEntry, EngineEntry, ProfileEntry
+from trtsub.bundle.manifest import KEPT, CacheEntry, DecoderEntry, EngineEntry, ProfileEntry
 from trtsub.decoder.detect import Decoder
+from trtsub.decoder.kept_logits import with_kept_logits
 from trtsub.decoder.kv_cache import InPlace
+from trtsub.decoder.own_rows import why_apart, with_own_rows
 from trtsub.decoder.step_sizes import with_direct_sizes
 from trtsub.ir.cached_attention import in_standard_onnx
 from trtsub.ir.index import Graph, Node, free_tensors, live_nodes
 from trtsub.ir.op_facts import is_random
 from trtsub.ir.patch import Patch
+from trtsub.ir.tensors import Tensor
 from trtsub.passes.tuning.editor import TuningError
 from trtsub.precision.half.casting import cast_node
 from trtsub.precision.half.rounding import with_explicit_rounding
@@ -67,7 +72,7 @@ class HostSplit:
     def _shapes_for(self, new: MinOptMax) -> dict[str, Points]:
         last = self.decoder.entry.context - 1
         lengths = {str(name): each for name, each in self.decoder.lengths.items()}
-        lengths |= {"past": (0, last, last), "new": new}
+        lengths |= {"past": (0, last, last), "new": new, KEPT: new}
         points = ({name: each[at] for name, each in lengths.items()} for at in range(3))
         low, usual, high = (
             {name: tuple(evaluated(size, at) for size in dims) for name, dims in self.sizes.items()}
@@ -81,12 +86,27 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     sizes = decoder.shapes_from(graph.inputs)
     sizes.follow(graph.nodes, graph)
     patch = Patch(graph, max(graph.opsets[""], 15), ("trtsub", "length"))
-    lengths = {each: patch.tensor("int64", (1,)) for each in (*_STEADY, "past")}
+    lengths = {each: patch.tensor("int64", (1,)) for each in (*_STEADY, "past", KEPT)}
     direct = with_direct_sizes(graph, sizes, lengths)
     in_place = InPlace(direct, sizes, lengths, decoder, rules, cpu)
     graph, conditions = in_place.result(), in_place.conditions
 
-    on_host = _made_on_the_host(graph, decoder.entry, lengths)
+    for name, dims in in_place.dims.items():
+        sizes.define(name, dims)
+    rows, longest = decoder.sizes()["batch"], decoder.lengths["new"][2]
+    marking = Patch(graph, patch.opset, ("trtsub", "logits to keep"))
+    shape = marking.op("Concat", lengths["batch"], lengths[KEPT], axis=0)
+    marker = marking.op("Expand", np.int32(0), shape)
+    graph.tensors[marker] = Tensor("int32", (None, None))
+    sizes.define(marker, (rows, unknown(KEPT, 1, longest)))
+    if longest > 1:
+        graph = replace(graph, nodes=(*marking.nodes, *graph.nodes))
+        graph = with_kept_logits(graph, sizes, decoder, marker)
+    on_host = _made_on_the_host(graph, decoder.entry, lengths, marker)
+    if has_a_batch := decoder.lengths["batch"][2] > 1:
+        given_rows = lengths["batch"], rows
+        graph = with_own_rows(graph, sizes, on_host, in_place.attentions, given_rows)
+        on_host = _made_on_the_host(graph, decoder.entry, lengths, marker)
     if stray := on_host.intersection(outputs) or conditions.keys() - on_host:
         raise TuningError(f"'{min(stray)}' cannot be made apart from the engine's results")
     engine = graph.part(live_nodes(graph.nodes, outputs, on_host), graph.inputs, outputs)
@@ -107,8 +127,8 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     given = [name for name in read if name not in made and not graph.is_constant(name)]
 
     def steady_dims(name: str) -> SymbolicShape:
-        dims = in_place.dims.get(name) or sizes.dims(name, graph)
-        allowed = {*_STEADY, *(() if in_place.capacity else ["past"])}
+        dims = sizes.dims(name, graph)
+        allowed = {*_STEADY, KEPT, *(() if in_place.capacity else ["past"])}
         if dims is None or not all(variables(size) <= allowed for size in dims):
             raise TuningError(f"the size of '{name}' changes from step to step, or is not known")
         return dims
@@ -116,6 +136,10 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     input_sizes = {wide.get(name, name): steady_dims(name) for name in inputs}
     host = graph.part(host_nodes, given, results)
     has_bf16 = any(graph.tensor(n).dtype == "bfloat16" for node in host_nodes for n in node.reads)
+    pasts = {each.past for each in decoder.caches}
+    masks = {n.inputs[3] for n in graph.nodes if n.name in {e.name for e in in_place.attentions}}
+    ragged = {*pasts, *(wide.get(name, name) for name in masks)}
+    full = {"batch": 1, "past": decoder.entry.context}
     entry = CacheEntry(
         inputs=list(input_sizes),
         caches={each.extended: each.past for each in decoder.caches},
@@ -124,6 +148,12 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
         host_nodes=len(host_nodes),
         host_lengths={each: name for each, name in lengths.items() if name in given},
         conditions=conditions,
+        why_apart=why_apart(input_sizes, rows, ragged) if has_a_batch else "",
+        sequence_bytes=sum(
+            evaluated(math.prod(input_sizes[name]), full) * np.dtype(dtype).itemsize
+            for name in pasts
+            for dtype in [graph.tensor(name).dtype]
+        ),
         by_lengths=not in_place.has_masks,
     )
     return HostSplit(
@@ -138,8 +168,10 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     )
 
 
-def _made_on_the_host(graph: Graph, decoder: DecoderEntry, lengths: Mapping[str, str]) -> set[str]:
-    """The tensors that depend on the length of the past, and not on the tokens."""
+def _made_on_the_host(
+    graph: Graph, decoder: DecoderEntry, lengths: Mapping[str, str], marker: str
+) -> set[str]:
+    """The tensors that depend on the length of the past and not on the tokens, and the `marker`."""
     at_hand = {
         name
         for name in graph.inputs
@@ -147,11 +179,15 @@ def _made_on_the_host(graph: Graph, decoder: DecoderEntry, lengths: Mapping[str,
         and name not in decoder.carried.values()
         and (name not in decoder.held or "float" not in graph.tensor(name).dtype)
     }
-    varying = {lengths["past"], *(name for name in at_hand if "total" in decoder.axes[name])}
+    varying = {
+        lengths["past"],
+        lengths[KEPT],
+        *(name for name in at_hand if "total" in decoder.axes[name]),
+    }
     at_hand.update(lengths.values())
     for node in graph.nodes:
         reads = [name for name in node.reads if not graph.is_constant(name)]
-        if at_hand.issuperset(reads) and not is_random(node):
+        if at_hand.issuperset(reads) and marker not in reads and not is_random(node):
             at_hand.update(node.writes)
             varying.update(() if varying.isdisjoint(reads) else node.writes)
     return varying

@@ -13,6 +13,7 @@ from trtsub.backend_rules import Rules
 from trtsub.backends.cpu import Cpu
 from trtsub.decoder.causal_masks import causal_unless_padded
 from trtsub.decoder.detect import GROUP_QUERY, Cache, Decoder, copied_from
+from trtsub.decoder.fuse_attention import ONE_MORE_KEY, without_a_sink
 from trtsub.ir.cached_attention import as_onnx_attention, cached_attentions
 from trtsub.ir.index import Graph, Node, live_nodes, walk
 from trtsub.ir.ordering import ordered
@@ -57,7 +58,8 @@ class InPlace:
         self._graph, self._sizes, self._lengths = graph, sizes, lengths
         self._decoder, self._own, self._cpu = decoder, rules.own_attention, cpu
         self._attributes = rules.attention_attributes
-        whole_tiles = -(-decoder.entry.context // _CAPACITY_STEP) * _CAPACITY_STEP
+        has_sinks = any(graph.producer(e.inputs[1], "Pad") for e in cached_attentions(graph))
+        whole_tiles = -(-(decoder.entry.context + has_sinks) // _CAPACITY_STEP) * _CAPACITY_STEP
         self.capacity = whole_tiles if rules.caches_need_capacity else 0
         # The sizes of the tensors that are made here, or that change their size.
         self.dims: dict[str, SymbolicShape] = {}
@@ -65,6 +67,8 @@ class InPlace:
         self.conditions: dict[str, str] = {}
         self.functions: list[onnx.FunctionProto] = []
         self.has_masks = False
+        # The nodes that take the place of each CachedAttention.
+        self.attentions: list[Node] = []
         self._patch = patch = Patch(graph, _OPSET, ("trtsub", "cache"))
         self._total = patch.op("Add", lengths["past"], lengths["new"])
         self._starts = self._for_each_row(lengths["past"])
@@ -81,10 +85,12 @@ class InPlace:
         by_source = {copied_from(graph, each.extended): each for each in caches}
         self._require_equal_rows()
         for node in cached_attentions(graph):
-            keys, values = (by_source[copied_from(graph, name)] for name in node.inputs[1:3])
+            cached = (without_a_sink(graph, name) for name in node.inputs[1:3])
+            keys, values = (by_source[copied_from(graph, name)] for name in cached)
             for cache in keys, values:
                 self._extend(cache, joins[cache.past].inputs[1], graph.tensor(node.inputs[0]).dtype)
             self._attend(node, keys, values)
+            self.attentions.append(self._patch.nodes[-1])
         written = {name for node in self._patch.nodes for name in node.writes}
         rest = (node for node in graph.nodes if written.isdisjoint(node.writes))
         nodes = live_nodes(ordered([*rest, *self._patch.nodes]), (*graph.outputs, *self.conditions))
@@ -129,8 +135,13 @@ class InPlace:
         queries, _, _, mask = node.inputs
         cached = keys.extended, values.extended
         own, depth = self._own, self.dims[keys.past][3]
+        has_sink = self._graph.producer(node.inputs[1], "Pad") is not None
+        if has_sink and not self.capacity:
+            padded = (self._patch.op("Pad", each, ONE_MORE_KEY) for each in cached)
+            cached = next(padded), next(padded)
         if (
             own
+            and not has_sink
             and node.attrs.get("by_lengths")
             and isinstance(depth, int)
             and not depth % own.depth_multiple
@@ -141,9 +152,13 @@ class InPlace:
             return
         self.has_masks = True
         if own:
-            self._call(node, own.by_mask, own.mask_attributes, *cached, self._padded(mask))
+            self._call(
+                node, own.by_mask, own.mask_attributes, *cached, self._padded(mask, has_sink)
+            )
         else:
-            plain = as_onnx_attention(node.rewired([queries, *cached, self._padded(mask)]))
+            plain = as_onnx_attention(
+                node.rewired([queries, *cached, self._padded(mask, has_sink)])
+            )
             self._patch.nodes.append(plain)
             plain.proto.attribute.extend(starmap(make_attribute, self._attributes.items()))
 
@@ -155,7 +170,7 @@ class InPlace:
                 is_one = self._patch.op(
                     "Equal", self._patch.cast(name, "float32"), np.float32(1), dtype="bool"
                 )
-                self.conditions[is_one] = f"'{name}' hides tokens, which needs a batch in dims"
+                self.conditions[is_one] = f"'{name}' hides tokens, and attention takes only lengths"
         return self._paddings[mask] is not None
 
     def _drop_guards(self, attention: Node) -> None:
@@ -175,21 +190,23 @@ class InPlace:
         replace(patch, opset=1).node(function.name, inputs, node.outputs, **named)
         self.functions += [function] * (function not in self.functions)
 
-    def _padded(self, mask: str) -> str:
-        """The mask hides the part of the capacity that is still empty."""
+    def _padded(self, mask: str, has_sink: bool) -> str:
+        """The mask hides the part of the capacity that is still empty.
+
+        A sink's score goes to the last slot, whose key and value stay zero.
+        """
         graph, dims = self._graph, self._sizes.dims(mask, self._graph)
-        if dims is None or dims[-1] != self._decoder.sizes()["total"]:
+        if dims is None or dims[-1] != self._decoder.sizes()["total"] + int(has_sink):
             raise TuningError(f"the sizes of the mask '{mask}' are not known")
         padded = graph.names.derived(mask, "padded")
         if self.capacity and padded not in self.dims:
             op, fill = self._patch.op, np.array(-np.inf, graph.tensor(mask).dtype)
-            empty = op("Sub", [self.capacity], self._total)
-            op(
-                "Pad",
-                mask,
-                op("Concat", [0] * (2 * len(dims) - 1), empty, axis=0),
-                fill,
-                into=padded,
-            )
+            empty = op("Sub", [self.capacity - has_sink], self._total)
+            pads = op("Concat", [0] * (2 * len(dims) - 1), empty, axis=0)
+            if has_sink:
+                keys = op("Pad", op("Slice", mask, [0], [-1], [-1]), pads, fill)
+                op("Concat", keys, op("Slice", mask, [-1], [2**62], [-1]), into=padded, axis=-1)
+            else:
+                op("Pad", mask, pads, fill, into=padded)
             self.dims[padded] = (*dims[:-1], self.capacity)
         return padded if self.capacity else mask

@@ -29,7 +29,7 @@ class Weights:
 
     def __init__(self, folder: Path, *, hollow: bool = False) -> None:
         self.folder = folder
-        self._hollow = hollow
+        self.hollow = hollow
         # The tensors whose values decide what a backend takes, which are never left out.
         self.solid: set[str] = set()
         self._offsets: dict[tuple[str, str], int] = {}
@@ -99,7 +99,7 @@ class Weights:
         path = self.folder / file
         offset = -(-path.stat().st_size // _ALIGNMENT) * _ALIGNMENT if path.exists() else 0
         hole = (
-            self._hollow
+            self.hollow
             and data.size > _HOLLOW_BYTES
             and file == WEIGHTS_FILE
             and name not in self.solid

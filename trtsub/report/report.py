@@ -78,6 +78,7 @@ class Report:
                 for label, ranges in manifest.profiles.items()
             },
             "context": manifest.decoder and manifest.decoder.context,
+            "why_sequences_run_apart": manifest.decoder and manifest.why_sequences_run_apart,
             "held_inputs": manifest.decoder.held if manifest.decoder else [],
             "state_inputs": list(manifest.decoder.states.values()) if manifest.decoder else [],
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),

@@ -129,6 +129,11 @@ def _cache(report: Json) -> Iterator[str]:
             f"For each step, {plural(cache['host_nodes'], 'node')} on the host make its masks and "
             "positions."
         )
+        if size_of_one := cache["sequence_bytes"]:
+            most = "" if cache["room"] else "up to "
+            yield f"The caches of a sequence take {most}{amount(size_of_one, 'B')}, for each row."
+        if why := report["why_sequences_run_apart"]:
+            yield f"In run_batch, each sequence takes a run of its own, since {why}."
         if cache["room"] and not cache["by_lengths"]:
             yield "Its attention takes a mask, so a short sequence reads the whole capacity too."
         if cache["plan_bytes"] and cache["room"] and len(segment["engine"]["profiles"]) > 1:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor
+from trtsub.backends.protocol import Lane
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import EngineError, RequestError, listing
 from trtsub.runtime.executor import Executor, Watcher
@@ -35,6 +36,8 @@ class Wanted:
     in_sequence: bool = False
     # The outputs that the model has in bfloat16, and the program in float32.
     in_bfloat16: Collection[str] = ()
+    # For a decoder: how many of the last tokens need their logits, or 0 for all.
+    logits_to_keep: int = 0
 
 
 class Dispatcher:
@@ -47,6 +50,7 @@ class Dispatcher:
         self._inputs, self._outputs = manifest.program.inputs, manifest.program.outputs
         self._echoed = set(self._inputs).intersection(self._outputs)
         self._caches = manifest.decoder.caches if manifest.decoder else {}
+        self._logits = (manifest.decoder and manifest.decoder.logits) or ""
         self._has_defaults = bool(manifest.defaults)
 
     def request(
@@ -109,7 +113,7 @@ class Dispatcher:
         assembly, lane, on_device = self.assembly, executor.lane, wanted.on_device
         assert assembly is not None
         executor.trail.clear()
-        executor.in_sequence = wanted.in_sequence
+        executor.in_sequence, executor.logits_to_keep = wanted.in_sequence, wanted.logits_to_keep
         on_host = [name for name in wanted.names if name not in on_device]
         lane.expect(on_host, wanted.output_buffers)
 
@@ -125,8 +129,10 @@ class Dispatcher:
             for name in wanted.names if wanted.in_sequence else ():
                 if type(found[name]) is KeptCache:
                     found[name] = found[name].read(self._caches[name], executor)
+            if (count := wanted.logits_to_keep) and self._logits in wanted.names:
+                found[self._logits] = _last_rows(found[self._logits], count, lane)
             for name in wanted.in_bfloat16:
-                found[name] = _to_bfloat16(name, lane.to_host(found[name]), name in on_device)
+                found[name] = to_bfloat16(name, lane.to_host(found[name]), name in on_device)
             return [
                 lane.give(name, found[name]) if name in on_device else lane.to_host(found[name])
                 for name in wanted.names
@@ -148,7 +154,13 @@ class Dispatcher:
             raise
 
 
-def _to_bfloat16(name: str, array: Value, is_for_the_device: bool) -> Value:
+def _last_rows(logits: Value, count: int, lane: Lane) -> Value:
+    """The fallback computes them all, and so does an engine whose head could not be sliced."""
+    has_more = len(logits.shape) == 3 and logits.shape[1] > count
+    return lane.to_host(logits)[:, -count:].copy() if has_more else logits
+
+
+def to_bfloat16(name: str, array: Value, is_for_the_device: bool) -> Value:
     # It takes a second to load, so only at need.
     import ml_dtypes
 

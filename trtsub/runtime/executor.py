@@ -39,6 +39,8 @@ class Executor:
         self.engines_off = self.has_failed = False
         # Whether a decoder's cache may stay in the engine's memory after it.
         self.in_sequence = False
+        # How many of the last tokens need their logits, or 0 for all.
+        self.logits_to_keep = 0
         self.watcher: Watcher | None = None
         # A profiler's hook, called as each phase of an instruction ends.
         self.lap: Callable[[str], None] | None = None

@@ -36,13 +36,20 @@ class Refused(EngineError):
         return f"{self.args[0]} cannot serve, and fallback is 'error': {self.detail}."
 
 
+class NoMemory(Refused):
+    """A sequence's cache does not fit. On the CPU, its every step would hold the others up."""
+
+    def __str__(self) -> str:
+        return f"{self.detail}."
+
+
 class Fallbacks:
     def __init__(self, policy: str, bundle: str, destination: str = "the CPU") -> None:
         self.policy, self._bundle, self._destination = policy, printable(bundle), destination
         self.latest_failure = ""
         self._lock = threading.Lock()
         self._logged: set[tuple[str, str]] = set()
-        self._misses: dict[str, Counter[tuple[str, str, tuple[int, ...]]]] = defaultdict(Counter)
+        self._misses: dict[str, Counter[tuple[Any, ...]]] = defaultdict(Counter)
 
     def allow(self, segment: str, cause: str, detail: str) -> None:
         """Raises if the policy forbids the CPU. Otherwise logs each segment and cause once."""
@@ -58,15 +65,18 @@ class Fallbacks:
             text = "%s: %s falls back to %s: %s. stats() counts repeats."
             _log.warning(text, self._bundle, segment, self._destination, printable(detail))
 
-    def record_miss(self, segment: str, name: str, kind: str, seen: tuple[int, ...]) -> None:
+    def record_miss(
+        self, segment: str, name: str, kind: str, seen: tuple[int, ...], length: int | None
+    ) -> None:
         with self._lock:
-            misses = self._misses[segment]
-            if len(misses) < _MOST_MISSES or (name, kind, seen) in misses:
-                misses[name, kind, seen] += 1
+            misses, key = self._misses[segment], (name, kind, seen, length)
+            if len(misses) < _MOST_MISSES or key in misses:
+                misses[key] += 1
 
     def misses(self, segment: str) -> list[dict[str, Any]]:
         with self._lock:
             return [
                 {"input": name, kind: list(seen), "count": count}
-                for (name, kind, seen), count in self._misses[segment].most_common()
+                | ({"length": length} if length else {})
+                for (name, kind, seen, length), count in self._misses[segment].most_common()
             ]

@@ -94,6 +94,21 @@ class Session:
         """
         return Steps(self._stepper, carry)
 
+    def run_batch(
+        self,
+        sequences: Sequence[Steps],
+        output_names: Sequence[str] | None,
+        input_feeds: Sequence[Mapping[str, Value]],
+        *,
+        logits_to_keep: int = 0,
+    ) -> list[list[Value]]:
+        """One step of each sequence, with the outputs that its own `run` would give.
+
+        Steps of one token share a run of the engine. If one step raises, no sequence advances.
+        """
+        self.core.check_is_open()
+        return Steps.run_batch(self._stepper, sequences, output_names, input_feeds, logits_to_keep)
+
     def warmup(
         self, feed: Mapping[str, Value] | None = None, *, fallbacks: bool = False
     ) -> list[str]:

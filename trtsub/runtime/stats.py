@@ -8,6 +8,7 @@ from typing import Any
 from trtsub.bundle.manifest import ProgramEntry
 from trtsub.runtime.executor import Executor, Served
 from trtsub.runtime.fallbacks import CAUSES, Fallbacks
+from trtsub.runtime.sequence.kv_cache import TURN
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,11 @@ class Counts:
         stats = {}
         for segment in self.program.walk():
             name, labels = segment.name, segment.engine.profiles if segment.engine else ()
+            # A later turn shares the prompt's profile in an engine that keeps the cache.
+            has_turns = segment.engine and segment.engine.cache and "prompt" in labels
             causes = {cause: counts[name, cause, ""] for cause in CAUSES if counts[name, cause, ""]}
             profiles = {label: counts[name, "engine", label] for label in labels}
+            profiles |= {TURN: counts[name, "engine", TURN]} if has_turns else {}
             stats[name] = {
                 "kind": segment.kind,
                 "engine_runs": counts[name, "engine", ""] + sum(profiles.values()),

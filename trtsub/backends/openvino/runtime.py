@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,7 +15,14 @@ from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.kernel_caches import bound_the_shared_cache, own_cache_setting
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
-from trtsub.backends.protocol import HostLane, RunSettings, UnsafeValues, Wiring
+from trtsub.backends.protocol import (
+    CacheRow,
+    HostLane,
+    JoinedCaches,
+    RunSettings,
+    UnsafeValues,
+    Wiring,
+)
 from trtsub.errors import EngineError
 from trtsub.values import Array, Value
 
@@ -131,6 +138,7 @@ class _Runner:
         self._outputs = [
             (np.dtype(t), name in wiring.for_caller) for name, t in wiring.outputs.items()
         ]
+        self._cache_count = len(wiring.caches)
         self._inputs: list[Any] = []
         self._results: Any = None
 
@@ -206,6 +214,14 @@ class _Memory:
         self.reading = threading.Lock()
 
 
+class _Row(NamedTuple):
+    """One sequence of a memory that several share. Its tokens follow `start` zeros."""
+
+    memory: _Memory
+    row: int
+    start: int
+
+
 class _CacheRunner(_Runner):
     def new_memory(self, caches: Sequence[Array]) -> _Memory:
         try:
@@ -218,11 +234,36 @@ class _CacheRunner(_Runner):
             raise EngineError(f"OpenVINO refuses a cache: {tidy(error)}") from error
         return memory
 
-    def copied(self, memory: _Memory, rows: Sequence[int], length: int | None) -> _Memory:
-        positions = range(len(memory.states))
+    def copied(self, memory: _Memory | _Row, rows: Sequence[int], length: int | None) -> _Memory:
+        positions = range(self._cache_count)
         return self.new_memory([self.read(memory, n, length)[list(rows)] for n in positions])
 
-    def read(self, memory: _Memory, position: int, length: int | None) -> Array:
+    def joined(self, rows: Sequence[CacheRow], most: int) -> JoinedCaches:
+        own = [e.memory for e in rows if e.may_extend and isinstance(e.memory, _Row)]
+        shared = own[0].memory if own else None
+        if not (shared and len(shared.rows) == len(rows) == sum(e.memory is shared for e in own)):
+            shared, longest = self._right_aligned(rows), max(each.length for each in rows)
+            own = [_Row(shared, n, longest - each.length) for n, each in enumerate(rows)]
+        order = sorted(range(len(own)), key=lambda n: own[n].row)
+        return JoinedCaches(shared, order, own, are_separable=False)
+
+    def _right_aligned(self, rows: Sequence[CacheRow]) -> _Memory:
+        longest, caches = max(each.length for each in rows), []
+        for position in range(self._cache_count):
+            # Reading a state copies all its rows, so each memory is read once.
+            states = {e: self.read(e, position, None) for e in {*map(_whole, rows)}}
+            (_, heads, _, depth), dtype = (first := next(iter(states.values()))).shape, first.dtype
+            caches.append(cache := np.zeros((len(rows), heads, longest, depth), dtype))
+            for n, each in enumerate(rows):
+                _, row, start = each.memory if isinstance(each.memory, _Row) else (0, each.row, 0)
+                tokens = states[_whole(each)][row, :, start : start + each.length]
+                cache[n, :, longest - each.length :] = tokens
+        return self.new_memory(caches)
+
+    def read(self, memory: _Memory | _Row, position: int, length: int | None) -> Array:
+        if isinstance(memory, _Row):
+            whole, row, start = memory
+            return self.read(whole, position, None)[row : row + 1, :, start:][:, :, :length].copy()
         with memory.reading:
             return np.array(memory.states[position].state.data[:, :, :length])
 
@@ -243,6 +284,10 @@ class _CacheRunner(_Runner):
             # A second try would extend some of the caches twice.
             self._engine.reload()
             raise EngineError(f"OpenVINO failed to run: {tidy(error)}") from error
+
+
+def _whole(row: CacheRow) -> _Memory:
+    return row.memory.memory if isinstance(row.memory, _Row) else cast("_Memory", row.memory)
 
 
 def _shareable(array: Array) -> Array:

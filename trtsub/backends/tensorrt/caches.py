@@ -1,69 +1,24 @@
 """Runs an engine that extends a decoder's caches in place, at addresses that do not change."""
 
-import itertools
 import math
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from operator import is_
 from typing import Any
 
 import numpy as np
 
-from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer, DeviceTensor
+from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
 from trtsub.backends.cuda.row_copier import RowCopier, Rows
 from trtsub.backends.cuda.stream import Stream, stage
-from trtsub.backends.protocol import Wiring
-from trtsub.backends.tensorrt.engine import Binding, Engine
+from trtsub.backends.protocol import CacheRow, JoinedCaches, Wiring
+from trtsub.backends.tensorrt.cache_memory import Blocks, Memory, Slab, Tensors
+from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.runner import EngineRunner, Resident
+from trtsub.errors import EngineError
 from trtsub.values import Array, Value
 
 _ZEROS = np.zeros(1 << 16, np.uint8)
-
-
-class Blocks:
-    """Device memory that goes from one sequence to the next, and so do the CUDA graphs on it."""
-
-    def __init__(self, new_buffer: Callable[[int], Buffer]) -> None:
-        self._new_buffer, self._taking = new_buffer, threading.Lock()
-        self._idle: list[Buffer] = []
-
-    def take(self, size: int, owner: object) -> int:
-        """The address of a block that is `owner`'s for as long as that lives."""
-        with self._taking:
-            idle = sorted(self._idle, key=lambda each: (each.size, each.address))
-            # If none is large enough, one grows. So there are never more than were in use at once.
-            found = next((each for each in idle if each.holds(size)), idle[-1] if idle else None)
-            if found is not None:
-                self._idle.remove(found)
-        block = found or self._new_buffer(0)
-        weakref.finalize(owner, self._idle.append, block)
-        return block.on_device(size)
-
-
-class _Tensors:
-    """Tensors that lie side by side in one block."""
-
-    def __init__(
-        self, blocks: Blocks, bindings: Sequence[Binding], shapes: Sequence[tuple[int, ...]]
-    ) -> None:
-        sizes = (
-            -(-max(1, math.prod(shape) * each.dtype.itemsize) // ALIGNMENT) * ALIGNMENT
-            for each, shape in zip(bindings, shapes, strict=True)
-        )
-        *offsets, self.size = itertools.accumulate(sizes, initial=0)
-        self.address, self.shapes = blocks.take(self.size, self), shapes
-        self.addresses = [self.address + offset for offset in offsets]
-        # The shapes are many, and a key is hashed at each step.
-        self.key = self.address, repr(shapes)
-
-
-class _Memory:
-    def __init__(self, caches: _Tensors) -> None:
-        self.caches = caches
-        # The held inputs on the device, and the arrays that they were sent from.
-        self.held: _Tensors | None = None
-        self.sources: Sequence[Array] = ()
 
 
 class GpuCacheRunner(EngineRunner):
@@ -82,12 +37,12 @@ class GpuCacheRunner(EngineRunner):
         self._held = [engine.bindings[name] for name in wiring.held]
         self._copier, self._presents = RowCopier(stream), list(wiring.caches)
 
-    def new_memory(self, caches: Sequence[Value]) -> _Memory:
+    def new_memory(self, caches: Sequence[Value]) -> Memory:
         capacity = self._wiring.capacity
         shapes = [(*each.shape[:2], capacity, each.shape[3]) for each in caches]
-        tensors = _Tensors(self._blocks, self._caches, shapes)
+        tensors = Tensors(self._blocks, self._caches, shapes)
         if not all(type(each) is np.ndarray and each.size for each in caches):
-            self._clear(tensors)
+            self._clear(tensors.address, tensors.size)
         for value, binding, address in zip(caches, self._caches, tensors.addresses, strict=True):
             batch, heads, length, depth = value.shape
             is_on_device = type(value) is DeviceTensor
@@ -99,33 +54,68 @@ class GpuCacheRunner(EngineRunner):
                 array = self._stream.read(value) if is_on_device else value
                 empty = (0, 0), (0, 0), (0, capacity - length), (0, 0)
                 self._upload(np.pad(array, empty), binding.dtype, address)
-        return _Memory(tensors)
+        return Memory(tensors)
 
-    def copied(self, memory: _Memory, rows: Sequence[int], length: int | None) -> _Memory:
-        old, stream = memory.caches, self._stream
-        new = _Tensors(self._blocks, self._caches, [(len(rows), *each[1:]) for each in old.shapes])
+    def copied(self, memory: Memory, rows: Sequence[int], length: int | None) -> Memory:
+        old = memory.caches
+        new = Tensors(self._blocks, self._caches, [(len(rows), *each[1:]) for each in old.shapes])
         try:
             if length is not None:
-                self._clear(new)
-            for n, (_, heads, capacity, depth) in enumerate(old.shapes):
-                token = depth * self._caches[n].dtype.itemsize
-                head, whole = capacity * token, heads * capacity * token
-                offsets, size = (
-                    ([0], whole) if length is None else (range(0, whole, head), length * token)
-                )
-                for (row, source), offset in itertools.product(enumerate(rows), offsets):
-                    target = new.addresses[n] + row * whole + offset
-                    origin = old.addresses[n] + source * whole + offset
-                    stream.busy = True
-                    stream.device.copy(target, origin, size, stream.handle)
+                self._clear(new.address, new.size)
+            for row, source in enumerate(rows):
+                self._copy_row(new.rows(row, 1), old.rows(source, 1), length)
         finally:
             # Either block may go to another lane as soon as the caller lets go of it.
-            stream.wait()
-        copy = _Memory(new)
+            self._stream.wait()
+        copy = Memory(new)
         copy.held, copy.sources = memory.held, memory.sources
         return copy
 
-    def read(self, memory: _Memory, position: int, length: int) -> Array:
+    def joined(self, rows: Sequence[CacheRow], most: int) -> JoinedCaches:
+        staying = {e.memory: n for n, e in enumerate(rows) if e.may_extend and e.memory.slab}
+        slabs = Counter(each.slab for each in staying).most_common()
+        claims = (slab.claim(staying, len(rows)) for slab, _ in slabs)
+        if not (claimed := next(filter(None, claims), None)):
+            # Spare rows let others join with one copy. A power of two bounds what is wasted.
+            size = min(most, 1 << (len(rows) - 1).bit_length())
+            shapes = [(size, *each[1:]) for each in rows[0].memory.caches.shapes]
+            claimed = Slab(Tensors(self._blocks, self._caches, shapes)).claim((), len(rows))
+        assert claimed and claimed[0].slab
+        settled = {staying[each] for each in claimed if each in staying}
+        moving = (n for n in range(len(rows)) if n not in settled)
+        order = [staying[each] if each in staying else next(moving) for each in claimed]
+        try:
+            for target, n in zip(claimed, order, strict=True):
+                if n not in settled:
+                    self._move(target.caches, rows[n])
+        except EngineError:
+            self._stream.wait()
+            raise
+        own = [claimed[order.index(n)] for n in range(len(rows))]
+        return JoinedCaches(claimed[0].slab.window(claimed[0].row, len(rows)), order, own, True)
+
+    def _move(self, target: Tensors, source: CacheRow) -> None:
+        """It overwrites the whole row, so nothing of its last sequence is left."""
+        for span in () if source.is_clean else zip(target.addresses, target.row_bytes, strict=True):
+            self._clear(*span)
+        length = None if source.is_clean else source.length
+        self._copy_row(target, source.memory.caches.rows(source.row, 1), length)
+
+    def _copy_row(self, target: Tensors, source: Tensors, length: int | None) -> None:
+        """The whole row, or only each head's first tokens."""
+        stream = self._stream
+        for n, (_, heads, capacity, _) in enumerate(source.shapes):
+            whole = source.row_bytes[n]
+            head, token = whole // heads, whole // heads // capacity
+            offsets, size = (
+                ([0], whole) if length is None else (range(0, whole, head), length * token)
+            )
+            for offset in offsets:
+                stream.busy = True
+                addresses = target.addresses[n] + offset, source.addresses[n] + offset
+                stream.device.copy(*addresses, size, stream.handle)
+
+    def read(self, memory: Memory, position: int, length: int) -> Array:
         shape, dtype, stream = (
             memory.caches.shapes[position],
             self._caches[position].dtype,
@@ -137,7 +127,7 @@ class GpuCacheRunner(EngineRunner):
         stream.wait()
         return np.array(staged.view(dtype).reshape(shape)[:, :, :length])
 
-    def output(self, memory: _Memory, position: int, length: int, dtype: str) -> Value:
+    def output(self, memory: Memory, position: int, length: int, dtype: str) -> Value:
         name, own, wanted = self._presents[position], self._caches[position].dtype, np.dtype(dtype)
         if name in self._stream.for_host or not self._copier.takes(own, wanted):
             return self.read(memory, position, length).astype(wanted, copy=False)
@@ -151,9 +141,9 @@ class GpuCacheRunner(EngineRunner):
         )
         return tensor
 
-    def use(self, memory: _Memory, held: Sequence[Array]) -> None:
+    def use(self, memory: Memory, held: Sequence[Array]) -> None:
         if held and not (memory.sources and all(map(is_, held, memory.sources))):
-            sent = _Tensors(self._blocks, self._held, [each.shape for each in held])
+            sent = Tensors(self._blocks, self._held, [each.shape for each in held])
             for array, binding, address in zip(held, self._held, sent.addresses, strict=True):
                 self._upload(array, binding.dtype, address)
             memory.held, memory.sources = sent, held
@@ -183,11 +173,11 @@ class GpuCacheRunner(EngineRunner):
             self._stream.device.upload(address, staged, self._stream.handle)
             self._stream.wait()
 
-    def _clear(self, tensors: _Tensors) -> None:
+    def _clear(self, address: int, size: int) -> None:
         """Attention multiplies the unused capacity by zero, which would keep a NaN left there."""
-        stream, address, filled = self._stream, tensors.address, min(tensors.size, _ZEROS.size)
+        stream, filled = self._stream, min(size, _ZEROS.size)
         self._upload(_ZEROS[:filled], _ZEROS.dtype, address)
-        while (more := min(filled, tensors.size - filled)) > 0:
+        while (more := min(filled, size - filled)) > 0:
             stream.busy = True
             stream.device.copy(address + filled, address, more, stream.handle)
             filled += more

@@ -9,7 +9,8 @@ from trtsub.backends.cuda.device import Device
 from trtsub.backends.cuda.exchange import Exchange
 from trtsub.backends.cuda.stream import Stream
 from trtsub.backends.protocol import Wiring
-from trtsub.backends.tensorrt.caches import Blocks, GpuCacheRunner
+from trtsub.backends.tensorrt.cache_memory import Blocks
+from trtsub.backends.tensorrt.caches import GpuCacheRunner
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.runner import EngineRunner
 from trtsub.errors import EngineError

@@ -14,7 +14,7 @@ from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
 from trtsub.backends.protocol import RunSettings
 from trtsub.backends.tensorrt.bare import BareLoop
-from trtsub.backends.tensorrt.caches import Blocks
+from trtsub.backends.tensorrt.cache_memory import Blocks
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.lane import GpuLane
 from trtsub.backends.tensorrt.library import Library

@@ -192,7 +192,7 @@ class EngineInstruction:
 
     def _missed(self, miss: Miss) -> str:
         for name, kind, seen in miss.inputs:
-            self._fallbacks.record_miss(self.segment.name, name, kind, seen)
+            self._fallbacks.record_miss(self.segment.name, name, kind, seen, miss.length)
         return self._allowed(causes.OUT_OF_RANGE, miss.detail)
 
     def _overflowed(self) -> str:

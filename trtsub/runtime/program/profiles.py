@@ -17,6 +17,8 @@ class Miss:
     # Each input at fault, with "shape" or "values", and what was seen.
     inputs: list[tuple[str, str, tuple[int, ...]]]
     detail: str
+    # For a decoder's step past its context: the tokens that the sequence would have.
+    length: int | None = None
 
 
 class Profiles:

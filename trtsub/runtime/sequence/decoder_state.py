@@ -4,6 +4,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,20 @@ from trtsub.bundle.manifest import DecoderEntry
 from trtsub.errors import RequestError
 from trtsub.requests.feeds import Port
 from trtsub.runtime.sequence.kv_cache import KeptCache
+from trtsub.runtime.sequence.made_inputs import MadeInputs
 from trtsub.values import Feed, Value
+
+
+class Upcoming(NamedTuple):
+    """A step that is about to run."""
+
+    feed: Mapping[str, Value]
+    # The inputs that the feed leaves out.
+    state: Feed
+    # What the next step's state has beside this one's outputs.
+    lasting: Feed
+    # The outputs that only this step hands on, each with its input.
+    first_outputs: Mapping[str, str]
 
 
 class DecoderStates:
@@ -22,14 +36,17 @@ class DecoderStates:
         self._entry = entry
         self._ports = {port.name: port for port in inputs}
         self._pasts = list(entry.caches.values())
+        self._made = MadeInputs(entry, inputs)
+
+    def length(self, state: Feed) -> int:
+        return _length(state[self._pasts[0]]) if self._pasts[0] in state else 0
 
     def before_a_step(
-        self, feed: Mapping[str, Value], state: Feed
-    ) -> tuple[Mapping[str, Value], Feed, Mapping[str, str]]:
-        """The feed and the state to run, and the outputs that this step alone hands on."""
+        self, feed: Mapping[str, Value], state: Feed, logits_to_keep: int = 0
+    ) -> Upcoming:
         entry = self._entry
         if not isinstance(feed, Mapping):
-            return feed, state, {}
+            return Upcoming(feed, state, {}, {})
         if given := [name for name in entry.held if name in feed]:
             copies = {name: self._copy(name, feed[name]) for name in given}
             self._check_none_is_stale(copies, feed, state)
@@ -39,13 +56,18 @@ class DecoderStates:
             empty = (*entry.carried.values(), *entry.first_step.values())
             batch = next(iter(_shape(feed[entry.tokens])), 1)
             state = {name: self._empty(name, batch) for name in empty} | state
+        past, lasting = feed.get(self._pasts[0], state.get(self._pasts[0])), self.held(state)
+        if self._made.are_any and len(tokens := _shape(feed.get(entry.tokens))) >= 2:
+            sizes = tokens[0], _length(past), tokens[1]
+            made, remembered = self._made.for_a_step(feed, state, sizes, logits_to_keep)
+            state, lasting = state | made, lasting | remembered
         if entry.switch is None:
-            return feed, state, {}
-        past = feed.get(self._pasts[0], state.get(self._pasts[0]))
+            return Upcoming(feed, state, lasting, {})
         has_past = past is not None and _length(past) > 0
         flag = np.full([1] * len(self._ports[entry.switch].shape or ()), has_past)
         is_first = not np.any(feed.get(entry.switch, flag))
-        return feed, state | {entry.switch: flag}, entry.first_step if is_first else {}
+        first = entry.first_step if is_first else {}
+        return Upcoming(feed, state | {entry.switch: flag}, lasting, first)
 
     def held(self, state: Feed) -> Feed:
         return {name: state[name] for name in self._entry.held if name in state}
@@ -70,7 +92,7 @@ class DecoderStates:
         return new | {n: e for n, e in self.held(state).items() if np.array_equal(e, new[n])}
 
     def rewound(self, state: Feed, count: int) -> Feed:
-        length = _length(state[self._pasts[0]]) if self._pasts[0] in state else 0
+        length = self.length(state)
         if not isinstance(count, int | np.integer) or not 0 <= count <= length:
             raise RequestError(f"rewind takes from 0 to {length} tokens here. Got {count!r}.")
         if (left := length - int(count)) == 0:
@@ -127,7 +149,7 @@ def as_a_first_step(
     """A saved request for a decoder may be just a prompt. Its caches are empty then."""
     if entry is None or not isinstance(feed, Mapping) or feed.keys() & entry.caches.values():
         return feed
-    rest, state, _ = DecoderStates(entry, inputs).before_a_step(feed, {})
+    rest, state, *_ = DecoderStates(entry, inputs).before_a_step(feed, {})
     return {**state, **rest}
 
 

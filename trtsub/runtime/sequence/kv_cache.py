@@ -4,6 +4,7 @@ In a sequence, the cache stays in the engine's memory, and a KeptCache stands fo
 Any other request brings and takes plain tensors, on the host or the device, as the model has them.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -11,8 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from trtsub.backends.cpu import complaint
-from trtsub.backends.protocol import CacheRunner, Wiring
-from trtsub.bundle.manifest import Manifest, SegmentEntry
+from trtsub.backends.failures import is_short_of_memory
+from trtsub.backends.protocol import CacheRow, CacheRunner, Wiring
+from trtsub.bundle.manifest import KEPT, Manifest, SegmentEntry
 from trtsub.errors import EngineError, RequestError
 from trtsub.options.precision import FP16_MAX
 from trtsub.runtime import fallbacks as causes
@@ -20,7 +22,10 @@ from trtsub.runtime.executor import Executor
 from trtsub.runtime.fallbacks import Fallbacks
 from trtsub.runtime.program.instructions import CpuInstruction, EngineInstruction, Slots
 from trtsub.runtime.program.profiles import Miss
-from trtsub.values import Array, Value
+from trtsub.values import Array, Feed, Value
+
+# The profile that `stats` counts several tokens on a cache under.
+TURN = "turn"
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +33,10 @@ class _Memory:
     handle: Any
     # How many tokens have been written. After a failure or a rewind, the sequence has fewer.
     filled: int
+    # False for a row that a run can extend only together with the others of its batch.
+    is_separable: bool = True
+    # Equal for the sequences that last stepped together, and otherwise None.
+    group: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +79,11 @@ class CachedEngineInstruction(EngineInstruction):
         self._dtypes = {name: manifest.tensors[name].dtype for name in self._pasts}
         self._others = [name for name in segment.inputs if name not in self._pasts]
         self._held = [slots[name] for name in wiring.held]
-        self._batches = segment.engine.shapes[next(iter(self._pasts))][2][0]
+        self.largest_batch = segment.engine.shapes[next(iter(self._pasts))][2][0]
+        self._group_numbers = itertools.count()
+        # Another segment that reads the logits needs them all.
+        readers = (each.inputs for each in manifest.program.walk())
+        self._may_drop_logits = not any(manifest.decoder.logits in each for each in readers)
         self._host = host = open_host()
         lengths = {name: length for length, name in self._entry.host_lengths.items()}
         self._host_lengths = [
@@ -121,13 +134,15 @@ class CachedEngineInstruction(EngineInstruction):
         held = [values[slot] for slot in self._held]
         try:
             runner = cast("CacheRunner", self.runner(executor))
-            memory = self._memory_for(runner, values, kept, lengths)
+            memory = self._memory_for(runner, values, kept, lengths, executor)
             runner.use(memory.handle, held)
             memory.filled = lengths["total"]
             if cause := self._launch(inputs, profile, values, executor):
                 # The memory may be given back now, so nothing must still be writing to it.
                 executor.wait()
                 return cause
+            if lengths["past"] and lengths["new"] > 1:
+                executor.trail[-1] = self.segment.name, "engine", TURN
             total = lengths["total"]
             result = KeptCache(self, memory, lengths["batch"], total)
             for n, (slot, dtype) in enumerate(
@@ -143,6 +158,65 @@ class CachedEngineInstruction(EngineInstruction):
         except EngineError as error:
             return self._failed(error, executor)
         return ""
+
+    def run_together(self, feeds: Sequence[Feed], executor: Executor) -> list[Feed] | None:
+        """One run for one token of each sequence, whose `feeds` have a KeptCache of one row.
+
+        Gives each one's outputs, or None if they must run one by one.
+        """
+        caches: list[KeptCache] = [feed[next(iter(self._pasts))] for feed in feeds]
+        if self.engine is None or not (rows := self._inputs_by_row(feeds, caches, executor)):
+            return None
+        runner = cast("CacheRunner", self.runner(executor))
+        joined = runner.joined([self._as_a_row(each) for each in caches], self.largest_batch)
+        group, memories = next(self._group_numbers), []
+        for kept, handle in zip(caches, joined.rows, strict=True):
+            has_stayed = handle is kept.memory.handle
+            memories.append(kept.memory if has_stayed else _Memory(handle, 0, joined.are_separable))
+            memories[-1].filled, memories[-1].group = kept.length + 1, group
+        inputs = [_stacked(each) for each in zip(*(rows[n] for n in joined.order), strict=True)]
+        values: list[Value] = [None] * len(self.slots)
+        for slot, value in zip(self._inputs, inputs, strict=True):
+            values[slot] = value
+        profile = self._profiles.first_that_holds(inputs, executor.to_host)
+        runner.use(joined.memory, ())
+        if isinstance(profile, Miss) or self._launch(inputs, profile, values, executor):
+            return None
+        outputs = [name for name in self.segment.outputs if name not in self._entry.caches]
+        results = {name: executor.to_host(values[self.slots[name]]) for name in outputs}
+        return [
+            {name: result[row : row + 1].copy() for name, result in results.items()}
+            | dict.fromkeys(self._entry.caches, KeptCache(self, memory, 1, memory.filled))
+            for row, memory in zip(np.argsort(joined.order), memories, strict=True)
+        ]
+
+    def _inputs_by_row(
+        self, feeds: Sequence[Feed], caches: Sequence[KeptCache], executor: Executor
+    ) -> list[list[Array]]:
+        """The engine's inputs for each sequence by itself. Empty if it cannot take one of them."""
+        rows = []
+        for feed, kept in zip(feeds, caches, strict=True):
+            values: list[Value] = [None] * len(self.slots)
+            for name in self._others:
+                values[self.slots[name]] = executor.to_host(feed[name])
+            lengths = self._lengths(values, kept)
+            try:
+                if isinstance(lengths, Miss) or self._add_host_results(values, lengths, executor):
+                    return []
+            except RequestError:
+                return []
+            rows.append([values[slot] for slot in self._inputs])
+        return rows
+
+    def _as_a_row(self, kept: KeptCache) -> CacheRow:
+        is_clean, row = self._is_clean(kept, new=1), kept.rows[0] if kept.rows else 0
+        return CacheRow(kept.memory.handle, row, kept.length, is_clean, is_clean and not kept.rows)
+
+    def _is_clean(self, kept: KeptCache, new: int) -> bool:
+        """With a fixed capacity, new tokens overwrite those that were rewound. A cache that grows
+        by itself must lose them first.
+        """
+        return kept.memory.filled <= kept.length + (new if self._entry.room else 0)
 
     def _fall_back(self, values: list[Value], executor: Executor) -> None:
         self._read_kept(values, executor)
@@ -173,17 +247,32 @@ class CachedEngineInstruction(EngineInstruction):
                 return Miss([(name, "shape", shape)], detail)
         tokens = [(decoder.tokens, "shape", values[slots[decoder.tokens]].shape)]
         if total > decoder.context:
-            return Miss(tokens, f"it has {total} tokens, for a context of {decoder.context}")
+            detail = f"it has {total} tokens, for a context of {decoder.context}"
+            return Miss(tokens, detail, total)
         lengths.setdefault("batch", tokens[0][2][0])
-        if not (lengths["new"] and 0 < lengths["batch"] <= self._batches):
-            return Miss(tokens, f"it takes a batch of 1 to {self._batches}, with a token or more")
+        if not (lengths["new"] and 0 < lengths["batch"] <= self.largest_batch):
+            return Miss(
+                tokens, f"it takes a batch of 1 to {self.largest_batch}, with a token or more"
+            )
         return lengths
 
     def _run_host_model(
         self, values: list[Value], lengths: Mapping[str, int], executor: Executor
     ) -> int | Miss:
         """Puts the engine's inputs into `values`, by the host's model, and finds their profile."""
+        if miss := self._add_host_results(values, lengths, executor):
+            return miss
+        for slot in self._held:
+            values[slot] = executor.to_host(values[slot])
+        inputs = [values[slot] for slot in (*self._inputs, *self._held)]
+        return self._profiles.first_that_holds(inputs, executor.to_host)
+
+    def _add_host_results(
+        self, values: list[Value], lengths: Mapping[str, int], executor: Executor
+    ) -> Miss | None:
         slots, conditions = self.slots, self._entry.conditions
+        wanted = executor.logits_to_keep if self._may_drop_logits else 0
+        lengths = {**lengths, KEPT: min(wanted or lengths["new"], lengths["new"])}
         feed = {name: executor.to_host(values[slots[name]]) for name in self._host_inputs}
         feed |= {name: np.array([lengths[each]]) for name, each in self._host_lengths}
         try:
@@ -195,10 +284,7 @@ class CachedEngineInstruction(EngineInstruction):
                 values[slots[name]] = result
             elif not result.all():
                 return Miss([], conditions[name])
-        for slot in self._held:
-            values[slot] = executor.to_host(values[slot])
-        inputs = [values[slot] for slot in (*self._inputs, *self._held)]
-        return self._profiles.first_that_holds(inputs, executor.to_host)
+        return None
 
     def _memory_for(
         self,
@@ -206,20 +292,42 @@ class CachedEngineInstruction(EngineInstruction):
         values: list[Value],
         kept: KeptCache | None,
         lengths: Mapping[str, int],
+        executor: Executor,
     ) -> _Memory:
         """Memory that holds the past, and that this step may write to."""
-        past = lengths["past"]
-        if kept is None:
-            return _Memory(runner.new_memory([values[slot] for slot in self._pasts.values()]), past)
-        memory = kept.memory
-        # With a fixed capacity, new tokens overwrite those that were rewound. A cache that
-        # grows by itself must lose them first.
-        is_clean = memory.filled <= (lengths["total"] if self._entry.room else past)
-        if is_clean and kept.rows is None:
-            return memory
-        rows = kept.rows or range(kept.batch)
-        # Another sequence that shares it will not write to it, so `filled` holds.
-        return _Memory(runner.copied(memory.handle, rows, None if is_clean else past), past)
+        past, is_clean = lengths["past"], kept and self._is_clean(kept, lengths["new"])
+        if kept and is_clean and kept.rows is None and kept.memory.is_separable:
+            return kept.memory
+        try:
+            if kept is None:
+                pasts = [values[slot] for slot in self._pasts.values()]
+                return _Memory(runner.new_memory(pasts), past)
+            rows = kept.rows or range(kept.batch)
+            # Another sequence that shares it will not write to it, so `filled` holds.
+            return _Memory(
+                runner.copied(kept.memory.handle, rows, None if is_clean else past), past
+            )
+        except EngineError as error:
+            if not (executor.in_sequence and is_short_of_memory(str(error))):
+                raise
+            size = self._entry.sequence_bytes * lengths["batch"]
+            detail = (
+                "The GPU is too full for another sequence"
+                f"{f', which takes {size / 1e6:.3g} MB' if size else ''}. The others are as they "
+                "were. Close one and try again, or compile with a shorter context"
+            )
+            raise causes.NoMemory(self.segment.name, causes.RUN_FAILED, detail) from error
+
+
+def _stacked(rows: Sequence[Array]) -> Array:
+    """Only a mask over a cache that grows differs in length. It hides the zeros before a row."""
+    longest = max(each.shape[-1] for each in rows)
+    if all(each.shape[-1] == longest for each in rows):
+        return np.concatenate(rows)
+    masks = np.full((len(rows), *rows[0].shape[1:-1], longest), -np.inf, rows[0].dtype)
+    for mask, row in zip(masks, rows, strict=True):
+        mask[..., longest - row.shape[-1] :] = row[0]
+    return masks
 
 
 def _fits_fp16(array: Array) -> bool:

@@ -1,15 +1,19 @@
 """Steps that carry some outputs to the inputs of the next, without leaving the device."""
 
+import contextlib
 import re
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, RequestError, listing, suggestion
-from trtsub.runtime.sequence.decoder_state import DecoderStates, shared
-from trtsub.runtime.sequence.stepper import Stepper
+from trtsub.runtime.sequence.batches import run_together
+from trtsub.runtime.sequence.decoder_state import DecoderStates, Upcoming, shared
+from trtsub.runtime.sequence.stepper import Step, Stepper
 from trtsub.values import Feed, Value
 
 
@@ -69,29 +73,46 @@ class Steps:
         self._lock = threading.Lock()
         self._release = weakref.finalize(self, give_back)
 
+    @property
+    def length(self) -> int:
+        """How many tokens it has had."""
+        return self._decoder_for("length").length(self._state)
+
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Value],
         *,
         device_outputs: bool | Sequence[str] = False,
+        logits_to_keep: int = 0,
     ) -> list[Any]:
         """As `Session.run`. The feed wins over the state. A step that fails changes nothing."""
         with self._lock:
-            self._check_is_open()
-            (written, read), state, decoder = self._stores, self._state, self._decoder
-            output_buffers, carried = written, self._pairs
-            if decoder:
-                input_feed, state, first = decoder.before_a_step(input_feed, state)
-                output_buffers = written | dict.fromkeys(first) if first else written
-                carried = {**carried, **first} if first else carried
-            outputs, kept = self._stepper.step(
-                output_names, input_feed, state, output_buffers, device_outputs
-            )
-            held = decoder.held(state) if decoder else {}
-            self._state = held | {carried[name]: value for name, value in kept.items()}
-            self._stores = read, written
+            upcoming, step = self._next(output_names, input_feed, device_outputs, logits_to_keep)
+            outputs, carried = self._stepper.run(step)
+            self._advance(upcoming, carried)
             return outputs
+
+    @staticmethod
+    def run_batch(
+        stepper: Stepper,
+        sequences: Sequence["Steps"],
+        output_names: Sequence[str] | None,
+        input_feeds: Sequence[Mapping[str, Value]],
+        logits_to_keep: int,
+    ) -> list[list[Any]]:
+        """No sequence advances until all have their answers."""
+        _check_batch(stepper, sequences, input_feeds)
+        with contextlib.ExitStack() as locks:
+            # In one order, so that two threads cannot wait for each other.
+            for each in sorted(sequences, key=id):
+                locks.enter_context(each._lock)
+            pairs = zip(sequences, input_feeds, strict=True)
+            steps = [each._next(output_names, feed, False, logits_to_keep) for each, feed in pairs]
+            results = run_together(stepper, [step for _, step in steps])
+            for each, (upcoming, _), (_, carried) in zip(sequences, steps, results, strict=True):
+                each._advance(upcoming, carried)
+            return [outputs for outputs, _ in results]
 
     def reorder(self, rows: Sequence[int]) -> None:
         """Makes these rows of the batch the new batch, as beam search does. They may repeat."""
@@ -124,6 +145,45 @@ class Steps:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _next(
+        self,
+        output_names: Sequence[str] | None,
+        feed: Mapping[str, Value],
+        device_outputs: bool | Sequence[str],
+        logits_to_keep: int,
+    ) -> tuple[Upcoming, Step]:
+        self._check_is_open()
+        if type(logits_to_keep) is not int or logits_to_keep:
+            logits_to_keep = self._checked_count(logits_to_keep)
+        buffers = self._stores[0]
+        if self._decoder:
+            upcoming = self._decoder.before_a_step(feed, self._state, logits_to_keep)
+        else:
+            upcoming = Upcoming(feed, self._state, {}, {})
+        if upcoming.first_outputs:
+            buffers = buffers | dict.fromkeys(upcoming.first_outputs)
+        given = buffers, device_outputs, logits_to_keep
+        return upcoming, self._stepper.checked(output_names, upcoming, *given)
+
+    def _advance(self, upcoming: Upcoming, carried: Feed) -> None:
+        first = upcoming.first_outputs
+        input_of = {**self._pairs, **first} if first else self._pairs
+        self._state = upcoming.lasting | {input_of[name]: each for name, each in carried.items()}
+        self._stores = self._stores[::-1]
+
+    def _checked_count(self, count: object) -> int:
+        if isinstance(count, bool) or not isinstance(count, int | np.integer) or count < 0:
+            raise RequestError(
+                f"logits_to_keep is a number of tokens, or 0 for all. Got {count!r}."
+            )
+        self._decoder_for("logits_to_keep")
+        if not (self._stepper.manifest.decoder and self._stepper.manifest.decoder.logits):
+            raise RequestError(
+                "logits_to_keep needs an output of logits, and the bundle names none. If the model "
+                "has one, compile it again."
+            )
+        return int(count)
+
     def _check_is_open(self) -> None:
         if not self._release.alive:
             raise RequestError("The sequence is closed.")
@@ -136,3 +196,16 @@ class Steps:
                 "with context, and a sequence that was opened with no argument."
             )
         return self._decoder
+
+
+def _check_batch(stepper: Stepper, sequences: object, feeds: object) -> None:
+    if not (isinstance(sequences, Sequence) and isinstance(feeds, Sequence)):
+        raise RequestError("run_batch takes a list of sequences, and a list with a feed for each.")
+    if len(sequences) != len(feeds):
+        raise RequestError(f"run_batch got {len(sequences)} sequences, and {len(feeds)} feeds.")
+    for each in sequences:
+        if not isinstance(each, Steps) or each._stepper is not stepper:
+            raise RequestError("run_batch takes only sequences that this session has opened.")
+        each._decoder_for("run_batch")
+    if len(set(sequences)) < len(sequences):
+        raise RequestError("run_batch got one sequence twice. Use fork() for a second branch.")

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trtsub.bundle.manifest import TensorEntry
 from trtsub.runtime.core import SessionCore
-from trtsub.runtime.dispatch import Results
+from trtsub.runtime.dispatch import Results, Wanted
 from trtsub.runtime.executor import Executor
-from trtsub.runtime.sequence.decoder_state import DecoderStates
-from trtsub.values import Feed, Value
+from trtsub.runtime.sequence.decoder_state import DecoderStates, Upcoming
+from trtsub.values import Feed
 
 _MOST_RESERVED = 1 << 20
 # TensorRT may ask for a little more than an output holds.
@@ -24,35 +24,46 @@ _MARGIN = 256
 Stores = tuple[dict[str, Any], dict[str, Any]]
 
 
+class Step(NamedTuple):
+    # The request with the sequence's state.
+    feed: Feed
+    wanted: Wanted
+
+
 class Stepper:
     """All the sequences of a session share it."""
 
     def __init__(self, core: SessionCore) -> None:
-        self._core, self.manifest = core, core.manifest
+        self.core, self.manifest = core, core.manifest
         entry = self.manifest.decoder
         self.decoder = DecoderStates(entry, self.manifest.inputs) if entry else None
         self._spare_stores: dict[tuple[str, ...], list[Stores]] = defaultdict(list)
 
-    def step(
+    def checked(
         self,
         output_names: Sequence[str] | None,
-        feed: Mapping[str, Value],
-        state: Feed,
+        upcoming: Upcoming,
         output_buffers: Mapping[str, Any],
         device_outputs: bool | Sequence[str],
-    ) -> Results:
-        """Returns the outputs, and the value of each output that has a buffer."""
-        core = self._core
+        logits_to_keep: int,
+    ) -> Step:
+        """Raises for a request that does not fit the model's inputs or outputs."""
+        core = self.core
         caches = core.manifest.decoder.caches if core.manifest.decoder else {}
         wanted = replace(
             core.wanted(output_names, device_outputs),
             output_buffers=output_buffers,
             in_sequence=output_buffers.keys() >= caches.keys(),
+            logits_to_keep=logits_to_keep,
         )
-        outputs, kept = core.dispatcher.request(core.signature.check(feed, state), wanted)
+        return Step(core.signature.check(upcoming.feed, upcoming.state), wanted)
+
+    def run(self, step: Step) -> Results:
+        """Returns the outputs, and the value of each output that has a buffer."""
+        outputs, carried = self.core.dispatcher.request(*step)
         # The caller may write to its outputs, so the state must not be the same arrays.
-        pairs = zip(wanted.names, outputs, strict=True)
-        return [copy.deepcopy(each) if each is kept.get(n) else each for n, each in pairs], kept
+        pairs = zip(step.wanted.names, outputs, strict=True)
+        return [copy.deepcopy(e) if e is carried.get(n) else e for n, e in pairs], carried
 
     def on_host(self, state: Feed) -> Feed:
         """The state, with no tensor that lies in a sequence's buffers."""
@@ -62,12 +73,12 @@ class Stepper:
                 executor.lane.expect((), {})
                 return {name: executor.to_host(value) for name, value in state.items()}
 
-        return self._core.dispatcher.with_executor(download)
+        return self.core.dispatcher.with_executor(download)
 
     def stores(self, names: tuple[str, ...]) -> tuple[Stores, Callable[[], None]]:
         """Buffers for these outputs, and a function that gives them back."""
-        self._core.check_is_open()
-        core, spare = self._core, self._spare_stores[names]
+        self.core.check_is_open()
+        core, spare = self.core, self._spare_stores[names]
         try:
             stores = spare.pop()
         except IndexError:
