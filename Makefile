@@ -103,6 +103,7 @@ kernels: .venv/bench
 decoders: .venv/bench
 	$(BIN)/python -m benchmarks.decoders
 	$(BIN)/python examples/generate.py --backend openvino
+	$(BIN)/python examples/chat_server.py --backend openvino
 
 precision: .venv/bench
 	$(BIN)/python -m benchmarks.precision

@@ -46,6 +46,12 @@ KNOWN_FORMS = {
     "BatchedNMSDynamic_TRT": _BATCHED_NMS,
     "BatchedNMS_TRT": _BATCHED_NMS,
     "BiasGelu": Form("", 2),
+    "CausalConvWithState": Form(
+        """activation channels_last dilation input_channel_offset input_channels ndim
+        state_channels_last state_length state_update_capacity state_window""",
+        4,
+        3,
+    ),
     "DequantizeLinear": Form("axis", 3),
     "DynamicQuantizeLSTM": Form(
         "activation_alpha activation_beta activations clip direction hidden_size input_forget",
@@ -77,6 +83,11 @@ KNOWN_FORMS = {
     ),
     "MatMulIntegerToFloat": Form("", 7),
     "MatMulNBits": Form("K N accuracy_level bits block_size weight_prepacked", 6),
+    "MoE": Form(
+        """activation_alpha activation_beta activation_type k normalize_routing_weights
+        swiglu_fusion swiglu_limit swiglu_limit_after_activation use_sparse_mixer""",
+        8,
+    ),
     "MultiHeadAttention": Form(_ATTENTION, 10, 4),
     "QAttention": Form(f"{_ATTENTION} do_rotary past_present_share_buffer", 9, 2),
     "QGemm": Form("alpha transA transB", 9),

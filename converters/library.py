@@ -5,11 +5,15 @@ from trtsub.converters.arithmetic.dft import MatrixDft
 from trtsub.converters.arithmetic.scatters import ReducingScatter
 from trtsub.converters.attention.group_query import GroupQueryAttention
 from trtsub.converters.attention.multi_head import Attention, MultiHeadAttention
+from trtsub.converters.attention.plain_group_query import PlainGroupQuery
 from trtsub.converters.attention.rotary import RotaryEmbedding
 from trtsub.converters.base import BaseConverter
 from trtsub.converters.contrib.activations import FusedLayers, FusedMatMul, GeluFamily
+from trtsub.converters.contrib.causal_conv import CausalConv
 from trtsub.converters.contrib.classical import Encoders, LinearModels, Preprocessing
+from trtsub.converters.contrib.experts import MixtureOfExperts
 from trtsub.converters.contrib.norms import EmbedLayerNorm, RmsNorm, SkipLayerNorm
+from trtsub.converters.contrib.tensorrt_ops import Fp8Quantizers, Int4Quantizers
 from trtsub.converters.control_flow.recurrent import TwoDirections
 from trtsub.converters.control_flow.sequences import FixedSequence
 from trtsub.converters.functions import ExpandFunction
@@ -24,9 +28,24 @@ from trtsub.converters.vision.antialias import MatrixResize
 from trtsub.converters.vision.col2im import GatheredCol2Im
 from trtsub.converters.vision.crops import ComputedGrid, CropAndResize
 from trtsub.converters.vision.deform_conv import SampledDeformConv
+from trtsub.converters.vision.detections import BatchedNms, EfficientNms
 from trtsub.converters.vision.pools import DilatedPool
 from trtsub.converters.vision.roi_align import MatrixRoiAlign, SampledRoiAlign
 from trtsub.converters.vision.windows import AdaptiveRoiAlign, CeilPool, ExplicitPads
+
+
+def standard_forms(has_context: bool = False) -> list[BaseConverter]:
+    """These convert the nodes that ONNX Runtime cannot run on a CPU, in the model itself.
+
+    So the CPU segments, the fallbacks and the checks get their nodes too.
+    """
+    return [
+        BatchedNms(),
+        EfficientNms(),
+        Fp8Quantizers(),
+        Int4Quantizers(),
+        PlainGroupQuery(has_context),
+    ]
 
 
 def built_in() -> list[BaseConverter]:
@@ -36,6 +55,7 @@ def built_in() -> list[BaseConverter]:
         AdaptiveRoiAlign(),
         Attention(),
         BitArithmetic(),
+        CausalConv(),
         CeilPool(),
         ComputedGrid(),
         CropAndResize(),
@@ -59,6 +79,7 @@ def built_in() -> list[BaseConverter]:
         MatrixDft(),
         MatrixResize(),
         MatrixRoiAlign(),
+        MixtureOfExperts(),
         MultiHeadAttention(),
         OtherGrids(),
         Preprocessing(),

@@ -29,7 +29,7 @@ class Decoder(torch.nn.Module):
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)
-        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits
+        logits = self.model(ids, past_key_values=cache).logits
         return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
@@ -46,7 +46,7 @@ def export(path):
 
 
 def next_logits(steps, ids):
-    return steps.run(["logits"], {"input_ids": np.array(ids)})[0][:, -1]
+    return steps.run(["logits"], {"input_ids": np.array(ids)}, logits_to_keep=1)[0][:, -1]
 
 
 def reply(steps, prompt, end):

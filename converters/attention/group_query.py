@@ -18,8 +18,8 @@ from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 _UNCOVERED_INPUTS = {
     12: "a quantized cache",
     13: "a quantized cache",
-    14: "q_norm_weight, which ONNX Runtime's CPU kernel lacks too",
-    15: "k_norm_weight, which ONNX Runtime's CPU kernel lacks too",
+    14: "q_norm_weight without k_norm_weight",
+    15: "k_norm_weight without q_norm_weight",
     16: "query_seqlens, which leaves padded rows unspecified",
 }
 
@@ -70,7 +70,7 @@ def _decline_the_uncovered(node: gs.Node) -> None:
         if optional(node.inputs, position) is not None:
             raise Decline(f"it does not cover {what}")
     if node.attrs.get("sliding_window_cache"):
-        raise Decline("it does not cover sliding_window_cache")
+        raise Decline("it does not cover sliding_window_cache without the option context")
     if {node.attrs.get(f"{each}_quant_type", "NONE") for each in "kv"} != {"NONE"}:
         raise Decline("it does not cover a quantized cache")
     if optional(node.outputs, 3) is not None:

@@ -18,7 +18,7 @@ class RmsNorm(Converter):
         x, scale = node.inputs
         axis = node.attrs.get("axis", -1)
         axes = list(range(axis, 0 if axis < 0 else graph.rank(x)))
-        return _rms_norm(graph, x, scale, axes, node.attrs.get("epsilon", 1e-5))
+        return rms_norm(graph, x, scale, axes, node.attrs.get("epsilon", 1e-5))
 
 
 class SkipLayerNorm(Converter):
@@ -36,7 +36,7 @@ class SkipLayerNorm(Converter):
         bias = optional(node.inputs, 3 if is_rms else 4)
         total = graph.op("Add", x if bias is None else graph.op("Add", x, bias), skip)
         if is_rms:
-            y = _rms_norm(graph, total, gamma, [-1], epsilon)[0]
+            y = rms_norm(graph, total, gamma, [-1], epsilon)[0]
         else:
             y = graph.op(
                 "LayerNormalization", total, gamma, optional(node.inputs, 3), epsilon=epsilon
@@ -71,7 +71,7 @@ class EmbedLayerNorm(Converter):
         return y, graph.op("ReduceSum", graph.cast(counted, np.int32), [1], keepdims=0), total
 
 
-def _rms_norm(
+def rms_norm(
     graph: Rewrite, x: gs.Tensor, scale: gs.Tensor, axes: list[int], epsilon: float
 ) -> list[gs.Tensor]:
     """The result and the inverse root. Squares overflow 16 bits, so they are taken in float32."""

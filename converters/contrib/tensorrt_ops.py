@@ -1,7 +1,4 @@
-"""Ops that only TensorRT has, as standard ONNX.
-
-That takes their place in the model itself, since the CPU, the fallback and the checks need it too.
-"""
+"""Quantizers that only TensorRT has, as standard ONNX."""
 
 from collections.abc import Sequence
 
@@ -9,9 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from trtsub.converters.base import BaseConverter, Converter
+from trtsub.converters.base import Converter
 from trtsub.converters.surgery import Decline, Results, Rewrite
-from trtsub.converters.vision.detections import BatchedNms, EfficientNms
 from trtsub.ir.index import Graph, Node
 
 
@@ -65,7 +61,3 @@ def _layout(node: gs.Node) -> tuple[int, int]:
     blocks = [(axis, int(a or 0) // int(b or 1)) for axis, (a, b) in pairs if a != b]
     axis, block = blocks[0] if blocks else (node.attrs.get("axis", 0), 0)
     return axis, node.attrs.get("block_size") or block
-
-
-def standard_forms() -> list[BaseConverter]:
-    return [BatchedNms(), EfficientNms(), Fp8Quantizers(), Int4Quantizers()]

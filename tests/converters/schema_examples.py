@@ -118,6 +118,27 @@ MICROSOFT = {
     ],
     "Gelu": [Example([X])],
     "GroupQueryAttention": [_group_query(4, 0), _group_query(1, 3)],
+    "CausalConvWithState": [
+        Example([normal(2, 4, 4), normal(4, 1, 3), normal(4), normal(2, 4, 2)], outputs=2),
+        Example([normal(2, 4, 4), normal(4, 1, 3)], {"activation": "silu"}, outputs=2),
+        Example([normal(2, 4, 4), normal(4, 1, 5), None, normal(2, 4, 4)], outputs=2),
+    ],
+    "MoE": [
+        Example(
+            [
+                X[:, :count],
+                normal(2 * count, 8),
+                normal(8, rows, 16),
+                normal(8, rows),
+                normal(8, 16, 8),
+                normal(8, 16),
+            ],
+            {"k": 2, "activation_type": kind, "swiglu_fusion": int(kind == "swiglu")},
+            given=2,
+            more={6: normal(8, rows, 16, seed=1)},
+        )
+        for kind, rows, count in (("swiglu", 16, 1), ("silu", 8, 4), ("gelu", 8, 1))
+    ],
     "MatMulIntegerToFloat": [
         Example(
             [

@@ -38,6 +38,7 @@ OTHER_VALUES = {
 }
 WORDS = {
     "activation": "Relu Tanh Sigmoid Elu",
+    "activation_type": "relu gelu silu swiglu identity",
     "auto_pad": "SAME_UPPER SAME_LOWER VALID",
     "coordinate_transformation_mode": "align_corners asymmetric half_pixel pytorch_half_pixel",
     "direction": "reverse bidirectional",
@@ -127,6 +128,8 @@ def variants(proto, more):
         values += [helper.get_attribute_value(default)] if default.type else []
         values += WORDS.get(name, "").split() if kind == AttributeProto.STRING else []
         values += [LISTS[name]] if name in LISTS else []
+        # ONNX Runtime 1.32 aborts on a negative limit.
+        values = [each for each in values if name != "swiglu_limit" or (each or 0) >= 0]
         yield from (with_attribute(name, each) for each in values)
     # ONNX Runtime 1.32 crashes on a DFT whose axis is given as an empty name.
     for position, name in enumerate(node.input if node.op_type != "DFT" else ()):

@@ -322,6 +322,8 @@ class Manifest(_Record):
     metric_tolerance: float | None = None
     # The name of a built-in metric. A user's own is never stored.
     metric: str | None = None
+    # Whether it has a decoder's default: a limit on the KL divergence of its logits.
+    is_judged_by_logits: bool = False
     # If the tolerance follows the model: the bits that the operands of its products are rounded to.
     mantissa_bits: int | None = None
     warnings: list[str] = []

@@ -66,14 +66,14 @@ def verify(
     has_engines = any(segment.engine for segment in manifest.program.walk())
     reference, passes = Reference(opened, cpu), for_all_kernels(manifest, settings)
     if manifest.decoder and feeds is None:
-        steps = conversation(manifest, reference.original(None).run)
+        steps = conversation(manifest, reference.original(None).run, bool(allowed.unjudged))
         requests = [(str(number), feed) for number, feed in enumerate(steps)]
     else:
         requests = list(labelled_requests_for(manifest, feeds))
     real = open_runtime(opened, passes[0], "silent") if has_engines else None
     runtime: Runtime = real or SourceRuntime(opened, cpu)
     ran = "plan" if real else "onnx" if has_engines else "cpu"
-    findings = _Findings(manifest, ran)
+    findings = _Findings(manifest, ran, allowed.unjudged)
     passes = passes if real else passes[:1]
     for each in passes:
         first = each is passes[0]
@@ -102,7 +102,11 @@ def verify(
         description += f" This is a simulation of {manifest.build.precision}."
     if allowed.metric and manifest.metric and metric is None:
         description += f" The bundle's metric is {manifest.metric}."
-    if any(map(allowed.follows_the_model, manifest.program.outputs)):
+    if allowed.unjudged:
+        description += (
+            " The logits are judged by their mean KL divergence, and the caches by those."
+        )
+    elif any(map(allowed.follows_the_model, manifest.program.outputs)):
         description += " The default tolerance is for whole outputs. A row's follows the model."
     if findings.overflowed:
         description += (
@@ -127,7 +131,8 @@ def verify(
 
 def _tolerances(manifest: Manifest, tolerance: Any, metric: Any, atol: float) -> Tolerances:
     stored = replace(
-        stored_tolerances(manifest, metric), atol=atol and positive_number("atol", atol)
+        stored_tolerances(manifest, metric, tolerance is not None),
+        atol=atol and positive_number("atol", atol),
     )
     globs = {} if tolerance is None else read_tolerance("tolerance", tolerance)
     return stored.with_globs(globs, manifest.program.outputs)
@@ -136,21 +141,23 @@ def _tolerances(manifest: Manifest, tolerance: Any, metric: Any, atol: float) ->
 class _Findings:
     """The worst of each output, over the requests."""
 
-    def __init__(self, manifest: Manifest, ran: str) -> None:
+    def __init__(self, manifest: Manifest, ran: str, unjudged: frozenset[str]) -> None:
         self.outputs: dict[str, Finding] = {}
         self.segments: dict[str, dict[str, Finding]] = defaultdict(dict)
         self.fallbacks: Counter[str] = Counter()
         # The requests in which fp16 overflowed, in their order.
         self.overflowed: dict[str, None] = {}
         self._outputs_of = {each.name: each.outputs for each in manifest.program.walk()}
-        self._ran = ran
+        self._ran, self._unjudged = ran, unjudged
 
     def add(self, found: Comparisons, request: str) -> None:
-        _keep_worst(self.outputs, _findings(found.outputs, "bundle", request))
+        _keep_worst(self.outputs, self._findings(found.outputs, "bundle", request))
         for segment, runs in found.segments.items():
             for served, outputs in runs:
                 if served in ("engine", "cpu"):
-                    new = _findings(outputs, self._ran if served == "engine" else "cpu", request)
+                    new = self._findings(
+                        outputs, self._ran if served == "engine" else "cpu", request
+                    )
                 else:
                     self.fallbacks[segment] += 1
                     self.overflowed |= {request: None} if served == OVERFLOW else {}
@@ -160,11 +167,15 @@ class _Findings:
                     new = dict.fromkeys(self._outputs_of[segment], finding)
                 _keep_worst(self.segments[segment], new)
 
-
-def _findings(outputs: Mapping[str, Comparison], ran: str, request: str) -> dict[str, Finding]:
-    return {
-        n: Finding(_STATUSES[type(e)], e.error, ran, e.note, request) for n, e in outputs.items()
-    }
+    def _findings(
+        self, outputs: Mapping[str, Comparison], ran: str, request: str
+    ) -> dict[str, Finding]:
+        """An error that has no limit is left out, since it would pass for the worst."""
+        errors = {n: None if n in self._unjudged else e.error for n, e in outputs.items()}
+        return {
+            n: Finding(_STATUSES[type(e)], errors[n], ran, e.note, request)
+            for n, e in outputs.items()
+        }
 
 
 def _keep_worst(kept: dict[str, Finding], new: dict[str, Finding]) -> None:

@@ -37,7 +37,7 @@ class Lowering:
         model_is_fp16 = prepared.own_precision is Precision.FP16
         self.fp32 = Fp32Form(prepared.ranked, model_is_fp16, options, scheme is not None, floats)
         self.quantizing = QuantizingPass(
-            quantized, scheme, self.fp32, prepared.ranked, observed.thresholds
+            quantized, scheme, self.fp32, prepared.ranked, observed.thresholds, observed.energies
         )
         self.casting = CastingPass(
             floats,
@@ -54,7 +54,9 @@ class Lowering:
         """Runs some requests, for the magnitudes and thresholds that no earlier round has seen."""
         if self.is_to_fp16:
             self._observed.measure_magnitudes(program)
-        engines = (each for each in program.segments if each.is_engine)
+        engines = [each for each in program.segments if each.is_engine]
+        narrowest = [name for each in engines for name in self.quantizing.inputs_in_4_bits(each)]
+        self._observed.measure_energies(program, self.fp32.graph, narrowest)
         activations = [name for each in engines for name in self.quantizing.activations(each)]
         self._observed.calibrate(program, self.fp32.graph, activations, self.quantizing.format)
 

@@ -11,8 +11,8 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.compiler.ranges import Ranging
 from trtsub.converters import Converter
-from trtsub.converters.contrib.tensorrt_ops import standard_forms
 from trtsub.converters.conversions import Conversions
+from trtsub.converters.library import standard_forms
 from trtsub.decoder.row_mixing import rows_mix
 from trtsub.errors import ModelError, suggestion
 from trtsub.frontend.bfloat16 import needs_widening, without_bfloat16
@@ -31,21 +31,23 @@ from trtsub.requests.feeds import BFLOAT16, Port
 from trtsub.shapes.inference.graphs import Inference
 from trtsub.shapes.inference.operators import Operators
 
-_TENSORRTS_OWN = {op.rpartition(".")[2] for each in standard_forms() for op in each.ops}
-
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
     model = load_model(source, weights)
     operators = Operators(options.op_libraries)
-    graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
+
+    def typed(proto: onnx.ModelProto) -> tuple[Graph, frozenset[Node], frozenset[str]]:
+        return typed_graph(proto, weights, operators, options.converters, bool(options.context))
+
+    graph, lenient, replaced = typed(model)
     declared, is_in_bf16 = model.graph, is_mostly("bfloat16", graph)
     if needs_widening(graph):
         model = without_bfloat16(model, weights)
-        graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
+        graph, lenient, replaced = typed(model)
 
     if choosing := with_chosen_rotary_tables(model, graph):
         model = choosing
-        graph, lenient, replaced = typed_graph(model, weights, operators, options.converters)
+        graph, lenient, replaced = typed(model)
 
     ranging = ranging_for(model, graph, operators, options)
     ranges, samples = ranging.ranges(options, scratch)
@@ -90,7 +92,11 @@ def ranging_for(
 
 
 def typed_graph(
-    model: onnx.ModelProto, weights: Weights, operators: Operators, converters: Sequence[Converter]
+    model: onnx.ModelProto,
+    weights: Weights,
+    operators: Operators,
+    converters: Sequence[Converter],
+    has_context: bool = False,
 ) -> tuple[Graph, frozenset[Node], frozenset[str]]:
     """The model indexed, inferred and folded, the nodes in it that break their schema, and the
     ops in it that ONNX Runtime lacks.
@@ -99,7 +105,10 @@ def typed_graph(
     infos = (*model.graph.value_info, *model.graph.output)
     declared = {info.name: Tensor.of_type(info.type) for info in infos}
     typing = _Typing(
-        operators, graph, Conversions([*converters, *standard_forms()], operators), declared
+        operators,
+        graph,
+        Conversions([*converters, *standard_forms(has_context)], operators),
+        declared,
     )
     typing.run(graph.nodes)
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
@@ -157,8 +166,8 @@ class _Typing(Inference):
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
         is_unknown = schema_of(node) is None and "registered" in self.failures.get(node.name, "")
-        # ONNX Runtime has the schemas of some of TensorRT's ops, but runs none of them.
-        if is_unknown or (node.name in self.failures and node.op in _TENSORRTS_OWN):
+        forms = (each for each in self._conversions.converters_for(node) if each.is_built_in)
+        if is_unknown or any(each.claim(node, self._graph) is not None for each in forms):
             node.substitute = self._substitute(node)
             outputs = super().outputs_of(node)
         # A model's own shapes are often stale, so only its types are taken, and only at need.

@@ -22,13 +22,24 @@ _LONGEST_CACHE = 1 << 15
 # The least and the most tokens of the long prompt. Kernels work on tiles of up to 128 or 256.
 _LONG_PROMPT = 136, 1040
 _SOURCE = 48
+# The model samples short pieces side by side, which is quick. Prompts join some of them.
+_PIECE, _LONGEST_OWN_PROMPT, _MOST_OWN_PROMPTS, _JUDGED_ROWS = 64, 256, 16, 4
 # Where the graph does not tell, every vocabulary is taken to have this many tokens.
 _LEAST_VOCABULARY = 10
 
 
-def conversation(manifest: Manifest, run: Callable[[Feed], Feed]) -> Iterator[Feed]:
-    """`run` gives the original model's outputs, by name."""
-    return _Conversation(manifest, run).requests()
+def conversation(
+    manifest: Manifest, run: Callable[[Feed], Feed], on_own_text: bool = False
+) -> Iterator[Feed]:
+    """`run` gives the original model's outputs, by name. The tokens are random, or its own text."""
+    made = _Conversation(manifest, run)
+    yield from made.own_prompts(_JUDGED_ROWS) if on_own_text else ()
+    yield from made.requests()
+
+
+def own_prompts(manifest: Manifest, run: Callable[[Feed], Feed], rows: int) -> list[Feed]:
+    """Prompts that the model has sampled itself, in that many pieces of 64 tokens."""
+    return _Conversation(manifest, run).own_prompts(rows)
 
 
 def hard_steps(manifest: Manifest, run: Callable[[Feed], Feed], most_tokens: int) -> Iterator[Feed]:
@@ -55,6 +66,7 @@ class _Conversation:
             int(min(max(_SOURCE, low), high)),
             int(ranges.get("new", (1, 1))[1]),
         )
+        self._text: Array | None = None
         self._least_batch = int(ranges.get("batch", (1, 1))[0])
         self._batch = int(min(2, ranges.get("batch", (1, 1))[1]))
 
@@ -66,10 +78,7 @@ class _Conversation:
             ) + past > decoder.context:
                 break
             yield (feed := self._feed(state, new, past))
-            outputs = self._run(feed)
-            carried = decoder.carried | ({} if past else decoder.first_step)
-            state = {name: feed[name] for name in decoder.held}
-            state |= {carried[name]: outputs[name] for name in carried}
+            state = self._state_after(feed, self._run(feed), past)
             past += new
         token = sum(state[name].nbytes for name in decoder.caches.values()) // past
         if (longest := min(decoder.context - 1, _MOST_CACHE_BYTES // token, _LONGEST_CACHE)) > past:
@@ -87,10 +96,43 @@ class _Conversation:
         masks = [name for name, axes in decoder.axes.items() if axes[1:] == ["total"]]
         if masks and (new := min(longest, _TURNS[0])) > 1:
             yield (prompt := self._padded(self._feed({}, new, 0), masks, new // 2))
-            outputs, carried = self._run(prompt), decoder.carried | decoder.first_step
-            state = {name: prompt[name] for name in decoder.held}
-            state |= {carried[name]: outputs[name] for name in carried}
+            state = self._state_after(prompt, self._run(prompt), 0)
             yield self._padded(self._feed(state, 1, new), masks, new // 2)
+
+    def own_prompts(self, rows: int) -> list[Feed]:
+        """Later steps take their tokens from that text too. A model without ids has none."""
+        decoder, fixed = self._decoder, self._decoder.axes[self._decoder.tokens][0]
+        if not decoder.logits or self._plain[decoder.tokens].dtype.kind not in "iu":
+            return []
+        batch = fixed if isinstance(fixed, int) else rows
+        text = np.concatenate(
+            [self._sampled(first, batch) for first in range(0, rows, batch)], None
+        )
+        new, prompts = min(_LONGEST_OWN_PROMPT, self._most_new, decoder.context), []
+        for start in range(0, len(text), new)[:_MOST_OWN_PROMPTS]:
+            self._text = np.roll(text, -start)
+            prompts.append(self._feed({}, new, 0, self._least_batch))
+        self._text = text
+        return prompts
+
+    def _sampled(self, first_row: int, batch: int) -> Array:
+        """At temperature 1, from random first tokens. Each row has its own seed."""
+        decoder, state, columns = self._decoder, dict[str, Array](), list[Array]()
+        randoms = [np.random.default_rng(first_row + row) for row in range(batch)]
+        ids = np.array([each.integers(decoder.vocabulary or _LEAST_VOCABULARY) for each in randoms])
+        for past in range(min(_PIECE, decoder.context)):
+            feed = self._feed(state, 1, past, batch)
+            feed[decoder.tokens] = ids[:, None].astype(feed[decoder.tokens].dtype)
+            columns.append(ids)
+            state = self._state_after(feed, outputs := self._run(feed), past)
+            logits = outputs[str(decoder.logits)].reshape(batch, -1)[:, : decoder.vocabulary]
+            ids = (logits + [each.gumbel(size=logits.shape[1]) for each in randoms]).argmax(1)
+        return np.stack(columns, 1)
+
+    def _state_after(self, feed: Feed, outputs: Feed, past: int) -> Feed:
+        carried = self._decoder.carried | ({} if past else self._decoder.first_step)
+        held = {name: feed[name] for name in self._decoder.held}
+        return held | {carried[name]: outputs[name] for name in carried}
 
     def _padded(self, feed: Feed, masks: list[str], count: int) -> Feed:
         """The first row starts with that many tokens of padding, as in a batch for generation."""
@@ -110,6 +152,10 @@ class _Conversation:
                 continue
             shape = [each if isinstance(each, int) else lengths[each] for each in axes]
             feed[name] = _input(decoder, self._random, name, port.dtype, shape, past)
+        if self._text is not None:
+            rows = _PIECE * np.arange(len(ids := feed[decoder.tokens]))[:, None]
+            own = self._text.take(rows + past + np.arange(new), mode="wrap")
+            feed[decoder.tokens] = own.astype(ids.dtype)
         return feed
 
 

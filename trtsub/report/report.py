@@ -79,6 +79,7 @@ class Report:
             },
             "context": manifest.decoder and manifest.decoder.context,
             "why_sequences_run_apart": manifest.decoder and manifest.why_sequences_run_apart,
+            "is_judged_by_logits": manifest.is_judged_by_logits,
             "held_inputs": manifest.decoder.held if manifest.decoder else [],
             "state_inputs": list(manifest.decoder.states.values()) if manifest.decoder else [],
             "accuracy": manifest.accuracy and manifest.accuracy.model_dump(),

@@ -201,7 +201,8 @@ def _accuracy(report: Json) -> Iterator[str]:
     if found := report["accuracy"]:
         by = {"simulation": "a simulation on the CPU, and no engine"}.get(found["checked_by"])
         where = f" in '{found['output']}'" if found["output"] else ""
-        where = " by the metric" if found["by_metric"] else where
+        metric = " as the logits' mean KL divergence," if report["is_judged_by_logits"] else ""
+        where = metric or " by the metric" if found["by_metric"] else where
         requests = plural(found["samples"], "made-up request" if found["made_up"] else "sample")
         limits = f"a tolerance of {found['tolerance']:g}"
         if found["whole_error"]:

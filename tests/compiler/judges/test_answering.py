@@ -25,27 +25,13 @@ from trtsub.shapes.inference import operators
 recent = pytest.mark.skipif(not IS_RECENT_ONNX_RUNTIME, reason="ONNX Runtime lacks this form")
 
 
-def with_attention_changed(inputs=(), **attributes):
-    proto = group_query()
-    (node,) = [each for each in proto.graph.node if each.op_type == "GroupQueryAttention"]
-    node.input.extend(inputs)
-    node.attribute.extend(onnx.helper.make_attribute(*each) for each in attributes.items())
-    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(16, "f"), "gain"))
-    return proto
-
-
 @recent
 @pytest.mark.parametrize("check", [True, False])
-@pytest.mark.parametrize(
-    ("proto", "cause"),
-    [
-        (with_attention_changed([*[""] * 5, "gain", "gain"]), "q_norm_weight"),
-        (with_attention_changed(local_window_size=8, sliding_window_cache=1), "sliding_window"),
-    ],
-    ids=["norms of queries and keys", "a window of a cache"],
-)
-def test_a_decoder_that_would_not_answer_is_refused(proto, cause, check, bundle):
-    with pytest.raises(trtsub.ModelError, match=f"would not answer.*{cause}"):
+def test_a_decoder_that_would_not_answer_is_refused(check, bundle):
+    proto = group_query()
+    proto.graph.node[-2].input.extend([*[""] * 5, "gain"])
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(16, "f"), "gain"))
+    with pytest.raises(trtsub.ModelError, match=r"would not answer.*q_norm_weight"):
         trtsub.compile(proto, bundle, context=32, check=check)
     assert not bundle.exists()
 

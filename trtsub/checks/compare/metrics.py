@@ -50,6 +50,8 @@ class BuiltInMetric:
     """It takes the last axis of an output for its rows."""
 
     name: str
+    # A request with fewer rows is judged as if the others had no error.
+    fewest_rows: int = 1
 
     def judged(self, outputs: Sequence[Port]) -> frozenset[str]:
         """`cosine` judges every output of real numbers. The others judge the first, as scores."""
@@ -75,7 +77,8 @@ class BuiltInMetric:
                 width = wanted.shape[-1]
                 rows = (np.asarray(e, float).reshape(-1, width) for e in (outputs[name], wanted))
                 with np.errstate(all="ignore"):
-                    errors.append(_BUILT_IN[self.name](*rows))
+                    share = min(1, wanted.size / width / self.fewest_rows)
+                    errors.append(_BUILT_IN[self.name](*rows) * share)
         return float(np.max(errors))
 
 

@@ -69,6 +69,8 @@ def compare_answers(answers: Answers, trace: Trace, tolerances: Tolerances) -> C
     def of_run(segment: str, iteration: int, got: Feed) -> dict[str, Comparison]:
         if trace.segments:
             found = compare(got, trace.segments[segment][iteration], by_tensor)
+        elif tolerances.unjudged:
+            found = {name: outputs[name] for name in got}
         else:
             # The only segment is the whole model.
             rest = {name: value for name, value in got.items() if tolerances.is_by_metric(name)}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trtsub.bundle.manifest import Manifest
+from trtsub.bundle.manifest import DecoderEntry, Manifest
 from trtsub.checks.compare.metrics import BuiltInMetric, Metric, read_metric
 from trtsub.errors import OptionError, listing, suggestion
 from trtsub.ir.patterns import matching_glob
@@ -22,6 +22,10 @@ _REST = "*"
 # Stands for infinity, which a manifest's JSON cannot hold.
 UNBOUNDED = sys.float_info.max
 _MANTISSA_BITS = {NumberFormat.FP16: 10, NumberFormat.BF16: 7}
+# The mean KL divergence that a decoder's logits may have, by the bits of its narrowest format.
+_MOST_DIVERGENCE = {16: 0.001, 8: 0.01, 4: 0.15}
+# One token's divergence is often ten times the mean, so a short request could not be held to that.
+_FEWEST_TOKENS = 32
 
 
 def read_tolerance(option: str, value: Value) -> dict[str, float]:
@@ -59,6 +63,8 @@ class Tolerances:
     mantissa_bits: int | None = None
     # An error above this share of the tolerance is measured against the model's own rounding.
     aim: float = 1
+    # For a decoder that is judged by its logits: its caches and states, which need only be finite.
+    unjudged: frozenset[str] = frozenset()
 
     def with_metric(self, metric: Metric | None, outputs: Sequence[Port]) -> "Tolerances":
         judged = metric.judged(outputs) if isinstance(metric, BuiltInMetric) else None
@@ -92,6 +98,8 @@ class Tolerances:
         return Measure(self.of(output), self.atol, floor_for(self.usual))
 
     def of(self, output: str) -> float:
+        if output in self.unjudged:
+            return UNBOUNDED
         is_rest = self.metric is None or self.is_by_metric(output)
         return self.named.get(output, self.rest if is_rest else self.usual)
 
@@ -126,8 +134,27 @@ def default_tolerances(usual: float) -> Tolerances:
     return Tolerances(usual, usual=usual, mantissa_bits=bits)
 
 
-def stored_tolerances(manifest: Manifest, metric: object) -> Tolerances:
+def tolerances_by_logits(usual: float, decoder: DecoderEntry | None) -> Tolerances | None:
+    """A decoder's default in 16 bits or fewer. Relative errors say little of its probabilities."""
+    bits = {each.tolerance: each.bits for each in NumberFormat}.get(usual, 32)
+    if not (decoder and decoder.logits and bits in _MOST_DIVERGENCE):
+        return None
+    return replace(
+        default_tolerances(usual),
+        rest=_MOST_DIVERGENCE[bits],
+        metric=BuiltInMetric("kl", _FEWEST_TOKENS),
+        for_the_metric=frozenset([decoder.logits]),
+        unjudged=frozenset([*decoder.carried, *decoder.first_step]),
+    )
+
+
+def stored_tolerances(
+    manifest: Manifest, metric: object, has_own_tolerance: bool = False
+) -> Tolerances:
     """Those that a bundle was compiled with. A `metric` that is given replaces the stored one."""
+    by_logits = tolerances_by_logits(manifest.default_tolerance, manifest.decoder)
+    if by_logits and manifest.is_judged_by_logits and metric is None and not has_own_tolerance:
+        return by_logits
     given = manifest.metric if metric is None else metric
     read = None if given is None else read_metric("metric", given)
     # The tolerance of one metric says nothing of another. A user's own is not stored by name.

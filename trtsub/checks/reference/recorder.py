@@ -17,11 +17,13 @@ from trtsub.checks.reference.recording import (
     Recording,
     record,
     record_magnitudes,
+    record_own_prompts,
     record_part,
     record_traces,
 )
 from trtsub.child import Died
 from trtsub.errors import BundleError, OptionError, RequestError
+from trtsub.values import Feed
 
 
 @dataclass(frozen=True)
@@ -89,16 +91,23 @@ class ReferenceRecorder:
             # The accuracy guard says so, if ONNX Runtime cannot run the model.
             return {}
 
-    def traces(self, cuts: object, draft: Draft) -> Traces:
+    def own_prompts(self, draft: Draft, rows: int) -> list[Feed]:
+        """Text that a decoder has sampled itself. Empty if it cannot."""
+        try:
+            return self._worker.run(record_own_prompts, draft, self._cpu, rows)
+        except (BundleError, Died, RequestError):
+            return []
+
+    def traces(self, cuts: object, draft: Draft, on_own_text: bool) -> Traces:
         """For the accuracy guard. They are recorded again only when the `cuts` have changed."""
         if self._latest_traces is None or self._latest_traces[0] != cuts:
-            self._latest_traces = cuts, self._new_traces(draft)
+            self._latest_traces = cuts, self._new_traces(draft, on_own_text)
         return self._latest_traces[1]
 
-    def _new_traces(self, draft: Draft) -> Traces:
+    def _new_traces(self, draft: Draft, on_own_text: bool) -> Traces:
         files, problem = [], "The model takes no made-up request. Give samples."
         try:
-            given = self._samples, self._hints, self._scratch / "traces"
+            given = self._samples, self._hints, on_own_text, self._scratch / "traces"
             files = self._worker.run(record_traces, draft, self._cpu, *given)
         except RequestError as error:
             raise OptionError(f"The model fails on the samples: {error}") from error

@@ -21,13 +21,13 @@ from trtsub.checks.inputs.budget import Budget, Shapes
 from trtsub.checks.inputs.varied_requests import Hints, Requests
 from trtsub.checks.reference.answers import Misses, Reference, SegmentFailed
 from trtsub.checks.reference.original import Case
-from trtsub.decoder.conversations import conversation, hard_steps
+from trtsub.decoder.conversations import conversation, hard_steps, own_prompts
 from trtsub.errors import BundleError, RequestError
 from trtsub.runtime.program.profiles import Miss
 from trtsub.values import Feed, is_finite
 
 # An engine in a loop is recorded for this many iterations of each request.
-_NUMBERS = 3
+_MOST_ITERATIONS = 3
 _MOST_SAMPLES = 8
 # An output whose mean magnitude stays below this, as a saturated Sigmoid's does, hides its error.
 _SILENT = 1e-3
@@ -135,7 +135,7 @@ def record_part(draft: Draft, cpu: Cpu, hints: Hints, whole: Path, to: Path) -> 
 
 
 def record_traces(
-    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, to: Path
+    draft: Draft, cpu: Cpu, samples: Sequence[Path], hints: Hints, on_own_text: bool, to: Path
 ) -> list[Path]:
     """A file for each sample. With none, for each ordinary made-up request that the model takes."""
     reference, files, strengths = Reference(draft, cpu), list[Path](), dict[str, float]()
@@ -158,7 +158,7 @@ def record_traces(
     for file in samples:
         add(pickle.loads(file.read_bytes()))
     if draft.manifest.decoder and not samples:
-        for feed in _conversation(draft, cpu):
+        for feed in _conversation(draft, cpu, on_own_text):
             add(feed)
         return files
     for ranges in () if samples else draft.manifest.ranges_by_profile.values():
@@ -200,10 +200,15 @@ def record_magnitudes(
     return found
 
 
-def _conversation(draft: Draft, cpu: Cpu) -> Iterator[Feed]:
+def record_own_prompts(draft: Draft, cpu: Cpu, rows: int) -> list[Feed]:
+    return own_prompts(draft.manifest, Reference(draft, cpu).original(None).run, rows)
+
+
+def _conversation(draft: Draft, cpu: Cpu, on_own_text: bool = False) -> Iterator[Feed]:
     """It ends at a step that the model refuses, which the caller has seen by then."""
     with contextlib.suppress(RequestError):
-        yield from conversation(draft.manifest, Reference(draft, cpu).original(None).run)
+        run = Reference(draft, cpu).original(None).run
+        yield from conversation(draft.manifest, run, on_own_text)
 
 
 def _hard_steps(draft: Draft, cpu: Cpu, budget: Budget) -> Iterator[Feed]:
@@ -241,7 +246,7 @@ class _Tape:
             ) is not None:
                 self.budget.spend(_shapes(feed))
                 for name in self._engines.intersection(found):
-                    self.cases[name] += found[name][:_NUMBERS]
+                    self.cases[name] += found[name][:_MOST_ITERATIONS]
                 return
 
     def saved(self, folder: Path, skipped: int) -> Recording:

@@ -161,7 +161,7 @@ class _Rebuild:
         """A bundle keeps no samples, so this goes by made-up requests."""
         _log.info("Measuring the accuracy")
         draft, allowed = replace(self._draft, manifest=manifest), stored_tolerances(manifest, None)
-        traces = self._recorder.traces("the stored cuts", draft)
+        traces = self._recorder.traces("the stored cuts", draft, bool(allowed.unjudged))
         errors: list[list[OutputError]] = [[] for _ in traces.files]
         answers = answers_of(draft, traces, range(len(errors)), self._builder.worker, self._cpu)
         for number, got, trace in answers:

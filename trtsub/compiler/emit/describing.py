@@ -60,8 +60,9 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
         "substituted": substituted,
         # With the guard turned off, `verify` still holds the bundle to the usual tolerance.
         "metric_tolerance" if options.metric else "tolerance": allowed.usual
-        if allowed.are_off
+        if allowed.are_off or allowed.unjudged
         else allowed.rest,
+        "is_judged_by_logits": bool(allowed.unjudged) or (allowed.are_off and not options.metric),
         "output_tolerances": allowed.named,
         "metric": options.metric.name if isinstance(options.metric, BuiltInMetric) else None,
         "mantissa_bits": (
@@ -73,7 +74,8 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
             *manifest.warnings,
             *(each.text for each in advice if not each.is_alert),
             *(
-                f"ONNX Runtime lacks {op}, so the CPU and verify use its converter's form too."
+                f"ONNX Runtime lacks {op} as the model has it, so the CPU and verify use its "
+                "converter's form too."
                 for op in substituted
             ),
             *_unmatched(prepared, options),

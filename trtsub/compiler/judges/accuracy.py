@@ -15,7 +15,12 @@ from trtsub.checks.compare.output_errors import (
     worst_accuracy,
 )
 from trtsub.checks.compare.sessions import Answers
-from trtsub.checks.compare.tolerances import UNBOUNDED, Tolerances, default_tolerances
+from trtsub.checks.compare.tolerances import (
+    UNBOUNDED,
+    Tolerances,
+    default_tolerances,
+    tolerances_by_logits,
+)
 from trtsub.checks.reference.answers import Trace
 from trtsub.checks.reference.recorder import Traces
 from trtsub.compiler.build.builder import Built
@@ -37,6 +42,9 @@ GraphMaker = Callable[[Segment], Graph]
 
 
 def tolerances_for(prepared: Prepared, options: Options, usual: float) -> Tolerances:
+    by_logits = tolerances_by_logits(usual, prepared.decoder.entry if prepared.decoder else None)
+    if by_logits and options.tolerance is None and options.metric is None:
+        return by_logits
     defaults = default_tolerances(usual).with_metric(options.metric, prepared.outputs)
     return defaults.with_globs(options.tolerance or {}, prepared.graph.outputs)
 
@@ -66,6 +74,11 @@ class AccuracyEvaluator:
             and (self._builder.makes_plans or self._candidate.prepared.samples)
             and not self._allowed.are_off
         )
+
+    @property
+    def is_by_logits(self) -> bool:
+        """Then the model's own text stands in for samples."""
+        return bool(self._allowed.unjudged)
 
     def errors(self) -> list[list[OutputError]]:
         """For each request: those of the model's outputs and of each segment's, as they stand."""
@@ -175,7 +188,7 @@ class AccuracyEvaluator:
     @cached_property
     def _traces(self) -> Traces:
         original = self._candidate.drafter.draft(self._program, {})
-        return self._candidate.recorder.traces(self._cuts, original)
+        return self._candidate.recorder.traces(self._cuts, original, self.is_by_logits)
 
     def _simulated(self, graph_of: GraphMaker) -> Forms:
         engines = self._program.engines

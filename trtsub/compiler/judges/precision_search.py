@@ -90,7 +90,8 @@ def _without(layers: Sequence[str], others: _Layers) -> list[str]:
 class _Search:
     def __init__(self, candidate: Candidate, counts_inconclusive: bool) -> None:
         self._candidate, self._counts_inconclusive = candidate, counts_inconclusive
-        self._aim = 1 if candidate.prepared.samples else _AIM_ON_MADE_UP
+        is_realistic = candidate.prepared.samples or AccuracyEvaluator(candidate).is_by_logits
+        self._aim = 1 if is_realistic else _AIM_ON_MADE_UP
         self._evaluator = evaluator = AccuracyEvaluator(candidate, self._aim)
         errors = worst_multiples(evaluator.errors(), counts_inconclusive)
         by_error = sorted(range(len(errors)), key=lambda n: -errors[n])

@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from trtsub.ir.index import Graph, Node, describe_initializer, live_nodes
+from trtsub.ir.op_facts import ELEMENTWISE
 from trtsub.ir.patch import Patch
-from trtsub.precision.quantization.blocks import block_for, in_int4
+from trtsub.precision.quantization.blocks import block_for, channel_factors, in_int4
 from trtsub.precision.quantization.observers import scale_for
 from trtsub.values import Array
 
@@ -112,8 +113,12 @@ def quantized(
     scheme: Scheme,
     in_4_bits: Collection[str] = (),
     stored: _Stored | None = None,
+    energies: Mapping[str, Array] = {},
 ) -> Graph:
-    """Of the `chosen` layers, some may be `in_4_bits`. Calls that share `stored` round once."""
+    """Of the `chosen` layers, some may be `in_4_bits`. Calls that share `stored` round once.
+
+    `energies` has the mean square of each channel, for the inputs of some of those.
+    """
     sites = {} if scheme.weight_only else activation_sites(graph, chosen)
     graph = graph.overlay()
     writer = _Writer(graph, scheme, {} if stored is None else stored)
@@ -123,7 +128,7 @@ def quantized(
             name = inputs[sites[node.name]]
             inputs[sites[node.name]] = writer.activation(name, thresholds[name])
         if node.name in in_4_bits:
-            inputs[1] = writer.blocked_weight(inputs[1], bool(node.attrs.get("transB")))
+            inputs[:2] = writer.operands_in_int4(node, energies.get(node.inputs[0]))
             node = node.rewired(inputs)
             kept = [each for each in node.proto.attribute if each.name != "transB"]
             node.proto.ClearField("attribute")
@@ -209,19 +214,47 @@ class _Writer:
             return graph.add_constant(result, np.multiply(*rounded()))
         return self._dequantized(named, constants, scheme.opset, axis=axis or 0)
 
-    def blocked_weight(self, name: str, is_transposed: bool) -> str:
-        """The result has a row for each input of the product, whatever the weight has."""
-        named = partial(self._graph.names.derived, name, f"int4{' transposed' * is_transposed}")
-        block = block_for((self._graph.tensor(name).dims or ())[is_transposed]) or 0
+    def operands_in_int4(self, node: Node, energy: Array | None) -> tuple[str, str]:
+        """The weight has a row for each input channel of the product, whatever it had."""
+        graph, (x, name), is_transposed = self._graph, node.inputs[:2], node.attrs.get("transB", 0)
+        label = f"int4{' transposed' * is_transposed}{f' for {x}' * (energy is not None)}"
+        named = partial(graph.names.derived, name, label)
+        block = block_for((graph.tensor(name).dims or ())[is_transposed]) or 0
+        # Only in the kernel that makes the input does the scaling cost nothing.
+        source = graph.producer(x)
+        is_fused = source and (source.op in ELEMENTWISE or source.op.endswith("Normalization"))
+        scaled, factors = self._scaled(x, energy) if is_fused and energy is not None else (x, None)
 
         def constants() -> dict[str, Array]:
-            matrix = self._values(name).T if is_transposed else self._values(name)
-            steps, scale = in_int4(matrix, block, self._scheme.has_negative_scales)
+            matrix, counts = self._matrix(node), energy
+            if factors is not None:
+                matrix, counts = matrix * factors[:, None], energy / factors**2
+            steps, scale = in_int4(matrix, block, self._scheme.has_negative_scales, counts)
             return {"stored": steps, "scale": scale}
 
-        if (result := named("dequantized")) in self._graph.tensors:
-            return result
-        return self._dequantized(named, constants, _BLOCK_OPSET, axis=0, block_size=block)
+        if (result := named("dequantized")) not in graph.tensors:
+            self._dequantized(named, constants, _BLOCK_OPSET, axis=0, block_size=block)
+        return scaled, result
+
+    def _scaled(self, x: str, energy: Array) -> tuple[str, Array]:
+        """The input over its channels' factors, and those. All its readers share them."""
+        graph = self._graph
+        name, result = (graph.names.derived(x, each) for each in ("over factors", "scaled"))
+        if name not in self._stored:
+            readers = (e for e in layers(graph) if e.inputs[0] == x and takes_int4(e, graph))
+            squares = sum(np.einsum("kn,kn->k", each, each) for each in map(self._matrix, readers))
+            factors = channel_factors(energy, np.asarray(squares))
+            self._stored[name] = [graph.weights.draft(name, 1 / factors)]
+        (proto,) = self._stored[name]
+        if result not in graph.tensors:
+            graph.add_tensor(name, describe_initializer(proto))
+            graph.initializers[name] = proto
+            self._patch(result).op("Mul", x, name, into=result, shape=graph.tensor(x).shape)
+        return result, 1 / graph.weights.array(proto)
+
+    def _matrix(self, product: Node) -> Array:
+        values = self._values(product.inputs[1])
+        return values.T if product.attrs.get("transB") else values
 
     def _values(self, name: str) -> Array:
         stored = _stored_weight(name, self._graph)

@@ -11,6 +11,7 @@ from trtsub.partition.segments import Segment
 from trtsub.precision.fp32_form import Fp32Form
 from trtsub.precision.overrides import Overrides
 from trtsub.precision.quantization.quantizing import Scheme, layers, quantized, takes_int4, watched
+from trtsub.values import Array
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class QuantizingPass:
     top_graph: Graph
     # Where each activation is clipped. Calibration fills it in.
     thresholds: Mapping[str, float]
+    # The mean square of each channel, for the inputs of a decoder's layers in 4 bits.
+    energies: Mapping[str, Array]
     # The guard makes many graphs of the same weights.
     _stored: dict[str, list[onnx.TensorProto]] = field(default_factory=dict)
 
@@ -54,6 +57,10 @@ class QuantizingPass:
             node.name for node in graph.nodes if node.name in chosen and takes_int4(node, graph)
         ]
 
+    def inputs_in_4_bits(self, segment: Segment) -> list[str]:
+        names, nodes = {*self.in_4_bits(segment, Overrides())}, self.fp32.graph(segment).nodes
+        return [e.inputs[0] for e in nodes if e.name in names and not e.attrs.get("transA")]
+
     def apply(self, segment: Segment, overrides: Overrides) -> Graph:
         graph = self.fp32.graph(segment)
         if self.scheme is None:
@@ -62,7 +69,9 @@ class QuantizingPass:
             {*self.layers(segment, overrides)},
             {*self.in_4_bits(segment, overrides)},
         )
-        return quantized(graph, chosen, self.thresholds, self.scheme, narrowest, self._stored)
+        return quantized(
+            graph, chosen, self.thresholds, self.scheme, narrowest, self._stored, self.energies
+        )
 
     def apply_only_to(
         self, names: Collection[str], segment: Segment, in_8_bits: frozenset[str] = frozenset()
