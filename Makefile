@@ -102,6 +102,7 @@ kernels: .venv/bench
 
 decoders: .venv/bench
 	$(BIN)/python -m benchmarks.decoders
+	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python examples/generate.py --backend openvino
 	$(BIN)/python examples/chat_server.py --backend openvino
 

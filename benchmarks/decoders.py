@@ -1,6 +1,6 @@
 """The bytes that a decoder's step moves on TensorRT-RTX, and SmolLM2's speed and perplexity.
 
-python -m benchmarks.decoders [bytes] [exports] [weights] [speed] [together] [bytes-together]
+python -m benchmarks.decoders [bytes] [exports] [weights] [speed] [calibration]
 """
 
 import math
@@ -9,7 +9,6 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,15 +18,16 @@ import trtsub
 from benchmarks import exports, genai_exports
 from benchmarks.downloads import made_once
 from benchmarks.generation import in_a_plain_loop, in_a_sequence
+from benchmarks.large_model import peak_bytes
 from benchmarks.measure import by_turns, hardware, seconds, show
 from benchmarks.traffic import of_an_engine
 from tests.support import segments
 from trtsub.backends.cpu import Cpu
 from trtsub.bundle.reading import Bundle
-from trtsub.checks.simulation import SimulatedRunner, simulated_session
+from trtsub.checks.simulation import simulated_session
 
 CONTEXT = 2048
-_SIZES = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 16}
+_SIZES = {"hidden_size": 1024, "num_attention_heads": 16}
 _SIZES |= {"intermediate_size": 2816, "vocab_size": 8000, "max_position_embeddings": CONTEXT}
 _ARCHITECTURES = {
     "Llama": {"num_key_value_heads": 4},
@@ -38,16 +38,18 @@ _ARCHITECTURES = {
 }
 
 
-def _random_decoder(name, path):
+def _random_decoder(name, path, layers=2):
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**_SIZES | _ARCHITECTURES[name])
+    config = getattr(transformers, f"{name}Config")(
+        **_SIZES | _ARCHITECTURES[name], num_hidden_layers=layers
+    )
     exports.decoder_with_cache(transformers.AutoModelForCausalLM.from_config(config).eval(), path)
 
 
-def _step(path, bundle, precision, **options):
+def one_token(path, bundle, precision, **options):
     """The report, and the traffic of one token on a full cache."""
     options |= {"backend": "tensorrt-rtx", "target": "8.9", "cache_dir": False}
     options["weight_only"] = "+" in precision
@@ -75,7 +77,7 @@ def step_bytes(folder):
     rows = []
     for name in _ARCHITECTURES:
         path = made_once(partial(_random_decoder, name), f"decoder-{name}")()
-        report, found = _step(path, folder / "bundle", "fp16")
+        report, found = one_token(path, folder / "bundle", "fp16")
         floor, kernels = _floor(path, report), report["segments"][0]["kernels"]["count"]
         rows.append((name, kernels, f"{found.moved / 1e6:.1f}", f"{found.moved / floor:.3f}"))
     title = f"One token on a cache of {CONTEXT}, in fp16. Bytes are estimates, and no times."
@@ -126,7 +128,7 @@ def _perplexity(session):
 def narrow_weights(folder, precisions=("fp16", "int8+fp16", "int4+fp16")):
     rows, path, bundle = [], exports.smollm2(), folder / "bundle"
     for precision in precisions:
-        report, found = _step(path, bundle, precision)
+        report, found = one_token(path, bundle, precision)
         floor, accuracy = _floor(path, report), report["accuracy"]
         short = found.moved - found.caches * (1 - 128 / CONTEXT)
         sizes = (f"{each / 1e6:.0f}" for each in (found.moved, short, found.weights, floor))
@@ -158,76 +160,28 @@ def speed(folder, count=48):
     show(f"SmolLM2 on OpenVINO, with one thread of {hardware()}", header, rows)
 
 
-def _batch_of(path, most):
-    label = onnx.load(path, load_external_data=False).graph.input[0].type.tensor_type.shape.dim[0]
-    return {label.dim_param: (1, most, most)}
-
-
-def together(folder, users=4, count=24):
-    """Each user has a prompt of another length, and then gets `count` tokens."""
-    rows, path, bundle = [], exports.smollm2(), folder / "b"
-    trtsub.compile(path, bundle, backend="openvino", context=CONTEXT, dims=_batch_of(path, users))
-    for threads in 1, 2:
-        with trtsub.load(bundle, fallback="error", threads=threads) as session:
-            names, tokens = [session.get_outputs()[0].name], {}
-
-            def taken(in_one_run, session=session, names=names, tokens=tokens):
-                sequences = [session.sequence() for _ in range(users)]
-                prompts = (np.arange(500, 520 + 30 * n)[None] for n in range(users))
-                feeds = [{"input_ids": each} for each in prompts]
-                answers = session.run_batch(sequences, names, feeds, logits_to_keep=1)
-                start = time.perf_counter()
-                for _ in range(count):
-                    feeds = [{"input_ids": logits.argmax(-1)} for (logits,) in answers]
-                    if in_one_run:
-                        answers = session.run_batch(sequences, names, feeds)
-                    else:
-                        answers = [e.run(names, f) for e, f in zip(sequences, feeds, strict=True)]
-                tokens[in_one_run] = [int(logits.argmax()) for (logits,) in answers]
-                return time.perf_counter() - start
-
-            times = by_turns({each: partial(taken, each) for each in (True, False)}, 3)
-            speeds = f"{users * count / times[True]:.1f}", f"{times[False] / times[True]:.2f}"
-            rows.append((threads, *speeds, tokens[True] == tokens[False]))
-    header = "Threads", "Tokens a second", "Over one by one (target: 2.3)", "Same tokens"
-    show(f"{users} sequences of SmolLM2 on OpenVINO, on {hardware()}", header, rows)
-
-
-def bytes_together(folder, users=8, length=128, prompt=512):
-    path, bundle, moved = exports.smollm2(), folder / "b", {}
-    for batch in 1, users:
-        options = {"dims": _batch_of(path, batch), "tolerance": math.inf, "check": False}
-        report, found = _step(path, bundle, "fp16", **options)
-        assert report["segments"][0]["engine"]["cache"]["by_lengths"]
-        moved[batch] = (found.moved - found.caches * (1 - length / CONTEXT)) / batch
-    with simulated_session(Bundle(bundle), Cpu()) as session, session.sequence() as steps:
-        sizes, feed = [], {"input_ids": np.arange(prompt)[None]}
-        with mock.patch.object(SimulatedRunner, "collect", _noting(sizes)):
-            steps.run([session.get_outputs()[0].name], feed, logits_to_keep=1)
-    rows = [
-        (f"MB a token, with {users} sequences of {length}", f"{moved[users] / 1e6:.1f}"),
-        ("Over one sequence alone (target: 0.2)", f"{moved[users] / moved[1]:.3f}"),
-        (
-            f"MB that the engine gives for a prompt of {prompt} (target: 0.2)",
-            f"{sum(sizes) / 1e6:.3f}",
-        ),
-    ]
-    show(
-        "SmolLM2 in fp16 on TensorRT-RTX. Bytes are estimates, and no times.", ("", "Result"), rows
-    )
-
-
-def _noting(sizes, collect=SimulatedRunner.collect):
-    def noted(runner):
-        sizes.extend(each.nbytes for each in collect(runner))
-        return collect(runner)
-
-    return noted
+def calibration(folder):
+    """What int4 adds to a compile: the same decoder in fp16 is the baseline. Neither is judged."""
+    rows = []
+    for layers in 2, 8:
+        path = made_once(
+            partial(_random_decoder, "Llama", layers=layers), f"decoder-Llama-{layers}"
+        )()
+        count = sum(
+            math.prod(e.dims) for e in onnx.load(path, load_external_data=False).graph.initializer
+        )
+        for precision in "fp16", "int4+fp16":
+            line = f"compile {path} -o b --context 256 --precision {precision} --tolerance inf"
+            start = time.perf_counter()
+            peak = peak_bytes(f"{line} --backend tensorrt-rtx --no-cache --no-check", folder)
+            taken = f"{time.perf_counter() - start:.0f}", f"{peak / 1e6:.0f}"
+            rows.append((f"{count / 1e6:.0f}", precision, *taken))
+    show("Compiling a random Llama", ("Million weights", "Precision", "Seconds", "Peak MB"), rows)
 
 
 if __name__ == "__main__":
     sections = {"bytes": step_bytes, "exports": genai, "weights": narrow_weights, "speed": speed}
-    sections |= {"together": together, "bytes-together": bytes_together}
+    sections["calibration"] = calibration
     for each in sys.argv[1:] or sections:
         with tempfile.TemporaryDirectory() as holder:
             sections[each](Path(holder))
