@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+import trtsub
 from tests.decoders.models import VOCABULARY, PlainLoop, group_query, tokens
 from tests.support import IS_RECENT_ONNX_RUNTIME, assert_same, normal, reference, runs
 
@@ -37,6 +38,7 @@ def assert_in_place(decoders, proto, original=None):
             for got, plain, feed in zip(answers, plains, feeds, strict=True):
                 assert_same(got, [plain.run(plain.feed(feed["input_ids"]))], 1e-3)
     assert decoders.cache and runs(session) == {"engine_0": (7, 0)}
+    assert trtsub.verify(decoders.bundle).ok
 
 
 def test_an_if_that_chooses_the_rotary_tables_by_each_sequences_length(decoders):

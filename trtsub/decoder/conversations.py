@@ -77,7 +77,11 @@ class _Conversation:
                 new := min(turn, self._most_new, max(1, decoder.context // 4))
             ) + past > decoder.context:
                 break
-            yield (feed := self._feed(state, new, past))
+            feed = self._feed(state, new, past)
+            # ONNX Runtime's GroupQueryAttention takes a later turn only with a batch of one.
+            if past and new > 1 and self._batch > 1 and not self._is_answered(feed):
+                feed = self._feed(state, new := 1, past)
+            yield feed
             state = self._state_after(feed, self._run(feed), past)
             past += new
         token = sum(state[name].nbytes for name in decoder.caches.values()) // past
@@ -128,6 +132,12 @@ class _Conversation:
             logits = outputs[str(decoder.logits)].reshape(batch, -1)[:, : decoder.vocabulary]
             ids = (logits + [each.gumbel(size=logits.shape[1]) for each in randoms]).argmax(1)
         return np.stack(columns, 1)
+
+    def _is_answered(self, feed: Feed) -> bool:
+        try:
+            return bool(self._run(feed))
+        except RequestError:
+            return False
 
     def _state_after(self, feed: Feed, outputs: Feed, past: int) -> Feed:
         carried = self._decoder.carried | ({} if past else self._decoder.first_step)
