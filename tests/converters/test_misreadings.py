@@ -188,7 +188,7 @@ def one_node(inputs, node, opset, output="float[]"):
             f"z, y = Loop<{BODY} {{ zero = Sub(i, i)  on = Equal(i, zero)  {STEP} }}>(turns, yes, x)",
             f"z, y = Loop<{BODY} {{ on = Identity(go)  {STEP} }}>(turns, yes, x)",
             18,
-            "stacks a turn for each count",
+            "stacks an iteration for each count",
         ),
     ],
     ids=["LpPool", "GlobalLpPool", "LSTM", "Mod", "Pad", "ConvTranspose", "Loop"],

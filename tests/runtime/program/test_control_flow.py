@@ -92,7 +92,7 @@ def test_a_carried_tensor_that_grows_takes_its_range_from_the_user(offload):
                 on = Identity(go)  m = MatMul(h, w)  c = Cos(m)  next = Concat<axis = 0>(c, x) }> }""",
         **WEIGHTS,
     )
-    assert "'h' changes shape from turn to turn" in str(offload(proto, cpu_ops="Cos"))
+    assert "'h' changes shape from iteration to iteration" in str(offload(proto, cpu_ops="Cos"))
     report = offload(proto, cpu_ops="Cos", shapes={"h": ((1, 4), (3, 4), (8, 4))})
     assert sum(s["kind"] == "engine" for s in segments(report)) == 2
 
