@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import trtsub
-from tests.decoders.models import POSITIONS, PlainLoop, decoder, hybrid, merged, tokens
+from tests.decoders.models import POSITIONS, PlainLoop, decoder, group_query, hybrid, merged, tokens
 from tests.network import parsed_session
 from tests.support import assert_same, cpu_reasons, model, runs, segments
 from trtsub.backends.openvino.library import load_openvino
@@ -138,3 +139,15 @@ def test_a_saved_prompt_needs_no_caches(bundle, tmp_path):
     assert (result.ok, result.fallbacks) == (True, {})
     told = CliRunner().invoke(main, ["run", str(bundle), "--inputs", str(prompt)])
     assert (told.exit_code, "logits" in told.output) == (0, True)
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_the_overflow_watch_sums_no_whole_cache(is_half, bundle):
+    proto = group_query()
+    proto = convert_float_to_float16(proto) if is_half else proto
+    report = trtsub.compile(proto, bundle, context=64, precision="fp16", backend="tensorrt-rtx")
+    (engine,) = (each["engine"] for each in segments(report))
+    nodes = onnx.load(bundle / "engine_0.onnx", load_external_data=False).graph.node
+    caches = {*engine["cache"]["caches"], *engine["cache"]["caches"].values()}
+    readers = {each.op_type for each in nodes if caches & {*each.input}}
+    assert engine["overflow_sum"] and readers == {"TensorScatter", "TRT_Attention"}

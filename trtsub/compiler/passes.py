@@ -15,7 +15,7 @@ from trtsub.compiler.prepared import Prepared
 from trtsub.decoder.detect import cache_inputs
 from trtsub.decoder.fuse_attention import attention_by_lengths, cached_attention
 from trtsub.decoder.host_split import HostSplit, split_off_the_host
-from trtsub.decoder.kv_cache import why_not_in_place
+from trtsub.decoder.kv_cache import why_not_in_place, with_new_rows_for_outputs
 from trtsub.ir.cached_attention import cached_attentions
 from trtsub.ir.index import Graph, Node, Width
 from trtsub.ir.opsets import OpsetError
@@ -140,7 +140,10 @@ class Passes:
         return self._tuned(engine, self._after_casting(engine.segment, engine.overrides))
 
     def _choose_overflow_watch(self, engine: _Engine) -> _Engine:
-        return replace(engine, watch=overflow_watch(engine.graph))
+        graph, decoder = engine.graph, self._prepared.decoder
+        if decoder and cached_attentions(graph):
+            graph = with_new_rows_for_outputs(graph, decoder)
+        return replace(engine, watch=overflow_watch(graph))
 
     def _keep_cache_in_place(self, engine: _Engine) -> _Engine:
         decoder = self._prepared.decoder

@@ -43,6 +43,22 @@ def why_not_in_place(segment: Segment, decoder: Decoder, model: Graph) -> str:
     return f"the engine reads '{inner}', whose sizes context does not tell" if inner else ""
 
 
+def with_new_rows_for_outputs(graph: Graph, decoder: Decoder) -> Graph:
+    """For the overflow watch, which would else sum a whole cache that a converter has extended."""
+    joins = _joins(graph)
+    new = {e.extended: joins[e.past].inputs[1] for e in decoder.caches if e.node.op != "Concat"}
+    return replace(graph, outputs=tuple(new.get(name, name) for name in graph.outputs))
+
+
+def _joins(graph: Graph) -> dict[str, Node]:
+    """Each Concat that appends to a tensor, by the one that that is a copy of."""
+    return {
+        copied_from(graph, node.inputs[0]): node
+        for node in graph.nodes
+        if node.qualified_op == "Concat" and len(node.inputs) == 2
+    }
+
+
 class InPlace:
     """`lengths` names an int64 [1] tensor for each length of a step."""
 
@@ -77,11 +93,7 @@ class InPlace:
 
     def result(self) -> Graph:
         graph, caches = self._graph, self._decoder.caches
-        joins = {
-            copied_from(graph, node.inputs[0]): node
-            for node in graph.nodes
-            if node.qualified_op == "Concat" and len(node.inputs) == 2
-        }
+        joins = _joins(graph)
         by_source = {copied_from(graph, each.extended): each for each in caches}
         self._require_equal_rows()
         for node in cached_attentions(graph):

@@ -31,4 +31,6 @@ def test_many_places_stay_on_the_cpu():
     proto = model(
         '(float[300] x, int64[5] i, float[5] u) => (float[300] y) { y = ScatterElements<reduction = "add">(x, i, u) }'
     )
-    assert "into 300 positions" in cpu_reasons(trtsub.explain(proto, offload="all", build=True))["y"]
+    assert (
+        "into 300 positions" in cpu_reasons(trtsub.explain(proto, offload="all", build=True))["y"]
+    )
