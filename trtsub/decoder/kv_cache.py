@@ -47,6 +47,11 @@ def with_new_rows_for_outputs(graph: Graph, decoder: Decoder) -> Graph:
     """For the overflow watch, which would else sum a whole cache that a converter has extended."""
     joins = _joins(graph)
     new = {e.extended: joins[e.past].inputs[1] for e in decoder.caches if e.node.op != "Concat"}
+    # A convolution's state is the end of such a tensor. TensorRT-RTX 1.7 fails to sum it in a batch.
+    for state, past in decoder.entry.states.items():
+        end = graph.producer(copied_from(graph, state), "Slice")
+        if end and past in joins and copied_from(graph, end.inputs[0]) in joins[past].outputs:
+            new[state] = joins[past].inputs[1]
     return replace(graph, outputs=tuple(new.get(name, name) for name in graph.outputs))
 
 
@@ -57,6 +62,10 @@ def _joins(graph: Graph) -> dict[str, Node]:
         for node in graph.nodes
         if node.qualified_op == "Concat" and len(node.inputs) == 2
     }
+
+
+def _has_sink(graph: Graph, attention: Node) -> bool:
+    return graph.producer(copied_from(graph, attention.inputs[1]), "Pad") is not None
 
 
 class InPlace:
@@ -74,7 +83,7 @@ class InPlace:
         self._graph, self._sizes, self._lengths = graph, sizes, lengths
         self._decoder, self._own, self._cpu = decoder, rules.own_attention, cpu
         self._attributes = rules.attention_attributes
-        has_sinks = any(graph.producer(e.inputs[1], "Pad") for e in cached_attentions(graph))
+        has_sinks = any(_has_sink(graph, each) for each in cached_attentions(graph))
         whole_tiles = -(-(decoder.entry.context + has_sinks) // _CAPACITY_STEP) * _CAPACITY_STEP
         self.capacity = whole_tiles if rules.caches_need_capacity else 0
         # The sizes of the tensors that are made here, or that change their size.
@@ -97,7 +106,7 @@ class InPlace:
         by_source = {copied_from(graph, each.extended): each for each in caches}
         self._require_equal_rows()
         for node in cached_attentions(graph):
-            cached = (without_a_sink(graph, name) for name in node.inputs[1:3])
+            cached = (without_a_sink(graph, copied_from(graph, name)) for name in node.inputs[1:3])
             keys, values = (by_source[copied_from(graph, name)] for name in cached)
             for cache in keys, values:
                 self._extend(cache, joins[cache.past].inputs[1], graph.tensor(node.inputs[0]).dtype)
@@ -147,7 +156,7 @@ class InPlace:
         queries, _, _, mask = node.inputs
         cached = keys.extended, values.extended
         own, depth = self._own, self.dims[keys.past][3]
-        has_sink = self._graph.producer(node.inputs[1], "Pad") is not None
+        has_sink = _has_sink(self._graph, node)
         if has_sink and not self.capacity:
             padded = (self._patch.op("Pad", each, ONE_MORE_KEY) for each in cached)
             cached = next(padded), next(padded)
