@@ -33,6 +33,9 @@ class Reply:
     sequence: object
     # The tokens that the sequence has not had yet: the prompt, and then the latest one.
     unread: list
+    end: int
+    left: int = MOST_TOKENS
+    # Tokens, and then None or an error.
     tokens: asyncio.Queue = field(default_factory=asyncio.Queue)
 
 
@@ -43,15 +46,15 @@ class Server:
 
     async def reply(self, prompt, end):
         """Yields tokens until the model ends, or until the caller stops reading."""
+        if not prompt:
+            raise ValueError("The prompt is empty.")
         async with self.seats:
-            self.active.append(reply := Reply(self.session.sequence(), prompt))
+            self.active.append(reply := Reply(self.session.sequence(), prompt, end))
             self.has_work.set()
             try:
-                for _ in range(MOST_TOKENS):
-                    if isinstance(token := await reply.tokens.get(), trtsub.Error):
+                while (token := await reply.tokens.get()) is not None:
+                    if isinstance(token, Exception):
                         raise token
-                    if token == end:
-                        return
                     yield token
             finally:
                 reply.unread = []
@@ -76,11 +79,16 @@ class Server:
                 self.session.run_batch, sequences, ["logits"], feeds, logits_to_keep=1
             )
             results = [self.sample(logits[0, -1]) for (logits,) in answers]
-        except trtsub.Error as error:
+        except Exception as error:
             results = [error] * len(replies)
         for each, result in zip(replies, results, strict=True):
-            each.unread = [result] if each.unread and isinstance(result, int) else []
-            each.tokens.put_nowait(result)
+            each.left -= 1
+            if result != each.end:
+                each.tokens.put_nowait(result)
+            goes_on = each.unread and each.left and isinstance(result, int) and result != each.end
+            each.unread = [result] if goes_on else []
+            if not goes_on:
+                each.tokens.put_nowait(None)
 
     def sample(self, logits, temperature=0.3):
         return int((logits / temperature + self.random.gumbel(size=len(logits))).argmax())

@@ -10,6 +10,7 @@ import trtsub
 from tests.decoders.models import PlainLoop, decoder, group_query, hybrid, merged, tokens
 from tests.decoders.test_sequences import LOWEST, on_the_gpu
 from tests.support import assert_same, normal, reference, runs
+from trtsub.backends.openvino import runtime as openvino
 
 
 class User:
@@ -219,12 +220,17 @@ def test_only_the_logits_to_keep_are_computed(decoders):
     assert writers[writers["logits"].input[0]].op_type == "Slice"
 
 
-def test_a_mask_and_positions_that_are_left_out_go_on_from_those_given(decoders):
+def with_positions():
     proto = decoder("padded", LOWEST)
     lookup = next(each for each in proto.graph.node if each.output[0] == "at")
     lookup.input[1] = "position_ids"
     given = "g (int64[batch, new] position_ids) => () {}"
     proto.graph.input.extend(onnx.parser.parse_graph(given).input)
+    return proto
+
+
+def test_a_mask_and_positions_that_are_left_out_go_on_from_those_given(decoders):
+    proto = with_positions()
     mask, cache = np.array([[0, 0, 1, 1], [1, 1, 1, 1]]), PlainLoop(proto, 2).cache
     positions = np.array([[0, 0, 0, 1], [10, 11, 12, 13]])
     with decoders.load(proto, 2) as session, session.sequence() as steps:
@@ -239,3 +245,55 @@ def test_a_mask_and_positions_that_are_left_out_go_on_from_those_given(decoders)
             mask = np.pad(mask[::-1], [(0, 0), (0, following)], constant_values=1)
             positions = positions[::-1, -1:] + 1 + np.arange(following)
     assert runs(session) == {"engine_0": (3, 0)}
+
+
+@pytest.mark.parametrize("given", [{"position_ids": [[20]]}, {"attention_mask": [[1, 0, 1, 1]]}])
+def test_a_rewind_forgets_the_mask_and_positions_of_its_tokens(decoders, given):
+    with decoders.load(with_positions(), 2) as session, session.sequence() as steps:
+        steps.run(["logits"], {"input_ids": tokens(1, 3), "position_ids": np.array([[5, 6, 7]])})
+        with steps.fork() as untouched:
+            steps.run(["logits"], {"input_ids": tokens(1, 1)} | given)
+            steps.rewind(1)
+            for feed in ({"input_ids": tokens(1, 1, seed)} for seed in range(2)):
+                assert_same(steps.run(["logits"], feed), untouched.run(["logits"], feed), 1e-5)
+
+
+def test_a_mask_of_only_the_new_token_is_refused(decoders):
+    proto = group_query()
+    with decoders.load(proto, 2) as session:
+        users, feed = [User(session, proto, 4) for _ in range(2)], {"input_ids": tokens(1, 1)}
+        feeds = [feed, feed | {"attention_mask": np.ones((1, 1), int)}]
+        with pytest.raises(trtsub.RequestError, match=r"Sequence 1 .* covers 1 tokens, .* are 5"):
+            session.run_batch([each.steps for each in users], ["logits"], feeds)
+        assert step(session, users) == 1
+
+
+@on_the_gpu
+def test_a_new_group_takes_the_free_rows_beside_an_idle_sequence(decoders):
+    proto, calls = decoder(), decoders.gpu.calls
+    with decoders.load(proto, 4) as session:
+        idle, *leaving = (User(session, proto, 3) for _ in range(4))
+        step(session, [idle, *leaving])
+        for each in leaving:
+            each.steps.close()
+        users = [User(session, proto, 2) for _ in range(4)]
+        step(session, users[:1])
+        before = calls["allocate"]
+        assert step(session, users[1:]) == 1
+        assert calls["allocate"] == before
+        idle.run(tokens(1, 1))
+
+
+@pytest.mark.parametrize("decoders", ["openvino"], indirect=True)
+def test_a_reload_by_another_thread_loses_no_prompt(decoders, monkeypatch):
+    proto, use = decoder(), openvino._CacheRunner.use
+
+    def use_and_reload(runner, *arguments):
+        use(runner, *arguments)
+        runner._engine.reload()
+
+    with decoders.load(proto) as session:
+        with monkeypatch.context() as patch:
+            patch.setattr(openvino._CacheRunner, "use", use_and_reload)
+            user = User(session, proto, 3)
+        user.run(tokens(1, 1))

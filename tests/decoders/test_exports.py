@@ -93,7 +93,7 @@ def test_a_mixture_of_experts(decoders):
     assert_in_place(decoders, proto)
 
 
-def test_a_convolution_over_a_carried_state(decoders):
+def with_a_convolution():
     proto = group_query()
     attention = before_attention(
         proto,
@@ -105,6 +105,20 @@ def test_a_convolution_over_a_carried_state(decoders):
     attention.input[0] = "back"
     for ports, name in (proto.graph.input, "past_conv"), (proto.graph.output, "present_conv"):
         ports.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", 64, 2]))
+    return proto
+
+
+@pytest.mark.parametrize("decoders", ["tensorrt-rtx"], indirect=True)
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_fp16_keeps_a_batch_in_place(decoders, has_sinks):
+    """A strict tolerance raises the layers around attention."""
+    proto = group_query(sinks=True) if has_sinks else with_a_convolution()
+    decoders.load(proto, 2, precision="fp16", tolerance=2e-3 if has_sinks else None).close()
+    assert decoders.cache
+
+
+def test_a_convolution_over_a_carried_state(decoders):
+    proto = with_a_convolution()
     ids, plain = tokens(1, 7), PlainLoop(proto)
     (expected, *_) = reference(
         proto, plain.feed(ids) | plain.cache | {"past_conv": np.zeros((1, 64, 2), "f")}

@@ -15,8 +15,8 @@ from trtsub.shapes.symbolic.shapes import SymbolicShapes
 def with_kept_logits(graph: Graph, sizes: SymbolicShapes, decoder: Decoder, marker: str) -> Graph:
     """Slices the hidden states before the head. Any other form of head is left as it is.
 
-    The count is the second dimension of `marker`. A shape can change without a new engine, and
-    with no wait for the device.
+    `marker` is an input whose values nobody reads: its second dimension is the count. A shape can
+    change without a new engine, and with no wait for the device.
     """
     if (first := _start_of_the_head(graph, decoder.entry.logits)) is None:
         return graph

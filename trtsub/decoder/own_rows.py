@@ -46,7 +46,8 @@ def with_own_rows(
     for node in graph.nodes:
         inputs, result = list(node.inputs), node.writes[0]
         if node in attentions:
-            inputs[3] = with_rows(inputs[3], 4)
+            queries, keys, values, mask, *rest = inputs
+            inputs = [queries, keys, values, with_rows(mask, 4), *rest]
         elif node.qualified_op in ELEMENTWISE and node.op != "Clip" and result not in on_host:
             dims = sizes.dims(result, graph)
             inputs = (

@@ -16,7 +16,7 @@ from trtsub.values import Feed
 
 # With the same shapes the same kernels run, so a row's own result hardly moves at all.
 _UNCHANGED = Measure(1e-5, atol=1e-7)
-# With another batch other kernels run, which may tip a quantizer.
+# With another batch other kernels run, and a last bit may round a quantized value the other way.
 _ALIKE = Measure(0.1)
 
 

@@ -145,6 +145,7 @@ class _Runner:
     def send(self, inputs: Sequence[Value], profile: int) -> None:
         # OpenVINO does not keep alive the memory that it shares.
         self._inputs = list(map(_shareable, inputs))
+        self._follow_a_reload()
         self._bind()
 
     def launch(self) -> None:
@@ -156,6 +157,7 @@ class _Runner:
                 engine.has_failed = True
                 raise EngineError(f"OpenVINO failed to run: {tidy(error)}") from error
             engine.reload()
+            self._follow_a_reload()
             self._bind()
             self.launch()
 
@@ -181,9 +183,11 @@ class _Runner:
         except RuntimeError as error:
             raise EngineError(f"OpenVINO failed to create a request: {tidy(error)}") from error
 
-    def _bind(self) -> None:
+    def _follow_a_reload(self) -> None:
         if self._compiled is not self._engine.compiled:
             self._open()
+
+    def _bind(self) -> None:
         try:
             for index, array in enumerate(self._inputs):
                 bound = self._bound.get(index)
@@ -276,6 +280,9 @@ class _CacheRunner(_Runner):
 
     def send(self, inputs: Sequence[Value], profile: int) -> None:
         super().send([*inputs, self._rows], profile)
+
+    def _follow_a_reload(self) -> None:
+        """The request holds the sequence's cache, so it stays with the model that made it."""
 
     def launch(self) -> None:
         try:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer
 from trtsub.backends.tensorrt.engine import Binding
+from trtsub.errors import EngineError
 from trtsub.values import Array
 
 
@@ -18,6 +19,7 @@ class Blocks:
     def __init__(self, new_buffer: Callable[[int], Buffer]) -> None:
         self._new_buffer, self._taking = new_buffer, threading.Lock()
         self._idle: list[Buffer] = []
+        self._slabs: list[weakref.ref[Slab]] = []
 
     def take(self, size: int, owner: object) -> int:
         """The address of a block that is `owner`'s for as long as that lives."""
@@ -29,7 +31,20 @@ class Blocks:
                 self._idle.remove(found)
         block = found or self._new_buffer(0)
         weakref.finalize(owner, self._idle.append, block)
-        return block.on_device(size)
+        try:
+            return block.on_device(size)
+        except EngineError:
+            with self._taking:
+                while self._idle:
+                    self._idle.pop().close()
+            return block.on_device(size)
+
+    def slabs(self, *new: "Slab") -> list["Slab"]:
+        """Adds these, and returns all that have a sequence in them."""
+        with self._taking:
+            alive = [*filter(None, (each() for each in self._slabs)), *new]
+            self._slabs = list(map(weakref.ref, alive))
+            return alive
 
 
 class Tensors:

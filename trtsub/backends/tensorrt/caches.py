@@ -73,13 +73,16 @@ class GpuCacheRunner(EngineRunner):
 
     def joined(self, rows: Sequence[CacheRow], most: int) -> JoinedCaches:
         staying = {e.memory: n for n, e in enumerate(rows) if e.may_extend and e.memory.slab}
-        slabs = Counter(each.slab for each in staying).most_common()
-        claims = (slab.claim(staying, len(rows)) for slab, _ in slabs)
+        members = Counter(each.slab for each in staying)
+        slabs = sorted(self._blocks.slabs(), key=lambda each: -members[each])
+        claims = (slab.claim(staying, len(rows)) for slab in slabs)
         if not (claimed := next(filter(None, claims), None)):
             # Spare rows let others join with one copy. A power of two bounds what is wasted.
             size = min(most, 1 << (len(rows) - 1).bit_length())
             shapes = [(size, *each[1:]) for each in rows[0].memory.caches.shapes]
-            claimed = Slab(Tensors(self._blocks, self._caches, shapes)).claim((), len(rows))
+            slab = Slab(Tensors(self._blocks, self._caches, shapes))
+            claimed = slab.claim((), len(rows))
+            self._blocks.slabs(slab)
         assert claimed and claimed[0].slab
         settled = {staying[each] for each in claimed if each in staying}
         moving = (n for n in range(len(rows)) if n not in settled)
@@ -92,7 +95,8 @@ class GpuCacheRunner(EngineRunner):
             self._stream.wait()
             raise
         own = [claimed[order.index(n)] for n in range(len(rows))]
-        return JoinedCaches(claimed[0].slab.window(claimed[0].row, len(rows)), order, own, True)
+        window = claimed[0].slab.window(claimed[0].row, len(rows))
+        return JoinedCaches(window, order, own, are_separable=True)
 
     def _move(self, target: Tensors, source: CacheRow) -> None:
         """It overwrites the whole row, so nothing of its last sequence is left."""

@@ -1,7 +1,8 @@
 """Takes the steps of several sequences in as few runs of the engine as it can."""
 
-import math
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 
@@ -15,6 +16,17 @@ from trtsub.runtime.sequence.kv_cache import CachedEngineInstruction, KeptCache
 from trtsub.runtime.sequence.stepper import Step, Stepper
 from trtsub.values import Feed, Value
 
+_log = logging.getLogger("trtsub")
+
+
+@contextmanager
+def blaming(position: int) -> Iterator[None]:
+    """A server must know whose request is bad, so that it fails only that one."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"Sequence {position} of the batch: {error}") from error
+
 
 def run_together(stepper: Stepper, steps: Sequence[Step]) -> list[Results]:
     """A step that cannot share a run, such as a prompt's, gets its own."""
@@ -26,13 +38,16 @@ def run_together(stepper: Stepper, steps: Sequence[Step]) -> list[Results]:
         )
     caches = {} if manifest.why_sequences_run_apart else _caches_of_single_tokens(stepper, steps)
     # Those that stepped together before do so again, since their caches lie side by side.
-    ready = sorted(caches, key=lambda n: math.inf if (e := caches[n].memory.group) is None else e)
+    ready = sorted(caches, key=lambda n: caches[n].memory.group)
     while ready[1:]:
         engine = caches[ready[0]].instruction
         chosen, ready = ready[: engine.largest_batch], ready[engine.largest_batch :]
         run = partial(_in_one_run, stepper, engine, [steps[n] for n in chosen])
         results |= zip(chosen, stepper.core.dispatcher.with_executor(run), strict=False)
-    return [results.get(n) or stepper.run(step) for n, step in enumerate(steps)]
+    for n, step in enumerate(steps):
+        with blaming(n):
+            results[n] = results.get(n) or stepper.run(step)
+    return [results[n] for n in range(len(steps))]
 
 
 def _caches_of_single_tokens(stepper: Stepper, steps: Sequence[Step]) -> dict[int, KeptCache]:
@@ -82,7 +97,10 @@ def _in_one_run(
                 executor.wait()
     except Refused:
         raise
-    except EngineError:
+    except EngineError as error:
+        _log.info(
+            "%d sequences take a run each, since their joint run fails: %s", len(steps), error
+        )
         return []
     executor.counts.update(executor.trail)
     executor.clock[engine.segment.name] += perf_counter() - started

@@ -13,7 +13,7 @@ from trtsub.bundle.manifest import DecoderEntry
 from trtsub.errors import RequestError
 from trtsub.requests.feeds import Port
 from trtsub.runtime.sequence.kv_cache import KeptCache
-from trtsub.runtime.sequence.made_inputs import MadeInputs
+from trtsub.runtime.sequence.made_inputs import History, MadeInputs
 from trtsub.values import Feed, Value
 
 
@@ -59,8 +59,11 @@ class DecoderStates:
         past, lasting = feed.get(self._pasts[0], state.get(self._pasts[0])), self.held(state)
         if self._made.are_any and len(tokens := _shape(feed.get(entry.tokens))) >= 2:
             sizes = tokens[0], _length(past), tokens[1]
+            if type(past) is KeptCache:
+                self._made.check_masks(feed, past.length + tokens[1])
             made, remembered = self._made.for_a_step(feed, state, sizes, logits_to_keep)
             state, lasting = state | made, lasting | remembered
+        state = {name: each for name, each in state.items() if type(each) is not History}
         if entry.switch is None:
             return Upcoming(feed, state, lasting, {})
         has_past = past is not None and _length(past) > 0
@@ -93,7 +96,8 @@ class DecoderStates:
 
     def rewound(self, state: Feed, count: int) -> Feed:
         length = self.length(state)
-        if not isinstance(count, int | np.integer) or not 0 <= count <= length:
+        is_a_count = isinstance(count, int | np.integer) and not isinstance(count, bool)
+        if not is_a_count or not 0 <= count <= length:
             raise RequestError(f"rewind takes from 0 to {length} tokens here. Got {count!r}.")
         if (left := length - int(count)) == 0:
             return self.held(state)

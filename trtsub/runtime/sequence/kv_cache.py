@@ -5,6 +5,7 @@ Any other request brings and takes plain tensors, on the host or the device, as 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -35,8 +36,8 @@ class _Memory:
     filled: int
     # False for a row that a run can extend only together with the others of its batch.
     is_separable: bool = True
-    # Equal for the sequences that last stepped together, and otherwise None.
-    group: int | None = None
+    # Equal for the sequences that last stepped together. Those that never did sort last.
+    group: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,11 +180,15 @@ class CachedEngineInstruction(EngineInstruction):
         for slot, value in zip(self._inputs, inputs, strict=True):
             values[slot] = value
         profile = self._profiles.first_that_holds(inputs, executor.to_host)
-        runner.use(joined.memory, ())
-        if isinstance(profile, Miss) or self._launch(inputs, profile, values, executor):
-            return None
         outputs = [name for name in self.segment.outputs if name not in self._entry.caches]
-        results = {name: executor.to_host(values[self.slots[name]]) for name in outputs}
+        try:
+            runner.use(joined.memory, ())
+            if isinstance(profile, Miss) or self._launch(inputs, profile, values, executor):
+                return None
+            results = {name: executor.to_host(values[self.slots[name]]) for name in outputs}
+        finally:
+            # New rows go back to the pool if the run fails, so no copy into them may be under way.
+            executor.wait()
         return [
             {name: result[row : row + 1].copy() for name, result in results.items()}
             | dict.fromkeys(self._entry.caches, KeptCache(self, memory, 1, memory.filled))
@@ -213,8 +218,9 @@ class CachedEngineInstruction(EngineInstruction):
         return CacheRow(kept.memory.handle, row, kept.length, is_clean, is_clean and not kept.rows)
 
     def _is_clean(self, kept: KeptCache, new: int) -> bool:
-        """With a fixed capacity, new tokens overwrite those that were rewound. A cache that grows
-        by itself must lose them first.
+        """Whether no rewound token is left in the memory once the new ones are written.
+
+        With a fixed capacity, new tokens overwrite them. A cache that grows must lose them first.
         """
         return kept.memory.filled <= kept.length + (new if self._entry.room else 0)
 
@@ -303,7 +309,7 @@ class CachedEngineInstruction(EngineInstruction):
                 pasts = [values[slot] for slot in self._pasts.values()]
                 return _Memory(runner.new_memory(pasts), past)
             rows = kept.rows or range(kept.batch)
-            # Another sequence that shares it will not write to it, so `filled` holds.
+            # A fork that shares the memory copies it too before it writes, so it is still as clean.
             return _Memory(
                 runner.copied(kept.memory.handle, rows, None if is_clean else past), past
             )

@@ -11,7 +11,7 @@ import numpy as np
 
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import OptionError, RequestError, listing, suggestion
-from trtsub.runtime.sequence.batches import run_together
+from trtsub.runtime.sequence.batches import blaming, run_together
 from trtsub.runtime.sequence.decoder_state import DecoderStates, Upcoming, shared
 from trtsub.runtime.sequence.stepper import Step, Stepper
 from trtsub.values import Feed, Value
@@ -107,8 +107,10 @@ class Steps:
             # In one order, so that two threads cannot wait for each other.
             for each in sorted(sequences, key=id):
                 locks.enter_context(each._lock)
-            pairs = zip(sequences, input_feeds, strict=True)
-            steps = [each._next(output_names, feed, False, logits_to_keep) for each, feed in pairs]
+            steps = []
+            for n, (each, feed) in enumerate(zip(sequences, input_feeds, strict=True)):
+                with blaming(n):
+                    steps.append(each._next(output_names, feed, False, logits_to_keep))
             results = run_together(stepper, [step for _, step in steps])
             for each, (upcoming, _), (_, carried) in zip(sequences, steps, results, strict=True):
                 each._advance(upcoming, carried)
