@@ -38,7 +38,7 @@ class Attention(Converter):
 
 
 class MultiHeadAttention(Converter):
-    """ONNX Runtime's MultiHeadAttention, with masks, biases and a cache, but no packed inputs."""
+    """ONNX Runtime's MultiHeadAttention, with masks, biases and a cache."""
 
     ops = ("com.microsoft::MultiHeadAttention",)
 

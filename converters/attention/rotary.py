@@ -1,3 +1,4 @@
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
@@ -5,9 +6,9 @@ from trtsub.converters.surgery import Decline, Results, Rewrite
 
 
 class RotaryEmbedding(Converter):
-    """ONNX Runtime's RotaryEmbedding, as lookups of the angles and arithmetic."""
+    """ONNX Runtime's RotaryEmbedding and MRotaryEmbedding, as lookups and arithmetic."""
 
-    ops = ("com.microsoft::RotaryEmbedding",)
+    ops = "com.microsoft::MRotaryEmbedding", "com.microsoft::RotaryEmbedding"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         if node.attrs.get("is_packed_batching") or node.attrs.get("scale", 1.0) != 1:
@@ -22,17 +23,27 @@ class RotaryEmbedding(Converter):
             # One offset, for every sequence.
             steps = graph.op("Range", 0, graph.size(x, 2 if by_head else 1), 1)
             positions = graph.op("Unsqueeze", graph.op("Add", steps, positions), [0])
-        cos, sin = (
-            graph.op(
-                "Unsqueeze",
-                graph.op("Gather", cache, positions),
-                [1 if by_head else 2],
-            )
-            for cache in caches
-        )
+        angles = (graph.op("Gather", cache, positions) for cache in caches)
+        if node.op == "MRotaryEmbedding":
+            angles = (_by_section(graph, each, node, turned // 2) for each in angles)
+        cos, sin = (graph.op("Unsqueeze", each, [1 if by_head else 2]) for each in angles)
         heads = x if by_head else graph.op("Reshape", x, [0, 0, width // depth, depth])
         y = rotated(graph, heads, cos, sin, turned, depth, node.attrs.get("interleaved") == 1)
         return y if by_head else graph.op("Reshape", y, [0, 0, width])
+
+
+def _by_section(graph: Rewrite, angles: gs.Tensor, node: gs.Node, width: int) -> gs.Tensor:
+    """The first axis of `angles` is for time, height and width. Each column takes one of those."""
+    sections, layout = node.attrs["mrope_section"], node.attrs.get("mrope_layout", 0)
+    if len(sections) != 3 or sum(sections) != width or layout not in (0, 1):
+        raise Decline("it covers three sections that fill the table, in a row or interleaved")
+    streams = np.repeat(range(3), sections) if layout == 0 else np.zeros(width, int)
+    y = graph.op("Gather", angles, 0)
+    for stream in 1, 2:
+        if layout == 1:
+            streams[stream : 3 * sections[stream] : 3] = stream
+        y = graph.op("Where", streams == stream, graph.op("Gather", angles, stream), y)
+    return y
 
 
 def rotated(

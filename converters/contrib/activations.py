@@ -1,6 +1,7 @@
 """ONNX Runtime's fused activations, and the layers that it fuses them into."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -24,10 +25,8 @@ class GeluFamily(Converter):
         if node.op == "FastGelu":
             cubic = graph.op("Mul", graph.op("Pow", x, number(3)), number(0.044715))
             inner = graph.op("Mul", graph.op("Add", x, cubic), number(math.sqrt(2 / math.pi)))
-            gate = graph.op("Tanh", inner)
-        else:
-            gate = graph.op("Erf", graph.op("Div", x, number(math.sqrt(2))))
-        return graph.op("Mul", graph.op("Mul", x, graph.op("Add", gate, number(1))), number(0.5))
+            return _gated(graph, x, graph.op("Tanh", inner), node.inputs[0].dtype)
+        return gelu(graph, x, node.inputs[0].dtype)
 
 
 class FusedLayers(Converter):
@@ -38,22 +37,7 @@ class FusedLayers(Converter):
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         attrs = {key: value for key, value in node.attrs.items() if "activation" not in key}
         y = graph.op(node.op.removeprefix("Fused"), *node.inputs[:3], **attrs)
-        if (residual := optional(node.inputs, 3)) is not None:
-            y = graph.op("Add", y, residual)
-        named = [node.attrs.get(f"activation_{name}") for name in ("alpha", "beta")]
-        parameters = node.attrs.get("activation_params", named)
-        match node.attrs.get("activation"):
-            case None:
-                return y
-            case "Clip":
-                return graph.op("Clip", y, *np.array(parameters, node.inputs[0].dtype))
-            case "Relu" | "Sigmoid" | "Tanh" | "LeakyRelu" | "HardSigmoid" as op:
-                count = {"LeakyRelu": 1, "HardSigmoid": 2}.get(op, 0)
-                return graph.op(
-                    op, y, **dict(zip(("alpha", "beta"), parameters[:count], strict=False))
-                )
-            case other:
-                raise Decline(f"it does not cover the activation {other}")
+        return activated(graph, y, node)
 
 
 class FusedMatMul(Converter):
@@ -73,3 +57,37 @@ class FusedMatMul(Converter):
             operands.append(graph.op("Transpose", tensor, perm=order) if is_moved else tensor)
         product, alpha = graph.op("MatMul", *operands), node.attrs.get("alpha", 1.0)
         return product if alpha == 1 else graph.op("Mul", product, node.inputs[0].dtype.type(alpha))
+
+
+def activated(graph: Rewrite, y: gs.Tensor, node: gs.Node) -> gs.Tensor:
+    """A fused layer's result, with its fourth input added, and then its activation."""
+    if (residual := optional(node.inputs, 3)) is not None:
+        y = graph.op("Add", y, residual)
+    named = [node.attrs.get(f"activation_{name}") for name in ("alpha", "beta")]
+    parameters = node.attrs.get("activation_params", named)
+    match node.attrs.get("activation"):
+        case None:
+            return y
+        case "HardSwish":
+            return graph.op("HardSwish", y)
+        case "Clip":
+            return graph.op("Clip", y, *np.array(parameters, node.inputs[0].dtype))
+        case "Relu" | "Sigmoid" | "Tanh" | "LeakyRelu" | "HardSigmoid" as op:
+            count = {"LeakyRelu": 1, "HardSigmoid": 2}.get(op, 0)
+            return graph.op(op, y, **dict(zip(("alpha", "beta"), parameters[:count], strict=False)))
+        case other:
+            raise Decline(f"it does not cover the activation {other}")
+
+
+def silu(graph: Rewrite, x: gs.Tensor) -> gs.Tensor:
+    return graph.op("Mul", x, graph.op("Sigmoid", x))
+
+
+def gelu(graph: Rewrite, x: gs.Tensor, dtype: np.dtype[Any]) -> gs.Tensor:
+    return _gated(graph, x, graph.op("Erf", graph.op("Div", x, dtype.type(math.sqrt(2)))), dtype)
+
+
+def _gated(graph: Rewrite, x: gs.Tensor, gate: gs.Tensor, dtype: np.dtype[Any]) -> gs.Tensor:
+    """The gate goes from -1 to 1."""
+    doubled = graph.op("Mul", x, graph.op("Add", gate, dtype.type(1)))
+    return graph.op("Mul", doubled, dtype.type(0.5))

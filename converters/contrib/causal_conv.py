@@ -1,6 +1,7 @@
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
+from trtsub.converters.contrib.activations import silu
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 # Only ONNX Runtime's CUDA kernel has these. Each is covered at this value, which turns it off.
@@ -40,6 +41,6 @@ class CausalConv(Converter):
             joined = op("Concat", swapped(past), swapped(x), axis=2)
         bias, channels = optional(node.inputs, 2), graph.fixed(weights, 0)
         y = op("Conv", joined, weights, bias, group=channels, dilations=[dilation])
-        y = y if activation == "none" else op("Mul", y, op("Sigmoid", y))
+        y = y if activation == "none" else silu(graph, y)
         state = op("Slice", joined, [-length], [2**31 - 1 if length else 0], [2])
         return swapped(y), swapped(state)

@@ -1,12 +1,18 @@
 """ONNX Runtime's mixtures of experts, as products with the experts that some token has chosen."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from trtsub.analysis.work import EXPERT_WEIGHTS
 from trtsub.converters.base import Converter
+from trtsub.converters.quantization.quantized_experts import chosen_weights, is_laid_out_for_cuda
 from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
+from trtsub.ir.index import Graph, Node
+
+_ROUTER_WEIGHTS = 14
 
 
 class MixtureOfExperts(Converter):
@@ -16,35 +22,53 @@ class MixtureOfExperts(Converter):
     does as many times the op's own work as there are experts for each one that is chosen.
     """
 
-    ops = ("com.microsoft::MoE",)
+    ops = "com.microsoft::MoE", "com.microsoft::QMoE"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
-        if optional(node.inputs, 6) is not None or node.attrs.get("use_sparse_mixer"):
-            raise Decline("it does not cover a separate third weight, or the sparse mixer")
+        if node.attrs.get("use_sparse_mixer"):
+            raise Decline("it does not cover the sparse mixer")
         x, scores, first = node.inputs[:3]
-        op, count = graph.op, graph.fixed(first, 0)
+        op, count, is_quantized = graph.op, graph.fixed(first, 0), node.op == "QMoE"
         shares, is_chosen = _routing(graph, scores, count, node)
         experts = _in_use(graph, is_chosen, count, node.attrs.get("k", 1))
 
-        def layer(values: gs.Tensor, weights: gs.Tensor, bias: gs.Tensor | None) -> gs.Tensor:
-            chosen = graph.rows_in_range(weights, experts)
+        def layer(values: gs.Tensor, number: int) -> gs.Tensor:
+            position = EXPERT_WEIGHTS[node.op][number]
+            if is_quantized:
+                chosen = chosen_weights(graph, node, number, experts)
+            else:
+                chosen = graph.rows_in_range(node.inputs[position], experts)
             y = op("MatMul", values, op("Transpose", chosen, perm=[0, 2, 1]))
-            if bias is None:
+            if (bias := optional(node.inputs, position + 1 + is_quantized)) is None:
                 return y
             return op("Add", y, op("Unsqueeze", graph.rows_in_range(bias, experts), [1]))
 
         def by_expert(table: gs.Tensor) -> gs.Tensor:
             return op("Unsqueeze", graph.rows_in_range(op("Transpose", table), experts), [2])
 
-        tokens = op("Reshape", x, [1, -1, graph.fixed(first, 2)])
-        hidden = _activated(graph, layer(tokens, first, optional(node.inputs, 3)), node)
-        y = layer(hidden, node.inputs[4], optional(node.inputs, 5))
+        tokens = op("Reshape", x, [1, -1, graph.fixed(x, -1)])
+        hidden = _activated(graph, layer(tokens, 0), node)
+        if optional(node.inputs, EXPERT_WEIGHTS[node.op][2]) is not None:
+            if node.attrs.get("activation_type") != "silu":
+                raise Decline("it covers a separate third weight only after a silu")
+            hidden = op("Mul", hidden, layer(tokens, 2))
+        y = layer(hidden, 1)
         # An expert that a token has not chosen may overflow on it, which must not show.
         weighted = op("Mul", y, by_expert(graph.cast(shares, x.dtype)))
         own = op(
             "Where", op("Greater", by_expert(is_chosen), np.float32(0)), weighted, x.dtype.type(0)
         )
         return op("Reshape", op("ReduceSum", own, [0], keepdims=0), op("Shape", x))
+
+
+class ExpertsForCuda(MixtureOfExperts):
+    """The forms of MoE and QMoE that ONNX Runtime's CPU kernels refuse, or would misread."""
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        has_a_third = node.input(EXPERT_WEIGHTS[node.op][2])
+        shapes = [graph.tensor(node.input(n)).shape for n in (0, 2, 5)]
+        is_prepacked = node.op == "QMoE" and is_laid_out_for_cuda(node.attrs, *shapes)
+        return () if has_a_third or is_prepacked else None
 
 
 def _routing(
@@ -59,8 +83,13 @@ def _routing(
         _, best = graph.node("TopK", wide, [most], outputs=2)
         matches = op("Equal", op("Unsqueeze", best, [2]), np.arange(count))
         is_chosen = op("ReduceMax", graph.cast(matches, np.float32), axes=[1], keepdims=0)
-        shares = op("Mul", op("Softmax", wide, axis=-1), is_chosen)
-        if node.attrs.get("normalize_routing_weights") == 1:
+        given = optional(node.inputs, _ROUTER_WEIGHTS)
+        shares = op("Softmax", wide, axis=-1) if given is None else graph.cast(given, np.float32)
+        shares = op("Mul", shares, is_chosen)
+        # ONNX Runtime's QMoE takes its Softmax over the chosen experts alone.
+        if node.attrs.get("normalize_routing_weights") == 1 or (
+            node.op == "QMoE" and given is None
+        ):
             shares = op("Div", shares, op("ReduceSum", shares, [1]))
     return shares, is_chosen
 

@@ -31,10 +31,18 @@ _ATTENTIONS = frozenset(
 )
 _RECURRENT = frozenset({"GRU", "LSTM", "RNN"})
 # The positions of the experts' weights, for each op.
-_EXPERTS = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8)}
+EXPERT_WEIGHTS = {"MoE": (2, 4, 6), "QMoE": (2, 5, 8)}
 # "Conv and MatMul work", in the report's words.
 MATRIX_OPS = frozenset(
-    {*_CONVOLUTIONS, *_PRODUCTS, *_ATTENTIONS, *_RECURRENT, *_EXPERTS, "ConvTranspose", "Einsum"}
+    {
+        *_CONVOLUTIONS,
+        *_PRODUCTS,
+        *_ATTENTIONS,
+        *_RECURRENT,
+        *EXPERT_WEIGHTS,
+        "ConvTranspose",
+        "Einsum",
+    }
 )
 _FREE = READS_SHAPE_ONLY | RESHAPING
 # Of the ops outside ONNX's own domain, these read only some rows of their weights.
@@ -57,6 +65,14 @@ def flops(node: Node, typical: Typical) -> int:
         return max(written, 2 * _rows(node, typical) * weights)
     reduces = node.op.startswith(("Reduce", "Global", "Arg"))
     return typical(node.inputs[0]).size if reduces else written
+
+
+def times_the_work(node: Node, typical: Typical) -> float:
+    """How many times its own work an engine does for it. Each expert in use gets every token."""
+    if node.op not in EXPERT_WEIGHTS:
+        return 1
+    experts = (typical(node.input(2)).dims or (1,))[0]
+    return float(max(1, min(_rows(node, typical), experts / max(1, node.attrs.get("k", 1)))))
 
 
 def is_matrix_work(node: Node, typical: Typical) -> bool:
@@ -103,8 +119,8 @@ def _multiply_adds(node: Node, typical: Typical) -> int:
         return out * dims(0)[-2:][0 if node.attrs.get("transA") else -1]
     if node.op in _RECURRENT:
         return math.prod(dims(0)[:-1]) * (math.prod(dims(1)) + math.prod(dims(2)))
-    if node.op in _EXPERTS:
-        stored = sum(math.prod(dims(n)[1:]) for n in _EXPERTS[node.op] if node.input(n))
+    if node.op in EXPERT_WEIGHTS:
+        stored = sum(math.prod(dims(n)[1:]) for n in EXPERT_WEIGHTS[node.op] if node.input(n))
         per_value = 8 // node.attrs.get("expert_weight_bits", 4) if node.op == "QMoE" else 1
         return int(_rows(node, typical) * node.attrs.get("k", 1) * stored * per_value)
     if node.op == "Einsum":

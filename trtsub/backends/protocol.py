@@ -41,6 +41,8 @@ class Costs:
     """Round figures for estimating whether an engine pays, relative to ONNX Runtime on a CPU."""
 
     speedup: float
+    # For a product that is large enough to keep the whole device busy.
+    peak_speedup: float
     launch_seconds: float
     transfer_bytes_per_second: float
     # Whether the CPU is free while an engine runs.

@@ -12,6 +12,7 @@ from trtsub.converters.control_flow.independent_iterations import IndependentIte
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.library import built_in
 from trtsub.converters.masks.masked_rows import PaddedSelection
+from trtsub.ir.index import Graph, live_nodes
 from trtsub.partition.cost import Estimator
 from trtsub.partition.marking import Marker
 from trtsub.partition.partitioner import Partitioner
@@ -25,6 +26,9 @@ from trtsub.tellers.skip_quant import SkipQuantTeller
 
 _FOR_THE_CPU = Mark(
     Refusal("cost", "it computes sizes that the host needs", "offload=all keeps it in an engine")
+)
+_FEEDS_FLOAT64 = Mark(
+    Refusal("neighbour", "it feeds nodes in float64, and would need an engine of its own")
 )
 _CHOOSES_A_STEP = Mark(
     Refusal("limit", "it chooses between a decoder's first step and its later ones, each an engine")
@@ -75,6 +79,15 @@ def partition(
     for_sizes = size_splits(prepared.graph, rules.fixed_sizes) if rules.fixed_sizes else frozenset()
     splits = decisions.splits | for_sizes | amplifier_splits(prepared.graph)
     size_writers = {name for split in for_sizes for name in split.after}
+    if options.offload == "profitable" and not (options.require_full or prepared.decoder):
+        placed = (node for node in prepared.graph.nodes if not marks[node.name].refusal)
+        losses = ((node.name, estimator.multiplied_work(node)) for node in placed)
+        marks = {**marks, **{name: Mark(why) for name, why in losses if why}}
+    if feeders := _feeders_of_float64(prepared.graph, marks, estimator):
+        choices = marks, {**marks, **dict.fromkeys(feeders, _FEEDS_FLOAT64)}
+        marks = min(
+            choices, key=lambda e: len(partitioner.partition(prepared.ranked, e, splits).engines)
+        )
     while True:
         program = partitioner.partition(prepared.ranked, marks, splits)
         # A decoder's engine has a model of its own for what the host does.
@@ -83,6 +96,17 @@ def partition(
         if not moved:
             return program
         marks = {**marks, **{unit.node.name: _FOR_THE_CPU for unit in moved}}
+
+
+def _feeders_of_float64(graph: Graph, marks: Mapping[str, Mark], estimator: Estimator) -> set[str]:
+    """The few engine nodes that lie between the request and a table in float64."""
+    found: set[str] = set()
+    for node in graph.nodes:
+        dtypes = [{graph.tensor(n).dtype for n in names} for names in (node.reads, node.writes)]
+        if marks[node.name].refusal and "float64" in dtypes[1] - dtypes[0]:
+            before = [e for e in live_nodes(graph.nodes, node.reads) if not marks[e.name].refusal]
+            found |= {each.name for each in before} if estimator.is_slight(before) else set()
+    return found
 
 
 def weighs_cost(program: Program, options: Options) -> bool:

@@ -35,7 +35,6 @@ from trtsub.compiler.passes import Passes
 from trtsub.compiler.prepare import prepare
 from trtsub.compiler.prepared import Prepared
 from trtsub.errors import OptionError, listing
-from trtsub.frontend.formats import other_format
 from trtsub.frontend.loading import ModelLike, digests_of_files
 from trtsub.ir.weights import Weights
 from trtsub.options.readers import path_of, yes_or_no
@@ -61,7 +60,7 @@ def compile(model: ModelLike, bundle: PathLike, **options: Any) -> Report:
 def explain(model: ModelLike, *, build: bool = False, **options: Any) -> Report:
     """What `compile` would do, or what it did for a bundle. Only `build` makes it final."""
     path = Path(model).expanduser() if isinstance(model, str | os.PathLike) else None
-    if path and path.is_dir() and (is_bundle(path) or not other_format(path)):
+    if path and path.is_dir() and is_bundle(path):
         return _explain_bundle(path, options)
     chosen, build = Options.for_compile(options), yes_or_no("build", build)
     with tempfile.TemporaryDirectory(prefix="trtsub-") as holder:

@@ -11,6 +11,9 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.compiler.ranges import Ranging
 from trtsub.converters import Converter
+from trtsub.converters.contrib.blocked_layout import DOMAIN as BLOCKED_DOMAIN
+from trtsub.converters.contrib.blocked_layout import doubt_about_blocks
+from trtsub.converters.control_flow.stacked_lists import with_stacked_lists
 from trtsub.converters.conversions import Conversions
 from trtsub.converters.library import standard_forms
 from trtsub.decoder.row_mixing import rows_mix
@@ -30,6 +33,7 @@ from trtsub.precision.half.widening import is_mostly
 from trtsub.requests.feeds import BFLOAT16, Port
 from trtsub.shapes.inference.graphs import Inference
 from trtsub.shapes.inference.operators import Operators
+from trtsub.shapes.symbolic.fixed_sizes import with_fixed_sizes_of_tables
 
 
 def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path) -> Prepared:
@@ -44,6 +48,9 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
     if needs_widening(graph):
         model = without_bfloat16(model, weights)
         graph, lenient, replaced = typed(model)
+
+    is_blocked = any(op.startswith(BLOCKED_DOMAIN) for op in replaced)
+    doubts = doubt_about_blocks(index_model(model, weights)) if is_blocked else []
 
     if choosing := with_chosen_rotary_tables(model, graph):
         model = choosing
@@ -73,7 +80,7 @@ def prepare(source: ModelLike, options: Options, weights: Weights, scratch: Path
         replaced=replaced,
         own_precision=Precision.BF16 if is_in_bf16 else unless_bf16,
         decoder=decoder,
-        warnings=(JOINED_TABLES,) if choosing else (),
+        warnings=(*[JOINED_TABLES] * bool(choosing), *doubts),
     )
 
 
@@ -114,6 +121,10 @@ def typed_graph(
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
     replaced = frozenset(node.qualified_op for node in walk(graph.nodes) if node.substitute)
     graph = replace(graph, nodes=typing.with_standard_forms(graph.nodes))
+    for change in () if lenient else (with_stacked_lists, with_fixed_sizes_of_tables):
+        if changed := change(graph):
+            graph = changed
+            Inference(operators, graph.tensors).run(graph.nodes)
     graph = replace(graph, nodes=live_nodes(_fold_all_but(graph, lenient), graph.outputs))
     # ONNX Runtime and the builders would fold what is too large to fold here.
     constant, generated = set(graph.initializers), 0

@@ -14,6 +14,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.prepare import describe_ports, typed_graph
 from trtsub.errors import OptionError
 from trtsub.frontend.loading import ModelLike, load_model
+from trtsub.frontend.model_files import model_file
 from trtsub.ir.cutting import cut
 from trtsub.ir.evaluating import evaluate
 from trtsub.ir.index import Graph
@@ -72,10 +73,7 @@ def quantize(
         "observer", observer or calibration.usual_observer(options.precision.quantized), bits
     )
     destination = path_of("output", output)
-    if (
-        isinstance(model, str | Path)
-        and Path(model).expanduser().resolve() == destination.resolve()
-    ):
+    if isinstance(model, str | Path) and model_file(model).resolve() == destination.resolve():
         raise OptionError(
             "The output is the model itself, which would be lost. Choose another path."
         )

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from trtsub.errors import ModelError
-from trtsub.frontend.model_files import read_model
+from trtsub.frontend.model_files import model_file, read_model
 from trtsub.ir.index import subgraphs
 from trtsub.ir.limits import check_structure
 from trtsub.ir.weights import Weights
@@ -22,7 +22,7 @@ def load_model(model: ModelLike, weights: Weights) -> onnx.ModelProto:
     """A copy of the model that refers to `weights`. The caller's object is left as it was."""
     path = Path.cwd() / "model.onnx"
     if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
+        path = model_file(model)
         model = read_model(path)
     elif isinstance(model, bytes | bytearray | memoryview):
         model = read_model(bytes(model))
@@ -61,7 +61,7 @@ def digests_of_files(model: ModelLike) -> dict[str, str]:
     """As a manifest's `model_files`. A model in memory has no file, unless it is bytes."""
     content: Path | bytes
     if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
+        path = model_file(model)
         content, folder, proto = path, path.parent, read_model(path)
     elif isinstance(model, bytes):
         content, folder, proto = model, Path.cwd(), read_model(model)

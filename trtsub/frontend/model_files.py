@@ -1,6 +1,7 @@
 """Reads ONNX from a file or from bytes, as protobuf or as text."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +12,22 @@ from trtsub.errors import ModelError
 from trtsub.frontend.formats import other_format
 
 _TEXT_SUFFIXES = ".onnxtxt", ".onnxtext"
+
+
+def model_file(given: str | os.PathLike[str]) -> Path:
+    """A folder stands for the one ONNX file in it, or else in the folders just below it."""
+    path = Path(given).expanduser()
+    if not os.path.isdir(path) or other_format(path):  # noqa: PTH112
+        return path
+    found, nested = (
+        sorted(each for each in path.glob(pattern) if each.is_file())
+        for pattern in ("[!.]*.[oO][nN][nN][xX]", "*/[!.]*.[oO][nN][nN][xX]")
+    )
+    if len(found := found or nested) == 1:
+        return found[0]
+    names = ", ".join(str(each.relative_to(path)) for each in found)
+    advice = f"several models. Give one of them: {names}" if found else "no .onnx file"
+    raise ModelError(f"The folder '{path}' holds {advice}.")
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:

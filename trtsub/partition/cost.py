@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from trtsub.analysis.work import MATRIX_OPS, flops
+from trtsub.analysis.work import MATRIX_OPS, flops, times_the_work
 from trtsub.backends.protocol import Costs
 from trtsub.ir.index import Node
 from trtsub.ir.op_facts import DATA_SIZED
@@ -37,6 +37,29 @@ class Estimator:
         selected = (name for node in region if node.op in DATA_SIZED for name in node.reads)
         cuts = 2 * self.costs.launch_seconds + 2 * self._transfer_seconds(selected)
         return work / (_CPU_FLOPS * self.costs.speedup) < cuts + _WORTH_A_SEGMENT
+
+    def multiplied_work(self, node: Node) -> Refusal | None:
+        """Why a cut is better than this node's form in an engine, if it is so in every profile."""
+        reasons = []
+        for name, profile in self.ranges.profiles.items():
+            at = Estimator(Ranges({name: profile}), self.costs)
+            if (times := times_the_work(node, at.ranges.typical)) == 1:
+                return None
+            ours = times * flops(node, at.ranges.typical) / (_CPU_FLOPS * self.costs.peak_speedup)
+            crossing = at._transfer_seconds((*node.inputs[:2], *node.writes))
+            cut = at._cpu_seconds([node]) + crossing + self.costs.launch_seconds + _WORTH_A_SEGMENT
+            if ours <= cut:
+                return None
+            reasons.append(
+                f"an engine would do {times:.3g} times its work, in an estimated "
+                f"{ours * 1e3:.3g} ms, and the CPU takes {cut * 1e3:.3g} ms with its cut"
+            )
+        return Refusal("cost", reasons[0], "offload=all keeps it")
+
+    def is_slight(self, nodes: Collection[Node]) -> bool:
+        """Whether the CPU does them in less than another engine would cost."""
+        has_a_layer = any(node.op in MATRIX_OPS or node.bodies for node in nodes)
+        return not has_a_layer and self._cpu_seconds(nodes) < _WORTH_A_SEGMENT
 
     def losses(self, program: Program) -> dict[Segment, Refusal]:
         """The engines that pay in no profile, each with the reason."""

@@ -35,7 +35,11 @@ class OpenVino:
         fp32_only={"float16": frozenset({"DequantizeLinear", "QuantizeLinear"})},
     )
     costs = Costs(
-        speedup=1.2, launch_seconds=30e-6, transfer_bytes_per_second=20e9, asynchronous=False
+        speedup=1.2,
+        peak_speedup=1.2,
+        launch_seconds=30e-6,
+        transfer_bytes_per_second=20e9,
+        asynchronous=False,
     )
 
     def installed(self) -> bool:

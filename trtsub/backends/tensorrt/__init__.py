@@ -35,7 +35,11 @@ class TensorRT:
         fp32_only={"bfloat16": frozenset({"ConvTranspose"})},
     )
     costs = Costs(
-        speedup=20, launch_seconds=40e-6, transfer_bytes_per_second=6e9, asynchronous=True
+        speedup=20,
+        peak_speedup=200,
+        launch_seconds=40e-6,
+        transfer_bytes_per_second=6e9,
+        asynchronous=True,
     )
 
     def installed(self) -> bool:

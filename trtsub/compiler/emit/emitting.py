@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from trtsub.analysis.work import flops, times_the_work
 from trtsub.backend_rules import Rules
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
@@ -19,8 +20,11 @@ from trtsub.compiler.judges.unanswered import doubts_that_it_answers
 from trtsub.compiler.judges.wrong import check_results
 from trtsub.compiler.partition import weighs_cost
 from trtsub.errors import listing
+from trtsub.ir.index import walk
 from trtsub.ir.weights import DRAFTS_FILE, Weights, is_draft
+from trtsub.report.layout import amount
 from trtsub.report.shortfalls import unchecked_engines
+from trtsub.shapes.ranges.derive import Ranges
 
 
 def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> Draft:
@@ -46,6 +50,7 @@ def emit(candidate: Candidate, rules: Rules, converter_warnings: list[str]) -> D
                 for name, why in decisions.dropped_converters.items()
             ),
             *converter_warnings,
+            *_multiplied_work(candidate),
             *_precision_warnings(candidate),
             *doubts_that_it_answers(candidate),
         ],
@@ -81,6 +86,20 @@ def _wrong_converters(decisions: Decisions) -> Iterator[str]:
         nodes = {node: why for (n, node), why in decisions.wrong_conversions.items() if n == name}
         where, why = listing((f"'{node}'" for node in nodes), 3), next(iter(nodes.values()))
         yield f"The converter {name} gives wrong results, and is not used for {where}: {why}."
+
+
+def _multiplied_work(candidate: Candidate) -> Iterator[str]:
+    nodes = [node for each in candidate.program.engines for node in walk(each.nodes)]
+    for name, profile in candidate.prepared.ranges.profiles.items():
+        typical = Ranges({name: profile}).typical
+        found = [(e, times) for e in nodes if (times := times_the_work(e, typical)) > 1]
+        if own := sum(flops(node, typical) for node, _ in found):
+            true = sum(flops(node, typical) * times for node, times in found)
+            request = f"the typical request of '{name}'" if name else "the typical request"
+            yield (
+                f"Each expert in use gets every token. So for {request}, the experts take "
+                f"{amount(true, 'FLOP')}, which is {true / own:.3g} times what is counted for them."
+            )
 
 
 def _precision_warnings(candidate: Candidate) -> Iterator[str]:
