@@ -17,7 +17,7 @@ class Model:
     shapes: dict = field(default_factory=dict)
     # Whether sizes inside the model depend on the data, so that it needs samples too.
     sampled: bool = False
-    # For a quantized model, the name of the model that it was made from.
+    # For a quantized or optimized model, the name of the model that it was made from.
     float_model: str | None = None
     # A detector's few nodes after its NonMaxSuppression do not pay for an engine.
     offload: str = "all"

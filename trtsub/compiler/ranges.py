@@ -85,6 +85,7 @@ class Ranging:
                 ) from None
             raise ask_for_ranges(lack.inputs, self.inputs, given, self._fault_in) from None
         sizes = self._sizes(given, samples)
+        inputs = sizes.fitted_to_grids(inputs) if samples else inputs
         return derive_ranges(self.graph, self.inputs, inputs, sizes, self.operators)
 
     def _sizes(self, given: Given, samples: Samples) -> DataSizes:

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+import numpy as np
 
 from trtsub.analysis.work import MOST_ITERATIONS
 from trtsub.backends.cpu import Cpu
@@ -84,9 +87,9 @@ def sized_by_data(graph: Graph) -> set[str]:
 
 
 def _holds_sizes(tensor: Tensor) -> bool:
-    return (
-        tensor.dtype in ("int32", "int64") and tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
-    )
+    """Exporters also choose between sizes, as PyTorch does for each -1 of an expand."""
+    is_short = tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
+    return is_short and tensor.dtype in ("bool", "int32", "int64")
 
 
 @dataclass
@@ -107,6 +110,31 @@ class DataSizes:
                 everywhere = [True] * seen[0].size
                 is_input = name in self.graph.inputs
                 self.values[name] = found if is_input else _with_headroom(found, everywhere)
+
+    def fitted_to_grids(self, inputs: Mapping[str, Range]) -> dict[str, Range]:
+        """Widens each sampled size that counts the cells of a grid, which another input gives.
+
+        The tallest grid and the widest are seldom in one sample, but an engine's max has both.
+        """
+        roots = {root for each in size_sources(self.graph).values() for root in each}
+        grids = [e for e in self.graph.inputs if e in roots and _holds_sizes(self.graph.tensor(e))]
+        fitted = dict(inputs)
+        self.observe_values(grids)
+        for grid in (each for each in grids if each in self.values):
+            shape = self.graph.tensor(grid).dims or (1,)
+            corners = [int(np.reshape(e, shape).prod(-1).sum()) for e in self.values[grid].points]
+            cells = [int(np.reshape(e[grid], shape).prod(-1).sum()) for e in self.samples]
+            if min(cells) < 1 or len(set(cells)) < 2:
+                continue
+            for name, given in inputs.items():
+                points = np.array(fitted[name].points)
+                for axis in given.sampled:
+                    sizes = (feed[name].shape[axis] for feed in self.samples)
+                    ratio, *others = set(map(Fraction, sizes, cells))
+                    if not others:
+                        points[:, axis] = [math.ceil(ratio * each) for each in corners]
+                fitted[name] = replace(given, points=tuple(map(tuple, points.tolist())))
+        return fitted
 
     def observed_shape(self, name: str, inferred: Tensor) -> Range | None:
         if name not in self._tried:
