@@ -163,6 +163,7 @@ def _rt_detr():
     backbone = {"model_type": "rt_detr_resnet", "out_indices": [2, 3, 4], "depths": [1] * 4}
     sizes = {"encoder_in_channels": [32, 64, 64], "decoder_in_channels": [64] * 3, "d_model": 64}
     sizes |= {"encoder_hidden_dim": 64, "decoder_layers": 2, "num_queries": 84, "num_labels": 4}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     config = RTDetrV2Config(backbone_config=backbone | {"hidden_sizes": [32, 32, 64, 64]}, **sizes)
     # With random weights the queries' order is a toss-up, so the output has none.
     return RTDetrV2ForObjectDetection(config), lambda m, x: m(x).pred_boxes.mean(1)
@@ -192,6 +193,28 @@ def _qwen_vl(forward):
     text = _TEXT | {"rope_parameters": rope, "use_cache": False}
     config = Qwen2VLConfig(vision_config=vision, text_config=text, image_token_id=1)
     return Qwen2VLForConditionalGeneration(config), forward
+
+
+def _vision_tower(model, patches, grid):
+    """For one picture. The model's own forward turns the grid into numbers, which tracing fixes."""
+    import torch
+    from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
+
+    tower, height, width = model.model.visual, grid[0, 1], grid[0, 2]
+    rows, columns = torch.arange(height)[:, None], torch.arange(width)[None]
+    cells = torch.stack([rows.expand(-1, width), columns.expand(height, -1)], -1)
+    positions = cells.reshape(height // 2, 2, width // 2, 2, 2).transpose(1, 2).reshape(-1, 2)
+    x = tower.patch_embed(patches)
+    angles = tower.rotary_emb(x, positions)
+    for block in tower.blocks:
+        q, k, v = block.attn.qkv(block.norm1(x)).reshape(-1, 3, 2, 32).unbind(1)
+        by_head = (
+            e.transpose(0, 1)[None] for e in (*apply_rotary_pos_emb_vision(q, k, *angles), v)
+        )
+        mixed = torch.nn.functional.scaled_dot_product_attention(*by_head)
+        x = x + block.attn.proj(mixed[0].transpose(0, 1).reshape(-1, 64))
+        x = x + block.mlp(block.norm2(x))
+    return tower.merger(x)
 
 
 def _merged_embeddings(model, ids, features):
@@ -245,7 +268,7 @@ _FAMILIES = {
     "rt-detr-v2": Family(_rt_detr, _PICTURES),
     "depth-anything": Family(_depth, _PICTURES, recipe="vit"),
     "qwen-vl-vision": Family(
-        partial(_qwen_vl, lambda m, *inputs: m.model.visual(*inputs).pooler_output),
+        partial(_qwen_vl, _vision_tower),
         {"patches": lambda n: (n[0] * n[1], 96), "grid": lambda n: np.array([[1, *n]])},
         sizes=((2, 4), (6, 4), (4, 10), (8, 8)),
         is_sampled=True,
@@ -264,7 +287,7 @@ _FAMILIES = {
         sizes=(2, 16, 64),
         dynamo=True,
     ),
-    "mamba": Family(partial(_causal, "Mamba"), {"input_ids": lambda n: (n, 8)}),
+    "mamba": Family(partial(_causal, "Mamba"), {"input_ids": lambda n: (n, 8)}, dynamo=True),
     "mixtral": Family(
         partial(_causal, "Mixtral", num_local_experts=4),
         {"input_ids": lambda n: (1, n)},

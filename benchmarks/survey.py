@@ -3,6 +3,7 @@
 python -m benchmarks.survey [NAME...]
 """
 
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -62,9 +63,8 @@ def row(model, source, bundle):
     cause = "; ".join(f"{each['nodes'][0]['op']}: {each['reason']}" for each in causes[:2])
     is_wrong = source is not model and _differs(bundle, model.feeds(), expected)
     verdict = "passed" if result.ok and not (result.fallbacks or is_wrong) else "FAILED"
-    kernels = [each["kernels"] for each in report["segments"] if each["kernels"]]
-    fused, unfused = (sum(len(each[key]) for each in kernels) for key in ("fused", "unfused"))
-    attention = f"{fused} of {fused + unfused}"
+    unfused = (re.match(r"(\d+) attentions? did not fuse", each) for each in report["warnings"])
+    attention = sum(int(each[1]) for each in unfused if each)
     return report["engines"], sum(len(e["nodes"]) for e in reasons), verdict, attention, cause
 
 
@@ -79,7 +79,11 @@ def main(names):
             )
             print(name, *found or (), file=sys.stderr, flush=True)
             rows += [(name, *found)] if found else []
-    show("TensorRT-RTX, fp16", ("Model", "Engines", "CPU nodes", "verify", "Fused", "Cause"), rows)
+    show(
+        "TensorRT-RTX, fp16",
+        ("Model", "Engines", "CPU nodes", "verify", "Not fused", "Cause"),
+        rows,
+    )
     whole, passed = sum(e[1:3] == (1, 0) for e in rows), sum(e[3] == "passed" for e in rows)
     print(f"Of {len(rows)} that ONNX Runtime runs, {whole} are one engine, and {passed} pass.")
     return passed < len(rows) or whole < 0.95 * len(rows)

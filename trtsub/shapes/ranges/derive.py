@@ -8,6 +8,7 @@ requests between them then widens the sizes that peak elsewhere, such as a paddi
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,12 @@ from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.tensors import Tensor
 from trtsub.requests.feeds import Port
 from trtsub.shapes.inference.operators import Operators
-from trtsub.shapes.ranges.data_sizes import DataSizes
+from trtsub.shapes.ranges.data_sizes import DataSizes, sized_by_data
 from trtsub.shapes.ranges.input_ranges import Range, pinned_by_samples
 from trtsub.shapes.ranges.probe import OPT, follow_points
 from trtsub.shapes.ranges.sweep import Extremes, Sweep
 from trtsub.shapes.ranges.sweep_requests import requests_within
-from trtsub.shapes.ranges.validity import check_points
+from trtsub.shapes.ranges.validity import check_points, first_fault
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,10 @@ class Ranges:
         return spanning([each.values(name) for each in self.profiles.values()])
 
     def with_ranks(self, graph: Graph) -> dict[str, Tensor]:
-        """Its tensors, with each unknown rank filled in where the whole range agrees on it."""
+        """Its tensors, with each unknown rank filled in where the whole range agrees on it.
+
+        So is the last size of what ONNX Runtime's own ops read, which their converters need.
+        """
         ranked, varying = dict(graph.tensors), set[str]()
         for node in walk(graph.nodes):
             if self._squeezes_at_times(node) or not varying.isdisjoint(node.reads):
@@ -97,6 +101,11 @@ class Ranges:
         for name, tensor in graph.tensors.items():
             if tensor.shape is None and name not in varying and (points := self.shape(name)):
                 ranked[name] = replace(tensor, shape=(None,) * len(points[OPT]))
+        read = {name for node in walk(graph.nodes) if node.domain for name in node.reads}
+        for name in read - sized_by_data(graph) if read else ():
+            shape, points = ranked[name].shape, self.shape(name)
+            if shape and points and len(shape) == len(points[0]) and points[0][-1] == points[2][-1]:
+                ranked[name] = replace(ranked[name], shape=(*shape[:-1], points[0][-1]))
         return ranked
 
     def _squeezes_at_times(self, node: Node) -> bool:
@@ -121,13 +130,18 @@ def derive_ranges(
     values = {name: each for name, each in sizes.values.items() if name in graph.inputs}
     if requests := requests_within(inputs, values, ports):
         sweep.run(*requests)
+
+    def takes(other: Mapping[str, Range]) -> bool:
+        _, typical = islice(follow_points(graph, other, sizes, operators), 2)
+        return first_fault(graph, typical) is None
+
     return ProfileRanges(
         probes=followed,
         sweep=sweep,
         given_shapes={**sizes.shapes, **inputs},
         given_values=sizes.values,
         causes={name: cause for probe in probes for name, cause in probe.causes.items()},
-        warnings=(*pinned_by_samples(ports, inputs), *doubts),
+        warnings=(*pinned_by_samples(ports, inputs, takes), *doubts),
     )
 
 

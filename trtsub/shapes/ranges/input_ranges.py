@@ -185,19 +185,30 @@ def _combined(
     return Range(points, " and ".join(sorted(sources)), derived, tuple(sampled))
 
 
-def pinned_by_samples(ports: Sequence[Port], ranges: Mapping[str, Range]) -> list[str]:
-    """One warning for each dynamic dimension that has a single size in the samples."""
+def pinned_by_samples(
+    ports: Sequence[Port], ranges: Mapping[str, Range], takes: Callable[[dict[str, Range]], bool]
+) -> list[str]:
+    """A warning for each dimension with one size in the samples, if the model `takes` another."""
     pinned = defaultdict(list)
     for port in ports:
         for axis in ranges[port.name].sampled if port.name in ranges else ():
             low, _, high = _axes(ranges[port.name])[axis]
             if low == high:
-                pinned[(port.shape and port.shape[axis]) or axis, low].append(port.name)
+                pinned[(port.shape and port.shape[axis]) or axis, low].append((port.name, axis))
+
+    def doubled(dimensions: Sequence[tuple[str, int]]) -> dict[str, Range]:
+        changed = dict(ranges)
+        for name, axis in dimensions:
+            points = ((*e[:axis], 2 * e[axis], *e[axis + 1 :]) for e in changed[name].points)
+            changed[name] = Range(tuple(points), "samples")
+        return changed
+
     return [
-        f"The samples pin dimension {label!r} to {size}, in {listing(map(repr, names), 3)}. "
-        f"Other sizes will run on the CPU: add samples, or give "
-        f"{'dims' if isinstance(label, str) else 'shapes'}."
-        for (label, size), names in pinned.items()
+        f"The samples pin dimension {label!r} to {size}, in "
+        f"{listing((repr(name) for name, _ in dimensions), 3)}. Other sizes will run on the CPU: "
+        f"add samples, or give {'dims' if isinstance(label, str) else 'shapes'}."
+        for (label, size), dimensions in pinned.items()
+        if takes(doubled(dimensions))
     ]
 
 
