@@ -16,15 +16,16 @@ from trtsub.converters.base import Converter, Fragment
 from trtsub.converters.contrib.activations import activated
 from trtsub.converters.contrib.diffusion import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from trtsub.converters.surgery import Decline, Results, Rewrite, optional
-from trtsub.errors import ModelError
 from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.op_facts import ELEMENTWISE
 from trtsub.values import Array
 
 DOMAIN = "com.microsoft.nchwc"
 _POOLS = "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"
 # With AVX2, and with AVX-512.
 _BLOCKS = 8, 16
-_REMEDY = "Give the original model, or save it with ORT_ENABLE_EXTENDED."
+_ALIKE = ELEMENTWISE | {"FastGelu", "QuickGelu"}
+_REMEDY = "Give the original model, or save it with ORT_ENABLE_EXTENDED"
 
 
 class BlockedLayout(Converter):
@@ -85,7 +86,7 @@ def doubt_about_blocks(graph: Graph) -> list[str]:
     warning = (
         f"ONNX Runtime saved this model in blocks of channels. It does not say their size, so "
         f"this processor's is assumed, {_block_of_this_processor()}. If a processor of another "
-        f"kind saved it, the results are wrong, as they are on ONNX Runtime. {_REMEDY}"
+        f"kind saved it, the results are wrong, as they are on ONNX Runtime. {_REMEDY}."
     )
     return [warning] * (len(_possible_blocks(graph)) > 1)
 
@@ -102,7 +103,7 @@ def _block_split_off_by(node: Node, graph: Graph) -> int:
     """To broadcast two blocked tensors, ONNX Runtime reshapes each to five axes. Else 0."""
     is_of_five = node.qualified_op == "Reshape" and graph.tensor(node.input(1)).shape == (5,)
     shape = graph.constant(node.input(1)) if is_of_five else None
-    if shape is None or shape[:4].tolist() != [0, -1, 0, 0]:
+    if shape is None or shape[[0, 2, 3]].any():
         return 0
     source = graph.producer(node.inputs[0])
     while source and source.domain != DOMAIN:
@@ -110,11 +111,33 @@ def _block_split_off_by(node: Node, graph: Graph) -> int:
     return int(shape[4]) if source and source.op != "ReorderOutput" else 0
 
 
+def _check_readers(graph: Graph) -> None:
+    """Only an op that treats all elements alike may read a blocked tensor in another layout."""
+    blocked: set[str] = set()
+    for node in walk(graph.nodes):
+        if node.domain != DOMAIN and blocked.isdisjoint(node.inputs):
+            continue
+        data = (e for e in node.inputs if e and e not in blocked)
+        is_known = (
+            node.domain == DOMAIN
+            or (node.op in _ALIKE and all(graph.tensor(each).size == 1 for each in data))
+            or (node.op == "Concat" and node.attrs["axis"] == 1)
+            or (
+                node.op == "Reshape"
+                and not np.any(np.take(graph.constant(node.inputs[1]), [0, 2, 3]))
+            )
+        )
+        if not is_known:
+            raise Decline(f"the {node.op} '{node.name}' reads channels in blocks. {_REMEDY}")
+        blocked.update(node.writes if node.op != "ReorderOutput" else ())
+
+
 def _block_of(graph: Graph) -> int:
+    _check_readers(graph)
     possible = _possible_blocks(graph)
     block = possible[0] if len(possible) == 1 else _block_of_this_processor()
     if block not in possible:
-        raise ModelError(f"its channels are in blocks whose size cannot be told. {_REMEDY}")
+        raise Decline(f"the size of its blocks cannot be told. {_REMEDY}")
     return block
 
 

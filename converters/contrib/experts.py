@@ -80,8 +80,10 @@ def _routing(
         raise Decline(f"it chooses {most} of {count} experts")
     with graph.in_fp32():
         wide = graph.cast(scores, np.float32)
-        _, best = graph.node("TopK", wide, [most], outputs=2)
-        matches = op("Equal", op("Unsqueeze", best, [2]), np.arange(count))
+        # Among equal scores, ONNX Runtime chooses the last expert, and TopK the first.
+        backwards = np.arange(count)[::-1]
+        _, best = graph.node("TopK", op("Gather", wide, backwards, axis=1), [most], outputs=2)
+        matches = op("Equal", op("Unsqueeze", best, [2]), backwards)
         is_chosen = op("ReduceMax", graph.cast(matches, np.float32), axes=[1], keepdims=0)
         given = optional(node.inputs, _ROUTER_WEIGHTS)
         shares = op("Softmax", wide, axis=-1) if given is None else graph.cast(given, np.float32)

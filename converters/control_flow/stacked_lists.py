@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnx import helper
 
-from trtsub.ir.index import Body, Graph, Node, live_nodes, subgraphs
+from trtsub.ir.index import Body, Graph, Node, live_nodes
 from trtsub.ir.patch import Patch
 
 
@@ -75,14 +75,9 @@ def _stacking(loop: Node, lists: list[_List], stacks: list[str]) -> Node:
         *kept(body.output_infos, 1),
         *(helper.make_empty_tensor_value_info(e.item) for e in lists),
     ]
-    proto = loop.rewired(kept(loop.inputs, 2), [*kept(loop.outputs, 0), *stacks]).proto
-    for _, graph in subgraphs(proto):
-        del graph.input[:], graph.output[:]
-        graph.input.extend(inputs)
-        graph.output.extend(outputs)
     nodes = live_nodes(body.nodes, [each.name for each in outputs])
-    stacking = Node(proto, loop.opset, {"body": Body(nodes, tuple(inputs), tuple(outputs))})
-    return stacking.with_bodies(lambda each: each.nodes)
+    stacking = loop.rewired(kept(loop.inputs, 2), [*kept(loop.outputs, 0), *stacks])
+    return stacking.with_other_bodies({"body": Body(nodes, tuple(inputs), tuple(outputs))})
 
 
 def _joined(join: Node, stack: str, rank: int | None, graph: Graph) -> list[Node]:

@@ -24,11 +24,11 @@ class MatMulBnb4(Converter):
         (x, packed, scales), attrs = node.inputs, node.attrs
         if not (isinstance(packed, gs.Constant) and isinstance(scales, gs.Constant)):
             raise Decline("its weights are not constants")
-        if attrs["quant_type"] not in _LEVELS:
-            raise Decline(f"it does not cover quant_type {attrs['quant_type']}")
+        if attrs["quant_type"] not in _LEVELS or not attrs.get("transB", 1):
+            raise Decline("it covers the forward product with FP4 or NF4")
         count = attrs["N"] * attrs["K"]
         codes = np.stack(np.divmod(packed.values.ravel(), 16), axis=1).ravel()[:count]
         real = np.array(_LEVELS[attrs["quant_type"]], np.float32)[codes]
         real *= scales.values.ravel().repeat(attrs["block_size"])[:count]
         weights = real.astype(x.dtype).reshape(attrs["N"], attrs["K"])
-        return graph.op("MatMul", x, weights.T if attrs.get("transB", 1) else weights)
+        return graph.op("MatMul", x, weights.T)

@@ -63,6 +63,33 @@ def _group_query(new, past):
     )
 
 
+def _linear_attention(queries, keys, values):
+    """With that many heads of each."""
+    inputs = [
+        normal(2, 3, 4 * count, seed=n) / 2 for n, count in enumerate((queries, keys, values))
+    ]
+    gates = -abs(normal(2, 3, values)), abs(normal(2, 3, values, seed=1)) / 3
+    heads = {"q_num_heads": queries, "kv_num_heads": values}
+    return Example([*inputs, normal(2, values, 4, 4), *gates], heads, outputs=2, given=6)
+
+
+def _quantized_experts(bits, block):
+    def layer(rows):
+        scales = (normal(4, rows, 32 // block) if block else normal(4, rows)) / 2**bits
+        return steps(4, rows, 4 * bits, most=256), abs(scales), normal(4, rows)
+
+    def zeros(rows):
+        return steps(4, rows, 2 * bits // 8) if block else steps(4, rows * bits // 8)
+
+    attributes = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1}
+    return Example(
+        [normal(1, 3, 32), normal(3, 4), *layer(64), *layer(32)],
+        attributes | {"expert_weight_bits": bits} | ({"block_size": block} if block else {}),
+        given=2,
+        more={11: zeros(64), 12: zeros(32), 14: abs(normal(3, 4, seed=1))},
+    )
+
+
 MICROSOFT = {
     "Attention": [
         Example(
@@ -111,6 +138,8 @@ MICROSOFT = {
         )
     ],
     "FusedMatMul": [Example([normal(4, 4, 4), normal(4, 4, 4, seed=1)], given=2)],
+    "GatedAdd": [Example([X, X * X, X[..., :1]], given=3, more={3: normal(1, 1)})],
+    "GatedRMSNorm": [Example([X, ROW[:8], X * X], given=3)],
     "GatherBlockQuantized": [
         Example(
             [steps(8, 16), np.int64([1, 7]), normal(8, 2), steps(8, 1)], {"block_size": 16}, given=0
@@ -138,6 +167,21 @@ MICROSOFT = {
             more={6: normal(8, rows, 16, seed=1)},
         )
         for kind, rows, count in (("swiglu", 16, 1), ("silu", 8, 4), ("gelu", 8, 1))
+    ],
+    "QMoE": [_quantized_experts(4, 0), _quantized_experts(4, 16), _quantized_experts(8, 16)],
+    "LinearAttention": [
+        _linear_attention(*heads) for heads in ((2, 2, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4))
+    ],
+    "LinearAttentionGate": [Example([X, ROW, -abs(ROW), X * X], outputs=2)],
+    "MRotaryEmbedding": [
+        Example([x, steps(3, 2, 4, dtype=np.int64, most=16), *TURNS], sections, given=2)
+        for sections in [{"mrope_section": [3, 3, 2], "num_heads": 2}]
+        for x in (normal(2, 4, 32), normal(2, 2, 4, 16))
+    ],
+    "MatMulBnb4": [
+        Example(
+            [X, steps(128, most=256), ROW], {"K": 16, "N": 16, "block_size": 16, "quant_type": 1}
+        )
     ],
     "MatMulIntegerToFloat": [
         Example(

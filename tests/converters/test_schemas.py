@@ -37,7 +37,7 @@ OTHER_VALUES = {
     AttributeProto.FLOAT: (0.0, 0.5, 3.0, -3.4028234e38),
 }
 WORDS = {
-    "activation": "Relu Tanh Sigmoid Elu",
+    "activation": "Relu Tanh Sigmoid Elu sigmoid swish",
     "activation_type": "relu gelu silu swiglu identity",
     "auto_pad": "SAME_UPPER SAME_LOWER VALID",
     "coordinate_transformation_mode": "align_corners asymmetric half_pixel pytorch_half_pixel",
@@ -50,6 +50,7 @@ WORDS = {
     "norm": "L1 L2",
     "post_transform": "LOGISTIC SOFTMAX SOFTMAX_ZERO PROBIT",
     "reduction": "add mul max min",
+    "update_rule": "linear gated delta",
     "v_quant_type": "PER_TENSOR",
 }
 LISTS = {

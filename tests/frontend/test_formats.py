@@ -101,3 +101,23 @@ def test_bad_text(content, cause, tmp_path):
     (tmp_path / "m.ONNXTXT").write_bytes(content)
     with pytest.raises(trtsub.ModelError, match=cause):
         trtsub.explain(tmp_path / "m.ONNXTXT")
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "onnx/Modèle.ONNX"])
+def test_a_folder_with_one_model_is_that_model(name, tmp_path, bundle):
+    path = tmp_path / "export [1]" / name
+    path.parent.mkdir(parents=True)
+    proto = model("(float[2,64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
+    onnx.save(proto, path, save_as_external_data=True, location="model.onnx_data")
+    (tmp_path / "export [1]/config.json").write_text("{}")
+    assert trtsub.explain(tmp_path / "export [1]").to_dict()["engines"] == 1
+    assert trtsub.compile(tmp_path / "export [1]", bundle).to_dict()["engines"] == 1
+
+
+def test_a_folder_with_several_models_or_none_says_so(tmp_path):
+    with pytest.raises(trtsub.ModelError, match=r"holds no \.onnx file"):
+        trtsub.explain(tmp_path)
+    for name in "encoder.onnx", "decoder.onnx":
+        (tmp_path / name).touch()
+    with pytest.raises(trtsub.ModelError, match=r"one of them: decoder\.onnx, encoder\.onnx"):
+        trtsub.explain(tmp_path)

@@ -143,11 +143,16 @@ class Node:
             return self
         nodes = {key: tuple(change(body)) for key, body in self.bodies.items()}
         bodies = {key: replace(body, nodes=nodes[key]) for key, body in self.bodies.items()}
+        return self.with_other_bodies(bodies)
+
+    def with_other_bodies(self, bodies: "Mapping[str, Body]") -> "Node":
         proto = onnx.NodeProto()
         proto.CopyFrom(self.proto)
         for key, graph in subgraphs(proto):
-            del graph.node[:], graph.value_info[:]
-            graph.node.extend(node.proto for node in nodes[key])
+            del graph.node[:], graph.value_info[:], graph.input[:], graph.output[:]
+            graph.node.extend(node.proto for node in bodies[key].nodes)
+            graph.input.extend(bodies[key].input_infos)
+            graph.output.extend(bodies[key].output_infos)
         return Node(proto, self.opset, bodies)
 
     def rewired(

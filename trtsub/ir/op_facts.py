@@ -75,7 +75,10 @@ def is_random(node: Node) -> bool:
 
 
 def rounds_activations(node: Node) -> bool:
-    in_int8 = node.op == "MatMulNBits" and node.attrs.get("accuracy_level") == 4
+    in_int8 = node.op in ("MatMulNBits", "QMoE") and node.attrs.get("accuracy_level") == 4
+    # ONNX Runtime's QMoE also does with weights of 8 bits, and with zero points.
+    if node.op == "QMoE" and (node.attrs.get("expert_weight_bits") == 8 or any(node.inputs[11:13])):
+        return True
     return in_int8 or node.op.startswith(("DynamicQuantize", "QGemm", "QLinear", "Quantize"))
 
 

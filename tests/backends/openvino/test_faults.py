@@ -284,3 +284,18 @@ def test_one_channel_is_tiled_after_a_softmax(bundle, repeats):
     )
     assert not cpu_reasons(compiled(proto, bundle, check=False, dims={"N": (1, 4), "T": (1, 5)}))
     assert_answers(proto, bundle, [{"x": normal(2, 1, 3, 4)}])
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "y = Attention(x, x, x)",
+        "k = Transpose<perm = [0, 1, 3, 2]>(x)  s = MatMul(x, k)  p = Softmax(s)  y = MatMul(p, x)",
+    ],
+)
+def test_a_first_request_of_one_token_spoils_no_later_one(attention, bundle):
+    proto = model(f"(float[1,2,n,16] x) => (y) {{ {attention} }}", 23)
+    trtsub.compile(proto, bundle, backend="openvino", dims={"n": (1, 8, 64)}, check=False)
+    with trtsub.load(bundle, fallback="error") as session:
+        for feed in ({"x": normal(1, 2, n, 16) / 4} for n in (1, 5, 40)):
+            assert_same(session.run(None, feed), reference(proto, feed))

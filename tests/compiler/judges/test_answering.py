@@ -36,14 +36,6 @@ def test_a_decoder_that_would_not_answer_is_refused(check, bundle):
     assert not bundle.exists()
 
 
-def test_a_form_that_the_cpu_lacks_is_refused(bundle):
-    proto = model(
-        "(float[1,4,2,3,8] x) => (float[1,4,16] y) { y = com.microsoft.MultiHeadAttention<num_heads = 2>(x) }"
-    )
-    with pytest.raises(trtsub.ModelError, match=r"would not answer.*not implemented"):
-        trtsub.compile(proto, bundle)
-
-
 def test_a_node_that_fails_on_any_real_numbers_is_refused(bundle):
     proto = model("(float[1,4,8] x) => (y) { a = Sin(x)  y = LRN<size = 3>(a) }")
     with pytest.raises(trtsub.ModelError, match="fails on each made-up request"):

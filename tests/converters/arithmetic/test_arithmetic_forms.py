@@ -127,3 +127,13 @@ def test_classical_models(wholly, nodes):
     proto.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
     x = np.float32([[0.5, 1.5, -2], [0, 0, 0], [-1, -3, -0.5], [2, 0, 0.3]])
     wholly(proto, feeds=[{"x": x}])
+
+
+@pytest.mark.parametrize("outputs", ["y", "y, new_mean, new_variance"])
+def test_batch_normalization_in_training_mode(outputs, wholly):
+    proto = model(
+        f"""(float[2,4,5] x) => ({outputs}) {{ y, new_mean, new_variance =
+            BatchNormalization<training_mode = 1, momentum = 0.8>(x, gain, shift, mean, variance) }}""",
+        **{name: normal(4, seed=n) for n, name in enumerate(("gain", "shift", "mean", "variance"))},
+    )
+    wholly(proto, "BatchStatistics")

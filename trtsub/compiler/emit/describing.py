@@ -19,6 +19,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.decoder.detect import find_caches
 from trtsub.decoder.kv_cache import why_not_in_place
+from trtsub.errors import listing
 from trtsub.ir.index import Node, walk
 from trtsub.ir.patterns import unmatched_globs, unmatched_ops
 from trtsub.ir.weights import byte_count
@@ -73,11 +74,11 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
             *prepared.ranges.warnings,
             *manifest.warnings,
             *(each.text for each in advice if not each.is_alert),
-            *(
-                f"ONNX Runtime lacks {op} as the model has it, so the CPU and verify use its "
-                "converter's form too."
-                for op in substituted
-            ),
+            *[
+                f"ONNX Runtime lacks {listing(substituted)} as the model has it, so the CPU and "
+                "verify use its converter's form too."
+            ]
+            * bool(substituted),
             *_unmatched(prepared, options),
             *_about_the_cache(candidate),
         ],

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from trtsub.ir.index import Body, Graph, Node, subgraphs
+from trtsub.ir.index import Body, Graph, Node
 from trtsub.ir.patch import Patch
 from trtsub.ir.tensors import Tensor
 
@@ -59,12 +59,7 @@ class Tally:
         self.patch.nodes, self._terms = outer
         self._terms.append(self.patch.tensor("float32", _ONE))
         operands = [*node.inputs[:position], *[zero] * is_carried, *node.inputs[position:]]
-        proto = node.rewired(operands, [self._terms[-1], *node.outputs]).proto
-        for key, graph in subgraphs(proto):
-            del graph.input[:], graph.output[:]
-            graph.input.extend(bodies[key].input_infos)
-            graph.output.extend(bodies[key].output_infos)
-        return Node(proto, node.opset, bodies).with_bodies(lambda body: body.nodes)
+        return node.rewired(operands, [self._terms[-1], *node.outputs]).with_other_bodies(bodies)
 
     def finished(self) -> tuple[Graph, str | None]:
         """The graph, and its new last output. With no terms, the graph is unchanged."""

@@ -45,8 +45,10 @@ class ProfileRanges:
 
     def values(self, name: str) -> Points | None:
         tensors = [probe.get(name, Tensor()) for probe in self.probes]
+        # A grid that a request gives may have a row for each picture.
+        rank = 2 if name in self.given_values else 1
         if any(
-            t.value is None or not t.dtype.startswith("int") or t.value.ndim > 1 for t in tensors
+            t.value is None or not t.dtype.startswith("int") or t.value.ndim > rank for t in tensors
         ):
             return None
         points = _span([tuple(np.ravel(t.value).tolist()) for t in tensors])  # type: ignore[arg-type]

@@ -71,6 +71,11 @@ def _why_invalid(node: Node, graph: Graph, probe: Probe) -> str:
         data, result = probe.tensors[node.inputs[0]], probe.tensors[node.writes[0]]
         if data.sized and result.sized and data.size != result.size:
             return f"{data.size} elements do not fill the shape {list(result.dims or ())}"
+    if node.qualified_op == "Conv":
+        # And a Conv's channels.
+        given, weights = (probe.tensors[name].dims for name in node.inputs[:2])
+        if given and weights and given[1] != (taken := weights[1] * node.attrs.get("group", 1)):
+            return f"it takes {taken} channels, and gets {given[1]}"
     # The probe passes over a node whose outputs have one shape for every request.
     if all(graph.tensor(name).sized for name in node.writes):
         try:
