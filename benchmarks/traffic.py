@@ -73,8 +73,10 @@ def _of_a_kernel(name, line, caches, written):
     reads = {each: min(size, written[each] or size) for each, size in reads.items()}
     own = sum(size for each, size in (*reads.items(), *writes.items()) if each not in caches)
     if "Gath" in name and "Fc" not in name:
-        # A lookup reads only the rows that it writes.
-        weights = {each: min(size, sum(writes.values())) for each, size in weights.items()}
+        # A lookup reads only the rows that it writes, and each table's rows go to one result.
+        weights = {
+            each: min(size, max(writes.values(), default=0)) for each, size in weights.items()
+        }
     # An update writes only the new rows, which count as its input.
     cached = 0 if "Scat" in name else sum(size for each, size in reads.items() if each in caches)
     return Counter(activations=own, weights=sum(weights.values()), caches=cached)

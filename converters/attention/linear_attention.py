@@ -1,6 +1,9 @@
-"""ONNX Runtime's LinearAttention, and the gates and the norm that hybrid decoders put around it."""
+"""LinearAttention, and ONNX Runtime's gates and norm that hybrid decoders put around it."""
+
+import math
 
 import numpy as np
+import onnx
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.base import Converter
@@ -10,34 +13,68 @@ from trtsub.converters.surgery import Decline, Results, Rewrite, optional
 
 
 class LinearAttention(Converter):
-    """ONNX Runtime's LinearAttention, as ONNX's op of that name."""
+    """ONNX's LinearAttention and ONNX Runtime's, as a Scan over the tokens, in float32.
 
-    ops = ("com.microsoft::LinearAttention",)
-    opset = 27
+    TensorRT-RTX 1.7 takes the products of ONNX's own definition for an attention, and fails on
+    them in fp16. So these are sums.
+    """
+
+    ops = "LinearAttention", "com.microsoft::LinearAttention"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
-        attrs, (q, k, v) = dict(node.attrs), node.inputs[:3]
-        if attrs.pop("state_window", 0):
-            raise Decline("it does not cover a window of states")
-        heads, depth = attrs["kv_num_heads"], graph.fixed(q, 2) // attrs["q_num_heads"]
+        attrs, op, (q, k, v) = node.attrs, graph.op, node.inputs[:3]
+        past, decay, beta = (optional(node.inputs, n) for n in (3, 4, 5))
+        rule, heads = attrs.get("update_rule", "gated_delta"), attrs["kv_num_heads"]
+        if attrs.get("state_window") or rule not in ("delta", "gated", "gated_delta", "linear"):
+            raise Decline(f"it does not cover a window of states, or the rule {rule}")
+        depth, width = graph.fixed(q, 2) // attrs["q_num_heads"], graph.fixed(v, 2) // heads
+        group = max(1, attrs["q_num_heads"] // heads)
 
-        def repeated(x: gs.Tensor) -> gs.Tensor:
-            """ONNX's op has no fewer heads of queries or keys than of values."""
-            count = graph.fixed(x, 2) // depth
-            if count >= heads:
-                return x
-            by_head = graph.op("Reshape", x, [0, 0, count, 1, depth])
-            copies = graph.op("Expand", by_head, [heads // count, 1])
-            return graph.op("Reshape", copies, [0, 0, heads * depth])
+        def by_token(x: gs.Tensor | None, *sizes: int) -> gs.Tensor:
+            """As [tokens, batch, heads, *sizes]. Fewer heads are repeated."""
+            if x is None:
+                raise Decline(f"the rule {rule} lacks a gate")
+            count = graph.fixed(x, 2) // math.prod(sizes)
+            x = op("Transpose", graph.cast(x, np.float32), perm=[1, 0, 2])
+            if 1 < count < heads:
+                x = op("Expand", op("Reshape", x, [0, 0, count, 1, -1]), [heads // count, 1])
+            return op("Reshape", x, [0, 0, heads if count > 1 else 1, *sizes])
 
-        attrs["q_num_heads"] = max(attrs["q_num_heads"], heads)
-        rule, (state, decay, beta) = (
-            attrs.get("update_rule", "gated_delta"),
-            (optional(node.inputs, n) for n in (3, 4, 5)),
-        )
-        gates = decay if "gated" in rule else None, beta if "delta" in rule else None
-        inputs = repeated(q), repeated(k), v, state, *gates
-        return graph.node("LinearAttention", *inputs, outputs=2, **attrs)
+        with graph.in_fp32():
+            scale = np.float32(attrs.get("scale") or depth**-0.5)
+            scanned = {"q": op("Mul", by_token(q, group, depth, 1), scale)}
+            scanned |= {"k": by_token(k, depth, 1), "v": by_token(v, 1, width)}
+            if "gated" in rule:
+                is_by_key = decay is not None and graph.fixed(decay, 2) > heads
+                scanned["kept"] = op("Exp", by_token(decay, depth if is_by_key else 1, 1))
+            if "delta" in rule:
+                scanned["beta"] = by_token(beta, 1, 1)
+            if past is None:
+                shape = op("Concat", op("Shape", q, end=1), [heads, depth, width], axis=0)
+                start = op("Expand", np.float32(0), shape)
+            else:
+                start = graph.cast(past, np.float32)
+            body = {"body": _one_token(list(scanned)), "num_scan_inputs": len(scanned)}
+            state, y = graph.node("Scan", start, *scanned.values(), outputs=2, **body)
+        # Sizes are not followed through a Scan, so these are the queries'.
+        shape = op("Concat", op("Shape", q, end=2), [heads * group * width], axis=0)
+        y = op("Reshape", op("Transpose", y, perm=[1, 0, 2, 3, 4]), shape)
+        return graph.cast(y, q.dtype), graph.cast(state, (q if past is None else past).dtype)
+
+
+def _one_token(names: list[str]) -> onnx.GraphProto:
+    """The state is [batch, heads, depth of the keys, depth of the values]."""
+    inputs = ", ".join(f"float[?,?,?,?{',?' * (name == 'q')}] {name}" for name in names)
+    decayed = "old = Mul(state, kept)" if "kept" in names else "old = Identity(state)"
+    corrected = """by_key = Mul(old, k)  recalled = ReduceSum(by_key, third)
+        surprise = Sub(v, recalled)  written = Mul(surprise, beta)"""
+    return onnx.parser.parse_graph(
+        f"""token (float[?,?,?,?] state, {inputs}) => (float[?,?,?,?] new, float[?,?,?,?] y) {{
+            third = Constant<value_ints = [2]>()  fourth = Constant<value_ints = [3]>()
+            {decayed}  {corrected if "beta" in names else "written = Identity(v)"}
+            outer = Mul(k, written)  new = Add(old, outer)  shared = Unsqueeze(new, third)
+            by_query = Mul(shared, q)  y = ReduceSum<keepdims = 0>(by_query, fourth) }}"""
+    )
 
 
 class Gates(Converter):

@@ -30,7 +30,9 @@ class MixtureOfExperts(Converter):
         x, scores, first = node.inputs[:3]
         op, count, is_quantized = graph.op, graph.fixed(first, 0), node.op == "QMoE"
         shares, is_chosen = _routing(graph, scores, count, node)
-        experts = _in_use(graph, is_chosen, count, node.attrs.get("k", 1))
+        experts = _in_use(
+            graph, is_chosen, count, node.attrs.get("k", 1), (scores.shape or [None])[0]
+        )
 
         def layer(values: gs.Tensor, number: int) -> gs.Tensor:
             position = EXPERT_WEIGHTS[node.op][number]
@@ -96,9 +98,14 @@ def _routing(
     return shares, is_chosen
 
 
-def _in_use(graph: Rewrite, is_chosen: gs.Tensor, count: int, most: int) -> gs.Tensor:
+def _in_use(
+    graph: Rewrite, is_chosen: gs.Tensor, count: int, most: int, tokens: int | None
+) -> gs.Tensor:
     """The experts' numbers, the chosen ones first. How many follows from the shapes alone."""
     op = graph.op
+    if (tokens or 0) * most >= count:
+        # All may be in use, and the builder folds a lookup of them all.
+        return gs.Constant("experts", np.arange(count))
     with graph.in_fp32():
         _, order = graph.node("TopK", op("ReduceMax", is_chosen, axes=[0]), [count], outputs=2)
     end = op("Min", op("Mul", op("Shape", is_chosen, end=1), most), count)

@@ -179,7 +179,7 @@ class _Typing(Inference):
         is_unknown = schema_of(node) is None and "registered" in self.failures.get(node.name, "")
         forms = (each for each in self._conversions.converters_for(node) if each.is_built_in)
         if is_unknown or any(each.claim(node, self._graph) is not None for each in forms):
-            node.substitute = self._substitute(node)
+            node.substitute = self._substitute(node, is_unknown)
             outputs = super().outputs_of(node)
         # A model's own shapes are often stale, so only its types are taken, and only at need.
         return [
@@ -187,7 +187,7 @@ class _Typing(Inference):
             for name, tensor in zip(node.writes, outputs, strict=True)
         ]
 
-    def _substitute(self, node: Node) -> tuple[Node, ...]:
+    def _substitute(self, node: Node, is_unknown: bool) -> tuple[Node, ...]:
         excuses = []
         for converter in self._conversions.converters_for(node):
             conversion = self._conversions.apply(converter, node, self._graph)
@@ -199,7 +199,12 @@ class _Typing(Inference):
                 self._standard.update([node.name] if converter.is_built_in else ())
                 return conversion.nodes
             excuses += [f" {conversion.excuse}."] if conversion and conversion.excuse else []
-        raise ModelError(_unknown_op(node, excuses))
+        if is_unknown:
+            raise ModelError(_unknown_op(node, excuses))
+        raise ModelError(
+            f"Node '{node.name}' is a {node.qualified_op} in a form that is for other hardware "
+            f"than the CPU.{''.join(excuses)}"
+        )
 
 
 def _unknown_op(node: Node, excuses: Iterable[str]) -> str:

@@ -226,6 +226,9 @@ def _other_axes(port: Port, is_held: bool) -> list[Axis] | None:
         3: ["batch", "new", "total" if is_mask else None],
         4: ["batch", None, "new", "total"] if is_mask else [None] * 4,
     }
+    if "position" in port.name.lower() and "int" in port.dtype:
+        # A vision-language model has positions in time, height and width.
+        usual[3] = [None, "batch", "new"]
     if is_held:
         usual = {2: ["batch", "source"], 3: ["batch", "source", None]}
         usual[4] = ["batch", None, "source", None]

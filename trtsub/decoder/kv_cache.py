@@ -47,11 +47,6 @@ def with_new_rows_for_outputs(graph: Graph, decoder: Decoder) -> Graph:
     """For the overflow watch, which would else sum a whole cache that a converter has extended."""
     joins = _joins(graph)
     new = {e.extended: joins[e.past].inputs[1] for e in decoder.caches if e.node.op != "Concat"}
-    # A convolution's state is the end of one. TensorRT-RTX 1.7 fails to sum that in a batch.
-    for state, past in decoder.entry.states.items():
-        end = graph.producer(copied_from(graph, state), "Slice")
-        if end and past in joins and copied_from(graph, end.inputs[0]) in joins[past].outputs:
-            new[state] = joins[past].inputs[1]
     return replace(graph, outputs=tuple(new.get(name, name) for name in graph.outputs))
 
 

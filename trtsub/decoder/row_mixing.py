@@ -23,14 +23,15 @@ _ALIKE = Measure(0.1)
 def rows_mix(graph: Graph, ports: Sequence[Port], decoder: Decoder, cpu: Cpu) -> bool | None:
     """None if the bundle takes no batch, or if no made-up step shows it."""
     entry = decoder.entry
-    has_rows = all(entry.axes.get(port.name, [])[:1] == ["batch"] for port in ports)
+    has_rows = all("batch" in entry.axes.get(port.name, []) for port in ports)
     if decoder.lengths["batch"][2] < 2 or entry.held or not has_rows:
         return None
     random, past = np.random.default_rng(0), min(3, entry.context - 1)
     one, *others = (made_up_step(entry, ports, random, 1, new=1, past=past) for _ in range(4))
 
     def joined(*rows: Feed) -> Feed:
-        return {name: np.concatenate([each[name] for each in rows]) for name in one}
+        axes = {name: entry.axes[name].index("batch") for name in one}
+        return {name: np.concatenate([each[name] for each in rows], axes[name]) for name in one}
 
     feeds = [one, joined(one, one, one), *(joined(each, one, each) for each in others)]
     try:

@@ -15,7 +15,7 @@ from trtsub.backend_rules.openvino.converters import (
     SqueezeAxes,
     UnevenSplit,
 )
-from trtsub.backend_rules.openvino.rewrites import masks_of_zeros, typed_scans
+from trtsub.backend_rules.openvino.rewrites import masks_of_zeros
 from trtsub.backend_rules.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.converters.arithmetic.division import ExactDivision
@@ -54,7 +54,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             UnevenResize(may_keep_its_size),
             UnevenSplit(),
         ],
-        rewrites=[masks_of_zeros, typed_scans],
+        rewrites=[masks_of_zeros],
         advice=[
             Advice(
                 MATRIX_OPS,

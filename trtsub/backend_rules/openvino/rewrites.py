@@ -1,25 +1,13 @@
-"""Changes to a whole graph, without which OpenVINO fails on it or gets it wrong."""
+"""Keeps OpenVINO's fused attention right for every length."""
 
-from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
-from onnx.helper import make_value_info
 
 from trtsub.ir.index import Node
 from trtsub.passes.tuning.attention import attentions
 from trtsub.passes.tuning.editor import Editor
 from trtsub.shapes.symbolic.expressions import Size, least
-
-
-def typed_scans(editor: Editor) -> None:
-    """Declares the inputs of a Scan's body. ONNX's own functions leave them open."""
-    for node in (each for each in editor.graph.nodes if each.qualified_op == "Scan"):
-        body = node.bodies["body"]
-        if not all(info.type.tensor_type.elem_type for info in body.input_infos):
-            types = (editor.graph.tensor(name).to_type() for name in body.inputs)
-            typed = replace(body, input_infos=tuple(map(make_value_info, body.inputs, types)))
-            editor.replace(node, node.with_other_bodies({"body": typed}))
 
 
 def masks_of_zeros(editor: Editor) -> None:

@@ -48,9 +48,6 @@ class MisreadingTeller(Teller):
             return Verdict.refuse(
                 "inside an engine, openvino skips the rounding of a Cast to 16 bits"
             )
-        if node.op == "LinearAttention":
-            # Its parser refuses this op without naming the node, so no other form would be tried.
-            return Verdict.refuse("openvino has no LinearAttention")
         features = _MISREAD.get(node.qualified_op)
         if features == ():
             return Verdict.refuse(f"openvino gives wrong results for {node.op}")

@@ -29,7 +29,7 @@ def with_overflow_sum(graph: Graph, watch: Watch) -> tuple[Graph, str | None]:
             for name in filter(watch.tensors.__contains__, node.writes):
                 tensor = graph.tensor(name)
                 wide = name if tensor.dtype == "float32" else patch.cast(name, "float32")
-                tally.add(tally.sum_of(wide, tensor.rank))
+                tally.add(tally.sum_of(wide, tensor.shape, is_alone=len(watch.tensors) == 1))
 
     if watch.tensors:
         add_sums(graph)

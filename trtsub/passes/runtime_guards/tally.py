@@ -9,7 +9,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 
 from trtsub.ir.index import Body, Graph, Node
 from trtsub.ir.patch import Patch
-from trtsub.ir.tensors import Tensor
+from trtsub.ir.tensors import Shape, Tensor
 
 # The shape of each term. For a scalar output, TensorRT-RTX 1.7 would launch one more kernel.
 _ONE = (1,)
@@ -26,13 +26,17 @@ class Tally:
         self._graph.tensors[term] = Tensor("float32", _ONE)
         self._terms.append(term)
 
-    def sum_of(self, name: str, rank: int | None = None) -> str:
-        """A term, from a tensor in float32. With its `rank`, the rows are summed first.
+    def sum_of(self, name: str, shape: Shape | None = None, is_alone: bool = False) -> str:
+        """A term, from a tensor in float32. With its `shape`, the rows are summed first.
 
         One sum over all axes of a large tensor keeps TensorRT-RTX 1.7 from fusing the model.
         """
-        patch = self.patch
-        rows = patch.reduce("ReduceSum", name, [-1], keepdims=0) if (rank or 0) > 1 else name
+        patch, shape = self.patch, shape or ()
+        rows = patch.reduce("ReduceSum", name, [-1], keepdims=0) if shape[1:] else name
+        if shape[2:] and shape[0] is None and not is_alone:
+            # It fails to build flat sums whose lengths are different multiples of one batch.
+            # This form may cost a kernel.
+            return patch.op("Reshape", patch.op("ReduceSum", rows), [1], shape=_ONE)
         return patch.op("ReduceSum", patch.op("Reshape", rows, [-1]), shape=_ONE)
 
     def through_bodies(self, node: Node, check: Callable[[Body], None]) -> Node:

@@ -57,10 +57,10 @@ class UnsafeCounter(Tally):
         size = op("Abs", name if tensor.dtype == "float32" else self.patch.cast(name, "float32"))
         if kinds is NonFinite.INFINITY:
             is_infinite = op("Equal", size, infinity, dtype="bool")
-            self.add(self.sum_of(self.patch.cast(is_infinite, "float32"), tensor.rank))
+            self.add(self.sum_of(self.patch.cast(is_infinite, "float32"), tensor.shape))
             return
         # No comparison holds for a NaN. A backend may fold the plainer test, x == x, to true.
-        is_good = op("Less", total := self.sum_of(size, tensor.rank), infinity, dtype="bool")
+        is_good = op("Less", total := self.sum_of(size, tensor.shape), infinity, dtype="bool")
         if kinds is NonFinite.NAN:
             is_good = op("Or", is_good, op("Equal", total, infinity, dtype="bool"))
         self.add(self.patch.cast(op("Not", is_good), "float32"))

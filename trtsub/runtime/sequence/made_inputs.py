@@ -49,7 +49,10 @@ class MadeInputs:
         self._masks = {n: e for n, e in named("mask", ["total"]).items() if len(e.shape or ()) == 2}
         positions = named("position", ["new"]).items()
         self._positions = {
-            n: e for n, e in positions if "int" in e.dtype and len(e.shape or ()) < 3
+            n: e for n, e in positions if "int" in e.dtype and len(e.shape or ()) < 4
+        }
+        self._leading = {
+            n: [e for e in entry.axes[n][:-2] if isinstance(e, int)] for n in self._positions
         }
         self._counts = named("logits_to_keep", [], [1])
         self.are_any = bool(self._masks or self._positions or self._counts)
@@ -103,14 +106,19 @@ class MadeInputs:
         for name, port in self._positions.items():
             is_shared, earlier = len(port.shape or ()) == 1, latest.get(name)
             usual = np.arange(past, past + new)[None] if is_shared else counted
+            shape = (new,) if is_shared else (*self._leading[name], batch, new)
             offset = 0 if earlier is None else earlier[:, -1:]
             if name not in feed:
                 if not usual.size and new:
                     raise RequestError(f"Give '{name}' too, since the mask is on the GPU.")
                 positions = usual + offset
-                made[name] = np.array(positions[0] if is_shared else positions, port.dtype)
+                made[name] = np.broadcast_to(
+                    positions[0] if is_shared else positions, shape
+                ).astype(port.dtype)
                 continue
-            given = _on_the_host(feed[name], (new,) if is_shared else (batch, new))
+            given = _on_the_host(feed[name], shape)
+            # After a picture, the text goes on from the largest of time, height and width.
+            given = given.max(0) if given.ndim == 3 else given
             if not (given.size and usual.size):
                 remember(name, np.zeros((batch, 0)))
             elif not np.size(offset) or (given - usual != offset).any():
