@@ -79,6 +79,7 @@ models: .venv/bench build/foreign
 	$(BIN)/python -m benchmarks.coverage
 	$(BIN)/python -m benchmarks.large_model
 	$(BIN)/python -m benchmarks.survey
+	$(BIN)/python -m benchmarks.experts
 
 services: .venv/bench
 	$(BIN)/python -m benchmarks.services

@@ -15,6 +15,11 @@ _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_emb
 _SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _WINDOWED = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+_HYBRID = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "rope_parameters": {"rope_type": "default"}}
+_HYBRID["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
 ARCHITECTURES = {
     "Llama": ("LlamaConfig", {}),
     "Qwen3": ("Qwen3Config", {"head_dim": 16}),
@@ -26,6 +31,7 @@ ARCHITECTURES = {
         "GptOssConfig",
         {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **_WINDOWED},
     ),
+    "Qwen3.5": ("Qwen3_5Config", _HYBRID),
 }
 # The builder's names for the providers, each with the precision that it is exported in.
 PROVIDERS = {"cpu": "fp32", "cuda": "fp16", "NvTensorRtRtx": "fp16"}
@@ -38,10 +44,14 @@ def _export_for_all(name, path):
 
     torch.manual_seed(0)
     kind, sizes = ARCHITECTURES[name]
-    config = getattr(transformers, kind)(**_SIZES | sizes, initializer_range=0.1)
+    sizes, maker = _SIZES | sizes | {"initializer_range": 0.1}, transformers.AutoModelForCausalLM
+    if "text_config" in getattr(transformers, kind).sub_configs:
+        sizes = {"text_config": sizes, "vision_config": _VISION}
+        maker = transformers.AutoModelForImageTextToText
+    config = getattr(transformers, kind)(**sizes)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(96)}, "0"))
     with tempfile.TemporaryDirectory() as source:
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(source)
+        maker.from_config(config).save_pretrained(source)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
         # Its modules import each other by bare names, so it runs in a process of its own.
         subprocess.run([sys.executable, __file__, source, path.parent], check=True)

@@ -65,8 +65,8 @@ class BlockedLayout(Converter):
                 )
             case "Upsample":
                 scales = np.array(attrs.pop("scales"), np.float32)
-                usual = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-                return op("Resize", x, None, scales, **usual | attrs)
+                attrs.setdefault("coordinate_transformation_mode", "asymmetric")
+                return op("Resize", x, None, scales, nearest_mode="floor", **attrs)
             case "Conv":
                 if not isinstance(node.inputs[1], gs.Constant):
                     raise Decline("its weights are not constants")
@@ -99,16 +99,21 @@ def _in_plain_order(weights: Array, block: int) -> Array:
     return blocks.transpose(0, 5, 1, 4, 2, 3).reshape(weights.shape)
 
 
+def _keeps_batch_and_picture(node: Node, graph: Graph) -> bool:
+    is_short = node.qualified_op == "Reshape" and graph.tensor(node.input(1)).shape in ((4,), (5,))
+    target = graph.constant(node.input(1)) if is_short else None
+    return target is not None and not target[[0, 2, 3]].any()
+
+
 def _block_split_off_by(node: Node, graph: Graph) -> int:
     """To broadcast two blocked tensors, ONNX Runtime reshapes each to five axes. Else 0."""
-    is_of_five = node.qualified_op == "Reshape" and graph.tensor(node.input(1)).shape == (5,)
-    shape = graph.constant(node.input(1)) if is_of_five else None
-    if shape is None or shape[[0, 2, 3]].any():
+    if not _keeps_batch_and_picture(node, graph) or graph.tensor(node.inputs[1]).size != 5:
         return 0
     source = graph.producer(node.inputs[0])
     while source and source.domain != DOMAIN:
         source = graph.producer(source.input(0))
-    return int(shape[4]) if source and source.op != "ReorderOutput" else 0
+    is_blocked = source and source.op != "ReorderOutput"
+    return int(np.asarray(graph.constant(node.inputs[1]))[4]) if is_blocked else 0
 
 
 def _check_readers(graph: Graph) -> None:
@@ -122,10 +127,7 @@ def _check_readers(graph: Graph) -> None:
             node.domain == DOMAIN
             or (node.op in _ALIKE and all(graph.tensor(each).size == 1 for each in data))
             or (node.op == "Concat" and node.attrs["axis"] == 1)
-            or (
-                node.op == "Reshape"
-                and not np.any(np.take(graph.constant(node.inputs[1]), [0, 2, 3]))
-            )
+            or _keeps_batch_and_picture(node, graph)
         )
         if not is_known:
             raise Decline(f"the {node.op} '{node.name}' reads channels in blocks. {_REMEDY}")

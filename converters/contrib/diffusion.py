@@ -19,7 +19,7 @@ class NhwcConv(Converter):
         if graph.rank(weights) != 4:
             raise Decline("it covers pictures only")
         if isinstance(weights, gs.Constant):
-            weights = weights.values.transpose(TO_CHANNELS_FIRST)
+            weights = gs.Constant("weights", weights.values.transpose(TO_CHANNELS_FIRST))
         else:
             weights = graph.op("Transpose", weights, perm=TO_CHANNELS_FIRST)
         x = graph.op("Transpose", x, perm=TO_CHANNELS_FIRST)

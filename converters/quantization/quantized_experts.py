@@ -38,7 +38,7 @@ def chosen_weights(graph: Rewrite, node: gs.Node, layer: int, experts: gs.Tensor
         )
     if not all(e is None or isinstance(e, gs.Constant) for e in (packed, scales, zero_points)):
         raise Decline("its weights are not constants")
-    count, rows = packed.shape[:2]
+    count, rows = packed.values.shape[:2]
     factors = scales.values.astype(dtype).reshape(count, rows, -1, 1)
     steps, blocks = unpacked(packed.values, count, bits).reshape(count, rows, -1), factors.shape[2]
 

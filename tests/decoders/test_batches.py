@@ -297,3 +297,23 @@ def test_a_reload_by_another_thread_loses_no_prompt(decoders, monkeypatch):
             patch.setattr(openvino._CacheRunner, "use", use_and_reload)
             user = User(session, proto, 3)
         user.run(tokens(1, 1))
+
+
+def test_positions_in_three_streams_go_on_from_the_largest(decoders):
+    proto = decoder()
+    next(each for each in proto.graph.node if each.output[0] == "at").input[1] = "summed"
+    added = onnx.parser.parse_graph(
+        """g (int64[3, batch, new] position_ids) => () {
+            first = Constant<value_ints = [0]>()  summed = ReduceSum<keepdims = 0>(position_ids, first) }"""
+    )
+    proto.graph.input.extend(added.input)
+    for node in reversed(added.node):
+        proto.graph.node.insert(0, node)
+    picture, plain = np.array([[[0, 0, 0]], [[0, 0, 1]], [[0, 1, 0]]]), PlainLoop(proto)
+    with decoders.load(proto) as session, session.sequence() as steps:
+        feed = {"input_ids": tokens(1, 3), "position_ids": picture}
+        assert_same(steps.run(["logits"], feed), [plain.run(feed)], 1e-4)
+        feed = {"input_ids": tokens(1, 1)}
+        expected = plain.run(feed | {"position_ids": np.full((3, 1, 1), 2)})
+        assert_same(steps.run(["logits"], feed), [expected], 1e-4)
+    assert decoders.cache and runs(session) == {"engine_0": (2, 0)}

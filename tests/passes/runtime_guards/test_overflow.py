@@ -282,3 +282,14 @@ def test_made_up_requests_reach_what_the_model_declares(port, nodes, feed, has_s
     trtsub.compile(proto, bundle, precision="fp16", require_full=True, offload="all", **options)
     result = trtsub.verify(bundle, [{"x": feed}])
     assert (result.ok, result.fallbacks) == (True, {})
+
+
+@pytest.mark.parametrize("length", ["16", "s"])
+def test_outputs_of_different_ranks_stay_in_fp16_in_any_batch(length, bundle):
+    proto = model(
+        f"(float[n,{length},64] x, float[n,64] u) => (y, z) {{ y = MatMul(x, w)  z = MatMul(u, w) }}",
+        w=normal(64, 64) / 8,
+    )
+    shapes = {"x": [(n, 16, 64) for n in (1, 1, 4)], "u": [(n, 64) for n in (1, 1, 4)]}
+    report = trtsub.compile(proto, bundle, backend="tensorrt-rtx", precision="fp16", shapes=shapes)
+    assert report.to_dict()["warnings"] == []

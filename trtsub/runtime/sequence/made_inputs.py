@@ -60,7 +60,7 @@ class MadeInputs:
     def check_masks(self, feed: Mapping[str, Value], total: int) -> None:
         """GroupQueryAttention would take a short mask as leave to overwrite the cache."""
         for name in self._masks.keys() & feed.keys():
-            shape = getattr(feed[name], "shape", ())
+            shape: Sequence[int] = getattr(feed[name], "shape", ())
             if len(shape) == 2 and shape[1] < total:
                 raise RequestError(
                     f"'{name}' covers {shape[1]} tokens, and must cover the old and the new, which "
