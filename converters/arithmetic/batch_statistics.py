@@ -17,7 +17,8 @@ class BatchStatistics(Converter):
         # Before opset 14, more outputs are what asks for training.
         is_training = node.attrs.get("training_mode") or len(node.outputs) > 1
         is_covered = node.attrs.get("spatial", 1) and not any(map(graph.is_read, node.outputs[3:]))
-        return () if is_training and is_covered else None
+        is_narrow = graph.tensor(node.inputs[0]).dtype != "float64"
+        return () if is_training and is_covered and is_narrow else None
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         (x, gain, shift, *running), op = node.inputs, graph.op

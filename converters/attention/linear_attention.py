@@ -25,8 +25,10 @@ class LinearAttention(Converter):
         attrs, op, (q, k, v) = node.attrs, graph.op, node.inputs[:3]
         past, decay, beta = (optional(node.inputs, n) for n in (3, 4, 5))
         rule, heads = attrs.get("update_rule", "gated_delta"), attrs["kv_num_heads"]
-        if attrs.get("state_window") or rule not in ("delta", "gated", "gated_delta", "linear"):
-            raise Decline(f"it does not cover a window of states, or the rule {rule}")
+        if attrs.get("state_window"):
+            raise Decline("it does not cover a window of states")
+        if rule not in ("delta", "gated", "gated_delta", "linear"):
+            raise Decline(f"it does not cover the rule {rule}")
         depth, width = graph.fixed(q, 2) // attrs["q_num_heads"], graph.fixed(v, 2) // heads
         group = max(1, attrs["q_num_heads"] // heads)
 
@@ -63,17 +65,21 @@ class LinearAttention(Converter):
 
 
 def _one_token(names: list[str]) -> onnx.GraphProto:
-    """The state is [batch, heads, depth of the keys, depth of the values]."""
+    """The state S is [batch, heads, depth of the keys, depth of the values].
+
+    S decays by `kept`. Then it gains the outer product of k and v, or of k and beta * (v - k S).
+    The result is q S.
+    """
     inputs = ", ".join(f"float[?,?,?,?{',?' * (name == 'q')}] {name}" for name in names)
     decayed = "old = Mul(state, kept)" if "kept" in names else "old = Identity(state)"
-    corrected = """by_key = Mul(old, k)  recalled = ReduceSum(by_key, third)
+    corrected = """by_key = Mul(old, k)  recalled = ReduceSum(by_key, key_axis)
         surprise = Sub(v, recalled)  written = Mul(surprise, beta)"""
     return onnx.parser.parse_graph(
         f"""token (float[?,?,?,?] state, {inputs}) => (float[?,?,?,?] new, float[?,?,?,?] y) {{
-            third = Constant<value_ints = [2]>()  fourth = Constant<value_ints = [3]>()
+            key_axis = Constant<value_ints = [2]>()  key_axis_of_q = Constant<value_ints = [3]>()
             {decayed}  {corrected if "beta" in names else "written = Identity(v)"}
-            outer = Mul(k, written)  new = Add(old, outer)  shared = Unsqueeze(new, third)
-            by_query = Mul(shared, q)  y = ReduceSum<keepdims = 0>(by_query, fourth) }}"""
+            outer = Mul(k, written)  new = Add(old, outer)  shared = Unsqueeze(new, key_axis)
+            by_query = Mul(shared, q)  y = ReduceSum<keepdims = 0>(by_query, key_axis_of_q) }}"""
     )
 
 

@@ -21,7 +21,8 @@ class UnpackedHeads(Converter):
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         *query, packed = (each for each in node.inputs[:2] if each.name)
-        width = node.attrs["num_heads"] * graph.fixed(packed, 4)
+        depth = graph.shape(packed)[4]
+        width = -1 if depth is None else node.attrs["num_heads"] * depth
         parts = (graph.op("Gather", packed, n, axis=3) for n in range(3 - len(query)))
         inputs = *query, *(graph.op("Reshape", e, [0, 0, width]) for e in parts), *node.inputs[3:]
         return graph.node(self.ops[0], *inputs, outputs=len(node.outputs), **node.attrs)

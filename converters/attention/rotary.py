@@ -11,8 +11,9 @@ class RotaryEmbedding(Converter):
     ops = "com.microsoft::MRotaryEmbedding", "com.microsoft::RotaryEmbedding"
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
-        if node.attrs.get("is_packed_batching") or node.attrs.get("scale", 1.0) != 1:
-            raise Decline("it does not cover packed batching, or a scale")
+        for name, usual in ("is_packed_batching", 0), ("scale", 1):
+            if node.attrs.get(name, usual) != usual:
+                raise Decline(f"it does not cover {name}")
         x, positions, *caches = node.inputs
         by_head, width = graph.rank(x) == 4, graph.fixed(x, -1)
         turned = node.attrs.get("rotary_embedding_dim") or 2 * graph.fixed(caches[0], 1)
@@ -38,10 +39,10 @@ def _by_section(graph: Rewrite, angles: gs.Tensor, node: gs.Node, width: int) ->
     if len(sections) != 3 or sum(sections) != width or layout not in (0, 1):
         raise Decline("it covers three sections that fill the table, in a row or interleaved")
     streams = np.repeat(range(3), sections) if layout == 0 else np.zeros(width, int)
+    for stream in (1, 2) if layout == 1 else ():
+        streams[stream : 3 * sections[stream] : 3] = stream
     y = graph.op("Gather", angles, 0)
     for stream in 1, 2:
-        if layout == 1:
-            streams[stream : 3 * sections[stream] : 3] = stream
         y = graph.op("Where", streams == stream, graph.op("Gather", angles, stream), y)
     return y
 

@@ -24,7 +24,7 @@ DOMAIN = "com.microsoft.nchwc"
 _POOLS = "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"
 # With AVX2, and with AVX-512.
 _BLOCKS = 8, 16
-_ALIKE = ELEMENTWISE | {"FastGelu", "QuickGelu"}
+_BY_ELEMENT = ELEMENTWISE | {"FastGelu", "QuickGelu"}
 _REMEDY = "Give the original model, or save it with ORT_ENABLE_EXTENDED"
 
 
@@ -38,6 +38,7 @@ class BlockedLayout(Converter):
     )
 
     def __init__(self) -> None:
+        # One instance serves one model, whose first node finds it.
         self._block = 0
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
@@ -51,12 +52,17 @@ class BlockedLayout(Converter):
         x, attrs, op = node.inputs[0], dict(node.attrs), graph.op
         match node.op:
             case "Reshape":
+                # It split off the blocks to broadcast. Plain channels broadcast as they are.
                 return x
             case "ReorderInput":
                 is_last = attrs.get("channels_last")
-                missing = -graph.fixed(x, 3 if is_last else 1) % self._block
+                channels = (x.shape or [None] * 4)[3 if is_last else 1]
                 x = op("Transpose", x, perm=TO_CHANNELS_FIRST) if is_last else x
-                return op("Pad", x, [0, 0, 0, 0, 0, missing, 0, 0]) if missing else x
+                if channels is None:
+                    missing = op("Mod", op("Neg", op("Shape", x, start=1, end=2)), self._block)
+                    return op("Pad", x, op("Concat", [0] * 5, missing, [0, 0], axis=0))
+                pads = [0, 0, 0, 0, 0, -channels % self._block, 0, 0]
+                return op("Pad", x, pads) if any(pads) else x
             case "ReorderOutput":
                 if (x.shape or (None, None))[1] != attrs["channels"]:
                     x = op("Slice", x, [0], [attrs["channels"]], [1])
@@ -75,7 +81,7 @@ class BlockedLayout(Converter):
                 y = op("Conv", x, weights, optional(node.inputs, 2), **window)
                 return activated(graph, y, node)
         if node.op == "AveragePool" and set(attrs.pop("dilations", [1])) != {1}:
-            raise Decline("it does not cover dilations")
+            graph.opset, attrs = 19, node.attrs
         return op(node.op, x, **attrs)
 
 
@@ -88,11 +94,11 @@ def doubt_about_blocks(graph: Graph) -> list[str]:
         f"this processor's is assumed, {_block_of_this_processor()}. If a processor of another "
         f"kind saved it, the results are wrong, as they are on ONNX Runtime. {_REMEDY}."
     )
-    return [warning] * (len(_possible_blocks(graph)) > 1)
+    return [warning] if len(_possible_blocks(graph)) > 1 else []
 
 
 def _in_plain_order(weights: Array, block: int) -> Array:
-    """Within a block, the outputs lie innermost. A few inputs form no blocks of their own."""
+    """A block's outputs lie innermost. Fewer input channels than a block are not blocked."""
     outputs, inputs, height, width = weights.shape
     inner = block if inputs >= block else 1
     blocks = weights.reshape(outputs // block, inputs // inner, height, width, inner, block)
@@ -100,8 +106,11 @@ def _in_plain_order(weights: Array, block: int) -> Array:
 
 
 def _keeps_batch_and_picture(node: Node, graph: Graph) -> bool:
-    is_short = node.qualified_op == "Reshape" and graph.tensor(node.input(1)).shape in ((4,), (5,))
-    target = graph.constant(node.input(1)) if is_short else None
+    has_4_or_5_axes = node.qualified_op == "Reshape" and graph.tensor(node.input(1)).shape in (
+        (4,),
+        (5,),
+    )
+    target = graph.constant(node.input(1)) if has_4_or_5_axes else None
     return target is not None and not target[[0, 2, 3]].any()
 
 
@@ -125,7 +134,7 @@ def _check_readers(graph: Graph) -> None:
         data = (e for e in node.inputs if e and e not in blocked)
         is_known = (
             node.domain == DOMAIN
-            or (node.op in _ALIKE and all(graph.tensor(each).size == 1 for each in data))
+            or (node.op in _BY_ELEMENT and all(graph.tensor(each).size == 1 for each in data))
             or (node.op == "Concat" and node.attrs["axis"] == 1)
             or _keeps_batch_and_picture(node, graph)
         )
@@ -151,8 +160,12 @@ def _possible_blocks(graph: Graph) -> list[int]:
         read = (
             e.attrs["channels"] for e in graph.readers(node.outputs[0]) if "channels" in e.attrs
         )
-        is_padded_so = all(outputs - block < channels for channels in read)
-        return not outputs % block and (inputs < block or not inputs % block) and is_padded_so
+        pads_less_than_a_block = all(outputs - block < channels for channels in read)
+        return (
+            not outputs % block
+            and (inputs < block or not inputs % block)
+            and pads_less_than_a_block
+        )
 
     return [block for block in _BLOCKS if all(fits(node, block) for node in walk(graph.nodes))]
 

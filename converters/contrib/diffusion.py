@@ -17,7 +17,7 @@ class NhwcConv(Converter):
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         x, weights = node.inputs[:2]
         if graph.rank(weights) != 4:
-            raise Decline("it covers pictures only")
+            raise Decline("it covers two spatial axes only")
         if isinstance(weights, gs.Constant):
             weights = gs.Constant("weights", weights.values.transpose(TO_CHANNELS_FIRST))
         else:

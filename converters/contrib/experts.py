@@ -8,7 +8,11 @@ import onnx_graphsurgeon as gs
 
 from trtsub.analysis.work import EXPERT_WEIGHTS
 from trtsub.converters.base import Converter
-from trtsub.converters.quantization.quantized_experts import chosen_weights, is_laid_out_for_cuda
+from trtsub.converters.quantization.quantized_experts import (
+    DATA_AND_WEIGHTS,
+    chosen_weights,
+    is_laid_out_for_cuda,
+)
 from trtsub.converters.surgery import Decline, Operand, Results, Rewrite, optional
 from trtsub.ir.index import Graph, Node
 
@@ -41,7 +45,8 @@ class MixtureOfExperts(Converter):
             else:
                 chosen = graph.rows_in_range(node.inputs[position], experts)
             y = op("MatMul", values, op("Transpose", chosen, perm=[0, 2, 1]))
-            if (bias := optional(node.inputs, position + 1 + is_quantized)) is None:
+            # QMoE has its scales between the weights and the bias.
+            if (bias := optional(node.inputs, position + (2 if is_quantized else 1))) is None:
                 return y
             return op("Add", y, op("Unsqueeze", graph.rows_in_range(bias, experts), [1]))
 
@@ -68,9 +73,10 @@ class ExpertsForCuda(MixtureOfExperts):
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
         has_a_third = node.input(EXPERT_WEIGHTS[node.op][2])
-        shapes = [graph.tensor(node.input(n)).shape for n in (0, 2, 5)]
+        shapes = [graph.tensor(node.input(n)).shape for n in DATA_AND_WEIGHTS]
         is_prepacked = node.op == "QMoE" and is_laid_out_for_cuda(node.attrs, *shapes)
-        return () if has_a_third or is_prepacked else None
+        is_in_halves = node.attrs.get("swiglu_fusion") == 2
+        return () if has_a_third or is_prepacked or is_in_halves else None
 
 
 def _routing(

@@ -24,19 +24,31 @@ class _List(NamedTuple):
 def with_stacked_lists(graph: Graph) -> Graph | None:
     """None if it has no such Loop. The caller infers the types of the new tensors."""
     new: dict[Node, list[Node]] = {}
-    for loop in (node for node in graph.nodes if node.qualified_op == "Loop" and node.opset >= 11):
-        lists = list(_appended_lists(loop, graph))
-        # IndependentIterations does better for these, and also joins items whose size varies.
-        is_a_map = all(graph.tensor(name).container for name in loop.inputs[2:])
-        if not lists or (is_a_map and not any(j.attrs["axis"] for e in lists for j in e.joins)):
+    for node in graph.nodes:
+        if (loop := _in_its_bodies(node, graph)) is not node:
+            new[node] = [loop]
+        is_a_loop = loop.qualified_op == "Loop" and loop.opset >= 11
+        if not (lists := list(_appended_lists(loop, graph)) if is_a_loop else []):
+            continue
+        # Such a loop carries no state, so IndependentIterations may compute all its items at once.
+        has_only_lists = all(graph.tensor(name).container for name in loop.inputs[2:])
+        if has_only_lists and not any(join.attrs["axis"] for e in lists for join in e.joins):
             continue
         patch = Patch(graph, loop.opset, (loop.name, "stacked"))
         stacks = [patch.tensor(graph.tensor(each.item).dtype) for each in lists]
-        new[loop] = [_stacking(loop, lists, stacks)]
+        # A body's output must be written in it, and the item may come from outside.
+        for each in lists:
+            patch.op("Identity", each.item)
+        new[node] = [_stacking(loop, {each.position for each in lists}, patch.nodes, stacks)]
         for each, stack in zip(lists, stacks, strict=True):
             new |= {e: _joined(e, stack, graph.tensor(each.item).rank, graph) for e in each.joins}
     nodes = tuple(each for node in graph.nodes for each in new.get(node, [node]))
     return replace(graph, nodes=nodes) if new else None
+
+
+def _in_its_bodies(node: Node, graph: Graph) -> Node:
+    inner = {body: with_stacked_lists(graph.body(body)) for body in node.bodies.values()}
+    return node.with_bodies(lambda e: (inner[e] or e).nodes) if any(inner.values()) else node
 
 
 def _appended_lists(loop: Node, graph: Graph) -> Iterator[_List]:
@@ -64,8 +76,9 @@ def _can_stack(join: Node, shape: tuple[int | None, ...] | None) -> bool:
     return bool(join.attrs.get("new_axis")) or shape[join.attrs["axis"]] is not None
 
 
-def _stacking(loop: Node, lists: list[_List], stacks: list[str]) -> Node:
-    body, dropped = loop.bodies["body"], {each.position for each in lists}
+def _stacking(loop: Node, dropped: set[int], copies: list[Node], stacks: list[str]) -> Node:
+    """The Loop without what it carries at the `dropped` positions. It stacks the `copies`."""
+    body = loop.bodies["body"]
 
     def kept(values: tuple[Any, ...], first: int) -> list[Any]:
         return [each for n, each in enumerate(values) if n - first not in dropped]
@@ -73,9 +86,9 @@ def _stacking(loop: Node, lists: list[_List], stacks: list[str]) -> Node:
     inputs = kept(body.input_infos, 2)
     outputs = [
         *kept(body.output_infos, 1),
-        *(helper.make_empty_tensor_value_info(e.item) for e in lists),
+        *(helper.make_empty_tensor_value_info(e.outputs[0]) for e in copies),
     ]
-    nodes = live_nodes(body.nodes, [each.name for each in outputs])
+    nodes = live_nodes([*body.nodes, *copies], [each.name for each in outputs])
     stacking = loop.rewired(kept(loop.inputs, 2), [*kept(loop.outputs, 0), *stacks])
     return stacking.with_other_bodies({"body": Body(nodes, tuple(inputs), tuple(outputs))})
 

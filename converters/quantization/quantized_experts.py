@@ -11,17 +11,18 @@ from trtsub.converters.quantization.nbits import unpacked
 from trtsub.converters.surgery import Decline, Rewrite, optional
 from trtsub.values import Array
 
-_ZERO_POINTS = 11
+# Positions among the inputs: the tokens with the weights of fc1 and fc2, and the first zero points.
+DATA_AND_WEIGHTS, _ZERO_POINTS = (0, 2, 5), 11
 _Shape = Sequence[int | None] | None
 
 
-def is_laid_out_for_cuda(attrs: Mapping[str, Any], x: _Shape, first: _Shape, last: _Shape) -> bool:
+def is_laid_out_for_cuda(attrs: Mapping[str, Any], x: _Shape, fc1: _Shape, fc2: _Shape) -> bool:
     """onnxruntime-genai does not mark such weights. They have their two last axes swapped."""
     if attrs.get("weights_prepacked", -1) != -1 or attrs.get("quant_type", "int") != "int":
         return attrs.get("weights_prepacked") == 1
-    if not (x and first and last and x[-1] and first[-1]):
+    if not (x and fc1 and fc2 and x[-1] and fc1[-1]):
         return False
-    return last[1] != x[-1] or first[-1] * 8 != x[-1] * _bits(attrs, 0)
+    return fc2[1] != x[-1] or fc1[-1] * 8 != x[-1] * _bits(attrs, 0)
 
 
 def chosen_weights(graph: Rewrite, node: gs.Node, layer: int, experts: gs.Tensor) -> gs.Tensor:
@@ -31,7 +32,7 @@ def chosen_weights(graph: Rewrite, node: gs.Node, layer: int, experts: gs.Tensor
     zero_points, dtype = optional(node.inputs, _ZERO_POINTS + layer), node.inputs[0].dtype
     if node.attrs.get("quant_type", "int") != "int" or bits not in (2, 4, 8):
         raise Decline("it covers integers of 2, 4 and 8 bits")
-    if is_laid_out_for_cuda(node.attrs, *(node.inputs[n].shape for n in (0, 2, 5))):
+    if is_laid_out_for_cuda(node.attrs, *(node.inputs[n].shape for n in DATA_AND_WEIGHTS)):
         raise Decline(
             "its weights are shuffled for ONNX Runtime's CUDA kernel. Export the model for another "
             "provider, or with qmoe_weights_prepacked=0"

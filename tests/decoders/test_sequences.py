@@ -85,7 +85,7 @@ def test_steps_that_the_engine_cannot_take_run_on_the_cpu_and_come_back(decoders
         take(steps, plain, tokens(1, 1))
         with pytest.raises(trtsub.RequestError, match="The model fails"):
             steps.run(None, plain.feed(np.array([[1000]])))
-        with pytest.raises(trtsub.RequestError, match="The model fails"):
+        with pytest.raises(trtsub.RequestError, match="covers 3 tokens"):
             steps.run(
                 None, plain.feed(tokens(1, 1)) | {"attention_mask": np.ones((1, 3), np.int64)}
             )

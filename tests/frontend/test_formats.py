@@ -104,14 +104,18 @@ def test_bad_text(content, cause, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "onnx/Modèle.ONNX"])
-def test_a_folder_with_one_model_is_that_model(name, tmp_path, bundle):
+def test_a_folder_with_one_model_is_that_model(name, tmp_path):
     path = tmp_path / "export [1]" / name
     path.parent.mkdir(parents=True)
     proto = model("(float[2,64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64))
     onnx.save(proto, path, save_as_external_data=True, location="model.onnx_data")
     (tmp_path / "export [1]/config.json").write_text("{}")
     assert trtsub.explain(tmp_path / "export [1]").to_dict()["engines"] == 1
-    assert trtsub.compile(tmp_path / "export [1]", bundle).to_dict()["engines"] == 1
+    bundle = tmp_path / "export [1]/model.trtsub"
+    for _ in range(2):
+        assert trtsub.compile(tmp_path / "export [1]", bundle).to_dict()["engines"] == 1
+    with pytest.raises(trtsub.ModelError, match="is a bundle"):
+        trtsub.compile(bundle, tmp_path / "again")
 
 
 def test_a_folder_with_several_models_or_none_says_so(tmp_path):

@@ -84,6 +84,7 @@ def partition(
         losses = ((node.name, estimator.multiplied_work(node)) for node in placed)
         marks = {**marks, **{name: Mark(why) for name, why in losses if why}}
     if feeders := _feeders_of_float64(prepared.graph, marks, estimator):
+        # With as many engines either way, they stay where they are.
         choices = marks, {**marks, **dict.fromkeys(feeders, _FEEDS_FLOAT64)}
         marks = min(
             choices, key=lambda e: len(partitioner.partition(prepared.ranked, e, splits).engines)
@@ -103,7 +104,8 @@ def _feeders_of_float64(graph: Graph, marks: Mapping[str, Mark], estimator: Esti
     found: set[str] = set()
     for node in graph.nodes:
         dtypes = [{graph.tensor(n).dtype for n in names} for names in (node.reads, node.writes)]
-        if marks[node.name].refusal and "float64" in dtypes[1] - dtypes[0]:
+        starts_float64 = "float64" in dtypes[1] - dtypes[0]
+        if starts_float64 and marks[node.name].refusal:
             before = [e for e in live_nodes(graph.nodes, node.reads) if not marks[e.name].refusal]
             found |= {each.name for each in before} if estimator.is_slight(before) else set()
     return found

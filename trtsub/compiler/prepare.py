@@ -11,6 +11,7 @@ from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.compiler.ranges import Ranging
 from trtsub.converters import Converter
+from trtsub.converters.base import BaseConverter
 from trtsub.converters.contrib.blocked_layout import DOMAIN as BLOCKED_DOMAIN
 from trtsub.converters.contrib.blocked_layout import doubt_about_blocks
 from trtsub.converters.control_flow.stacked_lists import with_stacked_lists
@@ -111,15 +112,11 @@ def typed_graph(
     graph = index_model(model, weights)
     infos = (*model.graph.value_info, *model.graph.output)
     declared = {info.name: Tensor.of_type(info.type) for info in infos}
-    typing = _Typing(
-        operators,
-        graph,
-        Conversions([*converters, *standard_forms(has_context)], operators),
-        declared,
-    )
+    typing = _Typing(operators, graph, converters, standard_forms(has_context), declared)
     typing.run(graph.nodes)
     lenient = frozenset(n for n in graph.nodes if n.name in typing.failures and not n.substitute)
-    replaced = frozenset(node.qualified_op for node in walk(graph.nodes) if node.substitute)
+    # A Reshape is replaced only along with the blocked ops around it.
+    replaced = frozenset(e.qualified_op for e in walk(graph.nodes) if e.substitute) - {"Reshape"}
     graph = replace(graph, nodes=typing.with_standard_forms(graph.nodes))
     for change in () if lenient else (with_stacked_lists, with_fixed_sizes_of_tables):
         if changed := change(graph):
@@ -157,11 +154,13 @@ class _Typing(Inference):
         self,
         operators: Operators,
         graph: Graph,
-        conversions: Conversions,
+        converters: Sequence[BaseConverter],
+        forms: Sequence[BaseConverter],
         declared: dict[str, Tensor],
     ) -> None:
         super().__init__(operators, graph.tensors)
-        self._graph, self._conversions, self._declared = graph, conversions, declared
+        self._graph, self._forms, self._declared = graph, forms, declared
+        self._conversions = Conversions([*converters, *forms], operators)
         self._standard: set[str] = set()
 
     def with_standard_forms(self, nodes: Iterable[Node]) -> tuple[Node, ...]:
@@ -177,7 +176,7 @@ class _Typing(Inference):
     def outputs_of(self, node: Node) -> Sequence[Tensor]:
         outputs = super().outputs_of(node)
         is_unknown = schema_of(node) is None and "registered" in self.failures.get(node.name, "")
-        forms = (each for each in self._conversions.converters_for(node) if each.is_built_in)
+        forms = (each for each in self._conversions.converters_for(node) if each in self._forms)
         if is_unknown or any(each.claim(node, self._graph) is not None for each in forms):
             node.substitute = self._substitute(node, is_unknown)
             outputs = super().outputs_of(node)
@@ -202,8 +201,8 @@ class _Typing(Inference):
         if is_unknown:
             raise ModelError(_unknown_op(node, excuses))
         raise ModelError(
-            f"Node '{node.name}' is a {node.qualified_op} in a form that is for other hardware "
-            f"than the CPU.{''.join(excuses)}"
+            f"Node '{node.name}' is a {node.qualified_op} in a form that not every CPU can run, so "
+            f"it must be converted.{''.join(excuses)}"
         )
 
 

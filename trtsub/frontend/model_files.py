@@ -17,17 +17,32 @@ _TEXT_SUFFIXES = ".onnxtxt", ".onnxtext"
 def model_file(given: str | os.PathLike[str]) -> Path:
     """A folder stands for the one ONNX file in it, or else in the folders just below it."""
     path = Path(given).expanduser()
-    if not os.path.isdir(path) or other_format(path):  # noqa: PTH112
+    if not os.path.isdir(path):  # noqa: PTH112
         return path
-    found, nested = (
-        sorted(each for each in path.glob(pattern) if each.is_file())
-        for pattern in ("[!.]*.[oO][nN][nN][xX]", "*/[!.]*.[oO][nN][nN][xX]")
-    )
-    if len(found := found or nested) == 1:
+    if _is_a_bundle(path):
+        raise ModelError(f"'{path}' is a bundle. Give the model that it was compiled from.")
+    below = (each for each in path.glob("[!.]*/") if not _is_a_bundle(each))
+    found = _onnx_files_in(path) or sorted(e for folder in below for e in _onnx_files_in(folder))
+    if len(found) == 1:
         return found[0]
-    names = ", ".join(str(each.relative_to(path)) for each in found)
-    advice = f"several models. Give one of them: {names}" if found else "no .onnx file"
-    raise ModelError(f"The folder '{path}' holds {advice}.")
+    if found:
+        names = ", ".join(str(each.relative_to(path)) for each in found)
+        raise ModelError(f"The folder '{path}' holds several models. Give one of them: {names}.")
+    raise ModelError(
+        other_format(path)
+        or f"The folder '{path}' holds no .onnx file, nor do those just below it. Give the file, "
+        "or export the model to ONNX first."
+    )
+
+
+def _onnx_files_in(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.glob("[!.]*.[oO][nN][nN][xX]") if each.is_file())
+
+
+def _is_a_bundle(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return b'"trtsub_format"' in (folder / "manifest.json").read_bytes()
+    return False
 
 
 def read_model(source: Path | bytes) -> onnx.ModelProto:

@@ -43,7 +43,7 @@ def check(blocked, plain, feed, bundle, gpu=None, **options):
     with trtsub.load(bundle, fallback="error") as session:
         assert_same(session.run(None, feed), reference(plain, feed), 1e-3)
     assert len(layout(report)) == 1
-    return [each for each in report.to_dict()["warnings"] if "Runtime lacks" not in each]
+    return [each for each in report.to_dict()["warnings"] if "on every CPU" not in each]
 
 
 @pytest.mark.parametrize("on_the_gpu", [False, True])
@@ -70,6 +70,17 @@ def test_the_padding_tells_the_block_of_another_processor(block, padded, bundle)
     blocked.opset_import.add(domain="com.microsoft.nchwc", version=1)
     plain = model(f"{ports} {{ y = Conv(x, w) }}", w=w)
     assert check(blocked, plain, random_feed(plain), bundle) == []
+
+
+def test_channels_that_are_not_inferred_and_a_dilated_pool(bundle, tmp_path):
+    plain = model(
+        """(float[n,c,6,6] x) => (y) { a = Conv(x, w)
+            y = AveragePool<kernel_shape = [2, 2], dilations = [2, 2]>(a) }""",
+        19,
+        w=normal(32, 20, 1, 1),
+    )
+    feed, dims = random_feed(plain, n=2, c=20), {"n": (1, 1, 2), "c": 20}
+    check(saved(plain, tmp_path), plain, feed, bundle, dims=dims)
 
 
 def test_a_block_that_is_assumed_is_reported(bundle, tmp_path):

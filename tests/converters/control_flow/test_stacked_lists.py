@@ -33,6 +33,12 @@ def test_with_its_last_state(join, wholly):
     wholly(scan(join), None, FEEDS, dims={"n": (1, 4, 8)})
 
 
+def test_an_item_from_outside_the_body(wholly):
+    proto = scan("axis = 1, new_axis = 1")
+    proto.graph.node[3].attribute[0].g.node[4].input[1] = "start"
+    wholly(proto, None, FEEDS, dims={"n": (1, 4, 8)})
+
+
 def test_on_openvino(bundle):
     proto = scan("axis = 0, new_axis = 1")
     trtsub.compile(proto, bundle, backend="openvino", dims={"n": (1, 4, 8)}, require_full=True)

@@ -1,6 +1,7 @@
 """Samples give the ranges of patches whose grid is an input."""
 
 import numpy as np
+import pytest
 
 import trtsub
 from tests.support import layout, model, normal
@@ -17,10 +18,14 @@ def request(height, width):
     return {"x": normal(height * width, 2), "grid": np.array([[1, height, width]])}
 
 
-def test_the_tallest_grid_and_the_widest_are_in_different_samples(offload):
+@pytest.mark.parametrize("pictures", ["1", "pictures"])
+@pytest.mark.parametrize("grids", [((4, 6), (2, 14), (8, 8), (14, 4)), ((2, 14), (14, 2))])
+def test_the_tallest_grid_and_the_widest_are_in_different_samples(pictures, grids, offload):
     numbers = {"zero": 0, "one": 1, "two": 2, "last": [1], "front": [0], "any": [-1]}
-    proto = model(PATCHES, w=normal(2, 2), column=[-1, 1], **numbers)
-    samples = [request(*each) for each in ((4, 6), (2, 14), (8, 8), (14, 4))]
+    proto = model(
+        PATCHES.replace("[1,3]", f"[{pictures},3]"), w=normal(2, 2), column=[-1, 1], **numbers
+    )
+    samples = [request(*each) for each in grids]
     report = offload(proto, [*samples, request(2, 4), request(14, 14)], samples=samples)
     assert len(layout(report)) == 1
 

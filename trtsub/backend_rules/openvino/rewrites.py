@@ -18,7 +18,7 @@ def masks_of_zeros(editor: Editor) -> None:
     """
     graph = editor.graph
 
-    def last_size(name: str) -> object:
+    def last_size(name: str) -> Size | None:
         return (editor.dims(name) or [None])[-1]
 
     for attention in attentions(graph):
@@ -26,8 +26,8 @@ def masks_of_zeros(editor: Editor) -> None:
         scores, dims = softmax.inputs[0], editor.dims(softmax.inputs[0])
         if not (dims and _may_be_one(dims[-1])):
             continue
-        masks = (name for node, own in attention.steps for name in node.inputs if name != own)
-        if dims[-1] in map(last_size, masks):
+        operands = (name for node, own in attention.steps for name in node.inputs if name != own)
+        if dims[-1] in map(last_size, operands):
             continue
         # To read the shape of the scores, or to Expand the zeros, would undo the fusion.
         keys = product.inputs[1] if last_size(product.inputs[1]) == dims[-1] else scores

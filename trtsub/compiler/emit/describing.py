@@ -75,8 +75,8 @@ def describe(manifest: stored.Manifest, candidate: Candidate, rules: Rules) -> s
             *manifest.warnings,
             *(each.text for each in advice if not each.is_alert),
             *[
-                f"ONNX Runtime lacks {listing(substituted)} as the model has it, so the CPU and "
-                "verify use its converter's form too."
+                f"ONNX Runtime cannot run {listing(substituted)} on every CPU as the model has it, "
+                "so the CPU and verify use its converter's form too."
             ]
             * bool(substituted),
             *_unmatched(prepared, options),

@@ -69,7 +69,7 @@ def size_sources(graph: Graph) -> dict[str, tuple[str, ...]]:
             continue
         inherited = tuple(dict.fromkeys(root for name in from_data for root in sources[name]))
         is_arithmetic = len(inherited) <= _LONGEST_SHAPE_TENSOR and all(
-            _holds_sizes(graph.tensor(name)) for name in from_data
+            _holds_sizes(name, graph) for name in from_data
         )
         for name in node.writes:
             sources[name] = inherited if is_arithmetic and not node.bodies else (name,)
@@ -86,8 +86,12 @@ def sized_by_data(graph: Graph) -> set[str]:
     return found
 
 
-def _holds_sizes(tensor: Tensor) -> bool:
+def _holds_sizes(name: str, graph: Graph) -> bool:
     """Exporters also choose between sizes, as PyTorch does for each -1 of an expand."""
+    tensor = graph.tensor(name)
+    # A grid for each picture: its frames, its height and its width.
+    if (tensor.dtype, tensor.shape) == ("int64", (None, 3)) and name in graph.inputs:
+        return True
     is_short = tensor.sized and tensor.size <= _LONGEST_SHAPE_TENSOR
     return is_short and tensor.dtype in ("bool", "int32", "int64")
 
@@ -115,24 +119,30 @@ class DataSizes:
         """Widens each sampled size that counts the cells of a grid, which another input gives.
 
         The tallest grid and the widest are seldom in one sample, but an engine's max has both.
+        The cells are taken to be the product of each row of the grid, summed over the rows.
         """
         roots = {root for each in size_sources(self.graph).values() for root in each}
-        grids = [e for e in self.graph.inputs if e in roots and _holds_sizes(self.graph.tensor(e))]
+        grids = [e for e in self.graph.inputs if e in roots and _holds_sizes(e, self.graph)]
         fitted = dict(inputs)
         self.observe_values(grids)
         for grid in (each for each in grids if each in self.values):
-            shape = self.graph.tensor(grid).dims or (1,)
+            shape = np.shape(self.samples[0][grid]) or (1,)
+            sizes = {np.size(e[grid]) for e in self.samples} | {len(self.values[grid].points[0])}
+            if len(sizes) > 1:
+                continue
             corners = [int(np.reshape(e, shape).prod(-1).sum()) for e in self.values[grid].points]
             cells = [int(np.reshape(e[grid], shape).prod(-1).sum()) for e in self.samples]
-            if min(cells) < 1 or len(set(cells)) < 2:
+            if min(cells) < 1 or corners[0] == corners[2]:
                 continue
             for name, given in inputs.items():
                 points = np.array(fitted[name].points)
                 for axis in given.sampled:
-                    sizes = (feed[name].shape[axis] for feed in self.samples)
-                    ratio, *others = set(map(Fraction, sizes, cells))
-                    if not others:
-                        points[:, axis] = [math.ceil(ratio * each) for each in corners]
+                    seen = (feed[name].shape[axis] for feed in self.samples)
+                    ratio, *others = set(map(Fraction, seen, cells))
+                    # If all have as many cells, any size that they share would be a multiple.
+                    if not others and (ratio == 1 or len(set(cells)) > 1):
+                        low, _, high = (math.ceil(ratio * each) for each in corners)
+                        points[::2, axis] = min(low, points[0, axis]), max(high, points[2, axis])
                 fitted[name] = replace(given, points=tuple(map(tuple, points.tolist())))
         return fitted
 

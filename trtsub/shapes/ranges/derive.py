@@ -94,7 +94,7 @@ class Ranges:
     def with_ranks(self, graph: Graph) -> dict[str, Tensor]:
         """Its tensors, with each unknown rank filled in where the whole range agrees on it.
 
-        So is the last size of what ONNX Runtime's own ops read, which their converters need.
+        So is the last size of what the ops outside ONNX's domain read, which their converters need.
         """
         ranked, varying = dict(graph.tensors), set[str]()
         for node in walk(graph.nodes):
@@ -104,7 +104,7 @@ class Ranges:
             if tensor.shape is None and name not in varying and (points := self.shape(name)):
                 ranked[name] = replace(tensor, shape=(None,) * len(points[OPT]))
         read = {name for node in walk(graph.nodes) if node.domain for name in node.reads}
-        for name in read - sized_by_data(graph) if read else ():
+        for name in read and (read - sized_by_data(graph)):
             shape, points = ranked[name].shape, self.shape(name)
             if shape and points and len(shape) == len(points[0]) and points[0][-1] == points[2][-1]:
                 ranked[name] = replace(ranked[name], shape=(*shape[:-1], points[0][-1]))
@@ -134,8 +134,10 @@ def derive_ranges(
         sweep.run(*requests)
 
     def takes(other: Mapping[str, Range]) -> bool:
+        """A fault between two varying tensors may go away once the other one changes too."""
         _, typical = islice(follow_points(graph, other, sizes, operators), 2)
-        return first_fault(graph, typical) is None
+        fault = first_fault(graph, typical)
+        return fault is None or sum(not graph.is_constant(each) for each in fault.node.reads) > 1
 
     return ProfileRanges(
         probes=followed,

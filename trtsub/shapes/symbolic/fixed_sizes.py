@@ -14,10 +14,11 @@ from trtsub.shapes.symbolic.shapes import SymbolicShapes
 
 
 def with_fixed_sizes_of_tables(graph: Graph) -> Graph | None:
-    """None if there are none. The caller infers the values that follow from them."""
+    """None if there are none. They join the graph's tables, and the caller infers what follows."""
     written = (name for node in graph.nodes for name in node.writes)
     wide = [name for name in written if graph.tensor(name).dtype == "float64"]
-    feeding, sizes, fixed = live_nodes(graph.nodes, wide), SymbolicShapes({}), set()
+    feeding, sizes = live_nodes(graph.nodes, wide), SymbolicShapes({})
+    fixed = set()
     sizes.follow(feeding, graph)
     for node in feeding:
         name, tensor = node.writes[0], graph.tensor(node.writes[0])
