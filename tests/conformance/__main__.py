@@ -8,8 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
+import onnxruntime
+
 from tests.conformance.cases import all_cases, check
-from trtsub.converters.library import built_in
+from trtsub.converters.library import built_in, standard_forms
 from trtsub.converters.quantization.dynamic_quantization import DynamicQuantization
 
 LEAST_OFFLOADED = 1172
@@ -74,14 +76,14 @@ def main(wanted):
     if not wanted:
         extras = sorted(
             (op, type(c).__name__)
-            for c in [DynamicQuantization(), *built_in()]
+            for c in [DynamicQuantization(), *built_in(), *standard_forms()]
             for op in c.ops
             if "::" in op
         )
         page = PAGE.format(
             onnx=version("onnx"),
             rtx=version("tensorrt-rtx"),
-            ort=version("onnxruntime"),
+            ort=onnxruntime.__version__,
             total=len(names),
             runnable=len(results),
             passed=len(results) - len(failed),
