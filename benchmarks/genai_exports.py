@@ -65,7 +65,7 @@ def export(name, provider):
 
 def _with_flat_rope(config):
     """The builder reads Gemma 3's two rotary bases where an older transformers had them."""
-    if local := config.rope_parameters.get("sliding_attention"):
+    if local := getattr(config, "rope_parameters", {}).get("sliding_attention"):
         config.rope_local_base_freq = local["rope_theta"]
         config.rope_parameters = config.rope_parameters["full_attention"]
 

@@ -23,3 +23,12 @@ def test_pixels_are_placed_by_the_scale(opset, node, backend, answered):
     )
     feeds = [{"x": normal(1, 2, height, 5)} for height in (2, 7, 10)]
     assert not cpu_reasons(answered(proto, feeds, backend, samples=feeds))
+
+
+def test_a_size_is_scaled_in_float32(wholly):
+    proto = model(
+        """(float[1,2,4,10] x) => (y, width) {
+            y = Resize<mode = "nearest">(x, , scales)  width = Shape<start = 3>(y) }""",
+        scales=np.float32([1, 1, 1, 0.7]),
+    )
+    wholly(proto)

@@ -121,7 +121,23 @@ def _infer_by_schema(
         # ONNX leaves the rank open, although the length of the target gives it.
         length = inputs[node.inputs[1]].dims
         return (Tensor(outputs[0].dtype, (None,) * length[0] if length else None),)
+    if node.op in ("Resize", "Upsample") and outputs[0].shape:
+        return (_scaled_in_float32(node, inputs, outputs[0]),)
     return outputs
+
+
+def _scaled_in_float32(node: Node, inputs: Mapping[str, Tensor], result: Tensor) -> Tensor:
+    """ONNX multiplies in float64, so 10 times 0.7 gives it 6. ONNX Runtime's kernel gives 7."""
+    name = node.input(2 if node.opset >= 11 else 1)
+    scales, sizes = inputs[name].value if name else None, inputs[node.inputs[0]].shape
+    is_a_crop = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if scales is None or not sizes or not result.shape or is_a_crop:
+        return result
+    shape = list(result.shape)
+    for axis, scale in zip(node.attrs.get("axes", range(len(sizes))), scales, strict=False):
+        if (size := sizes[axis]) is not None:
+            shape[axis] = int(np.float32(size) * scale)
+    return replace(result, shape=tuple(shape))
 
 
 def _key(tensor: Tensor) -> tuple[Any, ...]:
