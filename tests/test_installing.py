@@ -53,8 +53,9 @@ def test_an_install(source, tmp_path):
     )
 
 
-# `make bench` runs the one that downloads a model, and needs PyTorch to export it.
-EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/generate.py"})
+# `make decoders` runs these two, since they download a model and need PyTorch to export it.
+WITH_PYTORCH = {"chat_server", "generate"}
+EXAMPLES = sorted(path for path in ROOT.glob("examples/*.py") if path.stem not in WITH_PYTORCH)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
