@@ -40,8 +40,10 @@ floors:
 	.venv/floors/bin/python -m tests.serving.triton_server
 	.venv/floors/bin/pytest --numprocesses auto --maxprocesses 4
 
+# The tests start many processes. Where Python may not write bytecode, each would compile the source.
 test: lint .venv/triton-server
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m compileall -q trtsub converters tellers tests benchmarks
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-gpu: .venv/dev
 	$(BIN)/pytest -m gpu -rs
