@@ -54,7 +54,7 @@ def _export_for_all(name, path):
         maker.from_config(config).save_pretrained(source)
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(source)
         # Its modules import each other by bare names, so it runs in a process of its own.
-        subprocess.run([sys.executable, __file__, source, path.parent], check=True)
+        subprocess.run([sys.executable, "-m", __name__, source, path.parent], check=True)
 
 
 def export(name, provider):
