@@ -99,9 +99,9 @@ bench: .venv/bench
 	$(BIN)/python -m benchmarks.planted_faults
 	$(BIN)/python -m benchmarks.other_rounding
 
+# Both tables are printed, and a miss in either fails the target.
 kernels: .venv/bench
-	$(BIN)/python -m benchmarks.tasks
-	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.tasks; tasks=$$?; $(BIN)/python -m benchmarks.kernels && exit $$tasks
 
 decoders: .venv/bench
 	$(BIN)/python -m benchmarks.decoders
