@@ -107,6 +107,17 @@ def test_the_search_prefers_cheap_layers():
     assert cheapest_to_raise(caused, seconds, error_with, aim=0.5) == [("a",), ("b",)]
 
 
+def test_a_first_layer_that_is_cheap_leaves_a_budget_for_the_margin():
+    caused = {("first",): 3, ("second",): 0.5, ("the rest",): 0.2}
+    seconds = {("first",): 1, ("second",): 2, ("the rest",): 97}
+
+    def error_with(raised):
+        return sum(each for unit, each in caused.items() if unit not in raised)
+
+    assert cheapest_to_raise(caused, seconds, error_with, aim=0.5) == [("first",), ("second",)]
+    assert cheapest_to_raise(caused, seconds, error_with, aim=1) == [("first",)]
+
+
 def test_only_the_attention_at_fault_is_given_up(bundle):
     """The keys of the second have a large offset, which leaves them few bits."""
     attention = "s# = MatMul(x, k#)  p# = Softmax<axis = -1>(s#)  y# = MatMul(p#, x)"

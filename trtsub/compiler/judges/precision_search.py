@@ -20,6 +20,8 @@ from trtsub.precision.overrides import Overrides
 _AIM_ON_MADE_UP = 0.5
 # That margin may make the raised layers cost this many times what meeting the tolerance does.
 _MOST_FOR_A_MARGIN = 1.5
+# Where one cheap layer meets it, that buys nothing. So this share of raising all is always allowed.
+_ALWAYS_FOR_A_MARGIN = 0.05
 # Layers are ranked on the requests with the largest errors, because each takes a run of its own.
 _RANKING_REQUESTS = 2
 # An overflow makes the error infinite, which could not be ranked.
@@ -167,7 +169,8 @@ def cheapest_to_raise(
 
     count, limit = fewest(1, 1, len(ranked)), 1.0
     totals = list(itertools.accumulate(seconds[unit] for unit in ranked))
-    affordable = bisect.bisect(totals, _MOST_FOR_A_MARGIN * totals[count - 1])
+    budget = max(_MOST_FOR_A_MARGIN * totals[count - 1], _ALWAYS_FOR_A_MARGIN * totals[-1])
+    affordable = bisect.bisect(totals, budget)
     if aim < 1:
         best = min(count, affordable, key=lambda n: error_with(ranked[:n]))
         limit = max(aim, error_with(ranked[:best]))
