@@ -40,7 +40,8 @@ floors:
 	.venv/floors/bin/python -m tests.serving.triton_server
 	.venv/floors/bin/pytest --numprocesses auto --maxprocesses 4
 
-# The tests start many processes. Where Python may not write bytecode, each would compile the source.
+# The tests start many processes. With PYTHONDONTWRITEBYTECODE set, each would compile the source
+# again, so it is compiled once beforehand.
 test: lint .venv/triton-server
 	$(BIN)/python -m compileall -q trtsub converters tellers tests benchmarks
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

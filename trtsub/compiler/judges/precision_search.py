@@ -20,7 +20,8 @@ from trtsub.precision.overrides import Overrides
 _AIM_ON_MADE_UP = 0.5
 # That margin may make the raised layers cost this many times what meeting the tolerance does.
 _MOST_FOR_A_MARGIN = 1.5
-# Where one cheap layer meets it, that buys nothing. So this share of raising all is always allowed.
+# If one cheap layer meets the tolerance, that budget is too small for a second layer. So the raised
+# layers may always cost this share of what raising every layer would.
 _ALWAYS_FOR_A_MARGIN = 0.05
 # Layers are ranked on the requests with the largest errors, because each takes a run of its own.
 _RANKING_REQUESTS = 2

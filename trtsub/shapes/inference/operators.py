@@ -127,7 +127,7 @@ def _infer_by_schema(
 
 
 def _scaled_in_float32(node: Node, inputs: Mapping[str, Tensor], result: Tensor) -> Tensor:
-    """ONNX multiplies in float64, so 10 times 0.7 gives it 6. ONNX Runtime's kernel gives 7."""
+    """ONNX's inference scales a size in float64, so 10 * 0.7 is 6. ONNX Runtime's result has 7."""
     name = node.input(2 if node.opset >= 11 else 1)
     scales, sizes = inputs[name].value if name else None, inputs[node.inputs[0]].shape
     is_a_crop = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
