@@ -21,6 +21,7 @@ class _Selection:
     elements: gs.Tensor
     originals: gs.Tensor
     is_real: gs.Tensor
+    has_any: gs.Tensor
 
 
 class PaddedRows:
@@ -63,7 +64,13 @@ class PaddedRows:
 
         def size_and_index(axis: int) -> tuple[gs.Tensor, gs.Tensor]:
             size, index = graph.size(data, axis), graph.op("Gather", indices, axis, axis=rank)
-            return size, index if self._is_found(node.inputs[1]) else self._wrapped(index, size)
+            if self._is_found(node.inputs[1]):
+                return size, index
+            # In the flat table, a bad index would pass for one of another row. So it gets a value
+            # that puts its position far outside, which the engine finds.
+            index, beyond = self._wrapped(index, size), graph.op("Mul", -4, graph.op("Size", data))
+            is_good = graph.op("Equal", index, self._clipped(index, size))
+            return size, graph.op("Where", is_good, index, beyond)
 
         _, positions = size_and_index(0)
         for size, index in map(size_and_index, range(1, depth)):
@@ -90,12 +97,10 @@ class PaddedRows:
     def _inputs(self, node: Node, given: gs.Node) -> list[gs.Tensor]:
         facts, pairs = self._facts, zip(node.inputs, given.inputs, strict=True)
         inputs = [self._padded.get(name, tensor) for name, tensor in pairs]
-        if (
-            node.op in _INDEXED
-            and facts.rows(node.inputs[1])
-            and not self._is_found(node.inputs[1])
-        ):
-            inputs[:2] = self._never_empty(node, inputs[0]), self._within(node, *inputs[:2])
+        indexed = facts.rows(node.inputs[1]) if node.op in _INDEXED else None
+        if indexed and not self._is_found(node.inputs[1]):
+            indices = self._within(node, inputs[0], inputs[1], indexed.mask)
+            inputs[:2] = self._never_empty(node, inputs[0]), indices
         rows = facts.rows(node.writes[0])
         if node.op == "Expand" and rows and is_stretched(node, facts, rows):
             axis = rows.axis - facts.rank(node.writes[0])
@@ -145,7 +150,8 @@ class PaddedRows:
         rows = graph.op("Range", 0, size, 1)
         originals = self._at_least(self._at_most(rows, graph.op("Sub", count, 1)), 0)
         elements = graph.op("Gather", selected_first, originals)
-        self._selections[mask] = _Selection(elements, originals, graph.op("Less", rows, count))
+        is_real, has_any = graph.op("Less", rows, count), graph.op("Less", 0, count)
+        self._selections[mask] = _Selection(elements, originals, is_real, has_any)
         return self._selections[mask]
 
     def _fitted(self, tensor: gs.Tensor, name: str, axis: int, selection: _Selection) -> gs.Tensor:
@@ -174,8 +180,11 @@ class PaddedRows:
         ends = [int(axis in axes and least == 0) for axis, least in enumerate(points[0])]
         return self._graph.op("Pad", table, [0] * rank + ends) if any(ends) else table
 
-    def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor) -> gs.Tensor:
-        """When nothing is selected, the rows are computed from data that may give a bad index."""
+    def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor, mask: Hashable) -> gs.Tensor:
+        """When nothing is selected, the rows are computed from data that may give a bad index.
+
+        Otherwise each row is a selected one, whose bad index must stay for the engine to find.
+        """
         graph = self._graph
         if node.op.endswith("ND"):
             first, depth = node.attrs.get("batch_dims", 0), graph.op("Shape", indices)
@@ -186,7 +195,11 @@ class PaddedRows:
         else:
             sizes = graph.size(data, node.attrs.get("axis", 0))
         indices = self._wrapped(graph.cast(indices, np.int64), sizes)
-        return self._at_least(self._at_most(indices, graph.op("Sub", sizes, 1)), 0)
+        has_any = self._selection(mask).has_any
+        return graph.op("Where", has_any, indices, self._clipped(indices, sizes))
+
+    def _clipped(self, indices: gs.Tensor, sizes: gs.Tensor) -> gs.Tensor:
+        return self._at_least(self._at_most(indices, self._graph.op("Sub", sizes, 1)), 0)
 
     def _wrapped(self, indices: gs.Tensor, sizes: gs.Tensor) -> gs.Tensor:
         op = self._graph.op

@@ -105,6 +105,32 @@ def test_rows_that_stay_apart_are_one_engine(case, wholly, bundle):
             assert_same(session.run(None, feed), reference(proto, feed))
 
 
+def test_a_bad_index_in_a_selected_row_raises(wholly, bundle):
+    proto = masked("l = Gather<axis = 1>(rows, i1)  i = Cast<to = 7>(l)  f = Gather(table, i)")
+    wholly(proto, "PaddedSelection", FEEDS, shapes=SHAPES)
+    with parsed_session(bundle, fallback="silent") as session:
+        for index in 40, -41:
+            with pytest.raises(trtsub.RequestError):
+                session.run(None, {"x": np.float32([[1, index, 0, 0], [1, 2, 0, 0]])})
+        for lead in 1, -1:
+            feed = {"x": np.float32([[-1, 40, 0, 0], [lead, -40, 0, 0]])}
+            assert_same(session.run(None, feed), reference(proto, feed))
+    assert runs(session)["engine_0"][0] == 2
+
+
+@pytest.mark.parametrize("column", [4, -5])
+def test_nor_is_a_bad_column_taken_for_one_of_the_next_row(column, wholly, bundle):
+    proto = masked(
+        """l = Gather<axis = 1>(rows, second)  t = Tanh(l)  f = Reshape(t, last)  r = Div(l, ten)
+        c = Cast<to = 7>(r)  both = Concat<axis = 1>(at, c)""",
+        put_back="y = ScatterND(x, both, f)",
+    )
+    wholly(proto, "PaddedSelection", FEEDS, shapes=SHAPES)
+    x = np.float32([[-1, 0, 0, 0], [1, 10 * column, 0, 0], [-1, 0, 0, 0]])
+    with parsed_session(bundle, fallback="silent") as session, pytest.raises(trtsub.RequestError):
+        session.run(None, {"x": x})
+
+
 @pytest.mark.parametrize("culprit", MIXING)
 def test_rows_that_mix_are_left_alone_and_the_reason_says_where(culprit, offload):
     feeds = [FEEDS[0], FEEDS[2]]
