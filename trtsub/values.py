@@ -22,15 +22,20 @@ def is_finite(value: Value) -> bool:
     return not is_real or bool(np.isfinite(value).all())
 
 
+# A product of two numbers below this fits float32, with a factor of 2^28 to spare for the weights.
+HUGE = 2.0**50
+
+
 class NonFinite(IntFlag):
     NAN = 1
+    # In a request, a number beyond HUGE counts too: a layer or two may make it infinite.
     INFINITY = 2
 
     def test(self) -> Callable[[Array], bool]:
         """Tells whether an array holds such a value."""
         if self is NonFinite.INFINITY:
-            return lambda array: bool(np.isinf(array).any())
-        return _has_a_nan if self is NonFinite.NAN else _is_not_all_finite
+            return lambda array: bool((np.abs(array) >= np.float32(HUGE)).any())
+        return _has_a_nan if self is NonFinite.NAN else _has_a_nan_or_a_huge_number
 
 
 # These two run on each request. On a small array, argmax is several times as quick as max or isnan,
@@ -39,9 +44,10 @@ def _has_a_nan(array: Array) -> bool:
     return array.size > 0 and math.isnan(array.item(array.argmax()))
 
 
-def _is_not_all_finite(array: Array) -> bool:
-    ends = array.item(array.argmax()) - array.item(array.argmin()) if array.size else 0
-    return not math.isfinite(ends)
+def _has_a_nan_or_a_huge_number(array: Array) -> bool:
+    return array.size > 0 and not (
+        array.item(array.argmax()) < HUGE and array.item(array.argmin()) > -HUGE
+    )
 
 
 def has_nan(feed: Feed) -> bool:

@@ -131,3 +131,21 @@ def test_a_convolution_over_a_carried_state(decoders):
     assert_same([np.concatenate(got, 1)], [expected], 1e-3)
     assert expected.shape == (1, 7, VOCABULARY) and decoders.cache
     assert runs(session) == {"engine_0": (3, 0)}
+
+
+@pytest.mark.parametrize("has_positions", [False, True])
+def test_a_mask_that_gives_a_negative_index_raises(has_positions, decoders):
+    """A row of padding has no last key. Positions counted from a mask start at -1 in padding."""
+    proto, mask = group_query(), [0, 0, 0]
+    if has_positions:
+        counting = "sums = CumSum(attention_mask, i1)  all = Sub(sums, i1)  ids = Shape(input_ids)"
+        counting += "  new = Gather(ids, l1)  back = Neg(new)  at = Slice(all, back, end, l1)"
+        before_attention(proto, counting, end=[2**62]).input.append("at")
+        mask = [0, 1, 1]
+    plain = PlainLoop(proto)
+    feed = plain.cache | plain.feed(tokens(1, 3))
+    with decoders.load(proto, fallback="silent", offload="all") as session:
+        with pytest.raises(trtsub.RequestError):
+            session.run(None, feed | {"attention_mask": np.array([mask])})
+        assert_same(session.run(None, feed), reference(proto, feed), 1e-3)
+    assert decoders.cache and runs(session)["engine_0"][0] == 1

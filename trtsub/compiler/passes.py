@@ -149,7 +149,8 @@ class Passes:
         decoder = self._prepared.decoder
         if not (decoder and cached_attentions(engine.graph)):
             return engine
-        split = split_off_the_host(engine.graph, decoder, self._rules, self._prepared.cpu)
+        indices = self._guards.indices.never_negative()
+        split = split_off_the_host(engine.graph, decoder, self._rules, self._prepared.cpu, indices)
         return replace(engine, graph=split.engine, host_split=split)
 
     def _add_runtime_guards(self, engine: _Engine) -> _Engine:

@@ -81,7 +81,10 @@ class HostSplit:
         return {name: (low[name], usual[name], high[name]) for name in low}
 
 
-def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -> HostSplit:
+def split_off_the_host(
+    whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu, never_negative: Collection[str]
+) -> HostSplit:
+    """The host checks those of the indices in `never_negative` that it makes."""
     graph, outputs = whole.overlay(), whole.outputs
     sizes = decoder.shapes_from(graph.inputs)
     sizes.follow(graph.nodes, graph)
@@ -109,6 +112,10 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
         on_host = _made_on_the_host(graph, decoder.entry, lengths, marker)
     if stray := on_host.intersection(outputs) or conditions.keys() - on_host:
         raise TuningError(f"'{min(stray)}' cannot be made apart from the engine's results")
+    checking = Patch(graph, patch.opset, ("trtsub", "indices"))
+    for name in filter(on_host.__contains__, never_negative):
+        holds = checking.op("GreaterOrEqual", checking.cast(name, "int64"), [0], dtype="bool")
+        conditions[holds] = f"'{name}' holds a negative index"
     engine = graph.part(live_nodes(graph.nodes, outputs, on_host), graph.inputs, outputs)
     held = [name for name in decoder.entry.held if in_place.capacity and engine.readers(name)]
     nodes = _reading_in_fp16(held, engine)
@@ -121,7 +128,7 @@ def split_off_the_host(whole: Graph, decoder: Decoder, rules: Rules, cpu: Cpu) -
     widening = [cast_node(graph, name, each) for name, each in wide.items()]
     nodes = (*(cast_node(graph, each, name) for name, each in wide.items()), *nodes)
     results = [*(wide.get(name, name) for name in inputs if name in on_host), *conditions]
-    host_nodes = live_nodes([*graph.nodes, *widening], results)
+    host_nodes = live_nodes([*graph.nodes, *widening, *checking.nodes], results)
     made = {name for node in host_nodes for name in node.writes}
     read = dict.fromkeys((*free_tensors(host_nodes), *results))
     given = [name for name in read if name not in made and not graph.is_constant(name)]

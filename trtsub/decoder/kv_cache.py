@@ -129,7 +129,10 @@ class InPlace:
             lasts = self._patch.cast(name, "int64")
             is_full = op("Equal", lasts, op("Sub", self._total, [1]), dtype="bool")
             is_first = op("Equal", self._lengths["past"], [0], dtype="bool")
-            self.conditions[op("Or", is_full, is_first)] = "its rows have different lengths"
+            is_within = op("Less", lasts, self._total, dtype="bool")
+            is_within = op("And", is_within, op("GreaterOrEqual", lasts, [0], dtype="bool"))
+            is_usable = op("Or", is_full, op("And", is_first, is_within))
+            self.conditions[is_usable] = "its rows have different lengths, or one is all padding"
 
     def _extend(self, cache: Cache, new: str, dtype: str) -> None:
         """The cache takes the type of its attention, so that nothing casts it."""

@@ -7,6 +7,8 @@ import trtsub
 from tests.support import assert_same, layout, model, normal, reference, segments
 
 WEIGHTS = {"w0": normal(8), "w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
+WEIGHTS |= {"five": np.float32(5), "never": np.float32(-np.inf), "lowest": np.float32(-1e30)}
+WEIGHTS |= {"causal": np.triu(np.full((4, 4), -np.inf, np.float32), 1), "last": [-1]}
 ORDINARY = np.abs(normal(4, 8))
 LAYERS = "h = MatMul({}, w)  r = Relu(h)  y = MatMul(r, w)"
 
@@ -86,6 +88,75 @@ def test_a_nan_that_unusual_values_give(maker, x, served):
     assert served(f"{maker}  {LAYERS.format('m')}", x) == 1
 
 
+@pytest.mark.parametrize(
+    ("maker", "size"),
+    [
+        ("m = MatMul(x, w)", 1e38),
+        ("m = Mul(x, x)", 1e20),
+        ("a = Mul(x, x)  b = Mul(a, a)  m = Mul(b, b)", 1e6),
+        ("a = Mul(x, x)  t = Transpose(x)  b = MatMul(a, t)  m = MatMul(b, x)", 1e11),
+        ("m = Pow(x, five)", 1e9),
+        ("e = Exp(x)  m = Mul(e, e)", 25),
+    ],
+)
+def test_a_nan_that_an_overflow_of_float32_gives(maker, size, served):
+    assert served(f"{maker}  {LAYERS.format('m')}", ORDINARY * np.float32(size)) == 1
+
+
+def test_values_that_a_huge_number_hides_cost_no_fallback(served):
+    nodes = "c = Where(seen, x, lowest)  top = ReduceMax(c, last)  m = Add(top, w0)"
+    given = {"more": ", bool[4,8] seen", "seen": ORDINARY > 0.2}
+    assert served(f"{nodes}  {LAYERS.format('m')}", **given) == 0
+
+
+def test_nor_does_a_large_exponential_that_stays_finite(served):
+    nodes = "e = Exp(x)  s = Add(e, five)  m = Log(s)"
+    assert served(f"{nodes}  {LAYERS.format('m')}", with_one(80)) == 0
+
+
+ATTENTION = "t = Transpose(x)  s = MatMul(x, t)  {}  p = Softmax(a)  m = MatMul(p, x)"
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "a = Where(seen, s, never)",
+        "hidden = Not(seen)  a = Where(hidden, never, s)",
+        "b = Where(seen, zero, never)  a = Add(s, b)",
+        "b = Where(seen, zero, never)  c = Add(b, s)  a = Div(c, five)",
+        "b = Where(seen, s, never)  a = Add(b, causal)",
+    ],
+)
+@pytest.mark.parametrize("is_all_mask", [False, True])
+def test_a_row_of_attention_that_is_all_mask(masking, is_all_mask, served):
+    seen = np.tril(np.ones((4, 4), bool))
+    seen[2] = not is_all_mask
+    nodes = f"{ATTENTION.format(masking)}  {LAYERS.format('m')}"
+    assert served(nodes, more=", bool[4,4] seen", seen=seen) == is_all_mask
+
+
+def test_attention_that_clears_its_masked_rows_stays_on_its_engine(served):
+    nodes = ATTENTION.format("a = Where(seen, s, never)")
+    nodes = nodes.replace("m = MatMul(p, x)", "q = Where(seen, p, zero)  m = MatMul(q, x)")
+    given = {"more": ", bool[4,4] seen", "seen": np.tril(np.ones((4, 4), bool), -1)}
+    assert served(f"{nodes}  {LAYERS.format('m')}", **given) == 0
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        ATTENTION.format("a = Add(s, causal)"),
+        "a = Pow(x, five)  b = Tanh(a)  m = Mul(b, x)",
+        "a = Mul(x, gain)  b = Mul(a, gain)  m = Mul(b, gain)",
+    ],
+    ids=["a causal mask", "a power under a Tanh", "one mask in each layer"],
+)
+def test_what_needs_no_look_inside_the_engine(nodes, bundle):
+    text = f"(float[4,8] x, float[4,1] gain) => (y) {{ {nodes}  {LAYERS.format('m')} }}"
+    report = trtsub.compile(model(text, **WEIGHTS), bundle, backend="openvino", require_full=True)
+    assert segments(report)[0]["engine"]["unsafe_count"] is None
+
+
 def test_a_constant_divisor_of_zero(bundle):
     proto = model(
         "(float[1,2] x) => (y) { d = Div(x, spread)  h = MatMul(d, w)  y = Relu(h) }",
@@ -137,7 +208,6 @@ def test_a_spelled_out_norm_needs_no_watch(bundle):
         f"""(int64[4] ids) => (float[4,8] y) {{
             x = Gather(w, ids)  s = Mul(x, x)  m = ReduceMean(s, last)  e = Add(m, limit)
             root = Sqrt(e)  n = Div(x, root)  {LAYERS.format("n")} }}""",
-        last=[-1],
         **WEIGHTS,
     )
     (engine,) = segments(trtsub.compile(proto, bundle, require_full=True))

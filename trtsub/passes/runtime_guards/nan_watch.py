@@ -6,14 +6,17 @@ after the few ops that can make one of ordinary numbers. Where a Where follows, 
 so that a model which replaces its missing values stays on its engine.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
+from trtsub.analysis.degrees import Degrees
 from trtsub.analysis.non_finite import is_a_scaling, is_constant_infinity, is_constant_nan, made_by
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
-from trtsub.passes.tuning.attention import attentions
-from trtsub.values import NonFinite
+from trtsub.passes.tuning.attention import AttentionPattern, attentions
+from trtsub.values import HUGE, NonFinite
 
 _NONE, _NAN, _INFINITY = NonFinite(0), NonFinite.NAN, NonFinite.INFINITY
 _MOVES = COPY_FIRST_INPUT | frozenset(
@@ -39,10 +42,30 @@ _PASS_INFINITY = _MOVES | frozenset(
 )
 
 
+@dataclass(frozen=True)
+class Mask:
+    """What makes an attention's scores -inf."""
+
+    tensor: str
+    # For a condition: its value where a score stays. None for numbers that are added to the scores.
+    keeps_on: bool | None
+
+
+@dataclass(frozen=True)
+class NanWatch:
+    # What each of these tensors must not hold.
+    tensors: dict[str, NonFinite] = field(default_factory=dict)
+    # By the result of an attention: its mask, which must not hide all of a row.
+    masks: dict[str, Mask] = field(default_factory=dict)
+    # The tensors in which a huge number counts as an infinity. Elsewhere, as after an Exp, a model
+    # may well have one.
+    bounded: set[str] = field(default_factory=set)
+
+
 def nan_watch(
     graph: Graph, keeps_nan: Collection[str], inputs: Collection[str], model: "Losses | None"
-) -> dict[str, NonFinite]:
-    """What each tensor must not hold. Of the graph's inputs, only `inputs` are suspected.
+) -> NanWatch:
+    """Of the graph's inputs, only `inputs` are suspected.
 
     With the losses of the whole `model`, the outputs are safe for the next engines too.
     """
@@ -53,29 +76,33 @@ def nan_watch(
     losses.follow_back(graph)
     sources = _Sources(losses, inputs, graph)
     sources.follow(graph)
-    return sources.watched
+    sources.suspect_huge(name for name in graph.outputs if model and model.anywhere[name])
+    return sources.watch
 
 
 class _Sources:
     """Goes forward, and watches each NaN or infinity that would be lost where it first appears."""
 
     def __init__(self, losses: "Losses", inputs: Collection[str], graph: Graph) -> None:
-        self._losses, self.watched = losses, dict[str, NonFinite]()
+        self._losses, self.watch = losses, NanWatch()
         # The tensors that depend on the values of the request.
         self._of_the_request = set(inputs)
         # Those that may hold what must not get past the next Where.
         self._before_a_where = set[str]()
         # Those that may hold an infinity, which is harmless so far.
         self._infinite = set[str]()
-        for name in (each for each in inputs if "float" in graph.tensor(each).dtype):
+        reals = [each for each in inputs if "float" in graph.tensor(each).dtype]
+        self._degrees = Degrees(reals)
+        self.watch.bounded.update(reals)
+        for name in reals:
             self._suspect(name, _NAN | _INFINITY)
 
     def follow(self, graph: Graph) -> None:
-        # A look at its weights would keep attention from fusing.
-        in_attention = {each.softmax for each in attentions(graph)}
+        by_softmax = {each.softmax: each for each in attentions(graph)}
         for node in (each for each in graph.nodes if each.op not in READS_SHAPE_ONLY):
             if is_of_the_request := not self._of_the_request.isdisjoint(node.reads):
                 self._of_the_request.update(node.writes, *(e.inputs for e in node.bodies.values()))
+            may_overflow = self._degrees.may_overflow(node, graph)
             for body in node.bodies.values():
                 self.follow(graph.body(body))
             self._infinite.update(n for n in node.inputs if is_constant_infinity(n, graph))
@@ -83,15 +110,66 @@ class _Sources:
                 self._infinite.update(node.writes)
             if node.op == "Where" and not self._before_a_where.isdisjoint(node.inputs[1:]):
                 self._suspect(node.writes[0], _NAN | _INFINITY)
+                # A huge constant may hide values from a maximum.
+                if all(abs(graph.scalar(name) or 0) < HUGE for name in node.inputs[1:]):
+                    self.watch.bounded.add(node.writes[0])
                 continue
             if _acts_on_each_value(node) and not self._before_a_where.isdisjoint(node.reads):
                 self._before_a_where.update(node.writes)
-            if is_of_the_request and node not in in_attention:
-                self._suspect(node.writes[0], made_by(node, graph, self._infinite))
+            if not is_of_the_request:
+                continue
+            made = made_by(node, graph, self._infinite)
+            if may_overflow:
+                # In a sum of products, infinities of both signs may meet.
+                made |= _INFINITY if node.op in ELEMENTWISE else _NAN | _INFINITY
+                self.watch.bounded.add(node.writes[0])
+            if node not in by_softmax:
+                self._suspect(node.writes[0], made)
+            elif made & self._losses.anywhere[node.writes[0]]:
+                self._suspect_masked_rows(by_softmax[node], graph)
+
+    def suspect_huge(self, outputs: Iterable[str]) -> None:
+        """The next engine takes its inputs to be no larger than a request's values."""
+        for name in filter(self._degrees.outgrows_the_request, outputs):
+            self._suspect(name, _INFINITY)
+            self.watch.bounded.add(name)
+
+    def _suspect_masked_rows(self, attention: AttentionPattern, graph: Graph) -> None:
+        """A look at the weights would keep the attention from fusing, so it goes elsewhere.
+
+        The layers of a model share their mask, which makes that the cheapest place.
+        """
+        result, mask = attention.products[1].outputs[0], self._only_mask(attention, graph)
+        if mask and mask.tensor not in self._of_the_request:
+            return
+        # If a Where may replace the NaN, only the result tells whether it has.
+        if mask and _NAN in self._losses.before_any_where[attention.softmax.writes[0]]:
+            self.watch.masks[result] = mask
+        else:
+            self._suspect(result, _NAN)
+
+    def _only_mask(self, attention: AttentionPattern, graph: Graph) -> Mask | None:
+        """The mask, if no other infinity gets into the scores, and its rows are the Softmax's."""
+        steps = [(node, x) for node, x in attention.steps if node.writes[0] in self._infinite]
+        if not steps or steps[0][1] in self._infinite or not _is_along_rows(attention, graph):
+            return None
+        (first, scores), *later = steps
+        if not all(
+            node.op in ("Cast", "Identity") or is_a_scaling(node, graph) for node, _ in later
+        ):
+            return None
+        other = first.inputs[-2 if first.inputs[-1] == scores else -1]
+        if first.op == "Add":
+            found = Mask(other, None)
+        elif first.op == "Where" and graph.scalar(other) == -math.inf:
+            found = Mask(first.inputs[0], keeps_on=first.inputs[1] == scores)
+        else:
+            return None
+        return found if graph.tensor(found.tensor).rank else None
 
     def _suspect(self, name: str, kinds: NonFinite) -> None:
         if found := kinds & self._losses.before_any_where[name]:
-            self.watched[name] = found
+            self.watch.tensors[name] = found | self.watch.tensors.get(name, _NONE)
         if kinds & self._losses.anywhere[name] & ~found:
             self._before_a_where.add(name)
         if _INFINITY in kinds & ~found:
@@ -165,6 +243,12 @@ class Losses:
         for name in names:
             found |= (self.anywhere if of is None else of)[name]
         return found
+
+
+def _is_along_rows(attention: AttentionPattern, graph: Graph) -> bool:
+    softmax = attention.softmax
+    axis = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1)
+    return axis in (-1, (graph.tensor(softmax.inputs[0]).rank or 0) - 1)
 
 
 def _passes_infinity(node: Node, graph: Graph) -> bool:

@@ -1,0 +1,172 @@
+"""Decides where to check each index and each length that comes from the values of a request."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+
+from trtsub.analysis.lookups import Lookup, lookups, row_lengths, source_among
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.passes.runtime_guards.request_values import (
+    INTEGERS,
+    data_inputs,
+    following_values,
+    growing_with_the_request,
+)
+
+_LARGEST = 2**63 - 1
+# By the name of their node: the model's lookups that have no check yet.
+_Pending = dict[str, list[Lookup]]
+_Finder = Callable[[Graph], Iterator[Lookup]]
+
+
+@dataclass(frozen=True)
+class IndexChecks:
+    """The checks for one engine."""
+
+    # For each input that is an index as it stands: the least and the greatest that it may be.
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The engine's nodes whose indices are checked before they run.
+    before: dict[Node, Lookup] = field(default_factory=dict)
+    # The model's lookups that have become other ops, and its row lengths. Each is checked after
+    # the last node of the graph or body that has its indices.
+    after: dict[Node, list[Lookup]] = field(default_factory=lambda: defaultdict(list))
+
+    def took_as_a_range(self, lookup: Lookup, graph: Graph, part: Graph) -> bool:
+        """Has the runtime check the lookup, if its indices are an input and its limit is fixed."""
+        source = source_among(part.inputs, lookup.indices, graph)
+        limit = lookup.limit(graph) if lookup.table else _LARGEST
+        if not (source and limit) or lookup.ignored is not None:
+            return False
+        least, most = -limit * lookup.may_be_negative, limit - 1
+        low, high = self.ranges.get(source, (least, most))
+        self.ranges[source] = max(low, least), min(high, most)
+        return True
+
+
+@dataclass(frozen=True)
+class RequestIndices:
+    model: Graph
+
+    def checks_for(self, part: Graph) -> IndexChecks:
+        """Each lookup of the model gets the cheapest check that there is for it."""
+        checks, pending = IndexChecks(), defaultdict[str, list[Lookup]](list)
+        for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
+            for each, graph in (*self._lookups.get(name, ()), *self._lengths.get(name, ())):
+                if not checks.took_as_a_range(each, graph, part):
+                    pending[name].append(each)
+        in_the_engine = set(pending)
+        _check_the_same_ops(part, pending, checks)
+        for graph in _with_bodies(part):
+            _check_by_name(graph, pending, checks)
+        given = self._of_the_request_in(part)
+        for each, graph in _in_all_bodies(lookups, part):
+            node = each.node
+            sources = [name for name in node.origins if name in self._lookups]
+            if node in checks.before or graph.is_constant(each.indices):
+                continue
+            if sources:
+                # A check after it is too late for any op but Gather, which stays within its table.
+                is_safe = node.op == "Gather" and not any(pending[name] for name in sources)
+                if not (is_safe or in_the_engine.isdisjoint(sources)):
+                    checks.before[node] = each
+            elif not self._loops.isdisjoint(node.origins):
+                # A converter made it of a Loop's body, whose own lookups it no longer names.
+                checks.before[node] = each
+            elif each.indices in given and not checks.took_as_a_range(
+                _from_zero(each), graph, part
+            ):
+                checks.before[node] = _from_zero(each)
+        return checks
+
+    def never_negative(self) -> list[str]:
+        """The model's indices that must not be."""
+        found = (each for pairs in self._lookups.values() for each, _ in pairs)
+        return list(dict.fromkeys(each.indices for each in found if not each.may_be_negative))
+
+    def _of_the_request_in(self, part: Graph) -> set[str]:
+        """The integers that grow with the values of a request, after the converters' work."""
+        given = {name for name in part.inputs if name in self._of_the_request}
+        for node in walk(part.nodes):
+            is_converted = node.name not in self._model_nodes
+            # A converter that clips its indices, or chooses among them, has seen to their range.
+            is_bounded = is_converted and node.op in ("Clip", "Min", "Mod", "Where")
+            integers = (n for n in data_inputs(node) if part.tensor(n).dtype in INTEGERS)
+            if not (is_bounded or given.isdisjoint(integers)):
+                given.update(following_values(node))
+            given.update(self._of_the_request.intersection(node.writes))
+        return given
+
+    @cached_property
+    def _model_nodes(self) -> set[str]:
+        return {node.name for node in walk(self.model.nodes)}
+
+    @cached_property
+    def _loops(self) -> set[str]:
+        return {node.name for node in walk(self.model.nodes) if node.op == "Loop"}
+
+    @cached_property
+    def _of_the_request(self) -> set[str]:
+        return growing_with_the_request(self.model)
+
+    @cached_property
+    def _lookups(self) -> dict[str, list[tuple[Lookup, Graph]]]:
+        return self._by_node(lookups)
+
+    @cached_property
+    def _lengths(self) -> dict[str, list[tuple[Lookup, Graph]]]:
+        return self._by_node(row_lengths)
+
+    def _by_node(self, find: _Finder) -> dict[str, list[tuple[Lookup, Graph]]]:
+        """Those that come from the values of a request, each with its graph."""
+        found: dict[str, list[tuple[Lookup, Graph]]] = {}
+        for each, graph in _in_all_bodies(find, self.model):
+            if each.indices in self._of_the_request:
+                found.setdefault(each.node.name, []).append((each, graph))
+        return found
+
+
+def _check_the_same_ops(part: Graph, pending: _Pending, checks: IndexChecks) -> None:
+    """Takes from `pending` the lookups that the engine still has as the same op."""
+    by_node = {name: tuple(found) for name, found in pending.items()}
+    for each, graph in chain(_in_all_bodies(lookups, part), _in_all_bodies(row_lengths, part)):
+        if each.table in each.node.writes:
+            continue
+        for original in (e for name in each.node.origins for e in by_node.get(name, ())):
+            if (original.node.op, original.position) != (each.node.op, each.position):
+                continue
+            wrap = graph.producer(each.indices, "Where")
+            # A converter has added the length to the negative ones, so none may be left.
+            is_wrapped = wrap and not by_node.keys().isdisjoint(wrap.origins)
+            checks.before[each.node] = _from_zero(each) if is_wrapped else each
+            name = original.node.name
+            pending[name] = [other for other in pending[name] if other is not original]
+
+
+def _check_by_name(graph: Graph, pending: _Pending, checks: IndexChecks) -> None:
+    """Takes from `pending` the lookups whose tensors the graph has, whatever op reads them now."""
+    at_hand = {name for node in graph.nodes for name in (*node.reads, *node.writes)}
+    for origin in dict.fromkeys(name for node in graph.nodes for name in node.origins):
+        for each in [each for each in pending.get(origin, ()) if each.indices in at_hand]:
+            sized = [each.table, *([each.span] if isinstance(each.span, str) else [])]
+            if not each.table or each.limit(graph) is not None or at_hand.issuperset(sized):
+                pending[origin].remove(each)
+                checks.after[graph.nodes[-1]].append(each)
+            elif not each.may_be_negative:
+                checks.after[graph.nodes[-1]].append(replace(each, table=""))
+
+
+def _in_all_bodies(find: _Finder, outer: Graph) -> Iterator[tuple[Lookup, Graph]]:
+    return ((each, graph) for graph in _with_bodies(outer) for each in find(graph))
+
+
+def _from_zero(lookup: Lookup) -> Lookup:
+    return replace(lookup, may_be_negative=False)
+
+
+def _with_bodies(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for body in node.bodies.values():
+            yield from _with_bodies(graph.body(body))

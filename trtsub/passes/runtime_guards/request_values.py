@@ -1,0 +1,30 @@
+"""Follows the values of a request through a graph, apart from its sizes."""
+
+from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.op_facts import READS_SHAPE_ONLY, size_inputs
+
+INTEGERS = "int32", "int64"
+# Their integers are small, whatever they read, and are in range of what they count.
+_COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
+
+
+def growing_with_the_request(model: Graph) -> set[str]:
+    """The tensors that grow with the values of a request."""
+    given = set(model.inputs)
+    for node in walk(model.nodes):
+        if not given.isdisjoint(data_inputs(node)):
+            given.update(following_values(node))
+    return given
+
+
+def data_inputs(node: Node) -> list[str]:
+    return [name for name in node.reads if name not in size_inputs(node) or node.op == "Range"]
+
+
+def following_values(node: Node) -> list[str]:
+    """The node's results, and its bodies' inputs, that grow with the values that it reads."""
+    if node.op in (*READS_SHAPE_ONLY, *_COUNT):
+        return []
+    first = 2 if node.op == "Loop" else 0
+    inner = [name for body in node.bodies.values() for name in body.inputs[first:]]
+    return [*node.writes[: 1 if node.op == "TopK" else None], *inner]
