@@ -1,10 +1,10 @@
 """Programs that were written for ONNX Runtime, and know nothing of trtsub.
 
-`applications.py NAME FILE.npz` runs one, and saves its results. With `time` after that, it also
-prints the seconds of its work once that is warm. Each function loads one, and returns its work.
+`applications.py NAME FILE.npz` runs one, and saves its results. With `time` after that, it then
+prints the seconds of its warm work for each line that it reads. Each function loads one, and
+returns its work.
 """
 
-import statistics
 import sys
 import timeit
 from pathlib import Path
@@ -163,4 +163,5 @@ if __name__ == "__main__":
         times, taken = timer.autorange()
         # A session takes a few seconds to find out that engines lose by a little.
         timer.timeit(int(3 * times / taken))
-        print(statistics.median(timer.repeat(5, times)) / times)
+        for _ in sys.stdin:
+            print("seconds", timer.timeit(times) / times, flush=True)

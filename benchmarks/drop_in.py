@@ -4,9 +4,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,33 +20,69 @@ from trtsub.output_error import Measure
 FLAGS = {"smollm2": ("--context", "256")}
 
 
-class Run(NamedTuple):
-    results: list
-    served: str
-    seconds: float | None
+# Processes of one program differ among themselves, so each side has several.
+PROCESSES, ROUNDS = 3, 7
 
 
-def run(name, folder, *launcher, is_timed=False):
-    saved = folder / "results.npz"
-    command = [sys.executable, *launcher, applications.__file__, name, saved, *["time"] * is_timed]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    served = ", ".join(re.findall(r"engines served (\d+ of \d+)", done.stderr))
-    taken = float(done.stdout.split()[-1]) if is_timed else None
-    return Run(list(np.load(saved).values()), served, taken)
+class Application:
+    """A process that runs one. With "time" among the `more` arguments, it waits for its turns."""
+
+    def __init__(self, name, folder, launcher, *more):
+        self._saved, self._log = folder / "results.npz", tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [sys.executable, *launcher, applications.__file__, name, self._saved, *more]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = subprocess.Popen(command, text=True, **pipes)
+
+    def seconds(self):
+        # The threads of the process that ran before spin for a while.
+        time.sleep(0.2)
+        print(file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith("seconds "):
+                return float(line.split()[1])
+        raise RuntimeError(self.finish())
+
+    def finish(self):
+        """Returns how many requests the engines served."""
+        self._process.communicate()
+        with self._log as log:
+            log.seek(0)
+            said = log.read()
+        if self._process.returncode:
+            raise RuntimeError(said)
+        return ", ".join(re.findall(r"engines served (\d+ of \d+)", said))
+
+    def results(self):
+        return list(np.load(self._saved).values())
+
+
+def time_ratios(name, folder, launcher):
+    """Over ONNX Runtime's time: that under `launcher`, and that of ONNX Runtime once more.
+
+    A shared machine's speed drifts by half within a minute, so the processes take short turns.
+    """
+    ratios = []
+    for _ in range(PROCESSES):
+        sides = []
+        for each in (), launcher, ():
+            sides.append(Application(name, folder, each, "time"))
+            # It warms up alone, since a session that competed would misjudge its engines.
+            sides[-1].seconds()
+        for _ in range(ROUNDS):
+            alone, ours, again = (each.seconds() for each in sides)
+            ratios.append((ours / alone, again / alone))
+        _, served, _ = (each.finish() for each in sides)
+    return *np.median(ratios, axis=0), served
 
 
 def row(name, folder):
     launcher = "-m", "trtsub", "exec", "--backend", "openvino", "--cache-dir", folder / "cache"
     launcher += FLAGS.get(name, ())
-    alone = [run(name, folder, is_timed=True)]
-    first = run(name, folder, *launcher, "--wait")
-    # The two sides take turns, and each one's best process counts.
-    restarted = [run(name, folder, *launcher, is_timed=True) for _ in range(2)]
-    alone.append(run(name, folder, is_timed=True))
-    ratio = min(e.seconds for e in restarted) / min(e.seconds for e in alone)
-    found, expected = first.results, alone[0].results
+    (alone := Application(name, folder, ())).finish()
+    expected = alone.results()
+    served = (first := Application(name, folder, (*launcher, "--wait"))).finish()
+    found = first.results()
+    ratio, noise, served_again = time_ratios(name, folder, launcher)
     pairs = list(zip(found, expected, strict=True))
     errors = [Measure().error(a, b) for a, b in pairs if b.dtype.kind == "f"]
     exact = [
@@ -56,7 +92,7 @@ def row(name, folder):
     ]
     is_same = f"{sum(map(np.count_nonzero, exact))} of {sum(map(len, exact))}"
     error = f"{max(errors):.0e}" if errors else "-"
-    line = name, is_same, error, first.served, restarted[-1].served, f"{ratio:.2f}"
+    line = name, is_same, error, served, served_again, f"{ratio:.2f}", f"{noise:.2f}"
     print(*line, file=sys.stderr)
     return line
 
@@ -79,7 +115,7 @@ def main(names):
     with tempfile.TemporaryDirectory() as folder:
         rows = [row(name, Path(folder)) for name in names or applications.ALL]
         header = "Application", "Same text or tokens", "Error", "Engines served", "After a restart"
-        header += ("Time over ONNX Runtime's (target: 1.05)",)
+        header += "Time over ONNX Runtime's (target: 1.05)", "ONNX Runtime over itself"
         show("Under trtsub exec", header, rows)
         if names:
             return
