@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -28,6 +28,7 @@ from trtsub.runtime.fallbacks import FAILED_CHECK, OUT_OF_RANGE, OVERFLOW, Fallb
 from trtsub.runtime.session import Session
 
 _Answer = TypeVar("_Answer")
+_Names = Sequence[str] | None
 # The states that `stats()` counts as a cause of their own.
 _CAUSES = {State.SLOWER: SLOWER, State.FAILED_CHECK: FAILED_CHECK}
 
@@ -84,19 +85,24 @@ class Router:
 
     def answer(
         self,
+        names: _Names,
         given: object,
         run_options: Any,
-        on_engines: Callable[[Session, Request], _Answer],
-        on_onnx_runtime: Callable[[], _Answer],
+        on_engines: Callable[[Session, _Names, Request], _Answer],
+        on_onnx_runtime: Callable[[_Names, Any, Any], _Answer],
         is_bound: bool = False,
     ) -> _Answer:
-        """The path of every request. `given` is None for one whose inputs engines cannot read."""
+        """The path of every request. `given` is None for one whose inputs engines cannot read.
+
+        Both sides get the request as arguments, since a closure would cost a short one 0.3%.
+        """
         engines, tensors = self._engines, self.device_tensors
-        if engines.pid != os.getpid():
+        # Asking for the process is a system call, which engines that serve make themselves.
+        if not engines.serving or tensors.user_stream:
             engines = self.engines
         started, serving = monotonic(), engines.serving
         if not (serving or self._recorder or engines.has_use_for_a_request(started)):
-            answer = on_onnx_runtime()
+            answer = on_onnx_runtime(names, given, run_options)
             self.count_unserved(NO_ENGINE, _CAUSES.get(engines.state, ""))
             return answer
         segment, (feed, cause) = NO_ENGINE, self.screen.feed_for_engines(given, run_options)
@@ -109,7 +115,7 @@ class Router:
                     if tensors.user_stream:
                         tensors.wait_for_the_user(feed, is_bound)
                         started = monotonic()
-                    answer = on_engines(serving.session, feed)
+                    answer = on_engines(serving.session, names, feed)
                     self._tally.counts[SERVED] += 1
                     if serving.is_due(started):
                         seconds = monotonic() - started
@@ -122,8 +128,11 @@ class Router:
                 self._fallbacks.allow(*refusal.args)
             except RequestError:
                 # They have just been replaced, or else ONNX Runtime has its own answer or error.
-                pass
-        answer = on_onnx_runtime()
+                if engines is not self.engines:
+                    # The process has forked, and its own engines are yet to be asked.
+                    sides = on_engines, on_onnx_runtime
+                    return self.answer(names, given, run_options, *sides, is_bound)
+        answer, engines = on_onnx_runtime(names, given, run_options), self.engines
         self.count_unserved(segment, cause or _CAUSES.get(engines.state, ""))
         self._note_unserved(engines, feed, cause, started)
         return answer

@@ -20,7 +20,6 @@ from trtsub.dropin.binding import IOBinding
 from trtsub.dropin.counts import NO_ENGINE
 from trtsub.dropin.engines.states import State
 from trtsub.dropin.engines.switching import Engines
-from trtsub.dropin.kept_requests import Request
 from trtsub.dropin.model_source import ModelSource
 from trtsub.dropin.providers import Providers
 from trtsub.dropin.request_screen import OTHER_INTERFACE, RequestScreen
@@ -87,11 +86,11 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
         self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None
     ) -> list[Any]:
         return self._trtsub.answer(
-            input_feed,
-            run_options,
-            lambda session, feed: session.run(output_names, feed),
-            lambda: _by_the_caller(self, _ORIGINAL.run, output_names, input_feed, run_options),
+            output_names, input_feed, run_options, Session.run, self._trtsub_run_by_the_caller
         )
+
+    def _trtsub_run_by_the_caller(self, names: Any, given: Any, run_options: Any) -> list[Any]:
+        return _by_the_caller(self, _ORIGINAL.run, names, given, run_options)
 
     def run_async(
         self,
@@ -128,10 +127,11 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
             hasattr(v, "device_name") for v in values.values()
         )
         return self._trtsub.answer(
+            output_names,
             values if is_plain else None,
             run_options,
-            lambda session, feed: list(map(as_ort_value, session.run(output_names, feed))),
-            lambda: _by_the_caller(
+            lambda session, names, feed: list(map(as_ort_value, session.run(names, feed))),
+            lambda *_: _by_the_caller(
                 self, _ORIGINAL.run_with_ort_values, output_names, values, run_options
             ),
         )
@@ -146,11 +146,11 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         is_ours = isinstance(iobinding, IOBinding)
 
-        def on_engines(session: Session, _: Request) -> None:
+        def on_engines(session: Session, *_: object) -> None:
             iobinding.for_engines.run_on(session.core.run)
             iobinding.keep_new_outputs(by_onnx_runtime=False)
 
-        def on_onnx_runtime() -> None:
+        def on_onnx_runtime(*_: object) -> None:
             if has_gpu_memory := is_ours and iobinding.has_gpu_memory:
                 caller = self._trtsub.caller
                 iobinding.for_engines.run_on(partial(caller.run, run_options=run_options))
@@ -162,7 +162,7 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
         # ONNX Runtime's own binding does not tell what it holds.
         is_known = is_ours and iobinding.suits_engines and iobinding.is_for(self)
         feed = iobinding.for_engines.inputs if is_known and self._trtsub.screen.is_plain else None
-        self._trtsub.answer(feed, run_options, on_engines, on_onnx_runtime, is_bound=True)
+        self._trtsub.answer(None, feed, run_options, on_engines, on_onnx_runtime, is_bound=True)
 
     def end_profiling(self) -> str:
         self._trtsub.screen.is_profiling = False
