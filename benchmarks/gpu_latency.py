@@ -13,7 +13,7 @@ import trtsub
 from benchmarks import peer
 from tests.support import model, normal, random_feed
 from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.profiling.benchmark import race
 from trtsub.runtime.loading import load_for_timing
 

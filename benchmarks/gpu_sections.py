@@ -21,7 +21,7 @@ from tests.conformance import cases
 from tests.support import model, normal
 from trtsub.backends import AUTOMATIC
 from trtsub.backends.cuda.drivers import open_device
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.cli.doctor import doctor
 
 SAMPLE = 120

@@ -11,7 +11,7 @@ from tests import standin
 from tests.standin import builds
 from tests.support import assert_same, complaints, random_feed, reference
 from trtsub.backends.cuda.drivers import open_device
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 
 if find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

@@ -7,7 +7,7 @@ import pytest
 import trtsub
 from tests import standin
 from trtsub.backends.cuda import drivers
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 
 
 class Counting:

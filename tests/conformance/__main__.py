@@ -14,7 +14,7 @@ from tests.conformance.cases import all_cases, check
 from trtsub.converters.library import built_in, standard_forms
 from trtsub.converters.quantization.dynamic_quantization import DynamicQuantization
 
-LEAST_OFFLOADED = 1172
+LEAST_OFFLOADED = 1174
 LEAST_PARSED_SHARE = 0.9
 PAGE = """# Operators
 

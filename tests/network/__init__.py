@@ -8,7 +8,7 @@ import hashlib
 from tests.network.interpreter import Network
 from tests.network.layers import Undefined, Untranslated
 from trtsub.backends.cpu import Cpu
-from trtsub.backends.protocol import HostLane
+from trtsub.backends.host_lane import HostLane
 from trtsub.bundle.reading import Bundle
 from trtsub.checks.simulation import SimulatedRunner
 from trtsub.runtime.session import Session

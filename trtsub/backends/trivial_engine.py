@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtsub.backends.failures import FailureKind
-from trtsub.backends.protocol import Backend, Job, Outcome, RunSettings, Wiring
+from trtsub.backends.protocol import Backend, Job, Outcome
+from trtsub.backends.runtime_protocol import RunSettings, Wiring
 
 if TYPE_CHECKING:
     import onnx

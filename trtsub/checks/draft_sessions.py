@@ -5,7 +5,7 @@ from functools import partial
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.cpu import Cpu
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import EngineError

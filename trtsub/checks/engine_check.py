@@ -13,7 +13,8 @@ import numpy as np
 from trtsub.backends import BACKENDS
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.failures import FailureKind, kind_of
-from trtsub.backends.protocol import Outcome, RunSettings
+from trtsub.backends.protocol import Outcome
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Checked
 from trtsub.checks.compare.comparison import (

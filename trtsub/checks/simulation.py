@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.cpu import Cpu, complaint
-from trtsub.backends.protocol import CacheRow, HostLane, JoinedCaches, Wiring
+from trtsub.backends.host_lane import HostLane
+from trtsub.backends.runtime_protocol import CacheRow, JoinedCaches, Wiring
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import EngineError

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from trtsub.backends.cpu import Cpu
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.checks.draft_sessions import open_draft
 from trtsub.errors import BundleError, RequestError

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from trtsub.backends.protocol import Runtime
+from trtsub.backends.runtime_protocol import Runtime
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.checks.compare.comparison import Comparison, Inconclusive, Match, Mismatch

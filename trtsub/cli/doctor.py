@@ -13,7 +13,8 @@ import click
 import trtsub
 from trtsub.backends import AUTOMATIC, BACKENDS
 from trtsub.backends.cuda.drivers import DRIVERS, open_device
-from trtsub.backends.protocol import Backend, NoDevice
+from trtsub.backends.protocol import Backend
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.backends.trivial_engine import trivial_model
 from trtsub.cli.output import json_flag, narration
 from trtsub.report.layout import lines_of

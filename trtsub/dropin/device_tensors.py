@@ -9,7 +9,7 @@ from trtsub.backends.cuda import drivers
 from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.cuda.exchange import Exchange
 from trtsub.backends.cuda.stream import Stream
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.dropin.settings import Settings
 from trtsub.errors import RequestError
 from trtsub.runtime.dispatch import Wanted

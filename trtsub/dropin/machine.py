@@ -6,7 +6,7 @@ import sys
 import traceback
 
 from trtsub.backends.cuda import drivers
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.child import Child, environment
 
 # uvicorn spawns its workers, and imports the application only where it is served.

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor, is_on_gpu
-from trtsub.backends.protocol import HostLane
+from trtsub.backends.host_lane import HostLane
 from trtsub.errors import OptionError, RequestError, listing, suggestion
 from trtsub.values import Value
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from trtsub.backends.cpu import Cpu
-from trtsub.backends.protocol import Runtime
+from trtsub.backends.runtime_protocol import Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.reading import Bundle
 from trtsub.errors import RequestError, listing, suggestion

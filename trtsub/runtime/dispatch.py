@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from trtsub.backends.cuda.device_arrays import ForeignTensor
-from trtsub.backends.protocol import Lane
+from trtsub.backends.runtime_protocol import Lane
 from trtsub.bundle.manifest import Manifest
 from trtsub.errors import EngineError, RequestError, listing
 from trtsub.runtime.executor import Executor, Watcher

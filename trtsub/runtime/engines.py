@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from trtsub.backends import BACKENDS
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import Backend, NoDevice, RunSettings, Runtime
+from trtsub.backends.protocol import Backend
+from trtsub.backends.runtime_protocol import NoDevice, RunSettings, Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
-from trtsub.backends.protocol import HostLane, Lane, Runner, Wiring
+from trtsub.backends.host_lane import HostLane
+from trtsub.backends.runtime_protocol import Lane, Runner, Wiring
 from trtsub.errors import EngineError
 from trtsub.values import Value
 

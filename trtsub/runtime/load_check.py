@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import Runtime
+from trtsub.backends.runtime_protocol import Runtime
 from trtsub.bundle.check_requests import unpack
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import SegmentEntry

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.cuda.drivers import DRIVERS
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.bundle.reading import Bundle, PathLike
 from trtsub.errors import choose
 from trtsub.options import read_by

@@ -11,7 +11,7 @@ from typing import Any, Self
 from trtsub.backends import BACKENDS
 from trtsub.backends.cpu import Cpu
 from trtsub.backends.cuda.device_arrays import ForeignTensor
-from trtsub.backends.protocol import Runtime
+from trtsub.backends.runtime_protocol import Runtime
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import Metadata
 from trtsub.bundle.reading import Bundle

@@ -5,7 +5,7 @@ import pytest
 import trtsub
 from tests.backends.device_memory import DeviceMemory
 from trtsub.backends.cuda.drivers import DRIVERS, open_device
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])

@@ -7,7 +7,7 @@ import trtsub
 from tests.support import assert_same, cpu_reasons, model, normal, reference, runs
 from trtsub.backends.openvino.outputs import layer_type
 from trtsub.backends.openvino.runtime import OpenVinoRuntime
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 
 
 def assert_engine_answers(proto, feed, bundle, **options):

@@ -9,7 +9,7 @@ from tests.backends.device_memory import DeviceMemory
 from tests.support import assert_same, layout, model, normal, reference, runs
 from trtsub.backends import BACKENDS
 from trtsub.backends.cuda.drivers import open_device
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 
 INPUTS = "(float[1,2,8,8] past, float[1,2,1,8] new, int64[1] at)"
 CACHE = model(

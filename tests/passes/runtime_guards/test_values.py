@@ -8,7 +8,7 @@ from tests.network import parsed_session
 from tests.support import assert_same, cpu_reasons, layout, model, normal, reference, runs
 from trtsub.backends.openvino import runtime
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.errors import EngineError
 
 BACKENDS = "openvino", "tensorrt-rtx"

@@ -13,7 +13,7 @@ from cuda.bindings import runtime as cudart
 
 from trtsub.backends.cuda.device import DEFAULT_STREAM, check_ordinal, cuda_failure
 from trtsub.backends.cuda.hosts import for_cuda_12
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.errors import EngineError
 
 _TO_DEVICE = cudart.cudaMemcpyKind.cudaMemcpyHostToDevice

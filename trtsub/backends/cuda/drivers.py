@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from trtsub.backends.cuda.device import Device
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.errors import EngineError
 
 DRIVERS = ("cuda-bindings", "pycuda")

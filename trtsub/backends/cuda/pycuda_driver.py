@@ -8,7 +8,7 @@ import numpy as np
 
 from trtsub.backends.cuda.cuda_driver import ForeignStreams
 from trtsub.backends.cuda.device import check_ordinal, cuda_failure
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.errors import EngineError
 
 

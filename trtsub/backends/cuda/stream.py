@@ -7,7 +7,7 @@ import numpy as np
 
 from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
 from trtsub.backends.cuda.device import Device
-from trtsub.backends.protocol import DeviceFault
+from trtsub.backends.runtime_protocol import DeviceFault
 from trtsub.errors import EngineError
 
 

@@ -3,15 +3,8 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from trtsub.backends.protocol import (
-    BackendBuilder,
-    BuildSettings,
-    Costs,
-    Limits,
-    RunSettings,
-    Runtime,
-    Specialization,
-)
+from trtsub.backends.protocol import BackendBuilder, BuildSettings, Costs, Limits
+from trtsub.backends.runtime_protocol import RunSettings, Runtime, Specialization
 from trtsub.errors import EngineError
 
 # Its CPU device computes in 32 bits, so uint32 and uint64 would lose half their range.

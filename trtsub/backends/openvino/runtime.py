@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from trtsub.backends.host_lane import HostLane
 from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.kernel_caches import bound_the_shared_cache, own_cache_setting
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
-from trtsub.backends.protocol import (
+from trtsub.backends.runtime_protocol import (
     CacheRow,
-    HostLane,
     JoinedCaches,
     RunSettings,
     UnsafeValues,

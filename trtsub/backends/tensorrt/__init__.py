@@ -4,15 +4,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from trtsub.backends.cuda.hosts import how_to_get_rtx, how_to_get_standard
-from trtsub.backends.protocol import (
-    BackendBuilder,
-    BuildSettings,
-    Costs,
-    Limits,
-    RunSettings,
-    Runtime,
-    Specialization,
-)
+from trtsub.backends.protocol import BackendBuilder, BuildSettings, Costs, Limits
+from trtsub.backends.runtime_protocol import RunSettings, Runtime, Specialization
 from trtsub.errors import EngineError
 
 _BOUNDARY = frozenset({"bool", "float16", "float32", "int8", "int32", "int64", "uint8"})

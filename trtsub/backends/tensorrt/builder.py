@@ -13,10 +13,10 @@ from trtsub.backends.protocol import (
     Identity,
     Job,
     Kernels,
-    NoDevice,
     OptimizationProfile,
     Outcome,
 )
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.backends.tensorrt.kernels import from_inspector, from_log
 from trtsub.backends.tensorrt.library import (
     DEVICE_TOO_FULL,

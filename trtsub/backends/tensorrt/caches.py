@@ -11,7 +11,7 @@ import numpy as np
 from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
 from trtsub.backends.cuda.row_copier import RowCopier, Rows
 from trtsub.backends.cuda.stream import Stream, stage
-from trtsub.backends.protocol import CacheRow, JoinedCaches, Wiring
+from trtsub.backends.runtime_protocol import CacheRow, JoinedCaches, Wiring
 from trtsub.backends.tensorrt.cache_memory import Blocks, Memory, Slab, Tensors
 from trtsub.backends.tensorrt.engine import Engine
 from trtsub.backends.tensorrt.runner import EngineRunner, Resident

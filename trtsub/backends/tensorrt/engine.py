@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.backends.tensorrt.library import Library
 from trtsub.errors import EngineError
 from trtsub.store import Store

@@ -8,7 +8,7 @@ from trtsub.backends.cuda.buffers import Buffer, DeviceTensor
 from trtsub.backends.cuda.device import Device
 from trtsub.backends.cuda.exchange import Exchange
 from trtsub.backends.cuda.stream import Stream
-from trtsub.backends.protocol import Wiring
+from trtsub.backends.runtime_protocol import Wiring
 from trtsub.backends.tensorrt.cache_memory import Blocks
 from trtsub.backends.tensorrt.caches import GpuCacheRunner
 from trtsub.backends.tensorrt.engine import Engine

@@ -9,7 +9,7 @@ import numpy as np
 from trtsub.backends.cuda.buffers import ALIGNMENT, Buffer, DeviceTensor
 from trtsub.backends.cuda.device_arrays import ForeignTensor
 from trtsub.backends.cuda.stream import Stream, stage
-from trtsub.backends.protocol import Wiring
+from trtsub.backends.runtime_protocol import Wiring
 from trtsub.backends.tensorrt.allocator import output_allocator
 from trtsub.backends.tensorrt.contexts import Contexts, ExecutionContext
 from trtsub.backends.tensorrt.engine import Binding, Engine

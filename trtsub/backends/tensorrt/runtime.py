@@ -12,7 +12,7 @@ from trtsub.backends.cuda.device import DEFAULT_STREAM, Device, description_of
 from trtsub.backends.cuda.device_arrays import ForeignTensor, ordinal_of
 from trtsub.backends.cuda.exchange import check_ordinal
 from trtsub.backends.cuda.stream import Stream
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.backends.tensorrt.bare import BareLoop
 from trtsub.backends.tensorrt.cache_memory import Blocks
 from trtsub.backends.tensorrt.engine import Engine

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtsub.backends.cpu import Cpu
-from trtsub.backends.protocol import RunSettings
+from trtsub.backends.runtime_protocol import RunSettings
 from trtsub.bundle.draft import Draft
 from trtsub.checks.compare.comparison import (
     Comparison,

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from trtsub.backends import BACKENDS
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.bundle.manifest import Manifest
 from trtsub.bundle.reading import Bundle, is_bundle, read_manifest
 from trtsub.child import Died

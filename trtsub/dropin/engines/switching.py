@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import NoDevice
+from trtsub.backends.runtime_protocol import NoDevice
 from trtsub.dropin import machine
 from trtsub.dropin.bundles.bundle_finder import BundleFinder, FoundBundle, Origin
 from trtsub.dropin.caller import Caller

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from trtsub.backends.cpu import Cpu, complaint
-from trtsub.backends.protocol import Wiring
+from trtsub.backends.runtime_protocol import Wiring
 from trtsub.bundle.draft import Draft
 from trtsub.bundle.manifest import ProgramEntry, SegmentEntry
 from trtsub.bundle.reading import Bundle

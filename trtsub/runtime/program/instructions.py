@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.cpu import complaint
-from trtsub.backends.protocol import DeviceFault, Runner, UnsafeValues, Wiring
+from trtsub.backends.runtime_protocol import DeviceFault, Runner, UnsafeValues, Wiring
 from trtsub.bundle.manifest import SegmentEntry
 from trtsub.errors import EngineError, RequestError
 from trtsub.runtime import fallbacks as causes

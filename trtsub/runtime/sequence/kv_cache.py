@@ -14,7 +14,7 @@ import numpy as np
 
 from trtsub.backends.cpu import complaint
 from trtsub.backends.failures import is_short_of_memory
-from trtsub.backends.protocol import CacheRow, CacheRunner, Wiring
+from trtsub.backends.runtime_protocol import CacheRow, CacheRunner, Wiring
 from trtsub.bundle.manifest import KEPT, Manifest, SegmentEntry
 from trtsub.errors import EngineError, RequestError
 from trtsub.options.precision import FP16_MAX
