@@ -120,3 +120,25 @@ def test_the_result_of_a_branch_survives_when_it_grows(is_nested, tmp_path):
             for seed, size in enumerate((8, 64, 8, 640)):
                 feed = {"y": normal(2, size, seed=seed) - 3, "x": normal(4, 2, size)}
                 assert_same(session.run(None, feed), reference(proto, feed))
+
+
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.mark.parametrize(("fill", "bias"), [(-1e9, 0.37), (LOWEST, LOWEST)])
+def test_a_constant_that_is_added_to_a_mask_is_not_lost(fill, bias, bundle):
+    proto = model(
+        """(int64[4] mask) => (float[4] y) {
+            real = Cast<to = 1>(mask)  hidden = Sub(one, real)  m = Mul(hidden, fill)
+            y = Add(m, bias) }""",
+        one=np.float32(1),
+        fill=np.float32(fill),
+        bias=np.float32([0, 0, bias, bias]),
+    )
+    assert_engine_answers(proto, {"mask": np.array([0, 1, 0, 1])}, bundle, offload="all")
+
+
+def test_a_row_of_attention_that_has_only_the_lowest_number_gives_zeros(bundle):
+    proto = model("(float[1,2,3,4] x, float[3,3] m) => (y) { y = Attention(x, x, x, m) }", 23)
+    feed = {"x": normal(1, 2, 3, 4), "m": np.triu(np.full((3, 3), LOWEST))}
+    assert_engine_answers(proto, feed, bundle, offload="all")

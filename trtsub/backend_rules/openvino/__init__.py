@@ -15,7 +15,11 @@ from trtsub.backend_rules.openvino.converters import (
     SqueezeAxes,
     UnevenSplit,
 )
-from trtsub.backend_rules.openvino.rewrites import masks_of_zeros
+from trtsub.backend_rules.openvino.rewrites import (
+    lowest_as_infinity,
+    masks_of_zeros,
+    terms_kept_apart,
+)
 from trtsub.backend_rules.openvino.tellers import MisreadingTeller, NarrowIntegerTeller
 from trtsub.backends.protocol import BuildSettings, Identity
 from trtsub.converters.arithmetic.division import ExactDivision
@@ -54,7 +58,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
             UnevenResize(may_keep_its_size),
             UnevenSplit(),
         ],
-        rewrites=[masks_of_zeros],
+        rewrites=[lowest_as_infinity, masks_of_zeros, terms_kept_apart],
         advice=[
             Advice(
                 MATRIX_OPS,

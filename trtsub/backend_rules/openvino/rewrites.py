@@ -1,13 +1,17 @@
-"""Keeps OpenVINO's fused attention right for every length."""
+"""Keeps OpenVINO's attention and its masks right."""
 
 from functools import partial, reduce
 
 import numpy as np
 
 from trtsub.ir.index import Node
+from trtsub.ir.op_facts import REARRANGING
 from trtsub.passes.tuning.attention import attentions
 from trtsub.passes.tuning.editor import Editor
 from trtsub.shapes.symbolic.expressions import Size, least
+
+# Added to a constant of this size in float32, another loses its digits from 0.001 down.
+_LARGE_TERM = 1e4
 
 
 def masks_of_zeros(editor: Editor) -> None:
@@ -50,6 +54,54 @@ def _mask_onnxs_own_op(editor: Editor, node: Node) -> None:
         shape = patch.op("Concat", [1], reduce(partial(patch.op, "Add"), lengths), axis=0)
         zeros = patch.op("Tile", np.zeros((1, 1), editor.graph.tensor(node.inputs[0]).dtype), shape)
         editor.replace(node, node.rewired([*node.inputs[:3], zeros, *node.inputs[4:]]))
+
+
+def lowest_as_infinity(editor: Editor) -> None:
+    """In the mask of ONNX's Attention, ONNX Runtime takes the lowest number for -inf.
+
+    So a row that has only that gives zeros, where OpenVINO gives the mean of the values.
+    """
+    graph, rewritten = editor.graph, dict[str, str]()
+    for node in (each for each in graph.nodes if each.qualified_op == "Attention"):
+        mask = node.input(3)
+        if (dtype := graph.tensor(mask).dtype) not in ("float16", "float32"):
+            continue
+        if mask not in rewritten:
+            patch, number = editor.instead_of(node), np.dtype(dtype).type
+            is_lowest = patch.op("Equal", mask, number(np.finfo(number).min))
+            rewritten[mask] = patch.op("Where", is_lowest, number(-np.inf), mask)
+        editor.replace(node, node.rewired([*node.inputs[:3], rewritten[mask], *node.inputs[4:]]))
+
+
+def terms_kept_apart(editor: Editor) -> None:
+    """Keeps OpenVINO from adding a constant to a large one, ahead of the values between them.
+
+    It makes (1 - mask) * -1e9 + bias into mask * 1e9 + (bias - 1e9), which has lost the bias.
+    """
+    graph = editor.graph
+    # For each tensor that is a * x + b, with constants for a and b: about how large b is.
+    terms: dict[str, float] = {}
+    for node in graph.nodes:
+        varying = [name for name in node.inputs if not graph.is_constant(name)]
+        if len(varying) != 1 or graph.tensor(x := varying[0]).dtype != "float32":
+            continue
+        term = terms.get(x, 0.0)
+        if node.qualified_op in (*REARRANGING, "Neg"):
+            terms[node.outputs[0]] = term
+        elif node.qualified_op in ("Add", "Div", "Mul", "Sub"):
+            sizes = np.abs(np.asarray(graph.constant(node.inputs[node.inputs[0] == x]), float))
+            if node.op == "Mul":
+                term *= float(sizes.max(initial=0))
+            elif node.op == "Div":
+                term = term / (float(sizes.min(initial=np.inf)) or 1) if node.inputs[0] == x else 0
+            elif term >= _LARGE_TERM:
+                # It does not look through a maximum.
+                apart = editor.instead_of(node).op("Max", x, x)
+                editor.replace(node, node.rewired(apart if n == x else n for n in node.inputs))
+                term = float(sizes.max(initial=0))
+            else:
+                term += float(sizes.max(initial=0))
+            terms[node.outputs[0]] = term
 
 
 def _may_be_one(size: Size) -> bool:
