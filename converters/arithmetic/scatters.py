@@ -61,7 +61,8 @@ class ReducingScatter(Converter):
                 "ReduceSum", graph.op("Mul", _wrapped(graph, rows, sizes), strides), [1]
             )
             totals = reduced(positions, values, math.prod(sizes), 0, 1)
-            return graph.op(combine, data, graph.op("Reshape", totals, graph.op("Shape", data)))
+            totals = graph.op("Reshape", totals, graph.op("Shape", data), allowzero=1)
+            return graph.op(combine, data, totals)
         axis = node.attrs.get("axis", 0) % rank
         count = graph.fixed(data, axis)
         totals = reduced(_wrapped(graph, indices, [count]), updates, count, axis, rank - axis - 1)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trtsub
+from tests.network import parsed_session
 from tests.support import cpu_reasons, model, random_feed
 
 
@@ -25,6 +26,17 @@ def test_repeated_and_negative_indices(dtype, how, wholly):
         [feed],
         samples=[feed, random_feed(proto, N=2) | {"j": feed["j"][:2]}],
     )
+
+
+def test_rows_that_are_empty(wholly, bundle):
+    proto = model(
+        """(float[4,2,N] x, float[2,2,N] u) => (float[] y) {
+            y = ScatterND<reduction = "add">(x, at, u) }""",
+        at=[[3], [0]],
+    )
+    wholly(proto, "ReducingScatter", [random_feed(proto, N=3)], dims={"N": (0, 2, 3)})
+    with parsed_session(bundle) as session:
+        assert session.run(None, random_feed(proto, N=0))[0].shape == (4, 2, 0)
 
 
 def test_many_places_stay_on_the_cpu():
