@@ -28,26 +28,27 @@ HUGE = 2.0**50
 
 class NonFinite(IntFlag):
     NAN = 1
-    # In a request, a number beyond HUGE counts too: a layer or two may make it infinite.
     INFINITY = 2
+    # A number beyond HUGE, of which a layer or two may make an infinity.
+    HUGE = 4
 
     def test(self) -> Callable[[Array], bool]:
         """Tells whether an array holds such a value."""
-        if self is NonFinite.INFINITY:
-            return lambda array: bool((np.abs(array) >= np.float32(HUGE)).any())
-        return _has_a_nan if self is NonFinite.NAN else _has_a_nan_or_a_huge_number
+        limit = HUGE if self & NonFinite.HUGE else math.inf
+        if self == NonFinite.NAN:
+            return _has_a_nan
+        if not self & NonFinite.NAN:
+            return lambda array: bool((np.abs(array) >= np.float32(limit)).any())
+        return lambda array: (
+            array.size > 0
+            and not (array.item(array.argmax()) < limit and array.item(array.argmin()) > -limit)
+        )
 
 
-# These two run on each request. On a small array, argmax is several times as quick as max or isnan,
+# These run on each request. On a small array, argmax is several times as quick as max or isnan,
 # and it takes a NaN for the largest value.
 def _has_a_nan(array: Array) -> bool:
     return array.size > 0 and math.isnan(array.item(array.argmax()))
-
-
-def _has_a_nan_or_a_huge_number(array: Array) -> bool:
-    return array.size > 0 and not (
-        array.item(array.argmax()) < HUGE and array.item(array.argmin()) > -HUGE
-    )
 
 
 def has_nan(feed: Feed) -> bool:

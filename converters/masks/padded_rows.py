@@ -67,7 +67,8 @@ class PaddedRows:
             if self._is_found(node.inputs[1]):
                 return size, index
             # In the flat table, a bad index would pass for one of another row. So it gets a value
-            # that puts its position far outside, which the engine finds.
+            # that the engine finds: with the spare positions, the table is at most twice as long as
+            # the data, and four times that length back lies before its start.
             index, beyond = self._wrapped(index, size), graph.op("Mul", -4, graph.op("Size", data))
             is_good = graph.op("Equal", index, self._clipped(index, size))
             return size, graph.op("Where", is_good, index, beyond)

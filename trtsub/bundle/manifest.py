@@ -147,8 +147,8 @@ class EngineEntry(_Record):
     is_exact: bool | None = None
     # For each input that is an index: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = {}
-    # For some inputs: what they must not hold, if on the host. 1 is NaN, 2 is an infinity or a huge
-    # number, and 3 is both.
+    # For some inputs: what they must not hold, if on the host. It is a sum of 1 for NaN, 2 for
+    # an infinity, and 4 for a huge number.
     unsafe_reals: dict[str, NonFinite] = {}
     # The plan's last outputs, where it has them. The first counts the values of a request that it
     # computes wrongly. The second is NaN or infinite if fp16 has overflowed.

@@ -132,7 +132,7 @@ class InPlace:
             is_within = op("Less", lasts, self._total, dtype="bool")
             is_within = op("And", is_within, op("GreaterOrEqual", lasts, [0], dtype="bool"))
             is_usable = op("Or", is_full, op("And", is_first, is_within))
-            self.conditions[is_usable] = "its rows have different lengths, or one is all padding"
+            self.conditions[is_usable] = "its rows have different lengths, or one's is out of range"
 
     def _extend(self, cache: Cache, new: str, dtype: str) -> None:
         """The cache takes the type of its attention, so that nothing casts it."""

@@ -97,7 +97,7 @@ class Router:
         Both sides get the request as arguments, since a closure would cost a short one 0.3%.
         """
         engines, tensors = self._engines, self.device_tensors
-        # Asking for the process is a system call, which engines that serve make themselves.
+        # The test for a fork is a system call. A loaded bundle makes it too, and raises after one.
         if not engines.serving or tensors.user_stream:
             engines = self.engines
         started, serving = monotonic(), engines.serving
@@ -127,11 +127,11 @@ class Router:
                 segment, cause = refusal.args[:2]
                 self._fallbacks.allow(*refusal.args)
             except RequestError:
-                # They have just been replaced, or else ONNX Runtime has its own answer or error.
                 if engines is not self.engines:
                     # The process has forked, and its own engines are yet to be asked.
                     sides = on_engines, on_onnx_runtime
                     return self.answer(names, given, run_options, *sides, is_bound)
+                # They have just been replaced, or else ONNX Runtime has its own answer or error.
         answer, engines = on_onnx_runtime(names, given, run_options), self.engines
         self.count_unserved(segment, cause or _CAUSES.get(engines.state, ""))
         self._note_unserved(engines, feed, cause, started)

@@ -9,6 +9,7 @@ from tests.support import assert_same, layout, model, normal, reference, segment
 WEIGHTS = {"w0": normal(8), "w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
 WEIGHTS |= {"five": np.float32(5), "never": np.float32(-np.inf), "lowest": np.float32(-1e30)}
 WEIGHTS |= {"causal": np.triu(np.full((4, 4), -np.inf, np.float32), 1), "last": [-1]}
+WEIGHTS |= {"powers": np.float32([1, 5] * 4), "six": 6}
 ORDINARY = np.abs(normal(4, 8))
 LAYERS = "h = MatMul({}, w)  r = Relu(h)  y = MatMul(r, w)"
 
@@ -97,6 +98,13 @@ def test_a_nan_that_unusual_values_give(maker, x, served):
         ("a = Mul(x, x)  t = Transpose(x)  b = MatMul(a, t)  m = MatMul(b, x)", 1e11),
         ("m = Pow(x, five)", 1e9),
         ("e = Exp(x)  m = Mul(e, e)", 25),
+        ("m = Div(limit, x)", 1e-35),
+        ("m = Pow(x, powers)", 1e9),
+        (
+            """m = Loop(six, , x) <body = b (int64 n, bool c, float[4,8] a) => (bool d, float[4,8] z) {
+                d = Identity(c)  z = Mul(a, a) }>""",
+            10,
+        ),
     ],
 )
 def test_a_nan_that_an_overflow_of_float32_gives(maker, size, served):
@@ -107,6 +115,18 @@ def test_values_that_a_huge_number_hides_cost_no_fallback(served):
     nodes = "c = Where(seen, x, lowest)  top = ReduceMax(c, last)  m = Add(top, w0)"
     given = {"more": ", bool[4,8] seen", "seen": ORDINARY > 0.2}
     assert served(f"{nodes}  {LAYERS.format('m')}", **given) == 0
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "top = ReduceMax(x, last)  scaled = Mul(x, top)  m = Softmax(scaled)",
+        "top = ReduceMax(x, last)  cooled = Div(x, top)  m = Softmax(cooled)",
+        "l = LogSoftmax(x)  m = Exp(l)",
+    ],
+)
+def test_nor_does_a_huge_mask_in_the_request(weights, served):
+    assert served(f"{weights}  {LAYERS.format('m')}", with_one(-1e30)) == 0
 
 
 def test_nor_does_a_large_exponential_that_stays_finite(served):

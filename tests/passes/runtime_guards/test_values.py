@@ -55,6 +55,22 @@ def test_an_index_out_of_range_raises(nodes, backend, opened):
         assert runs(session)["engine_0"][0] == 1
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_loop_that_counts_past_its_table_raises(backend, opened):
+    proto = model(
+        """(int64 count, float[4] x) => (float[4] y) {
+            y = Loop(count, , x) <body = b (int64 n, bool c, float[4] a) => (bool d, float[4] z) {
+                d = Identity(c)  e = Gather(table, n)  t = Tanh(a)  z = Add(t, e) }> }""",
+        table=normal(5, 4),
+    )
+    good = {"count": np.array(5), "x": normal(4)}
+    with opened(proto, backend) as session:
+        with pytest.raises(trtsub.RequestError):
+            session.run(None, good | {"count": np.array(6)})
+        assert_same(session.run(None, good), reference(proto, good))
+        assert runs(session)["engine_0"][0] == 1
+
+
 @pytest.mark.parametrize(
     ("node", "large"),
     [

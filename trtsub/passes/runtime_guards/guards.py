@@ -16,12 +16,13 @@ from trtsub.backend_rules import Rules
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, rounds_activations
 from trtsub.passes.runtime_guards.index_checks import RequestIndices
-from trtsub.passes.runtime_guards.nan_watch import KEEP_NAN, Losses, NanWatch, nan_watch
+from trtsub.passes.runtime_guards.nan_losses import KEEP_NAN, Losses
+from trtsub.passes.runtime_guards.nan_watch import NanWatch, nan_watch
 from trtsub.passes.runtime_guards.overflow_sum import with_overflow_sum
 from trtsub.passes.runtime_guards.overflow_watch import Watch
 from trtsub.passes.runtime_guards.request_values import INTEGERS, following_values
 from trtsub.passes.runtime_guards.unsafe_counter import UnsafeCounter
-from trtsub.values import NonFinite
+from trtsub.values import HUGE, NonFinite
 
 _LARGE_OPERAND = 1 << 15
 
@@ -82,7 +83,7 @@ class RuntimeGuards:
 
         def check_reals(names: Iterable[str]) -> None:
             for name in filter(reals.__contains__, names):
-                counter.check_real(name, reals[name], name in nans.bounded)
+                counter.check_real(name, reals[name], HUGE**2 if name in nans.squares else HUGE)
 
         check_reals(part.inputs)
         check(part)
@@ -108,7 +109,7 @@ class RuntimeGuards:
         return NanWatch(
             {name: kinds for name, kinds in found.tensors.items() if name not in watch.covered},
             {name: mask for name, mask in found.masks.items() if name not in watch.covered},
-            found.bounded,
+            found.squares,
         )
 
     def _needs_only_a_host_test(self, name: str, kinds: NonFinite) -> bool:

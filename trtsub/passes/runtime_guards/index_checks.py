@@ -12,7 +12,7 @@ from trtsub.passes.runtime_guards.request_values import (
     INTEGERS,
     data_inputs,
     following_values,
-    growing_with_the_request,
+    set_by_the_request,
 )
 
 _LARGEST = 2**63 - 1
@@ -33,16 +33,9 @@ class IndexChecks:
     # the last node of the graph or body that has its indices.
     after: dict[Node, list[Lookup]] = field(default_factory=lambda: defaultdict(list))
 
-    def took_as_a_range(self, lookup: Lookup, graph: Graph, part: Graph) -> bool:
-        """Has the runtime check the lookup, if its indices are an input and its limit is fixed."""
-        source = source_among(part.inputs, lookup.indices, graph)
-        limit = lookup.limit(graph) if lookup.table else _LARGEST
-        if not (source and limit) or lookup.ignored is not None:
-            return False
-        least, most = -limit * lookup.may_be_negative, limit - 1
+    def add_range(self, source: str, least: int, most: int) -> None:
         low, high = self.ranges.get(source, (least, most))
         self.ranges[source] = max(low, least), min(high, most)
-        return True
 
 
 @dataclass(frozen=True)
@@ -54,48 +47,58 @@ class RequestIndices:
         checks, pending = IndexChecks(), defaultdict[str, list[Lookup]](list)
         for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
             for each, graph in (*self._lookups.get(name, ()), *self._lengths.get(name, ())):
-                if not checks.took_as_a_range(each, graph, part):
+                if found := _input_range(each, graph, part):
+                    checks.add_range(*found)
+                else:
                     pending[name].append(each)
         in_the_engine = set(pending)
         _check_the_same_ops(part, pending, checks)
         for graph in _with_bodies(part):
             _check_by_name(graph, pending, checks)
-        given = self._of_the_request_in(part)
+        self._check_the_converters_lookups(part, in_the_engine, pending, checks)
+        return checks
+
+    def _check_the_converters_lookups(
+        self, part: Graph, in_the_engine: set[str], pending: _Pending, checks: IndexChecks
+    ) -> None:
+        """`in_the_engine` are the model's nodes whose indices the runtime does not check first."""
+        given = self._set_by_the_request_in(part)
         for each, graph in _in_all_bodies(lookups, part):
             node = each.node
-            sources = [name for name in node.origins if name in self._lookups]
             if node in checks.before or graph.is_constant(each.indices):
                 continue
-            if sources:
-                # A check after it is too late for any op but Gather, which stays within its table.
+            if sources := [name for name in node.origins if name in self._lookups]:
+                # It was made of one of the model's lookups. The check of that comes afterwards,
+                # which is too late for any op but Gather: the others may leave their table.
                 is_safe = node.op == "Gather" and not any(pending[name] for name in sources)
                 if not (is_safe or in_the_engine.isdisjoint(sources)):
                     checks.before[node] = each
             elif not self._loops.isdisjoint(node.origins):
-                # A converter made it of a Loop's body, whose own lookups it no longer names.
+                # It was made of a Loop's body, whose own lookups it no longer names.
                 checks.before[node] = each
-            elif each.indices in given and not checks.took_as_a_range(
-                _from_zero(each), graph, part
-            ):
-                checks.before[node] = _from_zero(each)
-        return checks
+            elif each.indices in given:
+                # It was made of some other op, and such ops take no negative index.
+                if found := _input_range(_from_zero(each), graph, part):
+                    checks.add_range(*found)
+                else:
+                    checks.before[node] = _from_zero(each)
 
     def never_negative(self) -> list[str]:
         """The model's indices that must not be."""
         found = (each for pairs in self._lookups.values() for each, _ in pairs)
         return list(dict.fromkeys(each.indices for each in found if not each.may_be_negative))
 
-    def _of_the_request_in(self, part: Graph) -> set[str]:
-        """The integers that grow with the values of a request, after the converters' work."""
-        given = {name for name in part.inputs if name in self._of_the_request}
+    def _set_by_the_request_in(self, part: Graph) -> set[str]:
+        """The integers that the values of a request set, after the converters' work."""
+        given = {name for name in part.inputs if name in self._set_by_the_request}
         for node in walk(part.nodes):
             is_converted = node.name not in self._model_nodes
             # A converter that clips its indices, or chooses among them, has seen to their range.
-            is_bounded = is_converted and node.op in ("Clip", "Min", "Mod", "Where")
+            is_clipped = is_converted and node.op in ("Clip", "Min", "Mod", "Where")
             integers = (n for n in data_inputs(node) if part.tensor(n).dtype in INTEGERS)
-            if not (is_bounded or given.isdisjoint(integers)):
+            if not (is_clipped or given.isdisjoint(integers)):
                 given.update(following_values(node))
-            given.update(self._of_the_request.intersection(node.writes))
+            given.update(self._set_by_the_request.intersection(node.writes))
         return given
 
     @cached_property
@@ -107,8 +110,8 @@ class RequestIndices:
         return {node.name for node in walk(self.model.nodes) if node.op == "Loop"}
 
     @cached_property
-    def _of_the_request(self) -> set[str]:
-        return growing_with_the_request(self.model)
+    def _set_by_the_request(self) -> set[str]:
+        return set_by_the_request(self.model)
 
     @cached_property
     def _lookups(self) -> dict[str, list[tuple[Lookup, Graph]]]:
@@ -122,9 +125,18 @@ class RequestIndices:
         """Those that come from the values of a request, each with its graph."""
         found: dict[str, list[tuple[Lookup, Graph]]] = {}
         for each, graph in _in_all_bodies(find, self.model):
-            if each.indices in self._of_the_request:
+            if each.indices in self._set_by_the_request:
                 found.setdefault(each.node.name, []).append((each, graph))
         return found
+
+
+def _input_range(lookup: Lookup, graph: Graph, part: Graph) -> tuple[str, int, int] | None:
+    """The input of `part` that is the lookup's index, with the least and most that it may be."""
+    source = source_among(part.inputs, lookup.indices, graph)
+    limit = lookup.limit(graph) if lookup.table else _LARGEST
+    if not (source and limit) or lookup.ignored is not None:
+        return None
+    return source, -limit * lookup.may_be_negative, limit - 1
 
 
 def _check_the_same_ops(part: Graph, pending: _Pending, checks: IndexChecks) -> None:

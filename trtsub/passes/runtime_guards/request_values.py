@@ -5,15 +5,17 @@ from trtsub.ir.op_facts import READS_SHAPE_ONLY, size_inputs
 
 INTEGERS = "int32", "int64"
 # Their integers are small, whatever they read, and are in range of what they count.
-_COUNT = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
+_SMALL_RESULTS = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
 
 
-def growing_with_the_request(model: Graph) -> set[str]:
-    """The tensors that grow with the values of a request."""
+def set_by_the_request(model: Graph) -> set[str]:
+    """The tensors to which the values of a request may give any size."""
     given = set(model.inputs)
     for node in walk(model.nodes):
         if not given.isdisjoint(data_inputs(node)):
             given.update(following_values(node))
+        if node.op == "Loop" and (node.input(0) in given or not node.input(0)):
+            given.add(node.bodies["body"].inputs[0])
     return given
 
 
@@ -22,8 +24,8 @@ def data_inputs(node: Node) -> list[str]:
 
 
 def following_values(node: Node) -> list[str]:
-    """The node's results, and its bodies' inputs, that grow with the values that it reads."""
-    if node.op in (*READS_SHAPE_ONLY, *_COUNT):
+    """The node's results, and its bodies' inputs, whose size follows from what it reads."""
+    if node.op in (*READS_SHAPE_ONLY, *_SMALL_RESULTS):
         return []
     first = 2 if node.op == "Loop" else 0
     inner = [name for body in node.bodies.values() for name in body.inputs[first:]]

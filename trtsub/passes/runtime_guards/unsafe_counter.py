@@ -10,7 +10,7 @@ from trtsub.analysis.lookups import Lookup
 from trtsub.ir.index import Node
 from trtsub.passes.runtime_guards.nan_watch import Mask
 from trtsub.passes.runtime_guards.tally import Tally
-from trtsub.values import HUGE, NonFinite
+from trtsub.values import NonFinite
 
 _ZERO, _INFINITY = np.array(0), np.float32(np.inf)
 
@@ -98,11 +98,12 @@ class UnsafeCounter(Tally):
         for name in (result, *checked):
             self._count(op("Less", limit, op("Abs", name), dtype="bool"))
 
-    def check_real(self, name: str, kinds: NonFinite, huge_counts: bool) -> None:
+    def check_real(self, name: str, kinds: NonFinite, huge: float) -> None:
+        """`huge` is the least number that is so in this tensor."""
         op, shape = self.patch.op, self._graph.tensor(name).shape
         size = op("Abs", self._in_float32(name))
-        limit = np.float32(HUGE) if huge_counts and NonFinite.INFINITY in kinds else _INFINITY
-        if kinds is NonFinite.INFINITY:
+        limit = np.float32(huge) if NonFinite.HUGE in kinds else _INFINITY
+        if NonFinite.NAN not in kinds:
             is_huge = op("Or", *(op(e, limit, size, dtype="bool") for e in ("Equal", "Less")))
             self.add(self.sum_of(self.patch.cast(is_huge, "float32"), shape))
             return
