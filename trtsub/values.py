@@ -24,6 +24,7 @@ def is_finite(value: Value) -> bool:
 
 # A product of two numbers below this fits float32, with a factor of 2^28 to spare for the weights.
 HUGE = 2.0**50
+_SMALL = 10_000
 
 
 class NonFinite(IntFlag):
@@ -39,13 +40,17 @@ class NonFinite(IntFlag):
             return _has_a_nan
         if not self & NonFinite.NAN:
             return lambda array: bool((np.abs(array) >= np.float32(limit)).any())
-        return lambda array: (
-            array.size > 0
-            and not (array.item(array.argmax()) < limit and array.item(array.argmin()) > -limit)
-        )
+
+        def has_one(array: Array) -> bool:
+            # One call clears a small array. For a large one, BLAS may start threads.
+            if array.size < _SMALL and float(np.vdot(array, array)) < HUGE:
+                return False
+            return not (array.item(array.argmax()) < limit and array.item(array.argmin()) > -limit)
+
+        return has_one
 
 
-# These run on each request. On a small array, argmax is several times as quick as max or isnan,
+# This runs on each request. On a small array, argmax is several times as quick as max or isnan,
 # and it takes a NaN for the largest value.
 def _has_a_nan(array: Array) -> bool:
     return array.size > 0 and math.isnan(array.item(array.argmax()))
