@@ -9,7 +9,7 @@ from tests.support import assert_same, layout, model, normal, reference, segment
 WEIGHTS = {"w0": normal(8), "w": normal(8, 8), "zero": np.float32(0), "limit": np.float32(1000)}
 WEIGHTS |= {"five": np.float32(5), "never": np.float32(-np.inf), "lowest": np.float32(-1e30)}
 WEIGHTS |= {"causal": np.triu(np.full((4, 4), -np.inf, np.float32), 1), "last": [-1]}
-WEIGHTS |= {"powers": np.float32([1, 5] * 4), "six": 6}
+WEIGHTS |= {"powers": np.float32([1, 5] * 4), "six": 6, "rows": [0, 1, 2, 7]}
 ORDINARY = np.abs(normal(4, 8))
 LAYERS = "h = MatMul({}, w)  r = Relu(h)  y = MatMul(r, w)"
 
@@ -196,6 +196,13 @@ def test_the_log_of_silence_costs_no_fallback_if_it_has_a_floor(served):
 def test_a_layer_beside_a_quantizer_keeps_its_nan(served):
     nodes = """l = Log(x)  h = MatMul(l, w)  q = QuantizeLinear(x, limit)
         d = DequantizeLinear(q, limit)  y = Add(h, d)"""
+    assert served(nodes, with_one(-1)) == 1
+
+
+@pytest.mark.parametrize("maker", ["Log", "Sqrt"])
+def test_so_does_the_node_that_makes_one_before_a_quantizer(maker, served):
+    nodes = f"""m = {maker}(x)  q = QuantizeLinear(m, limit)  d = DequantizeLinear(q, limit)
+        both = Concat<axis = 0>(m, d)  y = Gather(both, rows)"""
     assert served(nodes, with_one(-1)) == 1
 
 

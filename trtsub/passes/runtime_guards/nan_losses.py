@@ -40,7 +40,7 @@ class Losses:
     """For each tensor: which values in it would end in a wrong answer."""
 
     def __init__(self, keeps_nan: Collection[str]) -> None:
-        self._keeps_nan = keeps_nan
+        self._keeps_nan, self.keeps_nan_nowhere = keeps_nan, not keeps_nan
         self.anywhere: dict[str, NonFinite] = defaultdict(lambda: _NONE)
         # The same, without the paths on which a Where may replace the value before it spreads.
         self.before_any_where: dict[str, NonFinite] = defaultdict(lambda: _NONE)

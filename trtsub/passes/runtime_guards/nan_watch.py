@@ -100,7 +100,7 @@ class _Sources:
                 self._before_a_where.update(node.writes)
             made = made_by(node, graph, self._infinite) if is_of_the_request else _NONE
             if node not in by_softmax:
-                self._suspect(node.writes[0], made | (_HUGE if _INFINITY in made else _NONE))
+                self._suspect_the_result(node, made)
             elif made & self._losses.anywhere[node.writes[0]]:
                 self._suspect_masked_rows(by_softmax[node], graph)
 
@@ -109,6 +109,14 @@ class _Sources:
         for name in filter(self._degrees.is_above_one, outputs):
             self._suspect(name, _HUGE)
             self.watch.squares.discard(name)
+
+    def _suspect_the_result(self, node: Node, made: NonFinite) -> None:
+        result = node.writes[0]
+        self._suspect(result, made | (_HUGE if _INFINITY in made else _NONE))
+        # A backend's clamp may have made the NaN -inf already. Only a mask has that on purpose.
+        may_be_clamped = self._losses.keeps_nan_nowhere and self._infinite.isdisjoint(node.inputs)
+        if may_be_clamped and result in self.watch.tensors:
+            self.watch.tensors[result] |= _INFINITY
 
     def _suspect_masked_rows(self, attention: AttentionPattern, graph: Graph) -> None:
         """A look at the weights would keep the attention from fusing, so it goes elsewhere.
