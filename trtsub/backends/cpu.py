@@ -1,12 +1,15 @@
 """Opens ONNX Runtime sessions, the same way for the compiler and the runtime."""
 
 import mmap
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 _FATAL_ONLY = 4
+# A serialized node's op_type, for the ops with bodies. The runtime does not import onnx.
+_CONTROL_FLOW = re.compile(rb"\x22(\x02If|\x04Loop|\x04Scan)")
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,12 @@ class Cpu:
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [len(data) for data in weights.values()]
             )
+        # In 1.32 it aborts the process, if it moves a quantizer to a tensor that a body reads.
+        disabled = ["QDQPropagationTransformer"] if _CONTROL_FLOW.search(model) else []
         try:
-            return InferenceSession(model, options, list(providers), enable_fallback=False)
+            return InferenceSession(
+                model, options, list(providers), enable_fallback=False, disabled_optimizers=disabled
+            )
         except Exception:
             if not self.optimize:
                 raise

@@ -6,6 +6,7 @@ import pytest
 import trtsub
 from tests.network import parsed_session
 from tests.support import assert_same, cpu_reasons, layout, model, normal, reference, runs
+from trtsub.backends.cpu import Cpu
 from trtsub.backends.openvino import runtime
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS
 from trtsub.backends.runtime_protocol import RunSettings
@@ -189,6 +190,17 @@ def test_a_part_that_the_optimizer_of_onnx_runtime_fails_on_opens(bundle):
     trtsub.compile(proto, bundle, backend="openvino", cpu_ops="*")
     with trtsub.load(bundle) as session:
         assert np.allclose(session.run(None, {"x": np.float32([[0.11, 0, 1, 2]])}), [0.1, 0, 1, 2])
+
+
+def test_nor_does_it_abort_on_a_dequantized_tensor_that_a_body_reads():
+    nodes = """q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        u = Unsqueeze(d, first)  s = Shape(u)  count = Gather(s, one)
+        y = Loop(count, , u) <body = b (int64 n, bool c, float[1,?] a) => (bool e, float[1,?] z) {
+            e = Identity(c)  m = Max(a, u)  z = Tanh(m) }>"""
+    weights = {"scale": np.float32(0.1), "zero": np.int8(3), "first": [0], "one": 1}
+    proto = model(f"(float[N] x) => (y) {{ {nodes} }}", opset=21, **weights)
+    session = Cpu().open(proto.SerializeToString())
+    assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))
 
 
 def test_negative_axes_in_an_old_opset_give_the_right_rank_at_a_cut(bundle):
