@@ -7,7 +7,7 @@ from tests.dropin.engines.test_replay import always_compared  # noqa: F401
 from tests.dropin.test_session import OPTIONS, PROTO, ask, served
 from trtsub.dropin.engines import replay
 from trtsub.dropin.engines.states import State
-from trtsub.dropin.engines.timings import Times
+from trtsub.dropin.engines.timings import Times, Timings
 
 
 @pytest.fixture
@@ -65,3 +65,13 @@ def test_every_state_can_be_reached_and_closed():
         reached |= {new for old in reached for new in State if old.may_become(new)}
     assert reached == set(State)
     assert all(each.may_become(State.CLOSED) for each in reached - {State.CLOSED})
+
+
+def test_a_near_tie_is_timed_ever_more_rarely():
+    timings, tie, rounds = Timings(), Times(0.001, 0.001), []
+    for number in range(100):
+        timings.hint(tie, are_serving=True)
+        rounds += [number] * bool(timings.left_in_the_round)
+        while timings.left_in_the_round:
+            timings.add(tie)
+    assert rounds == [0, 1, 3, 7, 15, 31, 63, 95]

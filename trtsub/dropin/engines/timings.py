@@ -11,6 +11,8 @@ _FEWEST_REQUESTS = 100
 _ROUND, _REMEMBERED = 4, 12
 # Engines that take less than this share of the time need no closer look.
 _CLEAR_WIN = 0.7
+# Near a tie every other replay casts doubt, so each round waits for twice as many, up to this.
+_MOST_DOUBTS = 32
 
 
 class Times(NamedTuple):
@@ -34,6 +36,7 @@ class Timings:
     def __init__(self) -> None:
         self.left_in_the_round, self._is_resting = _ROUND, False
         self._times: deque[Times] = deque(maxlen=_REMEMBERED)
+        self._doubts, self._doubts_for_a_round = 0, 1
 
     @property
     def mean(self) -> Times:
@@ -56,11 +59,16 @@ class Timings:
     def hint(self, times: Times, are_serving: bool) -> None:
         """A replay competes with the requests, so its times only say when to look closer."""
         may_lose, may_win = not _is_a_clear_win(times), times.engines < times.onnx_runtime
-        if may_lose if are_serving else may_win:
-            self.left_in_the_round = self.left_in_the_round or _ROUND
+        if self.left_in_the_round or not (may_lose if are_serving else may_win):
+            return
+        self._doubts += 1
+        if self._doubts >= self._doubts_for_a_round:
+            self.left_in_the_round, self._doubts = _ROUND, 0
+            self._doubts_for_a_round = min(2 * self._doubts_for_a_round, _MOST_DOUBTS)
 
     def start_again(self) -> None:
         self._times.clear()
+        self._doubts, self._doubts_for_a_round = 0, 1
         self.left_in_the_round = _ROUND
 
 
