@@ -14,7 +14,7 @@ from trtsub.dropin.bundles.recording import recorder_for
 from trtsub.dropin.caller import Caller
 from trtsub.dropin.counts import NO_ENGINE, SLOWER, DropInCounts
 from trtsub.dropin.device_tensors import DeviceTensors
-from trtsub.dropin.engines.states import State
+from trtsub.dropin.engines.states import FINAL, State
 from trtsub.dropin.engines.switching import Engines
 from trtsub.dropin.exec import folder as exec_folder
 from trtsub.dropin.exec.folder import SERVED, TOO_SLOW, UNSERVED
@@ -98,13 +98,20 @@ class Router:
         """
         engines, tensors = self._engines, self.device_tensors
         # The test for a fork is a system call. A loaded bundle makes it too, and raises after one.
-        if not engines.serving or tensors.user_stream:
+        if (not engines.serving or tensors.user_stream) and engines.pid != os.getpid():
             engines = self.engines
         started, serving = monotonic(), engines.serving
-        if not (serving or self._recorder or engines.has_use_for_a_request(started)):
-            answer = on_onnx_runtime(names, given, run_options)
-            self.count_unserved(NO_ENGINE, _CAUSES.get(engines.state, ""))
-            return answer
+        if not (serving or self._recorder):
+            if (slower := engines.set_aside) and not slower.is_due(started):
+                # A short model is the likeliest to be here, so this path makes no further call.
+                answer = on_onnx_runtime(names, given, run_options)
+                self.counts.unserved[NO_ENGINE, SLOWER] += 1
+                self._tally.counts[TOO_SLOW] += 1
+                return answer
+            if engines.state in FINAL:
+                answer = on_onnx_runtime(names, given, run_options)
+                self.count_unserved(NO_ENGINE, _CAUSES.get(engines.state, ""))
+                return answer
         segment, (feed, cause) = NO_ENGINE, self.screen.feed_for_engines(given, run_options)
         if not cause:
             try:

@@ -90,6 +90,9 @@ class InferenceSession(_ORIGINAL):  # type: ignore[misc, valid-type]
         )
 
     def _trtsub_run_by_the_caller(self, names: Any, given: Any, run_options: Any) -> list[Any]:
+        # Without a value on the GPU, a short request is spared one more call.
+        if type(given) is dict and DeviceValue not in map(type, given.values()):
+            return _ORIGINAL.run(self, names, given, run_options)  # type: ignore[no-any-return]
         return _by_the_caller(self, _ORIGINAL.run, names, given, run_options)
 
     def run_async(

@@ -34,6 +34,8 @@ from trtsub.values import Feed
 _CONSTANT_REQUESTS_TO_PROVE = 8
 # After each comparison comes a pause 99 times as long, so that they take 1% of the time.
 _PAUSE_FACTOR, _LEAST_PAUSE_SECONDS = 99, 1.0
+# Engines that do not serve can give no wrong answer, so their pauses are this many times longer.
+_SET_ASIDE_FACTOR = 10
 # One run of a request this short shows mostly which side is in the processor's caches.
 _SHORT_SECONDS, _SHORT_RUNS = 2e-3, 8
 
@@ -91,9 +93,10 @@ class ComparedSession:
         """Whether a request that comes now is to be replayed or timed."""
         return now >= self.paused_until or self.timings.left_in_the_round > 0
 
-    def pause_replays(self, since: float) -> None:
+    def pause_replays(self, since: float, is_set_aside: bool = False) -> None:
         now = time.monotonic()
         pause = max(_PAUSE_FACTOR * (now - since), _LEAST_PAUSE_SECONDS)
+        pause *= _SET_ASIDE_FACTOR if is_set_aside else 1
         self.paused_until = max(self.paused_until, now + pause)
 
     def time(self, feed: Request, seconds: float, by_engines: bool) -> bool:

@@ -50,8 +50,9 @@ class Engines:
         # What the state has: the bundle in FOUND, and the engines in the three that follow it.
         self._found: FoundBundle | None = None
         self.loaded: ComparedSession | None = None
-        # `loaded` in the state SERVING, and otherwise None. A request reads only this.
+        # `loaded` in the states SERVING and SLOWER, and otherwise None. A request reads only these.
         self.serving: ComparedSession | None = None
+        self.set_aside: ComparedSession | None = None
         self._model, self._settings, self._counts = model, settings, counts
         self._caller, self._tally = caller, tally
         self._finder = BundleFinder(model, settings, self._receive, self._give_up)
@@ -83,12 +84,6 @@ class Engines:
         """For a server's new worker. ONNX Runtime answers a request that comes meanwhile."""
         self._may_use_gpu = True
         self._comparing.start(self._put_on_trial)
-
-    def has_use_for_a_request(self, now: float) -> bool:
-        """If not, ONNX Runtime answers it with the least delay."""
-        if self.state is State.SLOWER and (loaded := self.loaded):
-            return loaded.is_due(now)
-        return self.state not in FINAL
 
     def proved_for(self, feed: Callable[[], Request]) -> ComparedSession | None:
         """The engines that may answer this request, in any state but SERVING.
@@ -193,6 +188,7 @@ class Engines:
             dropped = loaded
             if self.state.may_become(state):
                 dropped, self.serving = self.loaded, loaded if state is State.SERVING else None
+                self.set_aside = loaded if state is State.SLOWER else None
                 self.state, self.loaded, self._found = state, loaded, found
             is_kept = dropped is self.loaded
         if dropped and not is_kept:
@@ -289,7 +285,7 @@ class Engines:
 
     def _compare(self, loaded: ComparedSession, feed: Request, started: float) -> None:
         difference = loaded.difference(feed)
-        loaded.pause_replays(since=started)
+        loaded.pause_replays(since=started, is_set_aside=self.set_aside is loaded)
         cannot_be_mended = loaded.is_often_off and not self._finder.can_compile
         is_final = difference and (difference.is_gross or cannot_be_mended)
         if difference and is_final and self._move(loaded, State.WAITING):
