@@ -27,7 +27,7 @@ _ORDINARY = frozenset(
 
 
 class Degrees:
-    """It takes the nodes in order."""
+    """Records each tensor's degree. Call `add` for each node, in the graph's order."""
 
     def __init__(self, inputs: Iterable[str], graph: Graph) -> None:
         numbers = (name for name in inputs if graph.tensor(name).dtype != "bool")
@@ -76,7 +76,7 @@ class Degrees:
             powers = graph.constant(node.inputs[1])
             return degrees[0] * (1 if powers is None else float(powers.max(initial=-np.inf)))
         if op in ("Cosh", "Exp", "Sinh"):
-            # It may be as large as a product, so another product may overflow.
+            # Its result may be as large as a square, so a further product may overflow.
             return _SAFE_DEGREE if degrees[0] > 0 else 0
         if op == "ReduceProd":
             return degrees[0] * (_SAFE_DEGREE + 1)

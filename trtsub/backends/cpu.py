@@ -53,7 +53,8 @@ class Cpu:
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), [len(data) for data in weights.values()]
             )
-        # In 1.32 it aborts the process, if it moves a quantizer to a tensor that a body reads.
+        # In ONNX Runtime 1.32 this pass aborts the process, if it moves a quantizer to a tensor
+        # that the body of an If, a Loop or a Scan reads.
         disabled = ["QDQPropagationTransformer"] if _CONTROL_FLOW.search(model) else []
         try:
             return InferenceSession(

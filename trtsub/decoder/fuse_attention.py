@@ -16,7 +16,13 @@ from trtsub.ir.index import Graph, Node, Width
 from trtsub.ir.op_facts import RESHAPING
 from trtsub.ir.patch import Patch
 from trtsub.ir.tensors import onnx_dtype
-from trtsub.passes.tuning.attention import ABSORBS, AttentionPattern, attentions, nan_guard
+from trtsub.passes.tuning.attention import (
+    ABSORBS,
+    AttentionPattern,
+    attentions,
+    is_along_rows,
+    nan_guard,
+)
 from trtsub.passes.tuning.editor import Editor, TuningError
 from trtsub.shapes.symbolic.expressions import Size, evaluated, variables
 from trtsub.values import Array
@@ -83,7 +89,7 @@ def _rewrite(
         weights = copy.outputs[0]
     last = editor.only_reader(weights, "MatMul")
     values = last and _operand(editor, last, caches, is_transposed=False)
-    is_by_row = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1) in (-1, 3)
+    is_by_row = is_along_rows(softmax, 4)
     if not (last and values and is_by_row) or values.factors or keys.has_sink != values.has_sink:
         raise TuningError(f"the attention at '{softmax.name}' has a form that trtsub does not know")
     steps = [node for node, _ in attention.steps]

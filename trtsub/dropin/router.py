@@ -94,16 +94,17 @@ class Router:
     ) -> _Answer:
         """The path of every request. `given` is None for one whose inputs engines cannot read.
 
-        Both sides get the request as arguments, since a closure would cost a short one 0.3%.
+        The two callbacks get the request as arguments, since making closures slows a short model.
         """
         engines, tensors = self._engines, self.device_tensors
-        # The test for a fork is a system call. A loaded bundle makes it too, and raises after one.
+        # Testing for a fork costs a system call, so it is skipped while engines serve. They make
+        # that test themselves and raise RequestError, which is handled below.
         if (not engines.serving or tensors.user_stream) and engines.pid != os.getpid():
             engines = self.engines
         started, serving = monotonic(), engines.serving
         if not (serving or self._recorder):
             if (slower := engines.set_aside) and not slower.is_due(started):
-                # A short model is the likeliest to be here, so this path makes no further call.
+                # This is `count_unserved` written out: a call shows in a short model's time.
                 answer = on_onnx_runtime(names, given, run_options)
                 self.counts.unserved[NO_ENGINE, SLOWER] += 1
                 self._tally.counts[TOO_SLOW] += 1

@@ -10,7 +10,7 @@ from trtsub.passes.tuning.attention import attentions
 from trtsub.passes.tuning.editor import Editor
 from trtsub.shapes.symbolic.expressions import Size, least
 
-# Added to a constant of this size in float32, another loses its digits from 0.001 down.
+# In float32, a sum with a number of this size is rounded to about 0.001.
 _LARGE_TERM = 1e4
 
 
@@ -95,7 +95,7 @@ def terms_kept_apart(editor: Editor) -> None:
             elif node.op == "Div":
                 term = term / (float(sizes.min(initial=np.inf)) or 1) if node.inputs[0] == x else 0
             elif term >= _LARGE_TERM:
-                # It does not look through a maximum.
+                # Max(x, x) is x, but OpenVINO does not merge constants across it.
                 apart = editor.instead_of(node).op("Max", x, x)
                 editor.replace(node, node.rewired(apart if n == x else n for n in node.inputs))
                 term = float(sizes.max(initial=0))

@@ -50,7 +50,8 @@ class Engines:
         # What the state has: the bundle in FOUND, and the engines in the three that follow it.
         self._found: FoundBundle | None = None
         self.loaded: ComparedSession | None = None
-        # `loaded` in the states SERVING and SLOWER, and otherwise None. A request reads only these.
+        # The first is `loaded` in the state SERVING, and the second in SLOWER. Otherwise each is
+        # None. A request reads these, which is quicker than comparing the state.
         self.serving: ComparedSession | None = None
         self.set_aside: ComparedSession | None = None
         self._model, self._settings, self._counts = model, settings, counts

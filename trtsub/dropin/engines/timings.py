@@ -11,7 +11,8 @@ _FEWEST_REQUESTS = 100
 _ROUND, _REMEMBERED = 4, 12
 # Engines that take less than this share of the time need no closer look.
 _CLEAR_WIN = 0.7
-# Near a tie every other replay casts doubt, so each round waits for twice as many, up to this.
+# Near a tie, half of all replays suggest that the verdict is wrong. So each round of timing waits
+# for twice as many such replays as the round before, up to this many.
 _MOST_DOUBTS = 32
 
 

@@ -84,7 +84,7 @@ class RequestIndices:
                     checks.before[node] = _from_zero(each)
 
     def never_negative(self) -> list[str]:
-        """The model's indices that must not be."""
+        """The names of the model's indices for which a negative value is an error."""
         found = (each for pairs in self._lookups.values() for each, _ in pairs)
         return list(dict.fromkeys(each.indices for each in found if not each.may_be_negative))
 

@@ -16,7 +16,7 @@ from trtsub.analysis.non_finite import is_a_scaling, is_constant_infinity, made_
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import ELEMENTWISE, READS_SHAPE_ONLY
 from trtsub.passes.runtime_guards.nan_losses import Losses, acts_on_each_value, passes_infinity
-from trtsub.passes.tuning.attention import AttentionPattern, attentions
+from trtsub.passes.tuning.attention import AttentionPattern, attentions, is_along_rows
 from trtsub.values import HUGE, NonFinite
 
 _NONE, _NAN, _INFINITY = NonFinite(0), NonFinite.NAN, NonFinite.INFINITY
@@ -39,7 +39,7 @@ class NanWatch:
     tensors: dict[str, NonFinite] = field(default_factory=dict)
     # By the result of an attention: its mask, which must not hide all of a row.
     masks: dict[str, Mask] = field(default_factory=dict)
-    # Those of the tensors that are taken for products of two numbers: huge only from HUGE squared.
+    # The tensors that may be a product of two of the request's numbers. Their limit is HUGE ** 2.
     squares: set[str] = field(default_factory=set)
 
 
@@ -113,7 +113,8 @@ class _Sources:
     def _suspect_the_result(self, node: Node, made: NonFinite) -> None:
         result = node.writes[0]
         self._suspect(result, made | (_HUGE if _INFINITY in made else _NONE))
-        # A backend's clamp may have made the NaN -inf already. Only a mask has that on purpose.
+        # Beside a quantizer, OpenVINO may clamp the result, which turns a NaN into -inf. So an
+        # infinity counts too, unless the node reads a mask that has one on purpose.
         may_be_clamped = self._losses.keeps_nan_nowhere and self._infinite.isdisjoint(node.inputs)
         if may_be_clamped and result in self.watch.tensors:
             self.watch.tensors[result] |= _INFINITY
@@ -135,7 +136,8 @@ class _Sources:
     def _only_mask(self, attention: AttentionPattern, graph: Graph) -> Mask | None:
         """The mask, if nothing else is added to the scores, and its rows are the Softmax's."""
         steps = list(dropwhile(lambda step: step[0].op not in _MASKING, attention.steps))
-        if not steps or steps[0][1] in self._infinite or not _is_along_rows(attention, graph):
+        rank = graph.tensor(attention.softmax.inputs[0]).rank or 0
+        if not steps or steps[0][1] in self._infinite or not is_along_rows(attention.softmax, rank):
             return None
         (first, scores), *later = steps
         if not all(node.op in ("Cast", "Identity") or _shrinks(node, graph) for node, _ in later):
@@ -164,9 +166,3 @@ def _shrinks(node: Node, graph: Graph) -> bool:
         next(filter(None, map(graph.scalar, node.inputs)), 0) if is_a_scaling(node, graph) else 0
     )
     return factor >= 1 if node.op == "Div" else 0 < factor <= 1
-
-
-def _is_along_rows(attention: AttentionPattern, graph: Graph) -> bool:
-    softmax = attention.softmax
-    axis = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1)
-    return axis in (-1, (graph.tensor(softmax.inputs[0]).rank or 0) - 1)

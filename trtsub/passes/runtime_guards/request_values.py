@@ -9,7 +9,7 @@ _SMALL_RESULTS = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "
 
 
 def set_by_the_request(model: Graph) -> set[str]:
-    """The tensors to which the values of a request may give any size."""
+    """The tensors whose values a request can make as large or as small as it likes."""
     given = set(model.inputs)
     for node in walk(model.nodes):
         if not given.isdisjoint(data_inputs(node)):

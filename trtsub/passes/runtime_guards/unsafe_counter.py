@@ -99,7 +99,7 @@ class UnsafeCounter(Tally):
             self._count(op("Less", limit, op("Abs", name), dtype="bool"))
 
     def check_real(self, name: str, kinds: NonFinite, huge: float) -> None:
-        """`huge` is the least number that is so in this tensor."""
+        """Counts those kinds of value in the tensor. A number is huge from the size `huge` on."""
         op, shape = self.patch.op, self._graph.tensor(name).shape
         size = op("Abs", self._in_float32(name))
         limit = np.float32(huge) if NonFinite.HUGE in kinds else _INFINITY

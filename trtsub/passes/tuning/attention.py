@@ -107,13 +107,17 @@ def _widen_sums(editor: Editor, steps: Iterable[tuple[Node, str]]) -> None:
             editor.ask(node, Width.WIDE)
 
 
+def is_along_rows(softmax: Node, rank: int) -> bool:
+    """Whether it normalizes only the last axis of its input, which has that rank."""
+    return softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1) in (-1, rank - 1)
+
+
 def is_self_contained(editor: Editor, attention: AttentionPattern) -> bool:
     """Whether the scores serve only this Softmax, which takes each row by itself."""
     softmax, graph = attention.softmax, editor.graph
     scores = [*(name for _, name in attention.steps), softmax.inputs[0]]
-    axis = softmax.attrs.get("axis", 1 if softmax.opset < 13 else -1)
     return (
-        axis in (-1, len(editor.dims(scores[-1]) or ()) - 1)
+        is_along_rows(softmax, len(editor.dims(scores[-1]) or ()))
         and all(sum(each.op != "Shape" for each in graph.readers(name)) == 1 for name in scores)
         and set(graph.outputs).isdisjoint(scores)
         and not editor.is_pinned(attention.products[0])
