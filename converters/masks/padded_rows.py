@@ -7,6 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from trtsub.converters.masks.regions import Regions
+from trtsub.converters.masks.roles import Rows
 from trtsub.converters.masks.rows import is_stretched
 from trtsub.converters.surgery import Operand, Rewrite
 from trtsub.ir.index import Node
@@ -21,7 +22,6 @@ class _Selection:
     elements: gs.Tensor
     originals: gs.Tensor
     is_real: gs.Tensor
-    has_any: gs.Tensor
 
 
 class PaddedRows:
@@ -80,7 +80,7 @@ class PaddedRows:
         end = graph.size(table, 0)
         spare = graph.op("Range", end, graph.op("Add", end, graph.op("Size", positions)), 1)
         spare = self._shaped_like(spare, positions)
-        is_real = graph.op("Reshape", selection.is_real, [-1] + [1] * (rank - rows.axis - 1))
+        is_real = self._is_real(rows, rank)
         positions = graph.op("Reshape", graph.op("Where", is_real, positions, spare), [-1, 1])
         updates = self._fitted(updates, node.inputs[2], rows.axis, selection)
         updates = graph.op("Flatten", updates, axis=rank)
@@ -100,7 +100,7 @@ class PaddedRows:
         inputs = [self._padded.get(name, tensor) for name, tensor in pairs]
         indexed = facts.rows(node.inputs[1]) if node.op in _INDEXED else None
         if indexed and not self._is_found(node.inputs[1]):
-            indices = self._within(node, inputs[0], inputs[1], indexed.mask)
+            indices = self._within(node, inputs[0], inputs[1], indexed)
             inputs[:2] = self._never_empty(node, inputs[0]), indices
         rows = facts.rows(node.writes[0])
         if node.op == "Expand" and rows and is_stretched(node, facts, rows):
@@ -151,8 +151,8 @@ class PaddedRows:
         rows = graph.op("Range", 0, size, 1)
         originals = self._at_least(self._at_most(rows, graph.op("Sub", count, 1)), 0)
         elements = graph.op("Gather", selected_first, originals)
-        is_real, has_any = graph.op("Less", rows, count), graph.op("Less", 0, count)
-        self._selections[mask] = _Selection(elements, originals, is_real, has_any)
+        is_real = graph.op("Less", rows, count)
+        self._selections[mask] = _Selection(elements, originals, is_real)
         return self._selections[mask]
 
     def _fitted(self, tensor: gs.Tensor, name: str, axis: int, selection: _Selection) -> gs.Tensor:
@@ -181,11 +181,8 @@ class PaddedRows:
         ends = [int(axis in axes and least == 0) for axis, least in enumerate(points[0])]
         return self._graph.op("Pad", table, [0] * rank + ends) if any(ends) else table
 
-    def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor, mask: Hashable) -> gs.Tensor:
-        """When nothing is selected, the rows are computed from data that may give a bad index.
-
-        Otherwise each row is a selected one, whose bad index must stay for the engine to find.
-        """
+    def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor, rows: Rows) -> gs.Tensor:
+        """A row that only pads may have a bad index. A real row's must stay, for the engine to find."""
         graph = self._graph
         if node.op.endswith("ND"):
             first, depth = node.attrs.get("batch_dims", 0), graph.op("Shape", indices)
@@ -196,8 +193,13 @@ class PaddedRows:
         else:
             sizes = graph.size(data, node.attrs.get("axis", 0))
         indices = self._wrapped(graph.cast(indices, np.int64), sizes)
-        has_any = self._selection(mask).has_any
-        return graph.op("Where", has_any, indices, self._clipped(indices, sizes))
+        is_real = self._is_real(rows, self._facts.rank(node.inputs[1]))
+        return graph.op("Where", is_real, indices, self._clipped(indices, sizes))
+
+    def _is_real(self, rows: Rows, rank: int) -> gs.Tensor:
+        """Which rows are selected ones, shaped for a tensor of that rank."""
+        shape = [-1] + [1] * (rank - rows.axis - 1)
+        return self._graph.op("Reshape", self._selection(rows.mask).is_real, shape)
 
     def _clipped(self, indices: gs.Tensor, sizes: gs.Tensor) -> gs.Tensor:
         return self._at_least(self._at_most(indices, self._graph.op("Sub", sizes, 1)), 0)

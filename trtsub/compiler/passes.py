@@ -22,6 +22,7 @@ from trtsub.ir.opsets import OpsetError
 from trtsub.options.precision import Precision
 from trtsub.partition.segments import Program, Segment
 from trtsub.passes.runtime_guards.guards import Guards, RuntimeGuards
+from trtsub.passes.runtime_guards.index_checks import Lookups, ModelIndices
 from trtsub.passes.runtime_guards.overflow_watch import Watch, overflow_watch
 from trtsub.passes.tuning.editor import Tuning, TuningContext, TuningError, tuned
 from trtsub.precision.half.streams import safe_residual_streams
@@ -38,6 +39,7 @@ class _Engine:
     segment: Segment
     overrides: Overrides = field(default_factory=Overrides)
     watch: Watch = field(default_factory=Watch)
+    doubtful: Lookups = field(default_factory=dict)
     host_split: HostSplit | None = None
     guards: Guards = field(default_factory=Guards)
 
@@ -52,6 +54,7 @@ class Passes:
         self._prepared, self._options, self._rules = prepared, options, rules
         self._lowering = lowering
         self._guards = RuntimeGuards(prepared.ranked, rules, cache_inputs(prepared.ranked))
+        self._indices = ModelIndices(prepared.ranked)
         self._latest: dict[Segment, tuple[Overrides, Graph]] = {}
 
         # These decide what the engine computes. The judges try other choices for them.
@@ -65,6 +68,7 @@ class Passes:
         # These fit any such graph to the runtime.
         self._finishing: list[_Pass] = [
             self._choose_overflow_watch,
+            self._find_doubtful_indices,
             self._keep_cache_in_place,
             self._add_runtime_guards,
         ]
@@ -145,18 +149,33 @@ class Passes:
             graph = with_new_rows_for_outputs(graph, decoder)
         return replace(engine, watch=overflow_watch(graph))
 
+    def _find_doubtful_indices(self, engine: _Engine) -> _Engine:
+        segment, decoder = engine.segment, self._prepared.decoder
+        if decoder and cached_attentions(engine.graph):
+            sizes = decoder.shapes_from(engine.graph.inputs)
+        else:
+            sizes = self._sizes_in_range(engine.graph)
+        original = segment.graph.part(segment.nodes, segment.inputs, segment.outputs)
+        return replace(engine, doubtful=self._indices.doubtful(original, sizes))
+
     def _keep_cache_in_place(self, engine: _Engine) -> _Engine:
         decoder = self._prepared.decoder
         if not (decoder and cached_attentions(engine.graph)):
             return engine
-        indices = self._guards.indices.never_negative()
+        indices = dict.fromkeys(e.indices for e in engine.doubtful if not e.may_be_negative)
         split = split_off_the_host(engine.graph, decoder, self._rules, self._prepared.cpu, indices)
         return replace(engine, graph=split.engine, host_split=split)
 
     def _add_runtime_guards(self, engine: _Engine) -> _Engine:
-        from_the_host = engine.host_split.host.outputs if engine.host_split else ()
-        graph, guards = self._guards.added_to(engine.graph, engine.watch, from_the_host)
+        split = engine.host_split
+        from_the_host = split.host.outputs if split else ()
+        sizes = SymbolicShapes(split.sizes) if split else self._sizes_in_range(engine.graph)
+        indices = self._indices.checks_for(engine.graph, engine.doubtful, sizes)
+        graph, guards = self._guards.added_to(engine.graph, indices, engine.watch, from_the_host)
         return replace(engine, graph=graph, guards=guards)
+
+    def _sizes_in_range(self, graph: Graph) -> SymbolicShapes:
+        return SymbolicShapes(input_sizes(graph, self._prepared.ranges, self._prepared.inputs))
 
     def _tuned(self, engine: _Engine, rewrites: Sequence[Tuning]) -> _Engine:
         if not rewrites:
@@ -167,7 +186,7 @@ class Passes:
             sizes = prepared.decoder.shapes_from(graph.inputs)
             caches = {each.extended: each.past for each in prepared.decoder.caches}
         else:
-            sizes, caches = SymbolicShapes(input_sizes(graph, prepared.ranges, prepared.inputs)), {}
+            sizes, caches = self._sizes_in_range(graph), {}
         is_kept = lowering.fp32.keeps(engine.segment, engine.overrides)
 
         def is_pinned(node: Node) -> bool:

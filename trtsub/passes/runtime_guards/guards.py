@@ -15,7 +15,7 @@ import numpy as np
 from trtsub.backend_rules import Rules
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, rounds_activations
-from trtsub.passes.runtime_guards.index_checks import RequestIndices
+from trtsub.passes.runtime_guards.index_checks import IndexChecks
 from trtsub.passes.runtime_guards.nan_losses import KEEP_NAN, Losses
 from trtsub.passes.runtime_guards.nan_watch import NanWatch, nan_watch
 from trtsub.passes.runtime_guards.overflow_sum import with_overflow_sum
@@ -48,11 +48,10 @@ class RuntimeGuards:
     caches: Collection[str]
 
     def added_to(
-        self, part: Graph, watch: Watch, from_the_host: Collection[str]
+        self, part: Graph, indices: IndexChecks, watch: Watch, from_the_host: Collection[str]
     ) -> tuple[Graph, Guards]:
         """`from_the_host` are a decoder's masks and positions, which need no watch."""
         counter = UnsafeCounter(part.overlay(), "unsafe")
-        indices = self.indices.checks_for(part)
         bounds = self.rules.integer_bounds
         large = self._possibly_large(part) if bounds else set()
         nans = self._nans_to_watch(part, watch, from_the_host)
@@ -90,10 +89,6 @@ class RuntimeGuards:
         counting, unsafe_count = counter.finished()
         graph, overflow_sum = with_overflow_sum(counting, watch)
         return graph, Guards(unsafe_count, overflow_sum, indices.ranges, on_host)
-
-    @cached_property
-    def indices(self) -> RequestIndices:
-        return RequestIndices(self.model)
 
     def _nans_to_watch(self, part: Graph, watch: Watch, spared: Collection[str]) -> NanWatch:
         suspects = self._not_only_of_shapes.difference(self.caches, spared)

@@ -1,4 +1,4 @@
-"""Decides where to check each index and each length that comes from the values of a request."""
+"""Decides where to check each index and each length that may be out of range."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,16 +8,15 @@ from itertools import chain
 
 from trtsub.analysis.lookups import Lookup, lookups, row_lengths, source_among
 from trtsub.ir.index import Graph, Node, walk
-from trtsub.passes.runtime_guards.request_values import (
-    INTEGERS,
-    data_inputs,
-    following_values,
-    set_by_the_request,
-)
+from trtsub.passes.runtime_guards.index_proofs import unproven
+from trtsub.passes.runtime_guards.request_values import INTEGERS, data_inputs, following_values
+from trtsub.shapes.symbolic.shapes import SymbolicShapes
 
 _LARGEST = 2**63 - 1
 # By the name of their node: the model's lookups that have no check yet.
 _Pending = dict[str, list[Lookup]]
+# Each with the graph or the body that has its node.
+Lookups = dict[Lookup, Graph]
 _Finder = Callable[[Graph], Iterator[Lookup]]
 
 
@@ -39,35 +38,49 @@ class IndexChecks:
 
 
 @dataclass(frozen=True)
-class RequestIndices:
+class ModelIndices:
     model: Graph
 
-    def checks_for(self, part: Graph) -> IndexChecks:
-        """Each lookup of the model gets the cheapest check that there is for it."""
+    def doubtful(self, original: Graph, sizes: SymbolicShapes) -> Lookups:
+        """The lookups and lengths among some of the model's nodes that may be out of range.
+
+        `sizes` are those of the requests that the engine for these nodes takes.
+        """
+        names = {node.name for node in walk(original.nodes)}
+        found = [each for each in self._doubtful if each.node.name in names]
+        return {each: self._doubtful[each] for each in unproven(found, original, sizes)}
+
+    def checks_for(self, part: Graph, doubtful: Lookups, sizes: SymbolicShapes) -> IndexChecks:
+        """Each doubtful lookup gets the cheapest check that there is for it."""
         checks, pending = IndexChecks(), defaultdict[str, list[Lookup]](list)
-        for name in dict.fromkeys(name for node in walk(part.nodes) for name in node.origins):
-            for each, graph in (*self._lookups.get(name, ()), *self._lengths.get(name, ())):
-                if found := _input_range(each, graph, part):
-                    checks.add_range(*found)
-                else:
-                    pending[name].append(each)
+        origins = {name for node in walk(part.nodes) for name in node.origins}
+        for each in (each for each in doubtful if each.node.name in origins):
+            if found := _input_range(each, doubtful[each], part):
+                checks.add_range(*found)
+            else:
+                pending[each.node.name].append(each)
         in_the_engine = set(pending)
         _check_the_same_ops(part, pending, checks)
         for graph in _with_bodies(part):
             _check_by_name(graph, pending, checks)
-        self._check_the_converters_lookups(part, in_the_engine, pending, checks)
+        self._check_the_converters_lookups(part, in_the_engine, pending, checks, sizes)
         return checks
 
     def _check_the_converters_lookups(
-        self, part: Graph, in_the_engine: set[str], pending: _Pending, checks: IndexChecks
+        self,
+        part: Graph,
+        in_the_engine: set[str],
+        pending: _Pending,
+        checks: IndexChecks,
+        sizes: SymbolicShapes,
     ) -> None:
         """`in_the_engine` are the model's nodes whose indices the runtime does not check first."""
-        given = self._set_by_the_request_in(part)
+        given, of_other_ops = self._models_integers_in(part), dict[Lookup, Graph]()
         for each, graph in _in_all_bodies(lookups, part):
             node = each.node
             if node in checks.before or graph.is_constant(each.indices):
                 continue
-            if sources := [name for name in node.origins if name in self._lookups]:
+            if sources := [name for name in node.origins if name in self._with_a_lookup]:
                 # It was made of one of the model's lookups. The check of that comes afterwards,
                 # which is too late for any op but Gather: the others may leave their table.
                 is_safe = node.op == "Gather" and not any(pending[name] for name in sources)
@@ -78,19 +91,16 @@ class RequestIndices:
                 checks.before[node] = each
             elif each.indices in given:
                 # It was made of some other op, and such ops take no negative index.
-                if found := _input_range(_from_zero(each), graph, part):
-                    checks.add_range(*found)
-                else:
-                    checks.before[node] = _from_zero(each)
+                of_other_ops[_from_zero(each)] = graph
+        for each in unproven(of_other_ops, part, sizes):
+            if found := _input_range(each, of_other_ops[each], part):
+                checks.add_range(*found)
+            else:
+                checks.before[each.node] = each
 
-    def never_negative(self) -> list[str]:
-        """The names of the model's indices for which a negative value is an error."""
-        found = (each for pairs in self._lookups.values() for each, _ in pairs)
-        return list(dict.fromkeys(each.indices for each in found if not each.may_be_negative))
-
-    def _set_by_the_request_in(self, part: Graph) -> set[str]:
-        """The integers that the values of a request set, after the converters' work."""
-        given = {name for name in part.inputs if name in self._set_by_the_request}
+    def _models_integers_in(self, part: Graph) -> set[str]:
+        """The integers that the model has, and those that converters have made of them."""
+        given = {name for name in part.inputs if name in self._model_tensors}
         for node in walk(part.nodes):
             is_converted = node.name not in self._model_nodes
             # A converter that clips its indices, or chooses among them, has seen to their range.
@@ -98,7 +108,7 @@ class RequestIndices:
             integers = (n for n in data_inputs(node) if part.tensor(n).dtype in INTEGERS)
             if not (is_clipped or given.isdisjoint(integers)):
                 given.update(following_values(node))
-            given.update(self._set_by_the_request.intersection(node.writes))
+            given.update(self._model_tensors.intersection(node.writes))
         return given
 
     @cached_property
@@ -110,24 +120,20 @@ class RequestIndices:
         return {node.name for node in walk(self.model.nodes) if node.op == "Loop"}
 
     @cached_property
-    def _set_by_the_request(self) -> set[str]:
-        return set_by_the_request(self.model)
+    def _model_tensors(self) -> set[str]:
+        graphs = list(_with_bodies(self.model))
+        written = (name for each in graphs for node in each.nodes for name in node.writes)
+        return {*written, *(name for each in graphs for name in each.inputs)}
 
     @cached_property
-    def _lookups(self) -> dict[str, list[tuple[Lookup, Graph]]]:
-        return self._by_node(lookups)
+    def _with_a_lookup(self) -> set[str]:
+        return {each.node.name for each, _ in _in_all_bodies(lookups, self.model)}
 
     @cached_property
-    def _lengths(self) -> dict[str, list[tuple[Lookup, Graph]]]:
-        return self._by_node(row_lengths)
-
-    def _by_node(self, find: _Finder) -> dict[str, list[tuple[Lookup, Graph]]]:
-        """Those that come from the values of a request, each with its graph."""
-        found: dict[str, list[tuple[Lookup, Graph]]] = {}
-        for each, graph in _in_all_bodies(find, self.model):
-            if each.indices in self._set_by_the_request:
-                found.setdefault(each.node.name, []).append((each, graph))
-        return found
+    def _doubtful(self) -> Lookups:
+        """Those that the whole model does not prove to be in range at any size."""
+        found = dict(pair for e in (lookups, row_lengths) for pair in _in_all_bodies(e, self.model))
+        return {each: found[each] for each in unproven(found, self.model, SymbolicShapes({}))}
 
 
 def _input_range(lookup: Lookup, graph: Graph, part: Graph) -> tuple[str, int, int] | None:

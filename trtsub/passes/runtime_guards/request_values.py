@@ -1,22 +1,11 @@
 """Follows the values of a request through a graph, apart from its sizes."""
 
-from trtsub.ir.index import Graph, Node, walk
+from trtsub.ir.index import Node
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, size_inputs
 
 INTEGERS = "int32", "int64"
 # Their integers are small, whatever they read, and are in range of what they count.
 _SMALL_RESULTS = "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "OneHot", "Sign"
-
-
-def set_by_the_request(model: Graph) -> set[str]:
-    """The tensors whose values a request can make as large or as small as it likes."""
-    given = set(model.inputs)
-    for node in walk(model.nodes):
-        if not given.isdisjoint(data_inputs(node)):
-            given.update(following_values(node))
-        if node.op == "Loop" and (node.input(0) in given or not node.input(0)):
-            given.add(node.bodies["body"].inputs[0])
-    return given
 
 
 def data_inputs(node: Node) -> list[str]:

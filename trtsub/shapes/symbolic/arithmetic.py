@@ -1,7 +1,7 @@
 """Applies functions to expressions, and simplifies the result as far as their bounds allow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, cast
 
@@ -25,7 +25,9 @@ from trtsub.shapes.symbolic.expressions import (
 from trtsub.shapes.symbolic.functions import computed
 
 # Each is monotonic in each operand, so its extremes lie at the ends of their bounds.
-_MONOTONIC = "Add", "Cast", "Ceil", "Clip", "Floor", "Max", "Min", "Mul", "Neg", "Round", "Sub"
+_MONOTONIC = frozenset(
+    "Add Cast Ceil Clip Floor Log Max Min Mul Neg Relu Round Sqrt Sub".split()  # noqa: SIM905
+)
 # The order of their operands does not matter, and neither does a repeat.
 _OF_A_SET = "Broadcast", "Max", "Min"
 # float64 holds every whole number up to this.
@@ -68,6 +70,21 @@ def ceil_div(size: Size, divisor: int) -> Size:
     return whole("FloorDiv", size + (divisor - 1), divisor)
 
 
+def is_at_most(one: Size, other: Size, slack: Size = 0) -> bool:
+    """Whether that holds for every request in which `slack` is not negative."""
+    if least(other - one) >= 0 or least(other - one - slack) >= 0:
+        return True
+    for factors, coefficient in terms(difference := other - one):
+        formula = factors[0].formula if len(factors) == 1 else None
+        if formula and formula.function in _OF_A_SET:
+            # A maximum is each of its operands or more, and is one of them. So is a minimum.
+            rest = difference - sum_of([(factors, coefficient)])
+            needs_one = formula.function == ("Max" if coefficient > 0 else "Min")
+            sizes = (rest + cast("Size", each) * coefficient for each in formula.operands)
+            return (any if needs_one else all)(is_at_most(0, each, slack) for each in sizes)
+    return False
+
+
 def _as_a_set(function: str, operands: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
     found: set[Scalar] = set()
     for each in operands:
@@ -78,14 +95,14 @@ def _as_a_set(function: str, operands: tuple[Scalar, ...]) -> tuple[Scalar, ...]
     return tuple(sorted(found, key=repr))
 
 
-def _limits(dtype: str) -> Bounds:
+def limits_of(dtype: str) -> Bounds:
     if "int" in dtype:
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (0, 1) if dtype == "bool" else (-math.inf, math.inf)
 
 
 def _fits(size: Size, dtype: str) -> bool:
-    (low, high), (lowest, highest) = bounds(size), _limits(dtype)
+    (low, high), (lowest, highest) = bounds(size), limits_of(dtype)
     # Sizes fit in 64 bits, although the bounds of their products may not show that. Large
     # coefficients come from other arithmetic, such as a hash's.
     is_of_sizes = dtype == "int64" and all(abs(n) < 2**32 for e, n in terms(size) if e)
@@ -93,12 +110,18 @@ def _fits(size: Size, dtype: str) -> bool:
 
 
 def _bounds_of(formula: Formula) -> Bounds:
-    function, dtype, operands = formula
-    spans, (lowest, highest) = [bounds(each) for each in operands], _limits(dtype)
+    return result_bounds(formula.function, formula.dtype, [*map(bounds, formula.operands)])
+
+
+def result_bounds(function: str, dtype: str, spans: Sequence[Bounds]) -> Bounds:
+    """The least and the most that the function gives for operands within these bounds."""
+    lowest, highest = limits_of(dtype)
     is_positive_divisor = function in ("Div", "FloorDiv", "Mod") and spans[1][0] > 0
     if function in ("Broadcast", "Where"):
         ends = [end for span in spans[function == "Where" :] for end in span]
         return min(ends), max(ends)
+    if function == "Abs" and spans[0][0] > lowest:
+        return max(spans[0][0], -spans[0][1], 0), max(map(abs, spans[0]))
     if function == "Mod" and is_positive_divisor:
         return 0, spans[1][1]
     if dtype == "bool" or not (function in _MONOTONIC or is_positive_divisor) or len(spans) > 4:

@@ -33,7 +33,7 @@ class SymbolicShapes:
 
     def __init__(self, inputs: Mapping[str, SymbolicShape], slack: Size = 0) -> None:
         """`slack` is never negative, although the bounds of its variables do not show that."""
-        self._slack = slack
+        self.slack = slack
         self._dims: dict[str, SymbolicShape | None] = dict(inputs)
         self._values: dict[str, tuple[Scalar, ...] | None] = {}
         # Models repeat their layers, so most nodes are like an earlier one.
@@ -77,7 +77,7 @@ class SymbolicShapes:
     def follow_one(self, node: Node, graph: Graph) -> list[Size]:
         """Returns conditions, each of which is 0 for the requests that the node cannot take."""
         dims, values = (partial(_known, e, node, graph) for e in (self.dims, self.values))
-        call = Call(node, dims, values, self._slack)
+        call = Call(node, dims, values, self.slack)
         key = node.kind, *((self.dims(n, graph), self.values(n, graph)) for n in node.inputs if n)
         if key not in self._ruled:
             pairs = zip(node.outputs, output_dims(call), strict=False)
