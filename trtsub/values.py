@@ -32,12 +32,16 @@ class NonFinite(IntFlag):
     INFINITY = 2
     # A number beyond HUGE, of which a layer or two may make an infinity.
     HUGE = 4
+    # For a mask, in which -inf is harmless.
+    PLUS_INFINITY = 8
 
     def test(self) -> Callable[[Array], bool]:
         """Tells whether an array holds such a value."""
         limit = HUGE if self & NonFinite.HUGE else math.inf
         if self == NonFinite.NAN:
             return _has_a_nan
+        if not self & (NonFinite.INFINITY | NonFinite.HUGE):
+            return lambda array: array.size > 0 and not array.item(array.argmax()) < math.inf
         if not self & NonFinite.NAN:
             return lambda array: bool((np.abs(array) >= np.float32(limit)).any())
 

@@ -182,7 +182,7 @@ class PaddedRows:
         return self._graph.op("Pad", table, [0] * rank + ends) if any(ends) else table
 
     def _within(self, node: Node, data: gs.Tensor, indices: gs.Tensor, rows: Rows) -> gs.Tensor:
-        """A row that only pads may have a bad index. A real row's must stay, for the engine to find."""
+        """A row that only pads may have a bad index. A real row's stays, to be found."""
         graph = self._graph
         if node.op.endswith("ND"):
             first, depth = node.attrs.get("batch_dims", 0), graph.op("Shape", indices)

@@ -56,7 +56,7 @@ class Bounds:
             if largest := _OF_A_TYPE.get(graph.tensor(name).dtype):
                 self._found[name] = _Bound.of_each(largest)
             elif (value := graph.constant(name)) is not None:
-                self._found[name] = _Bound.of_each(_peak_of(value))
+                self._found[name] = _Bound.of_each(peak_of(value))
             elif (node := graph.producer(name)) and budget:
                 self._found[name] = self._of_result(node, budget - 1)
         return self._found.get(name, _NONE) if name else _ZERO
@@ -110,7 +110,7 @@ class Bounds:
             return terms * self._of(name, budget).peak
         matrix = weights.reshape(dims[0], -1).astype(np.float32)
         squares = np.einsum("ij,ij->" + "ji"[bool(has_a_row_for_each_result)], matrix, matrix)
-        return math.sqrt(terms * _peak_of(squares))
+        return math.sqrt(terms * peak_of(squares))
 
     def _row_length(self, norm: Norm) -> float:
         """Infinite unless the norm is over the last axis alone, and that size is known."""
@@ -126,9 +126,11 @@ class Bounds:
         return (shape[-1] or math.inf) if is_last else math.inf
 
 
-def _peak_of(values: Array) -> float:
+def peak_of(values: Array) -> float:
     if values.dtype == np.float16:
         # NumPy is slow in float16. Without their sign, the bits are in the order of the magnitudes.
         values = (values.view(np.uint16) & 0x7FFF).max(initial=0).astype(np.uint16).view(np.float16)
-    peak = float(np.abs(values).max(initial=0)) if values.dtype.kind in "fiu" else math.inf
+    if values.dtype.kind not in "fiu":
+        return math.inf
+    peak = max(float(values.max(initial=0)), -float(values.min(initial=0)))
     return math.inf if math.isnan(peak) else peak

@@ -5,6 +5,7 @@ from collections.abc import Container
 import numpy as np
 
 from trtsub.analysis.signs import Sign, sign_of
+from trtsub.analysis.work import MATRIX_OPS
 from trtsub.ir.index import Graph, Node
 from trtsub.values import NonFinite
 
@@ -43,8 +44,22 @@ def is_constant_nan(name: str, graph: Graph) -> bool:
     return value is not None and value.dtype.kind == "f" and bool(np.isnan(value).any())
 
 
-def is_constant_infinity(name: str, graph: Graph) -> bool:
-    value = graph.tensor(name).value
+def own_infinities(node: Node, graph: Graph) -> list[str]:
+    """Its inputs and results that hold an infinity on purpose, where that can get any further."""
+    if node.op == "ConstantOfShape":
+        return (
+            [*node.writes] if np.isinf(np.asarray(node.attrs.get("value", 0), float)).any() else []
+        )
+    readers = graph.readers(node.writes[0])
+    pads_a_pool = node.op == "Pad" and readers and all(each.op == "MaxPool" for each in readers)
+    # Weights are large, and are no masks.
+    if pads_a_pool or node.op in ("Clip", "Gather", *MATRIX_OPS):
+        return []
+    return [name for name in node.inputs if _is_constant_infinity(name, graph)]
+
+
+def _is_constant_infinity(name: str, graph: Graph) -> bool:
+    value = graph.constant(name) if "float" in graph.tensor(name).dtype else None
     return value is not None and value.dtype.kind == "f" and bool(np.isinf(value).any())
 
 

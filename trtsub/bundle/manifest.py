@@ -145,10 +145,10 @@ class EngineEntry(_Record):
     # Whether its ONNX computes what the original nodes do, up to float32 rounding. None in a
     # bundle that does not say.
     is_exact: bool | None = None
-    # For each input that is an index: the least and the greatest that it may be.
+    # For each input that is an index, or could overflow: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = {}
     # For some inputs: what they must not hold, if on the host. It is a sum of 1 for NaN, 2 for
-    # an infinity, and 4 for a huge number.
+    # an infinity, 4 for a huge number, and 8 for +inf alone.
     unsafe_reals: dict[str, NonFinite] = {}
     # The plan's last outputs, where it has them. The first counts the values of a request that it
     # computes wrongly. The second is NaN or infinite if fp16 has overflowed.

@@ -171,7 +171,9 @@ class Passes:
         from_the_host = split.host.outputs if split else ()
         sizes = SymbolicShapes(split.sizes) if split else self._sizes_in_range(engine.graph)
         indices = self._indices.checks_for(engine.graph, engine.doubtful, sizes)
-        graph, guards = self._guards.added_to(engine.graph, indices, engine.watch, from_the_host)
+        graph, guards = self._guards.added_to(
+            engine.graph, sizes, indices, engine.watch, from_the_host
+        )
         return replace(engine, graph=graph, guards=guards)
 
     def _sizes_in_range(self, graph: Graph) -> SymbolicShapes:

@@ -18,20 +18,13 @@ def with_one(value):
     return np.where(np.arange(32).reshape(4, 8) == 11, np.float32(value), ORDINARY)
 
 
-@pytest.fixture(params=["tensorrt-rtx", "openvino"])
-def served(request, bundle, gpu):
-    """Compiles to one engine, and checks each answer. Returns how many fell back."""
+@pytest.fixture
+def served(serving):
+    """Returns how many of the requests fell back."""
 
     def compile_and_run(nodes, *inputs, more="", **feed):
         proto = model(f"(float[4,8] x{more}) => (float[4,8] y) {{ {nodes} }}", **WEIGHTS)
-        trtsub.compile(proto, bundle, backend=request.param, require_full=True, offload="all")
-        gpu.know(bundle)
-        with trtsub.load(bundle, fallback="silent") as session:
-            for x in (ORDINARY, *inputs):
-                assert_same(session.run(None, feed | {"x": x}), reference(proto, feed | {"x": x}))
-        counts = session.stats()["engine_0"]
-        assert counts["fallbacks"].keys() <= {"unsafe_values"}
-        return counts["cpu_runs"]
+        return serving(proto, [feed | {"x": x} for x in (ORDINARY, *inputs)])[1]
 
     return compile_and_run
 

@@ -7,7 +7,7 @@ nothing. For the rest, the engine counts them in one more output.
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,12 +16,14 @@ from trtsub.backend_rules import Rules
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, rounds_activations
 from trtsub.passes.runtime_guards.index_checks import IndexChecks
+from trtsub.passes.runtime_guards.masked_rows import FixedMasks
 from trtsub.passes.runtime_guards.nan_losses import KEEP_NAN, Losses
-from trtsub.passes.runtime_guards.nan_watch import NanWatch, nan_watch
+from trtsub.passes.runtime_guards.nan_watch import NanWatch, Suspects, nan_watch
 from trtsub.passes.runtime_guards.overflow_sum import with_overflow_sum
 from trtsub.passes.runtime_guards.overflow_watch import Watch
 from trtsub.passes.runtime_guards.request_values import INTEGERS, following_values
 from trtsub.passes.runtime_guards.unsafe_counter import UnsafeCounter
+from trtsub.shapes.symbolic.shapes import SymbolicShapes
 from trtsub.values import HUGE, NonFinite
 
 _LARGE_OPERAND = 1 << 15
@@ -34,7 +36,7 @@ class Guards:
     # The engine's last outputs, where it needs them.
     unsafe_count: str | None = None
     overflow_sum: str | None = None
-    # For each input that is an index: the least and the greatest that it may be.
+    # For each input that is an index, or could overflow: the least and the greatest that it may be.
     index_ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
     # For some inputs of real numbers: what they must not hold.
     unsafe_reals: dict[str, NonFinite] = field(default_factory=dict)
@@ -46,21 +48,31 @@ class RuntimeGuards:
     rules: Rules
     # A decoder's keys and values need no watch: the residual stream takes a NaN to the logits.
     caches: Collection[str]
+    _gains: dict[str, float] = field(default_factory=dict, init=False)
 
     def added_to(
-        self, part: Graph, indices: IndexChecks, watch: Watch, from_the_host: Collection[str]
+        self,
+        part: Graph,
+        sizes: SymbolicShapes,
+        indices: IndexChecks,
+        watch: Watch,
+        from_the_host: Collection[str],
     ) -> tuple[Graph, Guards]:
-        """`from_the_host` are a decoder's masks and positions, which need no watch."""
+        """`sizes` knows the inputs. `from_the_host` are a decoder's, which need no watch."""
         counter = UnsafeCounter(part.overlay(), "unsafe")
         bounds = self.rules.integer_bounds
         large = self._possibly_large(part) if bounds else set()
-        nans = self._nans_to_watch(part, watch, from_the_host)
-        reals = nans.tensors
-        on_host = {
-            n: reals.pop(n)
-            for n in part.inputs
-            if n in reals and self._needs_only_a_host_test(n, reals[n])
-        }
+        nans = self._nans_to_watch(part, sizes, watch, from_the_host)
+        reals, on_host = nans.tensors, dict[str, NonFinite]()
+        for name in filter(reals.__contains__, part.inputs):
+            limit = int(nans.limits.get(name, HUGE))
+            if limit >= HUGE and self._needs_only_a_host_test(name, reals[name]):
+                on_host[name] = reals.pop(name)
+            elif self.rules.has_inputs_on_the_host:
+                nans.ranges[name] = -limit, limit
+                del reals[name]
+        for name, (least, most) in nans.ranges.items():
+            indices.add_range(name, least, most)
 
         def check(graph: Graph) -> None:
             for node in graph.nodes:
@@ -82,7 +94,7 @@ class RuntimeGuards:
 
         def check_reals(names: Iterable[str]) -> None:
             for name in filter(reals.__contains__, names):
-                counter.check_real(name, reals[name], HUGE**2 if name in nans.squares else HUGE)
+                counter.check_real(name, reals[name], nans.limits.get(name, HUGE))
 
         check_reals(part.inputs)
         check(part)
@@ -90,7 +102,9 @@ class RuntimeGuards:
         graph, overflow_sum = with_overflow_sum(counting, watch)
         return graph, Guards(unsafe_count, overflow_sum, indices.ranges, on_host)
 
-    def _nans_to_watch(self, part: Graph, watch: Watch, spared: Collection[str]) -> NanWatch:
+    def _nans_to_watch(
+        self, part: Graph, sizes: SymbolicShapes, watch: Watch, spared: Collection[str]
+    ) -> NanWatch:
         suspects = self._not_only_of_shapes.difference(self.caches, spared)
         inputs = [name for name in part.inputs if name in suspects]
         # A rewritten mask may put a NaN into other rows than the original does. That is harmless
@@ -99,13 +113,31 @@ class RuntimeGuards:
         if any(map(rounds_activations, walk(part.nodes))):
             # Beside a quantizer, a backend may put a clamp after any node.
             keeps = frozenset()
-        found = nan_watch(part, keeps, inputs, self._losses_after_a_cut)
+        losses = self._losses_in(part, keeps)
+        later = self._losses_after_a_cut
+        passed_on = [name for name in part.outputs if later and later.anywhere[name]]
+        fixed_masks = FixedMasks(part, sizes, spared)
+        found = nan_watch(Suspects(part, inputs, losses, passed_on, fixed_masks, self._gains))
         # What is watched for an overflow sends a NaN to the fallback already.
-        return NanWatch(
-            {name: kinds for name, kinds in found.tensors.items() if name not in watch.covered},
-            {name: mask for name, mask in found.masks.items() if name not in watch.covered},
-            found.squares,
+        return replace(
+            found,
+            tensors={name: e for name, e in found.tensors.items() if name not in watch.covered},
+            masks={name: mask for name, mask in found.masks.items() if name not in watch.covered},
         )
+
+    def _losses_in(self, part: Graph, keeps_nan: Collection[str]) -> Losses:
+        """With those after a cut, so that the outputs are safe for the next engines too."""
+        losses = Losses(keeps_nan)
+        if later := self._losses_after_a_cut:
+            for name in part.outputs:
+                losses.note(name, later.anywhere[name], later.before_any_where[name])
+        # ONNX's Attention may be spelled out by now, so only the model tells what its mask is.
+        model = self._losses_in_the_model
+        for name in (name for node in walk(part.nodes) for name in node.reads):
+            if NonFinite.PLUS_INFINITY in model.anywhere[name]:
+                losses.note(name, model.anywhere[name], model.before_any_where[name])
+        losses.follow_back(part)
+        return losses
 
     def _needs_only_a_host_test(self, name: str, kinds: NonFinite) -> bool:
         """Whether the runtime's test of an array on the host is enough for this input.
@@ -124,10 +156,12 @@ class RuntimeGuards:
     def _made_by_segments(self) -> set[str]:
         return {name for node in walk(self.model.nodes) if not node.bodies for name in node.writes}
 
-    @cached_property
+    @property
     def _losses_after_a_cut(self) -> Losses | None:
-        if self.rules.has_inputs_on_the_host:
-            return None
+        return None if self.rules.has_inputs_on_the_host else self._losses_in_the_model
+
+    @cached_property
+    def _losses_in_the_model(self) -> Losses:
         losses = Losses(self._keeps_nan)
         losses.follow_back(self.model)
         return losses

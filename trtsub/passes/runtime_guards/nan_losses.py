@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from trtsub.analysis.degrees import clips_both_ends, is_a_power
+from trtsub.analysis.growth import clips_both_ends, is_a_power
 from trtsub.analysis.non_finite import is_a_scaling, is_constant_nan
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
 from trtsub.values import NonFinite
 
 _NONE, _NAN, _INFINITY = NonFinite(0), NonFinite.NAN, NonFinite.INFINITY
-_HUGE = NonFinite.HUGE
+_HUGE, _PLUS_INFINITY = NonFinite.HUGE, NonFinite.PLUS_INFINITY
 _MOVES = COPY_FIRST_INPUT | frozenset(
     """Concat DepthToSpace GatherElements GatherND Pad SpaceToDepth Split TensorScatter
     Tile""".split()  # noqa: SIM905
@@ -32,7 +32,7 @@ _TAKE_INFINITY = frozenset(
 _TAKE_HUGE = frozenset({"Cos", "Exp", "Log", "Sin"})
 _PASS_INFINITY = _MOVES | frozenset(
     """Abs Add Cast Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
-    ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Where""".split()  # noqa: SIM905
+    ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Trilu Where""".split()  # noqa: SIM905
 )
 
 
@@ -51,6 +51,12 @@ class Losses:
                 self._through_bodies(node, graph)
             elif node.qualified_op not in (*READS_SHAPE_ONLY, *_TESTS):
                 self._through(node, graph)
+
+    def happen_in(self, body: Graph) -> bool:
+        """Whether a node of the body itself may lose a NaN."""
+        alone = Losses(self._keeps_nan)
+        alone.follow_back(body)
+        return any(alone.anywhere.values())
 
     def _through(self, node: Node, graph: Graph) -> None:
         anywhere = direct = self._of_any(node.writes)
@@ -73,13 +79,17 @@ class Losses:
         is_arithmetic = is_real and not (op in ("Div", "Sub") and len(node.reads) == 1)
         keeps = is_a_move or (op in self._keeps_nan and is_arithmetic) or _is_guarded(node, graph)
         nan = after & _NAN if keeps else _NAN
-        is_a_mask = node.op.endswith("Attention") and position == 3
-        if op in _TAKE_INFINITY or is_a_mask or clips_both_ends(node):
+        if node.op.endswith("Attention") and position == 3:
+            # ONNX's own op gives zeros for a row of -inf, and a backend may do so for any NaN.
+            return _NAN | _PLUS_INFINITY if op == "Attention" else nan
+        if op in _TAKE_INFINITY or clips_both_ends(node):
             return nan
         # A model may mask with a huge number. That is harmless until a layer sums or squares it.
         huge = after & _HUGE if op not in _TAKE_HUGE else _NONE
         if passes_infinity(node, graph):
-            return nan | (after & _INFINITY) | huge
+            may_change_sign = op in ("Abs", "Div", "Mul", "Neg") or (op, position) == ("Sub", 1)
+            either = _INFINITY if may_change_sign and after & _PLUS_INFINITY else _NONE
+            return nan | (after & (_INFINITY | _PLUS_INFINITY)) | either | huge
         if keeps and not after:
             return _NONE
         is_a_layer = not acts_on_each_value(node) or is_a_power(node, graph)
@@ -113,6 +123,13 @@ class Losses:
 def passes_infinity(node: Node, graph: Graph) -> bool:
     is_real = "float" in graph.tensor(node.writes[0]).dtype
     return (node.qualified_op in _PASS_INFINITY and is_real) or is_a_scaling(node, graph)
+
+
+def spoils_with_infinity(node: Node, graph: Graph) -> bool:
+    """Whether an infinity in an input may give a NaN, as it does in a product with 0."""
+    takes_one = node.qualified_op in _TAKE_INFINITY or node.op.endswith("Attention")
+    is_real = "float" in graph.tensor(node.writes[0]).dtype
+    return is_real and not (takes_one or passes_infinity(node, graph))
 
 
 def acts_on_each_value(node: Node) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtsub.analysis.lookups import Lookup
 from trtsub.ir.index import Node
-from trtsub.passes.runtime_guards.nan_watch import Mask
+from trtsub.passes.runtime_guards.masked_rows import Mask
 from trtsub.passes.runtime_guards.tally import Tally
 from trtsub.values import NonFinite
 
@@ -101,6 +101,9 @@ class UnsafeCounter(Tally):
     def check_real(self, name: str, kinds: NonFinite, huge: float) -> None:
         """Counts those kinds of value in the tensor. A number is huge from the size `huge` on."""
         op, shape = self.patch.op, self._graph.tensor(name).shape
+        if NonFinite.PLUS_INFINITY in kinds and not kinds & (NonFinite.INFINITY | NonFinite.HUGE):
+            self._count(op("Not", op("Less", self._in_float32(name), _INFINITY, dtype="bool")))
+            return
         size = op("Abs", self._in_float32(name))
         limit = np.float32(huge) if NonFinite.HUGE in kinds else _INFINITY
         if NonFinite.NAN not in kinds:

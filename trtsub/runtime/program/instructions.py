@@ -151,8 +151,9 @@ class EngineInstruction:
         self, inputs: Sequence[Value], profile: int, values: list[Value], executor: Executor
     ) -> str:
         for slot, low, high in self._index_ranges:
-            indices = executor.to_host(values[slot])
-            if indices.size and not low <= indices.min() <= indices.max() <= high:
+            # On a small array, argmin and argmax are several times as quick as min and max.
+            x = executor.to_host(values[slot])
+            if x.size and not (low <= x.item(x.argmin()) and x.item(x.argmax()) <= high):
                 return causes.UNSAFE_VALUES
         for slot, is_unsafe in self._unsafe_reals:
             if isinstance(values[slot], np.ndarray) and is_unsafe(values[slot]):

@@ -217,6 +217,14 @@ def _range(call: Call) -> Sizes:
     return [whole("Max", whole("Ceil", steps), 0)]
 
 
+def _stft(call: Call) -> Sizes:
+    """ONNX's inference gives nothing for a signal whose length varies."""
+    batch, length, *_ = call.dims(0)
+    frame = call.values(3)[0] if call.node.input(3) else call.dims(2)[0]
+    bins = whole("FloorDiv", frame, 2) + 1 if call.node.attrs.get("onesided", 1) else frame
+    return [batch, whole("Div", length - frame, call.values(1)[0]) + 1, bins, 2]
+
+
 def _flatten(call: Call) -> Sizes:
     axis = call.node.attrs.get("axis", 1)
     return [math.prod(call.dims(0)[:axis]), math.prod(call.dims(0)[axis:])]
@@ -250,6 +258,7 @@ _RULES: dict[str, Callable[[Call], Sizes]] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "STFT": _stft,
     "Slice": _slice,
     "Tile": lambda call: [a * b for a, b in zip(call.dims(0), call.values(1), strict=True)],
     "TopK": lambda call: _along(

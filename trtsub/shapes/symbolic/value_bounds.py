@@ -4,7 +4,7 @@ That proves an index to be in range: an ArgMax over n classes is at most n - 1, 
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -64,6 +64,12 @@ class ValueBounds:
                 self._found[name, entry] = Interval(*limits_of(self._graph.tensor(name).dtype))
             self._depth -= 1
         return self._found[name, entry]
+
+    def assuming(self, given: Mapping[str, Interval]) -> "ValueBounds":
+        """The bounds that hold while these tensors are within those."""
+        narrowed = copy.copy(self)
+        narrowed._found = {(name, None): each for name, each in given.items()}
+        return narrowed
 
     def dims(self, name: str) -> tuple[Size, ...]:
         if (dims := self._sizes.dims(name, self._graph)) is None:
@@ -186,12 +192,8 @@ class ValueBounds:
         (low, high), (least_limit, most_limit) = self.of(x), self.of(limit)
         below = Interval(low, applied("Min", dtype, high, applied("Sub", dtype, most_limit, 1)))
         above = Interval(applied("Max", dtype, low, least_limit), high)
-        sides = []
-        for side, assumed in zip(where.inputs[1:], (below, above), strict=True):
-            narrowed = copy.copy(self)
-            narrowed._found = {(x, None): assumed}
-            sides.append(narrowed.of(side))
-        return _union(sides)
+        sides = zip(where.inputs[1:], (below, above), strict=True)
+        return _union(self.assuming({x: each}).of(side) for side, each in sides)
 
     def _is_of(self, where: Node, x: str) -> bool:
         """Whether each of its values reads only the value of x in the same place, if any."""

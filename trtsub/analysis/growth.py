@@ -1,0 +1,216 @@
+"""Estimates how large each tensor gets if a request's numbers are as large as they may be.
+
+That tells where float32 can overflow. A layer counts by its typical gain. Its worst gain would
+give a bound, but one that a network without norms outgrows every few layers.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from trtsub.analysis.bounds import peak_of
+from trtsub.ir.index import Graph, Node
+from trtsub.ir.op_facts import COPY_FIRST_INPUT, WHOLE_ATTENTION, size_inputs
+from trtsub.values import HUGE
+
+FP32_MAX = float(np.finfo(np.float32).max)
+# An estimate of a sum of many terms may be this many times too small.
+_MARGIN = 2.0**10
+# So that any gain shows as growth in a loop, whose iterations may line up with the largest one.
+_LEAST_GAIN_IN_A_LOOP = 2.0
+_LAYERS = "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"
+_SUMS = "CumSum", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"
+_RECURRENT = "GRU", "LSTM", "RNN"
+# They sum the squares of their input, and give numbers of the size of their gain.
+_NORMS = frozenset(
+    """GroupNormalization InstanceNormalization LayerNormalization LpNormalization
+    MeanVarianceNormalization RMSNormalization""".split()  # noqa: SIM905
+)
+# Their results have an ordinary size, whatever they read.
+_ORDINARY = frozenset(
+    """Acos Acosh ArgMax ArgMin Asin Asinh Atan Cos Erf GRU HardSigmoid Hardmax LSTM Log NonZero
+    NonMaxSuppression ReduceLogSum Shape Sigmoid Sign Sin Size Softmax Softsign Tanh""".split()  # noqa: SIM905
+)
+_LIKE_THE_FIRST_INPUT = COPY_FIRST_INPUT | {"Cast", "GatherElements", "GatherND", "Resize"}
+
+
+class Growth:
+    """Call `add` for each node, in the graph's order."""
+
+    def __init__(self, known: Mapping[str, float], gains: dict[str, float]) -> None:
+        """No tensor in `known` is larger than that. `gains` keeps what was read of the weights."""
+        self._known, self._gains, self._sizes = known, gains, dict[str, float]()
+
+    def size(self, name: str, graph: Graph) -> float:
+        """An input may be as large as its type allows, until `limit` says otherwise."""
+        if name not in self._sizes:
+            values = graph.constant(name) if "float" in graph.tensor(name).dtype else None
+            if values is None:
+                values = graph.tensor(name).value
+            size = math.inf if values is None else _finite_peak(values)
+            self.assume(name, size if name else 0, graph)
+        return self._sizes[name]
+
+    def assume(self, name: str, size: float, graph: Graph) -> None:
+        largest = _largest(graph.tensor(name).dtype)
+        self._sizes[name] = min(size, largest, self._known.get(name, largest))
+
+    def limit(self, name: str, size: float, graph: Graph) -> None:
+        self.assume(name, min(size, self.size(name, graph)), graph)
+
+    def add(self, node: Node, graph: Graph, is_in_a_loop: bool) -> bool:
+        """Returns whether its result may overflow float32. The node has no bodies."""
+        dtype = graph.tensor(node.writes[0]).dtype
+        # What is in fp16 has a watch of its own, so its weights need not be read.
+        is_narrow = dtype in ("bool", "float16")
+        size = math.inf if is_narrow else self._of_the_result(node, graph, is_in_a_loop)
+        for name in node.writes:
+            self.assume(name, size, graph)
+        is_a_sum = node.op in (*_LAYERS, *_SUMS)
+        return "float" in dtype and not is_narrow and size * (_MARGIN if is_a_sum else 1) > FP32_MAX
+
+    def too_large_inputs(self, node: Node, graph: Graph) -> list[str]:
+        """The inputs that may overflow inside the node, although its result would not show it."""
+        if node.op in _NORMS or node.op == "ReduceL2":
+            factors = node.inputs[0], node.inputs[0]
+        elif node.op.endswith(tuple(WHOLE_ATTENTION)) or node.op in _RECURRENT:
+            factors = node.inputs[0], node.inputs[1]
+        else:
+            return []
+        if math.prod(self.size(name, graph) for name in factors) * _MARGIN <= FP32_MAX:
+            return []
+        return [name for name in factors if self.size(name, graph) > HUGE]
+
+    def _of_the_result(self, node: Node, graph: Graph, is_in_a_loop: bool) -> float:
+        def size(position: int) -> float:
+            return self.size(node.input(position), graph)
+
+        op = node.op
+        if op in _ORDINARY:
+            return 1
+        if op in _NORMS:
+            return max(size(1), size(2), 1)
+        if op in _LIKE_THE_FIRST_INPUT:
+            return size(0)
+        if op in _LAYERS:
+            return self._of_a_layer(node, graph, _LEAST_GAIN_IN_A_LOOP * is_in_a_loop)
+        if op == "BatchNormalization":
+            return size(0) * _gain_of_a_batch_norm(node, graph, size) + size(2)
+        if op in ("Add", "Sub", "Sum"):
+            return math.hypot(*map(size, range(len(node.inputs))))
+        if op in ("DequantizeLinear", "Mul"):
+            return size(0) * size(1)
+        if op == "PRelu":
+            return size(0) * max(size(1), 1)
+        if op == "Div":
+            divisors = graph.constant(node.inputs[1])
+            sizes = np.abs(np.asarray(size(1) if divisors is None else divisors, float))
+            return size(0) / float(sizes[sizes > 0].min(initial=FP32_MAX))
+        if op == "Pow":
+            powers = graph.constant(node.inputs[1])
+            return _power(size(0), size(1) if powers is None else max(powers.flat, default=0))
+        if op in ("Cosh", "Exp", "Sinh"):
+            # The watch knows that it may be infinite. Otherwise it may be as large as a square.
+            return min(_power(math.e, size(0)), HUGE**2)
+        if op == "ReduceProd":
+            return _power(max(size(0), 1), _count_of_factors(node, graph))
+        if power := {"Reciprocal": -1, "ReduceSumSquare": 2, "Sqrt": 0.5}.get(op):
+            return _power(size(0), power)
+        if clips_both_ends(node):
+            ends = (abs(node.attrs.get(each, 0)) for each in ("min", "max"))
+            return min(max(size(1), size(2), *ends), max(size(0), 1))
+        if op.endswith(tuple(WHOLE_ATTENTION)):
+            return size(2)
+        shapes = size_inputs(node) if op != "Range" else ()
+        is_real = "float" in graph.tensor(node.writes[0]).dtype
+        values = (
+            n
+            for n in node.reads
+            if n not in shapes and ("float" in graph.tensor(n).dtype) == is_real
+        )
+        return max((self.size(name, graph) for name in values), default=1)
+
+    def _of_a_layer(self, node: Node, graph: Graph, least_gain: float) -> float:
+        count = len(node.inputs) if node.op == "Einsum" else 2
+        product = abs(node.attrs.get("alpha", 1))
+        for name in node.inputs[:count]:
+            is_a_weight = graph.is_constant(name)
+            product *= (
+                max(self._gain(name, node, graph), least_gain)
+                if is_a_weight
+                else self.size(name, graph)
+            )
+        bias = self.size(node.input(count), graph) * abs(node.attrs.get("beta", 1))
+        return math.hypot(product, bias)
+
+    def _gain(self, name: str, layer: Node, graph: Graph) -> float:
+        """The typical length of a row of weights, with half of the energy lost to an activation."""
+        if name not in self._gains:
+            weights = np.asarray(graph.constant(name), np.float32)
+            is_first = name == layer.inputs[0]
+            has_results_first = layer.op == "Conv" or layer.attrs.get("transB") or is_first
+            rows = weights.shape[0 if has_results_first else -1] if weights.ndim > 1 else 1
+            rows = weights.shape[1] if layer.op == "ConvTranspose" else rows
+            squares = float(np.vdot(weights, weights))
+            if not math.isfinite(squares):
+                squares = _finite_peak(weights) ** 2
+            self._gains[name] = math.sqrt(squares / max(2 * rows, 1))
+        return self._gains[name]
+
+
+def _gain_of_a_batch_norm(node: Node, graph: Graph, size: Callable[[int], float]) -> float:
+    scale, variance = (graph.constant(node.inputs[each]) for each in (1, 4))
+    if scale is None or variance is None:
+        return size(1)
+    spread = np.maximum(variance.astype(float) + node.attrs.get("epsilon", 1e-5), 1e-76)
+    return math.sqrt(np.mean(scale.astype(float) ** 2 / spread))
+
+
+def _count_of_factors(product: Node, graph: Graph) -> float:
+    """Infinite unless the sizes of the axes that a ReduceProd takes are fixed."""
+    shape, given = graph.tensor(product.inputs[0]).shape, graph.constant(product.input(1))
+    axes = product.attrs.get("axes", ()) if given is None else given.tolist()
+    if shape is None:
+        return math.inf
+    return math.prod(shape[axis] or math.inf for axis in axes or range(len(shape)))
+
+
+def _power(size: float, exponent: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.float64(size or 1) ** exponent)
+
+
+def _finite_peak(values: np.typing.NDArray[np.generic]) -> float:
+    """An infinity in a constant is a mask, which the watch follows apart from sizes."""
+    if math.isfinite(peak := peak_of(values)) or values.dtype.kind in "OSU":
+        return peak
+    wide = values.astype(np.float32)
+    return peak_of(wide[np.isfinite(wide)])
+
+
+def _largest(dtype: str) -> float:
+    if dtype.startswith(("int", "uint")):
+        return 2.0 ** int(dtype.split("int")[1])
+    return {"bool": 1, "float16": 65504}.get(dtype, 2.0**16 if "float8" in dtype else FP32_MAX)
+
+
+def clips_both_ends(node: Node) -> bool:
+    has_inputs = all(map(node.input, (1, 2)))
+    return node.qualified_op == "Clip" and (has_inputs or {"min", "max"} <= node.attrs.keys())
+
+
+def is_a_power(node: Node, graph: Graph) -> bool:
+    """Whether it multiplies two computed numbers, of which neither is a mask or a gain."""
+    if node.op != "Mul":
+        return node.op == "Pow"
+    return not any(map(graph.is_constant, node.inputs)) and not broadcast_factor(node, graph)
+
+
+def broadcast_factor(product: Node, graph: Graph) -> str:
+    """The input that has more axes of size 1 than the other, if one has."""
+    shapes = [graph.tensor(name).shape for name in product.inputs]
+    if shapes[0] is None or shapes[1] is None:
+        return ""
+    first, second = (sum(size != 1 for size in shape or ()) for shape in shapes)
+    return "" if first == second else product.inputs[second < first]
