@@ -107,7 +107,10 @@ def _holder_in(parent: Path) -> Iterator[Path]:
     """A hidden folder, with an empty `bundle` in it."""
     _remove_abandoned(parent)
     with (
-        tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as holder,
+        # Another compile may put a lock into it again, while it is being removed.
+        tempfile.TemporaryDirectory(
+            prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True
+        ) as holder,
         FileLock(Path(holder, "lock")),
     ):
         Path(holder, "bundle").mkdir()
