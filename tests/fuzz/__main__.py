@@ -6,7 +6,6 @@ import sys
 import time
 from collections import Counter
 
-from tests.fuzz.graphs import generate
 from tests.fuzz.isolation import Trials
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.trial import LANES, OUTCOMES
@@ -25,7 +24,9 @@ def main():
     try:
         with Trials(options.lane) as trials:
             for seed in options.seeds:
-                case = generate(seed)
+                if (case := trials.generate(seed)) is None:
+                    print(f"seed {seed}: no graph, since ONNX Runtime crashes on it", flush=True)
+                    continue
                 results.append(result := trials.run(case))
                 if result.outcome != "ok":
                     print(f"seed {seed}: {result.outcome}: {result.detail}", flush=True)

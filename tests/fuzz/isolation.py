@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import signal
 
+from tests.fuzz.graphs import generate
 from tests.fuzz.trial import Result, trial
 
 PATIENCE = 120
@@ -19,10 +20,18 @@ class Trials:
     def __exit__(self, *_):
         self._stop()
 
+    def generate(self, seed):
+        """None if ONNX Runtime, which tries each node, crashes on one."""
+        found = self._ask(generate, seed)
+        return None if isinstance(found, Result) else found
+
     def run(self, case):
+        return self._ask(trial, case, self._lane)
+
+    def _ask(self, *call):
         if self._child is None:
             self._start()
-        self._pipe.send(case)
+        self._pipe.send(call)
         if not self._pipe.poll(PATIENCE):
             self._stop()
             return Result("crash", f"Hang: no answer in {PATIENCE} s")
@@ -34,7 +43,7 @@ class Trials:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        child = context.Process(target=_serve, args=(theirs, self._lane), daemon=True)
+        child = context.Process(target=_serve, args=(theirs,), daemon=True)
         child.start()
         theirs.close()
         self._child = child
@@ -50,11 +59,12 @@ class Trials:
         return child.exitcode
 
 
-def _serve(pipe, lane):
+def _serve(pipe):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("trtsub").setLevel(logging.ERROR)
     try:
         while True:
-            pipe.send(trial(pipe.recv(), lane))
+            function, *arguments = pipe.recv()
+            pipe.send(function(*arguments))
     except (EOFError, ConnectionError):
         return
