@@ -1,7 +1,9 @@
 """Rewrites a graph to give other right answers, as a backend that rounds otherwise would."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +16,8 @@ from trtsub.precision.half.lists import MOVEMENT
 
 # How far a right kernel may be off, relatively, in each type.
 JITTER = {"float32": 4e-6, "float16": 1e-3, "bfloat16": 8e-3}
+# In a tensor that holds many of these, the jitter repeats. A prime fits no row or channel.
+_PERIOD, _MANY = 4099, 8
 # For each op that orders values: the inputs that decide the order.
 _ORDERING = {"ArgMax": 1, "ArgMin": 1, "Hardmax": 1, "NonMaxSuppression": 2, "TopK": 1}
 _COMPARING = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
@@ -117,6 +121,7 @@ class _Perturbing:
         self._share, self._seed = patch.tensor("float32", ()), patch.tensor("float32", ())
         self._zero, self._half, self._one = (patch.constant(np.float32(n)) for n in (0, 0.5, 1))
         self._yes = patch.constant(np.True_)
+        self._period = patch.op("Expand", self._one, [_PERIOD])
         # These have the spread of an error that is anywhere up to that size.
         self._ends = {
             size: [patch.constant(np.float32(1 + sign * size / 3**0.5)) for sign in (1, -1)]
@@ -125,7 +130,8 @@ class _Perturbing:
 
     def graph(self) -> Graph:
         inputs = *self._graph.inputs, self._share, self._seed
-        return replace(self._graph, nodes=tuple(self._rewrite(self._graph.nodes)), inputs=inputs)
+        nodes = (*self._patch.nodes, *self._rewrite(self._graph.nodes))
+        return replace(self._graph, nodes=nodes, inputs=inputs)
 
     def _rewrite(self, nodes: Iterable[Node]) -> list[Node]:
         out: list[Node] = []
@@ -156,14 +162,14 @@ class _Perturbing:
             patch.op("GatherElements", node.inputs[0], indices, into=values, axis=axis)
             return
         if self._with_jitter and (narrow := self._narrow_type(node)):
-            inputs[0] = self._jittered(inputs[0], JITTER[narrow])
+            inputs[0] = self._jittered(inputs[0], node.inputs[0], JITTER[narrow])
         elif self._with_jitter and not node.bodies and node.op not in _EXACT:
             is_real = [self._graph.tensor(name).dtype == "float32" for name in outputs]
             outputs = [patch.tensor("float32") if is_real[n] else e for n, e in enumerate(outputs)]
         patch.nodes.append(node.rewired(inputs, outputs))
         for exact, name in zip(outputs, node.outputs, strict=True):
             if exact != name:
-                self._jittered(exact, JITTER["float32"], into=name)
+                self._jittered(exact, name, JITTER["float32"], into=name)
 
     def _deciding(self, node: Node) -> list[int]:
         """The positions of the inputs to nudge."""
@@ -204,11 +210,19 @@ class _Perturbing:
         is_nan, is_zero = op("IsNaN", moved, dtype="bool"), op("Equal", x, self._zero, dtype="bool")
         return op("Where", op("Or", is_nan, is_zero), x, moved, dtype="float32")
 
-    def _jittered(self, x: str, size: float, into: str | None = None) -> str:
+    def _jittered(self, x: str, like: str, size: float, into: str | None = None) -> str:
+        """`like` is the model's tensor that has the shape of x."""
+        op, shape = self._patch.op, self._graph.tensor(like).shape or ()
+        fixed = [each for each in takewhile(bool, shape[::-1]) if each][::-1]
+        if (count := math.prod(fixed)) < _MANY * _PERIOD:
+            return op("Mul", x, self._factors(x, size), into=into)
+        # To toss a coin for each value takes five times as long as the model itself.
+        factors = op("Tile", self._factors(self._period, size), [count // _PERIOD + 1])
+        return op("Mul", x, op("Reshape", op("Slice", factors, [0], [count]), fixed), into=into)
+
+    def _factors(self, like: str, size: float) -> str:
         """Dropout's mask tosses the coins: ONNX Runtime has no RandomUniformLike in opset 22."""
-        patch, seed = self._patch, len(self._from_data)
-        coins = patch.tensor("bool")
-        patch.node("Dropout", [x, self._half, self._yes], [None, coins], seed=seed)
-        return patch.op(
-            "Mul", x, patch.op("Where", coins, *self._ends[size], dtype="float32"), into=into
-        )
+        coins = self._patch.tensor("bool")
+        seed = len(self._from_data)
+        self._patch.node("Dropout", [like, self._half, self._yes], [None, coins], seed=seed)
+        return self._patch.op("Where", coins, *self._ends[size], dtype="float32")
