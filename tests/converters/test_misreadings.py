@@ -230,6 +230,19 @@ def test_a_recurrent_layer_with_the_batch_first_is_not_built(op, gates):
         trtsub.explain(proto, backend="tensorrt-rtx", offload="all")
 
 
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.parametrize("steps", ["4", "T"])
+def test_row_lengths_need_a_fixed_shape_on_openvino(op, gates, steps):
+    proto = model(
+        f"(float[{steps},3,2] x, int32[3] n) => (y) {{ y = {op}<hidden_size = 2>(x, w, r, , n) }}",
+        w=normal(1, 2 * gates, 2),
+        r=normal(1, 2 * gates, 2),
+    )
+    shapes = {"x": ((1, 3, 2), (4, 3, 2), (8, 3, 2))} if steps == "T" else {}
+    report = trtsub.explain(proto, backend="openvino", shapes=shapes, offload="all")
+    assert ("sequence_lens" in cpu_reasons(report).get("y", "")) == (steps == "T")
+
+
 def test_a_squeeze_of_whatever_is_one_is_refused_unless_the_shape_is_fixed(answered):
     text = "(float[{},1,3] x) => (float[] y) {{ a = Sin(x)  y = Squeeze(a) }}"
     feeds = [{"x": normal(rows, 1, 3)} for rows in (1, 2)]

@@ -136,7 +136,8 @@ def declared(name, array, is_fixed):
 def test_an_index_out_of_range_raises(name, backend, is_an_input, bundle, gpu):
     """The runtime checks an input against fixed sizes, and the engine checks the rest."""
     case = CASES[name]
-    ports = [declared(n, array, is_an_input) for n, array in case.inputs.items()]
+    is_fixed = is_an_input or (name, backend) in {("GRU", "openvino"), ("LSTM", "openvino")}
+    ports = [declared(n, array, is_fixed) for n, array in case.inputs.items()]
     ports.append(declared("given", case.indices, is_fixed=True))
     nodes = f"i = {'Identity' if is_an_input else 'Neg'}(given)  {case.outputs} = {case.node}"
     text = f"({', '.join(ports)}) => ({case.outputs}) {{ {nodes} }}"

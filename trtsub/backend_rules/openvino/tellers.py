@@ -48,6 +48,8 @@ class MisreadingTeller(Teller):
             return Verdict.refuse(
                 "inside an engine, openvino skips the rounding of a Cast to 16 bits"
             )
+        if node.qualified_op in ("GRU", "LSTM", "RNN") and _has_ragged_rows(node, graph):
+            return Verdict.refuse("openvino ignores sequence_lens unless the model fixes its sizes")
         features = _MISREAD.get(node.qualified_op)
         if features == ():
             return Verdict.refuse(f"openvino gives wrong results for {node.op}")
@@ -76,6 +78,12 @@ def _features_in_use(node: Node) -> set[str]:
     }
 
 
+def _has_ragged_rows(recurrent: Node, graph: Graph) -> bool:
+    """Lengths that come from a shape are those of whole rows. If not, any check shows that."""
+    lengths, is_fixed = recurrent.input(4), graph.tensor(recurrent.inputs[0]).sized
+    return bool(lengths) and not is_fixed and not _is_a_size(lengths, graph)
+
+
 def reads_a_rounded_value(node: Node, graph: Graph) -> bool:
     name, narrow = node.inputs[0], ("bfloat16", "float16")
     if graph.tensor(name).dtype not in narrow or graph.tensor(node.outputs[0]).dtype in narrow:
@@ -102,7 +110,11 @@ class NarrowIntegerTeller(Teller):
         op, dtype = node.qualified_op, graph.tensor(node.input(0)).dtype
         if op in ("Add", "Mul", "Sub") and dtype in ("int8", "uint8"):
             return Verdict.refuse(f"openvino saturates {dtype}, where ONNX Runtime wraps")
-        if op in ("Div", "Mod") and dtype in ("int32", "int64") and not _is_a_size(node, graph):
+        if (
+            op in ("Div", "Mod")
+            and dtype in ("int32", "int64")
+            and not _is_a_size(node.inputs[0], graph)
+        ):
             return Verdict.refuse("openvino divides integers as floats, inexactly past 2^24")
         # To Slice, Clip and Min or Max, a huge bound means no bound, and saturating it is right.
         for name in () if op in ("Clip", "Max", "Min", "Slice") else node.inputs:
@@ -113,9 +125,9 @@ class NarrowIntegerTeller(Teller):
         return Verdict.accept()
 
 
-def _is_a_size(node: Node, graph: Graph) -> bool:
-    """Whether its first input comes from shapes and constants alone."""
-    pending, seen = [node.inputs[0]], set[str]()
+def _is_a_size(name: str, graph: Graph) -> bool:
+    """Whether the tensor comes from shapes and constants alone."""
+    pending, seen = [name], set[str]()
     while pending and len(seen) < _LONGEST_SEARCH:
         name = pending.pop()
         if name in seen or graph.is_constant(name):
