@@ -5,11 +5,12 @@ give a bound, but one that a network without norms outgrows every few layers.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
 from trtsub.analysis.bounds import peak_of
+from trtsub.analysis.quotients import as_a_normalization, least_magnitude
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import COPY_FIRST_INPUT, WHOLE_ATTENTION, size_inputs
 from trtsub.values import HUGE
@@ -22,12 +23,12 @@ _LEAST_GAIN_IN_A_LOOP = 2.0
 _LAYERS = "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"
 _SUMS = "CumSum", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"
 _RECURRENT = "GRU", "LSTM", "RNN"
-# They sum the squares of their input, and give numbers of the size of their gain.
+# They sum the squares of their input, and give numbers as large as their gain.
 _NORMS = frozenset(
     """GroupNormalization InstanceNormalization LayerNormalization LpNormalization
     MeanVarianceNormalization RMSNormalization""".split()  # noqa: SIM905
 )
-# Their results have an ordinary size, whatever they read.
+# Their results have an ordinary magnitude, whatever they read.
 _ORDINARY = frozenset(
     """Acos Acosh ArgMax ArgMin Asin Asinh Atan Cos Erf GRU HardSigmoid Hardmax LSTM Log NonZero
     NonMaxSuppression ReduceLogSum Shape Sigmoid Sign Sin Size Softmax Softsign Tanh""".split()  # noqa: SIM905
@@ -38,37 +39,40 @@ _LIKE_THE_FIRST_INPUT = COPY_FIRST_INPUT | {"Cast", "GatherElements", "GatherND"
 class Growth:
     """Call `add` for each node, in the graph's order."""
 
-    def __init__(self, known: Mapping[str, float], gains: dict[str, float]) -> None:
+    def __init__(
+        self, of_the_request: Container[str], known: Mapping[str, float], gains: dict[str, float]
+    ) -> None:
         """No tensor in `known` is larger than that. `gains` keeps what was read of the weights."""
-        self._known, self._gains, self._sizes = known, gains, dict[str, float]()
+        self._of_the_request, self._known, self._gains = of_the_request, known, gains
+        self._peaks: dict[str, float] = {}
 
-    def size(self, name: str, graph: Graph) -> float:
+    def peak(self, name: str, graph: Graph) -> float:
         """An input may be as large as its type allows, until `limit` says otherwise."""
-        if name not in self._sizes:
+        if name not in self._peaks:
             values = graph.constant(name) if "float" in graph.tensor(name).dtype else None
             if values is None:
                 values = graph.tensor(name).value
-            size = math.inf if values is None else _finite_peak(values)
-            self.assume(name, size if name else 0, graph)
-        return self._sizes[name]
+            peak = math.inf if values is None else _finite_peak(values)
+            self.assume(name, peak if name else 0, graph)
+        return self._peaks[name]
 
-    def assume(self, name: str, size: float, graph: Graph) -> None:
+    def assume(self, name: str, peak: float, graph: Graph) -> None:
         largest = _largest(graph.tensor(name).dtype)
-        self._sizes[name] = min(size, largest, self._known.get(name, largest))
+        self._peaks[name] = min(peak, largest, self._known.get(name, largest))
 
-    def limit(self, name: str, size: float, graph: Graph) -> None:
-        self.assume(name, min(size, self.size(name, graph)), graph)
+    def limit(self, name: str, peak: float, graph: Graph) -> None:
+        self.assume(name, min(peak, self.peak(name, graph)), graph)
 
     def add(self, node: Node, graph: Graph, is_in_a_loop: bool) -> bool:
         """Returns whether its result may overflow float32. The node has no bodies."""
         dtype = graph.tensor(node.writes[0]).dtype
         # What is in fp16 has a watch of its own, so its weights need not be read.
         is_narrow = dtype in ("bool", "float16")
-        size = math.inf if is_narrow else self._of_the_result(node, graph, is_in_a_loop)
+        peak = math.inf if is_narrow else self._of_the_result(node, graph, is_in_a_loop)
         for name in node.writes:
-            self.assume(name, size, graph)
+            self.assume(name, peak, graph)
         is_a_sum = node.op in (*_LAYERS, *_SUMS)
-        return "float" in dtype and not is_narrow and size * (_MARGIN if is_a_sum else 1) > FP32_MAX
+        return "float" in dtype and not is_narrow and peak * (_MARGIN if is_a_sum else 1) > FP32_MAX
 
     def too_large_inputs(self, node: Node, graph: Graph) -> list[str]:
         """The inputs that may overflow inside the node, although its result would not show it."""
@@ -78,50 +82,56 @@ class Growth:
             factors = node.inputs[0], node.inputs[1]
         else:
             return []
-        if math.prod(self.size(name, graph) for name in factors) * _MARGIN <= FP32_MAX:
+        if math.prod(self.peak(name, graph) for name in factors) * _MARGIN <= FP32_MAX:
             return []
-        return [name for name in factors if self.size(name, graph) > HUGE]
+        return [name for name in factors if self.peak(name, graph) > HUGE]
 
     def _of_the_result(self, node: Node, graph: Graph, is_in_a_loop: bool) -> float:
-        def size(position: int) -> float:
-            return self.size(node.input(position), graph)
+        def peak(position: int) -> float:
+            return self.peak(node.input(position), graph)
 
         op = node.op
         if op in _ORDINARY:
             return 1
         if op in _NORMS:
-            return max(size(1), size(2), 1)
+            return max(peak(1), peak(2), 1)
         if op in _LIKE_THE_FIRST_INPUT:
-            return size(0)
+            return peak(0)
         if op in _LAYERS:
             return self._of_a_layer(node, graph, _LEAST_GAIN_IN_A_LOOP * is_in_a_loop)
         if op == "BatchNormalization":
-            return size(0) * _gain_of_a_batch_norm(node, graph, size) + size(2)
+            return peak(0) * _gain_of_a_batch_norm(node, graph, peak) + peak(2)
         if op in ("Add", "Sub", "Sum"):
-            return math.hypot(*map(size, range(len(node.inputs))))
+            return math.hypot(*map(peak, range(len(node.inputs))))
+        if quotient := as_a_normalization(node, graph):
+            top, divisor, exponent = quotient
+            return max(self.peak(top, graph) * _power(self.peak(divisor, graph), exponent), 1)
         if op in ("DequantizeLinear", "Mul"):
-            return size(0) * size(1)
+            return peak(0) * peak(1)
         if op == "PRelu":
-            return size(0) * max(size(1), 1)
-        if op == "Div":
-            divisors = graph.constant(node.inputs[1])
-            sizes = np.abs(np.asarray(size(1) if divisors is None else divisors, float))
-            return size(0) / float(sizes[sizes > 0].min(initial=FP32_MAX))
+            return peak(0) * max(peak(1), 1)
+        if op in ("Div", "Reciprocal"):
+            return (peak(0) if op == "Div" else 1) * self._inverse(node.inputs[-1], -1, graph)
         if op == "Pow":
-            powers = graph.constant(node.inputs[1])
-            return _power(size(0), size(1) if powers is None else max(powers.flat, default=0))
+            given = graph.constant(node.inputs[1])
+            powers = [peak(1)] if given is None else np.unique(given).astype(float).tolist()
+            base = node.inputs[0]
+            each = (_power(peak(0), e) if e >= 0 else self._inverse(base, e, graph) for e in powers)
+            return max(each, default=1)
+        if op.startswith("Scatter") and node.attrs.get("reduction") == "mul" and peak(2) > 1:
+            return math.inf
         if op in ("Cosh", "Exp", "Sinh"):
             # The watch knows that it may be infinite. Otherwise it may be as large as a square.
-            return min(_power(math.e, size(0)), HUGE**2)
+            return min(_power(math.e, peak(0)), HUGE**2)
         if op == "ReduceProd":
-            return _power(max(size(0), 1), _count_of_factors(node, graph))
-        if power := {"Reciprocal": -1, "ReduceSumSquare": 2, "Sqrt": 0.5}.get(op):
-            return _power(size(0), power)
+            return _power(max(peak(0), 1), _count_of_factors(node, graph))
+        if power := {"ReduceSumSquare": 2, "Sqrt": 0.5}.get(op):
+            return _power(peak(0), power)
         if clips_both_ends(node):
             ends = (abs(node.attrs.get(each, 0)) for each in ("min", "max"))
-            return min(max(size(1), size(2), *ends), max(size(0), 1))
+            return min(max(peak(1), peak(2), *ends), max(peak(0), 1))
         if op.endswith(tuple(WHOLE_ATTENTION)):
-            return size(2)
+            return peak(2)
         shapes = size_inputs(node) if op != "Range" else ()
         is_real = "float" in graph.tensor(node.writes[0]).dtype
         values = (
@@ -129,7 +139,14 @@ class Growth:
             for n in node.reads
             if n not in shapes and ("float" in graph.tensor(n).dtype) == is_real
         )
-        return max((self.size(name, graph) for name in values), default=1)
+        return max((self.peak(name, graph) for name in values), default=1)
+
+    def _inverse(self, name: str, exponent: float, graph: Graph) -> float:
+        """The most that a negative power of the tensor can be."""
+        if name not in self._of_the_request and not graph.is_constant(name):
+            return _power(self.peak(name, graph), exponent)
+        least = least_magnitude(name, graph)
+        return _power(least, exponent) if least else math.inf
 
     def _of_a_layer(self, node: Node, graph: Graph, least_gain: float) -> float:
         count = len(node.inputs) if node.op == "Einsum" else 2
@@ -139,9 +156,9 @@ class Growth:
             product *= (
                 max(self._gain(name, node, graph), least_gain)
                 if is_a_weight
-                else self.size(name, graph)
+                else self.peak(name, graph)
             )
-        bias = self.size(node.input(count), graph) * abs(node.attrs.get("beta", 1))
+        bias = self.peak(node.input(count), graph) * abs(node.attrs.get("beta", 1))
         return math.hypot(product, bias)
 
     def _gain(self, name: str, layer: Node, graph: Graph) -> float:
@@ -159,10 +176,10 @@ class Growth:
         return self._gains[name]
 
 
-def _gain_of_a_batch_norm(node: Node, graph: Graph, size: Callable[[int], float]) -> float:
+def _gain_of_a_batch_norm(node: Node, graph: Graph, peak: Callable[[int], float]) -> float:
     scale, variance = (graph.constant(node.inputs[each]) for each in (1, 4))
     if scale is None or variance is None:
-        return size(1)
+        return peak(1)
     spread = np.maximum(variance.astype(float) + node.attrs.get("epsilon", 1e-5), 1e-76)
     return math.sqrt(np.mean(scale.astype(float) ** 2 / spread))
 
@@ -176,13 +193,13 @@ def _count_of_factors(product: Node, graph: Graph) -> float:
     return math.prod(shape[axis] or math.inf for axis in axes or range(len(shape)))
 
 
-def _power(size: float, exponent: float) -> float:
+def _power(peak: float, exponent: float) -> float:
     with np.errstate(all="ignore"):
-        return float(np.float64(size or 1) ** exponent)
+        return float(np.float64(peak or 1) ** exponent)
 
 
 def _finite_peak(values: np.typing.NDArray[np.generic]) -> float:
-    """An infinity in a constant is a mask, which the watch follows apart from sizes."""
+    """An infinity in a constant is a mask, which the watch follows by itself."""
     if math.isfinite(peak := peak_of(values)) or values.dtype.kind in "OSU":
         return peak
     wide = values.astype(np.float32)
@@ -208,9 +225,9 @@ def is_a_power(node: Node, graph: Graph) -> bool:
 
 
 def broadcast_factor(product: Node, graph: Graph) -> str:
-    """The input that has more axes of size 1 than the other, if one has."""
+    """The input that has more axes of peak 1 than the other, if one has."""
     shapes = [graph.tensor(name).shape for name in product.inputs]
     if shapes[0] is None or shapes[1] is None:
         return ""
-    first, second = (sum(size != 1 for size in shape or ()) for shape in shapes)
+    first, second = (sum(peak != 1 for peak in shape or ()) for shape in shapes)
     return "" if first == second else product.inputs[second < first]

@@ -1,5 +1,6 @@
 """An index that the model itself computes is checked, unless it is in range for every request."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from trtsub.passes.runtime_guards.unsafe_counter import UnsafeCounter
 CONSTANTS = {"zero": 0, "one": 1, "two": 2, "eight": 8, "fifteen": 15, "three": [3], "last": [-1]}
 CONSTANTS |= {"first": [0], "ends": [0, 2], "middle": [1], "real_eight": np.float32(8)}
 CONSTANTS |= {f"rows{n}": normal(n, 4) for n in (5, 8, 16)} | {"half": np.float32([0.5])}
+CONSTANTS |= {"nibbles": np.arange(8).astype(ml_dtypes.int4)}
 ARG_MAX = "best = ArgMax<axis = 1, keepdims = 0>(x)"
 RANGE = "s = Shape(x)  n = Gather(s, zero)  counted = Range(zero, n, one)"
 NON_ZERO = "high = Greater(x, half)  found = NonZero(high)"
@@ -31,11 +33,11 @@ def request(rows=4, peak=(0, 1), others=4):
 def compiled(request, bundle, gpu):
     def compile_nodes(nodes):
         text = f"(float[N,8] x, float[M,4] z) => (y, w) {{ {nodes}  w = Neg(z) }}"
-        proto = model(text, four=[4], **CONSTANTS)
+        proto = model(text, 21, four=[4], **CONSTANTS)
         proto.opset_import.add(domain="ai.onnx.ml", version=3)
         options = {"dims": {"N": (1, 4, 12), "M": (1, 5, 12)}, "offload": "all", "check": False}
         report = trtsub.compile(proto, bundle, backend=request.param, **options)
-        assert cpu_reasons(report).keys() <= {"found", "kept"}
+        assert cpu_reasons(report).keys() <= {"found", "kept", "wide", "mapped"}
         gpu.know(bundle)
         return proto, [each["engine"] for each in segments(report) if each["engine"]]
 
@@ -51,6 +53,7 @@ def compiled(request, bundle, gpu):
         ("v, i = TopK(x, middle)  y = Gather(rows5, i)", request(peak=(0, 6))),
         (f"{NON_ZERO}  i = Gather(found, zero)  y = Gather(rows5, i)", request(6, (5, 0))),
         (f"{NON_ZERO}  i = Transpose(found)  y = GatherND(z, i)", request(peak=(0, 4))),
+        (f"{NON_ZERO}  i = ReduceMax(found)  y = Gather(rows16, i)", request(peak=slice(0))),
         (f"{NMS}  i = Gather<axis = 1>(kept, two)  y = Gather(z, i)", request(6, (5, 7))),
         (f"{RANGE}  i = Unsqueeze(counted, first)  y = Gather(z, i)", request(5, others=4)),
     ],
@@ -79,6 +82,7 @@ def test_one_that_is_out_of_range_raises(nodes, bad, compiled, bundle):
         f"{RANGE}  i = Sub(counted, one)  y = Gather(x, i)",
         f"{BUCKETS}  y = Gather(rows16, i)",
         "y = Gather(x, last)",
+        f"{ARG_MAX}  wide = Cast<to = 7>(nibbles)  mapped = Gather(wide, best)  y = Gather(rows8, mapped)",
     ],
 )
 def test_one_that_is_always_in_range_costs_nothing(nodes, compiled, monkeypatch):

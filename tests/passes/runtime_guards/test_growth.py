@@ -1,6 +1,7 @@
 """A Relu does not turn an overflow of float32 into a number, however the values have grown."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import model, normal, reference
@@ -11,6 +12,8 @@ MIXED = np.tile(F([[2], [-1]]), (4, 8))
 WEIGHTS = {"w": MIXED, "vast": np.abs(normal(8, 8)) * F(1e12), "five": F(5), "four": F(4)}
 WEIGHTS |= {"great": np.full(8, 1e26, F)}
 WEIGHTS |= {"ones": np.ones(8, F), "zeros": np.zeros(8, F), "tiny": np.full(8, 1e-26, F)}
+WEIGHTS |= {"least": np.finfo(F).tiny, "epsilon": F(1e-12), "minus_three": F(-3)}
+WEIGHTS |= {"row": np.ones((1, 8), F), "firsts": np.zeros((8, 8), np.int64)}
 LOSS = "h = MatMul(m, w)  y = Relu(h)"
 X = np.abs(normal(4, 8)) + F(1)
 
@@ -38,8 +41,44 @@ def assert_only_the_last_falls_back(serving, text, *feeds):
 def test_constants_count(nodes, size, serving):
     scaled = "t = MatMul(x, vast)" if "(t," in nodes else ""
     text = f"(float[4,8] x) => (float[4,8] y) {{ {scaled}  {nodes} }}"
-    usual = X * F(1e-3 if "vast" in text else 1)
+    usual = X * F(1e-20 if "vast" in text else 1)
     assert_only_the_last_falls_back(serving, text, {"x": usual}, {"x": np.full((4, 8), size, F)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "floor = Max(d, least)  m = Div(x, floor)",
+        "a = Abs(d)  b = Add(a, epsilon)  r = Div(x, b)  s = Mul(r, r)  m = Mul(s, r)",
+        "a = Abs(d)  b = Add(a, epsilon)  r = Pow(b, minus_three)  m = Mul(x, r)",
+        "a = ReduceSum(d)  floor = Max(a, least)  r = Reciprocal(floor)  m = Mul(x, r)",
+    ],
+)
+def test_a_divisor_that_is_tiny_but_never_zero(nodes, serving):
+    text = f"(float[4,8] x, float[4,8] d) => (y) {{ {nodes}  {LOSS} }}"
+    assert_only_the_last_falls_back(serving, text, {"x": X, "d": X}, {"x": X * 5e3, "d": X * 0})
+
+
+def test_a_scatter_that_multiplies(serving):
+    text = f"""(float[8,8] x) => (y) {{
+        m = ScatterElements<reduction = "mul">(row, firsts, x)  {LOSS} }}"""
+    feeds = ({"x": np.full((8, 8), n, F)} for n in (2, 1e5))
+    assert_only_the_last_falls_back(serving, text, *feeds)
+
+
+def test_a_timestamp_in_milliseconds_stays_on_the_engine(serving):
+    spread = F([3e10, 5e-4] * 4)
+    text = f"""(float[4,8] x) => (y) {{
+        z = Div(x, spread)  a = MatMul(z, w)  m = LayerNormalization(a, x0)  {LOSS} }}"""
+    proto = model(text, spread=spread, w=normal(8, 8), x0=normal(8))
+    assert serving(proto, [{"x": X * spread * F(20)}])[1] == 0
+
+
+def test_a_lower_limit_holds_for_each_value_and_not_for_their_sum(serving):
+    text = "(float[16,512,8] x) => (y) { a = MatMul(x, deep)  m = LayerNormalization(a, ones)"
+    proto = model(f"{text}  {LOSS} }}", deep=normal(8, 8) * F(1e10), **WEIGHTS)
+    picture = np.abs(normal(16, 512, 8)) * F(6e4)
+    assert serving(proto, [{"x": picture}, {"x": picture * F(1e3)}])[1] == 1
 
 
 def test_squares_that_overflow_inside_a_norm(serving):
@@ -51,24 +90,25 @@ def test_squares_that_overflow_inside_a_norm(serving):
 
 def test_a_gain_that_is_broadcast(serving):
     text = f"(float[4,8] x, float[4,1] g) => (y) {{ a = Mul(x, g)  m = Mul(a, g)  {LOSS} }}"
-    feeds = ({"x": X * F(n), "g": np.full((4, 1), n, F)} for n in (1, 1e6, 1e14))
+    feeds = ({"x": X * F(n), "g": np.full((4, 1), n, F)} for n in (1, 1e4, 1e14))
     assert_only_the_last_falls_back(serving, text, *feeds)
 
 
 @pytest.mark.parametrize("dtype", ["float", "int64"])
-def test_a_mask_in_each_layer_is_tested_only_as_an_input(dtype, serving):
+def test_a_mask_in_each_layer_needs_no_test_in_each(dtype, serving, bundle):
     layers = (f"a{n} = Mul(x{n}, mask)  x{n + 1} = MatMul(a{n}, w)" for n in range(12))
     text = f"""(float[4,8] x0, {dtype}[4,1] g) => (y) {{
         mask = Cast<to = 1>(g)  {"  ".join(layers)}
         m = Identity(x12)  {LOSS} }}"""
     feeds = (
         {"x0": X, "g": np.array([[0], [1], [1], [n]], F if dtype == "float" else np.int64)}
-        for n in (1, 2, 10**5)
+        for n in (1, 4, 10**5)
     )
-    engine = assert_only_the_last_falls_back(serving, text, *feeds)
-    # Where inputs may be on the device, the engine itself tests them.
-    assert "g" in engine["index_ranges"] or engine["unsafe_count"]
-    assert not (engine["unsafe_reals"] and engine["unsafe_count"])
+    assert_only_the_last_falls_back(serving, text, *feeds)
+    # One for each input at most, and one after the ninth layer.
+    assert [each.op_type for each in onnx.load(bundle / "engine_0.onnx").graph.node].count(
+        "Abs"
+    ) <= 3
 
 
 @pytest.mark.parametrize(

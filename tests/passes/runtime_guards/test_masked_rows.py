@@ -10,6 +10,7 @@ LOWEST, ABOVE = np.finfo(F).min, np.triu(np.ones((4, 4), bool), 1)
 WEIGHTS = {"one": F(1), "zero": F(0), "lowest": LOWEST, "never": F(-np.inf), "last": [-1]}
 WEIGHTS |= {"causal": ABOVE * LOWEST, "above": ABOVE, "w": normal(8, 8), "k0": 0, "k1": 1}
 WEIGHTS |= {"blind": np.where(~ABOVE.T, F(-np.inf), F(0))}
+WEIGHTS |= {"four": 4, "five": 5, "thirty": 30}
 X = normal(4, 8)
 PADDING = "{0}_real = Cast<to = 1>({0})  {0}_hidden = Sub(one, {0}_real)  {0}_bias = Mul({0}_hidden, lowest)"
 SQUARE = "shape = Shape(s)  filled = Expand(never, shape)"
@@ -69,6 +70,38 @@ def test_a_mask_that_follows_from_sizes(masking, hides_a_row, serving):
     proto = attention(masking, rows="4" if is_fixed else "N")
     engine, fallen = serving(proto, [{"x": X}], dims={} if is_fixed else {"N": (1, 4, 16)})
     assert fallen == hides_a_row and (hides_a_row or is_tested_only_on_the_host(engine))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "far = Less(apart, five)  known = Less(r, thirty)  seen = And(far, known)",
+        "left = Mod(n, five)  odd = Less(left, four)  near = Less(apart, thirty)  seen = And(near, odd)",
+    ],
+    ids=["a window past its keys", "blocks"],
+)
+def test_one_that_hides_a_row_only_at_some_sizes(condition, serving):
+    masking = f"""shape = Shape(x)  n = Gather(shape, k0)  r = Range(k0, n, k1)
+        column = Unsqueeze(r, last)  apart = Sub(column, r)  {condition}  a = Where(seen, s, never)"""
+    feeds = [{"x": X[:3]}, {"x": normal(39, 8)}]
+    assert serving(attention(masking, rows="N"), feeds, dims={"N": (1, 3, 50)})[1] == 1
+
+
+@pytest.mark.parametrize("mask", ["Min(ids, k1)", "Clip(ids, k0, k1)"])
+def test_token_ids_that_become_a_mask_may_be_any_ids(mask, serving):
+    proto = attention(f"u = {mask}  {PADDING.format('u')}  a = Add(s, u_bias)", ", int64[1,4] ids")
+    engine, fallen = serving(proto, [{"x": X, "ids": np.array([[5, 7, 2, 0]])}])
+    assert not fallen and is_tested_only_on_the_host(engine)
+
+
+@pytest.mark.parametrize("hiding", [-np.inf, LOWEST])
+def test_a_softmax_that_is_spelled_out(hiding, serving):
+    text = """(float[4,8] x, float[8] mask) => (y) {
+        a = Add(x, mask)  top = ReduceMax(a, last)  d = Sub(a, top)  e = Exp(d)
+        sum = ReduceSum(e, last)  p = Div(e, sum)  h = MatMul(p, w)  y = Relu(h) }"""
+    masks = (np.where(np.arange(8) < n, F(0), F(hiding)) for n in (8, 3, 0))
+    feeds = [{"x": X, "mask": each} for each in masks]
+    assert serving(model(text, **WEIGHTS), feeds)[1] == (hiding == -np.inf)
 
 
 def test_a_mask_of_infinities_times_zero(serving):

@@ -63,6 +63,15 @@ def test_random_arithmetic(seed, tmp_path):
             assert not ((values < at(low)) | (values > at(high))).any()
 
 
+def test_a_sum_that_may_wrap_has_no_bounds(tmp_path):
+    text = """(int64[N] x) => (y) {
+        n = Shape(x)  positive = Max(x, zero)  sum = Add(positive, n)  y = Min(sum, n) }"""
+    graph, *_ = typed_graph(model(text, zero=0), Weights(tmp_path), Operators(()), ())
+    sizes = SymbolicShapes({"x": (unknown("N", 1, 9),)})
+    sizes.follow(graph.nodes, graph)
+    assert ValueBounds(graph, sizes).of("y") == (-(2**63), unknown("N"))
+
+
 def test_a_proof_looks_into_a_minimum_and_a_maximum():
     a, b = unknown("a"), unknown("b")
     assert is_at_most(whole("Min", a, b) - 1, b - 1) and is_at_most(a, whole("Max", a, b))

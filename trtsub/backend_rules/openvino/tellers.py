@@ -79,7 +79,7 @@ def _features_in_use(node: Node) -> set[str]:
 
 
 def _has_ragged_rows(recurrent: Node, graph: Graph) -> bool:
-    """Lengths that come from a shape are those of whole rows. If not, any check shows that."""
+    """Lengths that come from a shape are left to the check, since they are the same in all rows."""
     lengths, is_fixed = recurrent.input(4), graph.tensor(recurrent.inputs[0]).sized
     return bool(lengths) and not is_fixed and not _is_a_size(lengths, graph)
 

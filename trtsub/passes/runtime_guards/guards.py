@@ -15,14 +15,15 @@ import numpy as np
 from trtsub.backend_rules import Rules
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, rounds_activations
+from trtsub.passes.runtime_guards.fixed_masks import FixedMasks
 from trtsub.passes.runtime_guards.index_checks import IndexChecks
-from trtsub.passes.runtime_guards.masked_rows import FixedMasks
 from trtsub.passes.runtime_guards.nan_losses import KEEP_NAN, Losses
-from trtsub.passes.runtime_guards.nan_watch import NanWatch, Suspects, nan_watch
+from trtsub.passes.runtime_guards.nan_watch import Suspects, nan_watch
 from trtsub.passes.runtime_guards.overflow_sum import with_overflow_sum
 from trtsub.passes.runtime_guards.overflow_watch import Watch
 from trtsub.passes.runtime_guards.request_values import INTEGERS, following_values
 from trtsub.passes.runtime_guards.unsafe_counter import UnsafeCounter
+from trtsub.passes.runtime_guards.watchlist import NanWatch
 from trtsub.shapes.symbolic.shapes import SymbolicShapes
 from trtsub.values import HUGE, NonFinite
 

@@ -16,24 +16,28 @@ from trtsub.shapes.symbolic.value_bounds import Interval, ValueBounds
 
 # Models multiply a mask by such a number, and no measurement.
 _HIDING = 1e29
-# Any input may be held to one of these. A model that needs the last enlarges it billions of times.
-_LIMITS = 2**40, 2**32, 2**24
-# A factor of several products may be held to one of these, if that spares as many tests.
-_FACTOR_LIMITS, _SEVERAL = (2**16, 2**4, 2), 3
+# The ranges that a mask of integers may be held to.
+_MASK_RANGES = (0, 2**63 - 1), (0, 2**24), (0, 1)
+# Any input may be held to this, which a timestamp in milliseconds is below.
+_LIMITS: tuple[int, ...] = (2**42,)
+# A picture or a signal has no such features, and a deep network enlarges it by much.
+_LIMITS_OF_SIGNALS = 2**42, 2**32, 2**24
+# For an input that is a factor of this many products or more.
+_LIMITS_OF_FACTORS, _LEAST_PRODUCTS = (2**16, 2**8), 3
 
 
 @dataclass(frozen=True)
 class InputLimits:
-    # The inputs that must hold only 0 and 1.
-    masks: frozenset[str] = frozenset()
+    # The least and the greatest integers that these inputs may hold.
+    masks: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # How large the tensors that are made of them get.
+    factors: dict[str, float] = field(default_factory=dict)
     # No value of these inputs may be larger than this.
     limits: dict[str, int] = field(default_factory=dict)
-    # How large some other tensors get, while the masks hold only 0 and 1.
-    factors: dict[str, float] = field(default_factory=dict)
 
     @property
-    def sizes(self) -> dict[str, float]:
-        return {**self.limits, **self.factors, **dict.fromkeys(self.masks, 1)}
+    def peaks(self) -> dict[str, float]:
+        return {**self.limits, **self.factors, **{n: most for n, (_, most) in self.masks.items()}}
 
 
 def cheapest_limits(
@@ -44,11 +48,11 @@ def cheapest_limits(
     if not (count := count_tests(found)):
         return found
     numbers = [n for n in inputs if n not in found.masks]
-    steps = [(numbers, _LIMITS, 1)]
-    steps += [([name], _FACTOR_LIMITS, _SEVERAL) for name in _repeated_factors(graph, numbers)]
-    for names, limits, least_saving in steps:
+    signals = [name for name in numbers if (graph.tensor(name).rank or 0) > 2]
+    steps = [(numbers, _LIMITS), (signals, _LIMITS_OF_SIGNALS)]
+    for names, limits in *steps, (_repeated_factors(graph, numbers), _LIMITS_OF_FACTORS):
         tried = [replace(found, limits=found.limits | dict.fromkeys(names, e)) for e in limits]
-        if (fewest := count_tests(tried[-1])) <= count - least_saving:
+        if names and count and (fewest := count_tests(tried[-1])) < count:
             found, count = next(each for each in tried if count_tests(each) <= fewest), fewest
     for name in found.limits:
         without = replace(found, limits={n: e for n, e in found.limits.items() if n != name})
@@ -57,22 +61,24 @@ def cheapest_limits(
 
 
 def _additive_masks(graph: Graph, inputs: Collection[str]) -> InputLimits:
-    """For (1 - mask) * lowest, which overflows unless the integers of the mask are 0 and 1."""
-    found, factors = set[str](), dict[str, float]()
-    values = ValueBounds(graph, SymbolicShapes({}))
+    """For (1 - mask) * lowest: the widest range of the mask in which that does not overflow."""
+    found, values = InputLimits(), ValueBounds(graph, SymbolicShapes({}))
     for node in (each for each in walk(graph.nodes) if each.qualified_op == "Mul"):
         for name, other in node.inputs, node.inputs[::-1]:
             if (constant := abs(graph.scalar(other) or 0)) < _HIDING:
                 continue
-            masks = [
-                e for e in _sources(name, graph) if e in inputs and "int" in graph.tensor(e).dtype
-            ]
-            ends = values.assuming(dict.fromkeys(masks, Interval(0, 1))).of(name)
-            size = max(abs(end) for each in ends for end in bounds(each))
-            if size * constant <= FP32_MAX:
-                found.update(masks)
-                factors[name] = size
-    return InputLimits(frozenset(found), factors=factors)
+            sources = (each for each in _sources(name, graph) if each in inputs)
+            masks = [each for each in sources if "int" in graph.tensor(each).dtype]
+            for ranges in {}, *(dict.fromkeys(masks, each) for each in _MASK_RANGES):
+                ends = values.assuming({n: Interval(*e) for n, e in ranges.items()}).of(name)
+                peak = max(abs(end) for each in ends for end in bounds(each))
+                if peak * constant <= FP32_MAX:
+                    found.masks.update(
+                        {n: min(e, found.masks.get(n, e)) for n, e in ranges.items()}
+                    )
+                    found.factors[name] = peak
+                    break
+    return found
 
 
 def _repeated_factors(graph: Graph, inputs: Collection[str]) -> list[str]:
@@ -81,7 +87,7 @@ def _repeated_factors(graph: Graph, inputs: Collection[str]) -> list[str]:
     for node in (each for each in graph.nodes if each.qualified_op == "Mul"):
         sources = _sources(broadcast_factor(node, graph), graph)
         counts.update(sources if len(sources) == 1 else ())
-    return [name for name in inputs if counts[name] >= _SEVERAL]
+    return [name for name in inputs if counts[name] >= _LEAST_PRODUCTS]
 
 
 def _sources(name: str, graph: Graph) -> list[str]:

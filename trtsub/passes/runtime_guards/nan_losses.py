@@ -24,12 +24,13 @@ KEEP_NAN = _MOVES | frozenset(
     ReduceMean ReduceProd ReduceSum ReduceSumSquare Round Sigmoid Sin Sqrt Sub Sum Tanh
     Where""".split()  # noqa: SIM905
 )
-# A model may well give these an infinity, as a mask, and they give none back.
+# A model may well give these an infinity, as a mask, and they give none back. Exp may, but it is
+# watched for that in any case.
 _TAKE_INFINITY = frozenset(
-    "ArgMax ArgMin Erf NonMaxSuppression QuantizeLinear Sigmoid Softmax Tanh".split()  # noqa: SIM905
+    "ArgMax ArgMin Erf Exp NonMaxSuppression QuantizeLinear Sigmoid Softmax Tanh".split()  # noqa: SIM905
 )
 # They make an ordinary number of a huge one, or else are watched for what they make.
-_TAKE_HUGE = frozenset({"Cos", "Exp", "Log", "Sin"})
+_TAKE_HUGE = frozenset({"Cos", "Log", "Sin"})
 _PASS_INFINITY = _MOVES | frozenset(
     """Abs Add Cast Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
     ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Trilu Where""".split()  # noqa: SIM905

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any, cast
 
-import numpy as np
-
 from trtsub.shapes.symbolic.expressions import (
     Bounds,
     Formula,
@@ -22,7 +20,7 @@ from trtsub.shapes.symbolic.expressions import (
     sum_of,
     terms,
 )
-from trtsub.shapes.symbolic.functions import computed
+from trtsub.shapes.symbolic.functions import computed, limits_of
 
 # Each is monotonic in each operand, so its extremes lie at the ends of their bounds.
 _MONOTONIC = frozenset(
@@ -93,12 +91,6 @@ def _as_a_set(function: str, operands: tuple[Scalar, ...]) -> tuple[Scalar, ...]
     if function == "Broadcast" and len(found) > 1:
         found.discard(1)
     return tuple(sorted(found, key=repr))
-
-
-def limits_of(dtype: str) -> Bounds:
-    if "int" in dtype:
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    return (0, 1) if dtype == "bool" else (-math.inf, math.inf)
 
 
 def _fits(size: Size, dtype: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 
@@ -54,6 +55,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def limits_of(dtype: str) -> tuple[float, float]:
+    if "int" in dtype:
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+        return int(limits.min), int(limits.max)
+    return (0, 1) if dtype == "bool" else (-np.inf, np.inf)
+
+
 def computed(function: str, dtype: str, *operands: Any) -> Any:
     """The result, rounded as its type would round it."""
     numbers = [np.asarray(each, float) for each in operands]
@@ -64,7 +72,8 @@ def computed(function: str, dtype: str, *operands: Any) -> Any:
             return result
         if "int" in dtype:
             # What an overflow gives differs between backends.
-            fits = (np.iinfo(dtype).min <= result) & (result <= np.iinfo(dtype).max)
+            lowest, highest = limits_of(dtype)
+            fits = (lowest <= result) & (result <= highest)
             result = np.where(fits, np.trunc(result), np.nan)
         else:
             result = result.astype(dtype).astype(float)

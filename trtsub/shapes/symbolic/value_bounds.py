@@ -4,6 +4,7 @@ That proves an index to be in range: an ArgMax over n classes is at most n - 1, 
 """
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, RESHAPING
-from trtsub.shapes.symbolic.arithmetic import NotKnown, applied, limits_of, result_bounds, whole
+from trtsub.shapes.symbolic.arithmetic import NotKnown, applied, result_bounds, whole
 from trtsub.shapes.symbolic.expressions import (
     LARGEST_SIZE,
     Polynomial,
@@ -19,8 +20,9 @@ from trtsub.shapes.symbolic.expressions import (
     Size,
     bounds,
     is_whole,
+    least,
 )
-from trtsub.shapes.symbolic.functions import FUNCTIONS
+from trtsub.shapes.symbolic.functions import FUNCTIONS, limits_of
 from trtsub.shapes.symbolic.shapes import SymbolicShapes
 
 _MOST_NODES_BACK = 64
@@ -88,15 +90,18 @@ class ValueBounds:
             return _union(Interval(each, each) for each in chosen.flat)
         if (node := self._makers.get(name)) is None or self._depth > _MOST_NODES_BACK:
             raise NotKnown
-        if counts := self._counted(name, node):
+        if sizes := self._axis_sizes(name, node):
             axis = {"NonMaxSuppression": -1, "NonZero": -2}.get(node.op)
-            counts = [counts[entry.position]] if entry and entry.axis == axis else counts
-            return _union(Interval(0, each - 1) for each in counts)
+            sizes = [sizes[entry.position]] if entry and entry.axis == axis else sizes
+            return _union(Interval(0, each - 1) for each in sizes)
+        if node.op.startswith("Reduce") and not least(math.prod(self.dims(node.inputs[0]))) > 0:
+            # The maximum of no values is the lowest number of its type.
+            raise NotKnown
         if node.qualified_op in _COPIES and (name == node.outputs[0] or node.op == "Split"):
             return _union(self.of(node.inputs[0], e) for e in self._copied(name, node, entry))
         return self._of_result(name, node, entry)
 
-    def _counted(self, name: str, node: Node) -> list[Size]:
+    def _axis_sizes(self, name: str, node: Node) -> list[Size]:
         """If the tensor holds positions: the sizes of the axes that they count along."""
         match node.qualified_op:
             case "ArgMax" | "ArgMin":
@@ -127,8 +132,10 @@ class ValueBounds:
             return [picked[entry.position]] if entry and is_in_order else [*picked]
         is_last = entry and entry.axis == -1 and dims[-1] == given[-1]
         is_another_axis = node.attrs.get("axis", 0) % len(given) < len(given) - 1
-        stays = node.op in (*RESHAPING, "Expand") or (node.op == "Gather" and is_another_axis)
-        return [entry if is_last and stays else None]
+        keeps_the_last_axis = node.op in (*RESHAPING, "Expand") or (
+            node.op == "Gather" and is_another_axis
+        )
+        return [entry if is_last and keeps_the_last_axis else None]
 
     def _picked(self, name: str, node: Node, given: tuple[Size, ...]) -> list[Entry]:
         """The coordinates that a Gather, a Slice or a Split with constant arguments takes."""
@@ -187,7 +194,9 @@ class ValueBounds:
         """In Where(x < limit, x, f(x)), each side knows which values of x it gets."""
         test = self._makers.get(where.inputs[0])
         x, limit = test.inputs if test and test.qualified_op == "Less" else ("", "")
-        if "int" not in (dtype := self._graph.tensor(x).dtype) or not self._is_of(where, x):
+        if "int" not in (dtype := self._graph.tensor(x).dtype) or not self._is_pointwise_in(
+            where, x
+        ):
             return _union(self.of(each, entry) for each in where.inputs[1:])
         (low, high), (least_limit, most_limit) = self.of(x), self.of(limit)
         below = Interval(low, applied("Min", dtype, high, applied("Sub", dtype, most_limit, 1)))
@@ -195,7 +204,7 @@ class ValueBounds:
         sides = zip(where.inputs[1:], (below, above), strict=True)
         return _union(self.assuming({x: each}).of(side) for side, each in sides)
 
-    def _is_of(self, where: Node, x: str) -> bool:
+    def _is_pointwise_in(self, where: Node, x: str) -> bool:
         """Whether each of its values reads only the value of x in the same place, if any."""
         pending, seen = list(where.inputs[1:]), {x}
         while pending:
@@ -243,8 +252,10 @@ def _of_arithmetic(op: str, dtype: str, operands: list[Interval]) -> Interval:
     ends = [end for each in operands for end in each]
     is_of_sizes = "int" in dtype and any(isinstance(each, Polynomial) for each in ends)
     is_positive = all(first >= 0 for first, _ in spans) and (op == "Mul" or spans[-1][0] > 0)
-    # Sizes fit in 64 bits, although their bounds may not show that.
-    fits = dtype == "int64" or (lowest < low and high < highest)
+    # Sizes fit in 64 bits, although their bounds may not show that. A request's integers need not.
+    are_small = all(abs(each) < LARGEST_SIZE for each in ends if isinstance(each, int))
+    never_wraps = op in ("Max", "Min", "Mod") or (dtype == "int64" and are_small)
+    fits = never_wraps or (lowest < low and high < highest)
     if is_of_sizes and fits and all(map(is_whole, ends)):
         first, last = operands[0], operands[-1]
         if op == "Neg":
