@@ -6,6 +6,7 @@ give a bound, but one that a network without norms outgrows every few layers.
 
 import math
 from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -36,24 +37,28 @@ _ORDINARY = frozenset(
 _LIKE_THE_FIRST_INPUT = COPY_FIRST_INPUT | {"Cast", "GatherElements", "GatherND", "Resize"}
 
 
+@dataclass(frozen=True)
+class WeightFacts:
+    """What has been read of the large constants, by their names, so that each is read once."""
+
+    peaks: dict[str, float] = field(default_factory=dict)
+    gains: dict[str, float] = field(default_factory=dict)
+
+
 class Growth:
     """Call `add` for each node, in the graph's order."""
 
     def __init__(
-        self, of_the_request: Container[str], known: Mapping[str, float], gains: dict[str, float]
+        self, of_the_request: Container[str], known: Mapping[str, float], weights: WeightFacts
     ) -> None:
-        """No tensor in `known` is larger than that. `gains` keeps what was read of the weights."""
-        self._of_the_request, self._known, self._gains = of_the_request, known, gains
+        """No tensor in `known` is larger than that."""
+        self._of_the_request, self._known, self._weights = of_the_request, known, weights
         self._peaks: dict[str, float] = {}
 
     def peak(self, name: str, graph: Graph) -> float:
         """An input may be as large as its type allows, until `limit` says otherwise."""
         if name not in self._peaks:
-            values = graph.constant(name) if "float" in graph.tensor(name).dtype else None
-            if values is None:
-                values = graph.tensor(name).value
-            peak = math.inf if values is None else _finite_peak(values)
-            self.assume(name, peak if name else 0, graph)
+            self.assume(name, self._of_a_constant(name, graph) if name else 0, graph)
         return self._peaks[name]
 
     def assume(self, name: str, peak: float, graph: Graph) -> None:
@@ -85,6 +90,15 @@ class Growth:
         if math.prod(self.peak(name, graph) for name in factors) * _MARGIN <= FP32_MAX:
             return []
         return [name for name in factors if self.peak(name, graph) > HUGE]
+
+    def _of_a_constant(self, name: str, graph: Graph) -> float:
+        """Infinite for any other tensor, and for a large one of integers, whose type bounds it."""
+        if (value := graph.tensor(name).value) is not None:
+            return _finite_peak(value)
+        is_unread = name not in self._weights.peaks and "float" in graph.tensor(name).dtype
+        if is_unread and (value := graph.constant(name)) is not None:
+            self._weights.peaks[name] = _finite_peak(value)
+        return self._weights.peaks.get(name, math.inf)
 
     def _of_the_result(self, node: Node, graph: Graph, is_in_a_loop: bool) -> float:
         def peak(position: int) -> float:
@@ -163,7 +177,7 @@ class Growth:
 
     def _gain(self, name: str, layer: Node, graph: Graph) -> float:
         """The typical length of a row of weights, with half of the energy lost to an activation."""
-        if name not in self._gains:
+        if name not in self._weights.gains:
             weights = np.asarray(graph.constant(name), np.float32)
             is_first = name == layer.inputs[0]
             has_results_first = layer.op == "Conv" or layer.attrs.get("transB") or is_first
@@ -172,8 +186,8 @@ class Growth:
             squares = float(np.vdot(weights, weights))
             if not math.isfinite(squares):
                 squares = _finite_peak(weights) ** 2
-            self._gains[name] = math.sqrt(squares / max(2 * rows, 1))
-        return self._gains[name]
+            self._weights.gains[name] = math.sqrt(squares / max(2 * rows, 1))
+        return self._weights.gains[name]
 
 
 def _gain_of_a_batch_norm(node: Node, graph: Graph, peak: Callable[[int], float]) -> float:

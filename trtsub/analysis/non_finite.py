@@ -53,7 +53,7 @@ def own_infinities(node: Node, graph: Graph) -> list[str]:
     readers = graph.readers(node.writes[0])
     pads_a_pool = node.op == "Pad" and readers and all(each.op == "MaxPool" for each in readers)
     # Weights are large, and are no masks.
-    if pads_a_pool or node.op in ("Clip", "Gather", *MATRIX_OPS):
+    if pads_a_pool or node.op in ("Clip", "DequantizeLinear", "Gather", *MATRIX_OPS):
         return []
     return [name for name in node.inputs if _is_constant_infinity(name, graph)]
 

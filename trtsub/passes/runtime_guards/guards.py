@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from trtsub.analysis.growth import WeightFacts
 from trtsub.backend_rules import Rules
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import READS_SHAPE_ONLY, rounds_activations
@@ -49,7 +50,7 @@ class RuntimeGuards:
     rules: Rules
     # A decoder's keys and values need no watch: the residual stream takes a NaN to the logits.
     caches: Collection[str]
-    _gains: dict[str, float] = field(default_factory=dict, init=False)
+    _weights: WeightFacts = field(default_factory=WeightFacts, init=False)
 
     def added_to(
         self,
@@ -118,7 +119,7 @@ class RuntimeGuards:
         later = self._losses_after_a_cut
         passed_on = [name for name in part.outputs if later and later.anywhere[name]]
         fixed_masks = FixedMasks(part, sizes, spared)
-        found = nan_watch(Suspects(part, inputs, losses, passed_on, fixed_masks, self._gains))
+        found = nan_watch(Suspects(part, inputs, losses, passed_on, fixed_masks, self._weights))
         # What is watched for an overflow sends a NaN to the fallback already.
         return replace(
             found,

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 
+from trtsub.analysis.growth import WeightFacts
 from trtsub.analysis.non_finite import made_by, own_infinities
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import READS_SHAPE_ONLY
@@ -42,8 +43,7 @@ class Suspects:
     # The outputs that a later engine must not get a huge number in.
     passed_on: Collection[str]
     fixed_masks: FixedMasks
-    # By the name of a layer's weights, as far as they have been read.
-    gains: dict[str, float]
+    weights: WeightFacts
 
 
 def nan_watch(suspects: Suspects) -> NanWatch:
@@ -64,7 +64,9 @@ class _Sources:
 
     def __init__(self, suspects: Suspects, given: InputLimits) -> None:
         graph, self._losses, self._fixed = suspects.graph, suspects.losses, suspects.fixed_masks
-        self._found = found = Watchlist(self._losses, suspects.inputs, given.peaks, suspects.gains)
+        self._found = found = Watchlist(
+            self._losses, suspects.inputs, given.peaks, suspects.weights
+        )
         self.watch = found.watch
         # The tensors in which an infinity comes from an exponential, and so is no mask.
         self._exploded = set[str]()

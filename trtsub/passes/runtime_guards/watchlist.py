@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from trtsub.analysis.growth import Growth
+from trtsub.analysis.growth import Growth, WeightFacts
 from trtsub.ir.index import Graph
 from trtsub.passes.runtime_guards.nan_losses import Losses
 from trtsub.values import HUGE, NonFinite
@@ -39,9 +39,9 @@ class Watchlist:
         losses: Losses,
         inputs: Collection[str],
         peaks: Mapping[str, float],
-        gains: dict[str, float],
+        weights: WeightFacts,
     ) -> None:
-        """`inputs` depend on the values of the request. `peaks` and `gains` are for `Growth`."""
+        """`inputs` depend on the values of the request. No tensor in `peaks` is larger."""
         self.losses, self.watch = losses, NanWatch()
         # The tensors that depend on the values of the request.
         self.of_the_request = set(inputs)
@@ -51,7 +51,7 @@ class Watchlist:
         self.infinite = set[str]()
         # The results of the nodes that may overflow.
         self.overflowed = set[str]()
-        self.growth = Growth(self.of_the_request, peaks, gains)
+        self.growth = Growth(self.of_the_request, peaks, weights)
 
     def suspect(self, name: str, kinds: NonFinite, graph: Graph, limit: float = HUGE**2) -> None:
         """Watches the tensor for those kinds of value that would end in a wrong answer.
