@@ -104,6 +104,19 @@ def test_a_softmax_that_is_spelled_out(hiding, serving):
     assert serving(model(text, **WEIGHTS), feeds)[1] == (hiding == -np.inf)
 
 
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "b = Where(seen, zero, never)  c = CastLike(b, s)  d = CastLike(zero, c)  a = Add(s, c)",
+        "b = Where(seen, zero, never)  a = Sum(s, b, s)",
+        "b = Where(seen, s, never)  n = Size(x)  real = Cast<to = 1>(n)  a = Div(b, real)",
+    ],
+)
+def test_a_mask_of_infinities_passes_through_other_ops(masking, serving):
+    feeds = [{"x": X, "seen": each} for each in (~ABOVE, ABOVE)]
+    assert serving(attention(masking, ", bool[4,4] seen"), feeds)[1] == 1
+
+
 def test_a_mask_of_infinities_times_zero(serving):
     masking = "b = Where(seen, zero, never)  c = Mul(b, gain)  a = Add(s, c)"
     proto = attention(masking, ", bool[4,4] seen, float[4,1] gain")

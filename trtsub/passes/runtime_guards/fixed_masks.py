@@ -39,7 +39,10 @@ class FixedMasks:
     def may_hide_a_row(self, mask: Mask) -> bool:
         if (mask := self._simplest_form(mask)) not in self._found:
             found = list(self._tried(mask.tensor))
-            kept = (e > LOWEST if mask.keeps_on is None else e == mask.keeps_on for e in found)
+            kept = (
+                e > np.float32(LOWEST) if mask.keeps_on is None else e == mask.keeps_on
+                for e in found
+            )
             is_hiding = any(not np.atleast_1d(each).any(-1).all() for each in kept if each.size)
             self._found[mask] = is_hiding or not (found or self._is_spared(mask.tensor))
         return self._found[mask]

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from trtsub.analysis.growth import clips_both_ends, is_a_power
 from trtsub.analysis.non_finite import is_a_scaling, is_constant_nan
+from trtsub.analysis.signs import Sign, sign_of
 from trtsub.ir.index import Graph, Node
 from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
 from trtsub.values import NonFinite
@@ -18,8 +19,8 @@ _MOVES = COPY_FIRST_INPUT | frozenset(
 _TESTS = "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"
 # Any backend gives NaN for a NaN in these, since they only move values or do arithmetic on them.
 KEEP_NAN = _MOVES | frozenset(
-    """Abs Add AveragePool BatchNormalization Cast Ceil Conv ConvTranspose Cos CumSum Div Dropout
-    Einsum Erf Floor Gelu Gemm GlobalAveragePool GroupNormalization InstanceNormalization
+    """Abs Add AveragePool BatchNormalization Cast CastLike Ceil Conv ConvTranspose Cos CumSum Div
+    Dropout Einsum Erf Floor Gelu Gemm GlobalAveragePool GroupNormalization InstanceNormalization
     LayerNormalization Log MatMul Mean Mul Neg Pow RMSNormalization Reciprocal ReduceL1 ReduceL2
     ReduceMean ReduceProd ReduceSum ReduceSumSquare Round Sigmoid Sin Sqrt Sub Sum Tanh
     Where""".split()  # noqa: SIM905
@@ -32,7 +33,7 @@ _TAKE_INFINITY = frozenset(
 # They make an ordinary number of a huge one, or else are watched for what they make.
 _TAKE_HUGE = frozenset({"Cos", "Log", "Sin"})
 _PASS_INFINITY = _MOVES | frozenset(
-    """Abs Add Cast Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
+    """Abs Add Cast CastLike Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
     ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Trilu Where""".split()  # noqa: SIM905
 )
 
@@ -130,6 +131,8 @@ def spoils_with_infinity(node: Node, graph: Graph) -> bool:
     """Whether an infinity in an input may give a NaN, as it does in a product with 0."""
     takes_one = node.qualified_op in _TAKE_INFINITY or node.op.endswith("Attention")
     is_real = "float" in graph.tensor(node.writes[0]).dtype
+    if node.op in ("Div", "Mul") and sign_of(node.inputs[1], graph, Sign.POSITIVE) is Sign.POSITIVE:
+        return False
     return is_real and not (takes_one or passes_infinity(node, graph))
 
 

@@ -114,7 +114,7 @@ class _Sources:
         found, result = self._found, node.writes[0]
         found.infinite.update(on_purpose := own_infinities(node, graph))
         reads_infinity = not found.infinite.isdisjoint(node.inputs)
-        if reads_infinity and passes_infinity(node, graph):
+        if reads_infinity and (passes_infinity(node, graph) or node.op in ("Div", "Mul", "Sum")):
             found.infinite.update(node.writes)
         if node.op == "Where" and not found.before_a_where.isdisjoint(node.inputs[1:]):
             # A huge constant may hide values from a maximum.
@@ -130,7 +130,7 @@ class _Sources:
             found.infinite.update([result] if node.op == "Log" and _INFINITY in made else [])
             return
         if reads_infinity and spoils_with_infinity(node, graph):
-            made |= _NAN | _INFINITY
+            made |= _NAN if result in found.infinite else _NAN | _INFINITY
         if node.op not in ("LogSoftmax", "Softmax"):
             self._suspect_the_result(node, made, graph)
         elif made & self._losses.anywhere[result] and may_be_hidden(

@@ -105,16 +105,19 @@ class UnsafeCounter(Tally):
             self._count(op("Not", op("Less", self._in_float32(name), _INFINITY, dtype="bool")))
             return
         size = op("Abs", self._in_float32(name))
+        limit = np.float32(huge) if NonFinite.HUGE in kinds else _INFINITY
+        if NonFinite.NAN not in kinds:
+            is_huge = op("Or", *(op(e, limit, size, dtype="bool") for e in ("Equal", "Less")))
+            self.add(self.sum_of(self.patch.cast(is_huge, "float32"), shape))
+            return
         # No comparison holds for a NaN. A backend may fold the plainer test, x == x, to true.
-        if NonFinite.HUGE in kinds or NonFinite.NAN not in kinds:
-            limit = np.float32(huge) if NonFinite.HUGE in kinds else _INFINITY
-            if NonFinite.NAN in kinds:
-                is_bad = op("Not", op("Less", size, limit, dtype="bool"))
-            else:
-                is_bad = op("Or", *(op(e, limit, size, dtype="bool") for e in ("Equal", "Less")))
+        if NonFinite.HUGE in kinds and name in self._graph.inputs:
+            # An input's limit may be below the sum of its values. TensorRT-RTX 1.7 fails to build
+            # this form on some other tensors, such as the coordinates of a crop.
+            is_bad = op("Not", op("Less", size, limit, dtype="bool"))
             self.add(self.sum_of(self.patch.cast(is_bad, "float32"), shape))
             return
-        is_good = op("Less", total := self.sum_of(size, shape), _INFINITY, dtype="bool")
+        is_good = op("Less", total := self.sum_of(size, shape), limit, dtype="bool")
         if kinds is NonFinite.NAN:
             is_good = op("Or", is_good, op("Equal", total, _INFINITY, dtype="bool"))
         self.add(self.patch.cast(op("Not", is_good), "float32"))
