@@ -33,8 +33,9 @@ _TAKE_INFINITY = frozenset(
 # They make an ordinary number of a huge one, or else are watched for what they make.
 _TAKE_HUGE = frozenset({"Cos", "Log", "Sin"})
 _PASS_INFINITY = _MOVES | frozenset(
-    """Abs Add Cast CastLike Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg ReduceLogSumExp
-    ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Trilu Where""".split()  # noqa: SIM905
+    """Abs Add Cast CastLike Clip Compress Exp GlobalMaxPool LogSoftmax Max MaxPool Min Neg
+    ReduceLogSumExp ReduceMax ReduceMin Relu ScatterElements ScatterND Sub TopK Trilu
+    Where""".split()  # noqa: SIM905
 )
 
 

@@ -112,11 +112,10 @@ class UnsafeCounter(Tally):
             return
         # No comparison holds for a NaN. A backend may fold the plainer test, x == x, to true.
         if NonFinite.HUGE in kinds and name in self._graph.inputs:
-            # An input's limit may be below the sum of its values. TensorRT-RTX 1.7 fails to build
-            # this form on some other tensors, such as the coordinates of a crop.
+            # An input's limit may be below the sum of its values, so the bad ones are counted.
+            # TensorRT-RTX 1.7 fails to build some engines in which that count is the term itself.
             is_bad = op("Not", op("Less", size, limit, dtype="bool"))
-            self.add(self.sum_of(self.patch.cast(is_bad, "float32"), shape))
-            return
+            size, limit = self.patch.cast(is_bad, "float32"), np.float32(0.5)
         is_good = op("Less", total := self.sum_of(size, shape), limit, dtype="bool")
         if kinds is NonFinite.NAN:
             is_good = op("Or", is_good, op("Equal", total, _INFINITY, dtype="bool"))
