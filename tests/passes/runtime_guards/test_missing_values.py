@@ -61,6 +61,16 @@ def test_a_model_that_cleans_its_values_stays_on_its_engine(cleaning, served):
     assert served(f"{cleaning}  {LAYERS.format('c')}", with_one(np.nan), with_one(-1)) == 0
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_interpolation_spreads_a_nan_as_onnx_runtime_does(value, serving):
+    proto = model(
+        '(float[2,2,T] x) => (y) { y = Resize<mode = "linear">(x, , scales) }',
+        scales=np.float32([1, 1, 1.5]),
+    )
+    feeds = [{"x": x.reshape(2, 2, 8)} for x in (ORDINARY, with_one(value))]
+    assert serving(proto, feeds, shapes={"x": [(2, 2, 1), (2, 2, 8), (2, 2, 8)]})[1] == 1
+
+
 def test_a_mask_cleans_only_the_values_that_it_hides(served):
     nodes = f"c = Where(seen, x, zero)  {LAYERS.format('c')}"
     given = {"more": ", bool[4,8] seen", "seen": ~np.isnan(with_one(np.nan))}

@@ -29,6 +29,7 @@ from trtsub.shapes.symbolic.shapes import SymbolicShapes
 from trtsub.values import HUGE, NonFinite
 
 _LARGE_OPERAND = 1 << 15
+_INTERPOLATIONS = "DeformConv", "GridSample", "Resize", "RoiAlign", "Upsample"
 
 
 @dataclass(frozen=True)
@@ -133,10 +134,10 @@ class RuntimeGuards:
         if later := self._losses_after_a_cut:
             for name in part.outputs:
                 losses.note(name, later.anywhere[name], later.before_any_where[name])
-        # ONNX's Attention may be spelled out by now, so only the model tells what its mask is.
+        # An op may be spelled out by now, so only the model tells what is a mask or interpolated.
         model = self._losses_in_the_model
         for name in (name for node in walk(part.nodes) for name in node.reads):
-            if NonFinite.PLUS_INFINITY in model.anywhere[name]:
+            if NonFinite.PLUS_INFINITY in model.anywhere[name] or name in self._interpolated:
                 losses.note(name, model.anywhere[name], model.before_any_where[name])
         losses.follow_back(part)
         return losses
@@ -153,6 +154,11 @@ class RuntimeGuards:
     @property
     def _keeps_nan(self) -> frozenset[str]:
         return KEEP_NAN.union(self.rules.keeps_nan)
+
+    @cached_property
+    def _interpolated(self) -> set[str]:
+        """A weight of 0 spreads a NaN too, so each form of these ops gives it to other pixels."""
+        return {node.inputs[0] for node in walk(self.model.nodes) if node.op in _INTERPOLATIONS}
 
     @cached_property
     def _made_by_segments(self) -> set[str]:
