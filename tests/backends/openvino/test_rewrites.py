@@ -83,6 +83,21 @@ def test_a_dequantized_constant_is_the_same_on_every_stream(tmp_path):
         assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))
 
 
+@pytest.mark.parametrize("activation", ["Elu<alpha = 0.5>", "Softsign"])
+@pytest.mark.parametrize("lookup", ["a = Gather(w, i)", "g = Gather(w, i)  a = Mul(g, scale)"])
+def test_no_table_is_computed_at_load_where_streams_would_share_it(tmp_path, lookup, activation):
+    proto = model(
+        f"(int32[6] i) => (float[6,4] y) {{ {lookup}  b = {activation}(a)  y = Mul(b, scale) }}",
+        w=normal(6, 4),
+        scale=np.float32(1.8),
+    )
+    assert_engine_answers(proto, {"i": np.arange(6, dtype=np.int32)}, tmp_path / "b")
+    plan = (tmp_path / "b/engine_0.plan").read_bytes()
+    built = OpenVinoRuntime(RunSettings()).load(plan).compiled.get_runtime_model()
+    (lookup,) = (op for op in built.get_ops() if layer_type(op) == "Gather")
+    assert layer_type(lookup.input_value(0).get_node()) == "Const"
+
+
 def test_no_weight_is_scaled_at_load_where_streams_would_share_it(tmp_path):
     proto = model(
         """(float[1,8,6,6] x) => (y) {
