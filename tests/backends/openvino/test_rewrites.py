@@ -5,9 +5,6 @@ import pytest
 
 import trtsub
 from tests.support import assert_same, cpu_reasons, model, normal, reference, runs
-from trtsub.backends.openvino.outputs import layer_type
-from trtsub.backends.openvino.runtime import OpenVinoRuntime
-from trtsub.backends.runtime_protocol import RunSettings
 
 
 def assert_engine_answers(proto, feed, bundle, **options):
@@ -67,51 +64,6 @@ def test_both_of_two_quantizations_round(tmp_path, source, cpu_nodes):
     for streams in {}, {"threads": 1, "concurrency": 2}:
         with trtsub.load(tmp_path / "b", fallback="error", **streams) as session:
             assert_same(session.run(None, feed), reference(proto, feed))
-
-
-def test_a_dequantized_constant_is_the_same_on_every_stream(tmp_path):
-    proto = model(
-        """(float[4] x) => (float[4] y, float[4] d) {
-            d = DequantizeLinear(stored, scale, zero)  y = Neg(x)
-        }""",
-        stored=np.array([0, 50, 100, 250], np.uint8),
-        scale=np.float32(0.05),
-        zero=np.uint8(60),
-    )
-    assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", backend="openvino"))
-    with trtsub.load(tmp_path / "b", threads=1, concurrency=2, fallback="error") as session:
-        assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))
-
-
-@pytest.mark.parametrize("activation", ["Elu<alpha = 0.5>", "Softsign"])
-@pytest.mark.parametrize("lookup", ["a = Gather(w, i)", "g = Gather(w, i)  a = Mul(g, scale)"])
-def test_no_table_is_computed_at_load_where_streams_would_share_it(tmp_path, lookup, activation):
-    proto = model(
-        f"(int32[6] i) => (float[6,4] y) {{ {lookup}  b = {activation}(a)  y = Mul(b, scale) }}",
-        w=normal(6, 4),
-        scale=np.float32(1.8),
-    )
-    assert_engine_answers(proto, {"i": np.arange(6, dtype=np.int32)}, tmp_path / "b")
-    plan = (tmp_path / "b/engine_0.plan").read_bytes()
-    built = OpenVinoRuntime(RunSettings()).load(plan).compiled.get_runtime_model()
-    (lookup,) = (op for op in built.get_ops() if layer_type(op) == "Gather")
-    assert layer_type(lookup.input_value(0).get_node()) == "Const"
-
-
-def test_no_weight_is_scaled_at_load_where_streams_would_share_it(tmp_path):
-    proto = model(
-        """(float[1,8,6,6] x) => (y) {
-            q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
-            w = DequantizeLinear(stored, scale)  c = Conv(d, w)  t = Tanh(c)  y = Conv(t, w) }""",
-        stored=(normal(8, 8, 3, 3) * 100).clip(-127, 127).astype(np.int8),
-        scale=np.float32(0.01),
-        zero=np.uint8(128),
-    )
-    assert not cpu_reasons(trtsub.compile(proto, tmp_path / "b", backend="openvino"))
-    plan = (tmp_path / "b/engine_0.plan").read_bytes()
-    built = OpenVinoRuntime(RunSettings()).load(plan).compiled.get_runtime_model()
-    converts = (op for op in built.get_ops() if layer_type(op) == "Convert")
-    assert all(layer_type(op.input_value(0).get_node()) != "Const" for op in converts)
 
 
 @pytest.mark.parametrize("is_nested", [False, True])

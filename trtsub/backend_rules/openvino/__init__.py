@@ -5,7 +5,6 @@ from collections.abc import Callable
 from trtsub.analysis.work import MATRIX_OPS
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.openvino.converters import (
-    ActivationOfATable,
     DftAxis,
     HalfSpectrum,
     LessForGreater,
@@ -45,7 +44,6 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
     return Rules(
         tellers=[MisreadingTeller(), NarrowIntegerTeller()],
         converters=[
-            ActivationOfATable(),
             DftAxis(),
             ExactDivision(),
             HalfSpectrum(),

@@ -10,7 +10,6 @@ from trtsub.converters import Converter, Rewrite, optional
 from trtsub.converters.base import BaseConverter, Fragment
 from trtsub.converters.surgery import Results
 from trtsub.ir.index import Graph, Node
-from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, QUANTIZERS
 from trtsub.values import Array
 
 
@@ -121,37 +120,6 @@ class NormWithoutEpsilon(Converter):
         # A row of zeros stays as it is.
         is_zero = graph.op("Equal", norm, x.dtype.type(0))
         return graph.op("Div", x, graph.op("Where", is_zero, x.dtype.type(1), norm))
-
-
-class ActivationOfATable(Converter):
-    """It moves these two ops from a lookup to its table, but cannot fold them there.
-
-    So each stream computes them at load, in shared memory, and may undo the op that follows.
-    """
-
-    ops = "Elu", "Softsign"
-
-    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
-        return () if _comes_from_a_constant(node.inputs[0], graph) else None
-
-    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
-        x = node.inputs[0]
-        size, number = graph.op("Abs", x), x.dtype.type
-        if node.op == "Softsign":
-            return graph.op("Div", x, graph.op("Add", size, number(1)))
-        fall = graph.op("Sub", graph.op("Exp", graph.op("Neg", size)), number(1))
-        negative = graph.op("Mul", fall, number(node.attrs.get("alpha", 1)))
-        return graph.op("Where", graph.op("Less", x, number(0)), negative, x)
-
-
-def _comes_from_a_constant(name: str, graph: Graph) -> bool:
-    """Whether each of its values is a function of one value of a constant."""
-    while node := graph.producer(name, *COPY_FIRST_INPUT, *ELEMENTWISE, *QUANTIZERS):
-        varying = [each for each in node.reads if not graph.is_constant(each)]
-        if node.op in ELEMENTWISE and len(varying) > 1:
-            return False
-        name = varying[0] if varying and node.op in ELEMENTWISE else node.inputs[0]
-    return graph.is_constant(name)
 
 
 class SqueezeAxes(Converter):

@@ -15,7 +15,6 @@ from trtsub.backends.openvino.int8 import (
     NEEDS_EXACT_SUMS,
     fence_layers,
     fold_first_quantizations,
-    fold_unfused_scales,
     saturates,
     spell_out_clamps,
 )
@@ -107,10 +106,7 @@ class OpenVinoBuilder:
                 detach_sequences(model, ops)
                 keep_results_of_branches(model, ops)
                 compiled = self._core.compile_model(model, "CPU", config)
-                has_folded = config is FOR_INT8 and fold_unfused_scales(
-                    model, compiled, self._core, self._openvino
-                )
-                if detach_echoes(model, compiled, ops) or has_folded:
+                if detach_echoes(model, compiled, ops):
                     compiled = self._core.compile_model(model, "CPU", config)
                 plan = (
                     as_uncompiled_plan(model, job.folder, self._openvino)

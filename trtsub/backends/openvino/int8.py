@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 
 from trtsub.backends.openvino.library import AS_WRITTEN
-from trtsub.backends.openvino.outputs import layer_type
 
 # OpenVINO 2026.5 fuses small int8 MatMuls into a "snippet" that returns garbage.
 FOR_INT8 = AS_WRITTEN | {"SNIPPETS_MODE": "DISABLE"}
 # A plan starts with this if it would go wrong on a CPU that saturates.
 NEEDS_EXACT_SUMS = b"trtsub: needs exact sums of 8-bit products\n"
 _CONVOLUTIONS = "Convolution", "ConvolutionBackpropData", "GroupConvolution"
-_READ_8_BITS = *_CONVOLUTIONS, "Gather", "MatMul"
 # The bias, the shortcut and the activation. A fence between these would cost a third of the speed.
 _FUSED = "Add", "Add", "Relu"
 _PREPARES_A_WEIGHT = "Convert", "Multiply", "Reshape", "Subtract", "Transpose"
@@ -44,44 +42,13 @@ def saturates(core: Any, openvino: Any) -> bool:
 
 
 def fold_first_quantizations(model: Any, core: Any, openvino: Any) -> None:
-    """Of two quantizations of a constant, it would drop the second, or a scale on some streams."""
+    """Of two quantizations of a constant, it would drop the second."""
     varying = {op.get_name() for op in _varying(model)}
     for op in model.get_ordered_ops():
         is_second = op.get_type_name() == "FakeQuantize" == _stored(op, 0).get_type_name()
         if is_second and op.get_name() not in varying:
-            (first,) = _as_constants([op.input_value(0)], core, openvino)
-            op.input(0).replace_source_output(first)
-
-
-def fold_unfused_scales(model: Any, compiled: Any, core: Any, openvino: Any) -> bool:
-    """A layer that runs in float32 has its weights scaled at load, in place. Streams share those,
-    and may each scale them again. Only the compiled model shows which. Returns whether any are.
-    """
-    scalings = set[str]()
-    for op in compiled.get_runtime_model().get_ops():
-        if layer_type(op) == "Eltwise" and layer_type(op.input_value(0).get_node()) == "Convert":
-            scalings.update(op.get_rt_info()["originalLayersNames"].astype(str).split(","))
-    varying = {op.get_name() for op in _varying(model)}
-    weights = [
-        op.output(0)
-        for op in model.get_ordered_ops()
-        if op.get_type_name() == "Multiply"
-        and op.get_friendly_name() in scalings
-        and op.get_name() not in varying
-    ]
-    for weight, folded in zip(weights, _as_constants(weights, core, openvino), strict=True):
-        for reader in weight.get_target_inputs():
-            # The graph's outputs keep their names.
-            if reader.get_node().get_type_name() != "Result":
-                reader.replace_source_output(folded)
-    return bool(weights)
-
-
-def _as_constants(outputs: list[Any], core: Any, openvino: Any) -> list[Any]:
-    if not outputs:
-        return []
-    values = core.compile_model(openvino.Model(outputs, []), "CPU", FOR_INT8)({})
-    return [openvino.op.Constant(each).output(0) for each in values.to_tuple()]
+            first = core.compile_model(openvino.Model([op.input_value(0)], []), "CPU", FOR_INT8)
+            op.input(0).replace_source_output(openvino.op.Constant(first({})[0]).output(0))
 
 
 def spell_out_clamps(model: Any, ops: Any) -> None:
@@ -107,8 +74,6 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
         return ops.maximum(source, ops.constant(-math.inf, source.get_element_type())).output(0)
 
     nodes = _varying(model)
-    for shift in _constant_shifts(model):
-        shift.input(0).replace_source_output(fence(shift.input_value(0)))
     layers = [op for op in nodes if op.get_type_name() in (*_CONVOLUTIONS, "MatMul")]
     results = {_last_fused(op).output(0) for op in layers}
     quantized = {op.input_value(0) for op in nodes if op.get_type_name() == "FakeQuantize"}
@@ -140,29 +105,6 @@ def fence_layers(model: Any, ops: Any, needs_7_bits: bool) -> bool:
     return bool(wide)
 
 
-def _constant_shifts(model: Any) -> list[Any]:
-    """Zero points of constants that are no layer's weights. A fence has them folded.
-
-    Left unfolded, they are subtracted in place, once more for each stream.
-    """
-    from_data = {op.get_name(): op for op in _varying(model, by_shape=False)}
-    weights = set[str]()
-    for op in from_data.values():
-        for source in op.input_values() if op.get_type_name() in _READ_8_BITS else ():
-            node = source.get_node()
-            while node.get_type_name() in _PREPARES_A_WEIGHT:
-                weights.add(node.get_name())
-                node = node.input_value(0).get_node()
-    return [
-        op
-        for op in model.get_ops()
-        if op.get_type_name() == "Subtract"
-        and op.get_element_type().is_real()
-        and op.input_value(0).get_node().get_type_name() == "Convert"
-        and not (op.get_name() in from_data or op.get_name() in weights)
-    ]
-
-
 def _stored(op: Any, position: int) -> Any:
     """What an input is dequantized from."""
     source = op.input_value(position).get_node()
@@ -179,12 +121,10 @@ def _has_wide_weights(layer: Any) -> bool:
     return bool(is_bytes and np.abs(source.data.astype(np.int16)).max() > _LARGEST_SAFE_WEIGHT)
 
 
-def _varying(model: Any, by_shape: bool = True) -> list[Any]:
+def _varying(model: Any) -> list[Any]:
     """The ops that depend on an input. A fence would keep a weight from being folded."""
     found = {}
     for op in model.get_ordered_ops():
-        if op.get_type_name() == "ShapeOf" and not by_shape:
-            continue
         sources = (each.get_node().get_name() for each in op.input_values())
         if op.get_type_name() == "Parameter" or any(name in found for name in sources):
             found[op.get_name()] = op

@@ -5,8 +5,9 @@ import mmap
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from trtsub.backends.openvino.decoders import UNCOMPILED, read_uncompiled
 from trtsub.backends.openvino.int8 import NEEDS_EXACT_SUMS, saturates
 from trtsub.backends.openvino.kernel_caches import bound_the_shared_cache, own_cache_setting
 from trtsub.backends.openvino.library import AS_WRITTEN, load_openvino, tidy
+from trtsub.backends.openvino.streams import can_share_constants
 from trtsub.backends.runtime_protocol import (
     CacheRow,
     JoinedCaches,
@@ -55,7 +57,8 @@ class OpenVinoRuntime(HostLane):
         }
         self._loaded = 0
 
-    def load(self, plan: bytes) -> "_Engine":
+    def load(self, plan: bytes) -> Iterator["_Engine"]:
+        """The engine for each next runner. Streams that cannot share one have a copy each."""
         if plan.startswith(NEEDS_EXACT_SUMS) and saturates(self._core, self._openvino):
             raise EngineError(
                 "It has 8-bit weights, whose sums this CPU would saturate, since it lacks VNNI."
@@ -64,21 +67,24 @@ class OpenVinoRuntime(HostLane):
         if self._loaded > _MOST_WITH_STREAMS:
             self._config["NUM_STREAMS"] = 0
         body = memoryview(plan)[len(NEEDS_EXACT_SUMS) * plan.startswith(NEEDS_EXACT_SUMS) :]
-        engine = _Engine(
-            self._core, self._openvino.Tensor, self._config | own_cache_setting(len(plan)), body
-        )
+        kept, config = _kept(body), self._config | own_cache_setting(len(plan))
+        load = partial(_Engine, self._core, self._openvino.Tensor, kept)
+        engine = load(config)
+        streams = int(engine.compiled.get_property("NUM_STREAMS"))
         threads = engine.compiled.get_property("INFERENCE_NUM_THREADS")
-        if self._config["NUM_STREAMS"] == threads == 1:
-            # With one stream of one thread, OpenVINO 2026.5 swallows every error, and answers
-            # with the last request's result. With no stream it does not.
-            self._config["NUM_STREAMS"] = 0
-            return self.load(plan)
-        return engine
+        if streams == threads == 1:
+            self._config |= _one_stream(threads)
+        elif streams <= 1 or can_share_constants(engine.compiled):
+            return cycle([engine])
+        del engine
+        config |= _one_stream(threads // streams)
+        return cycle([load(config) for _ in range(streams)])
 
     def lane(self) -> "OpenVinoRuntime":
         return self
 
-    def runner(self, engine: "_Engine", wiring: Wiring) -> "_Runner":
+    def runner(self, engines: Iterator["_Engine"], wiring: Wiring) -> "_Runner":
+        engine = next(engines)
         # The builder may add outputs after the model's own.
         inputs, outputs = len(engine.compiled.inputs), len(engine.compiled.outputs)
         if inputs != len(wiring.inputs) + bool(wiring.caches) or outputs < len(wiring.outputs):
@@ -86,19 +92,27 @@ class OpenVinoRuntime(HostLane):
         return (_CacheRunner if wiring.caches else _Runner)(self._openvino.Tensor, engine, wiring)
 
     def bare(self, plan: bytes, feed: Mapping[str, Value]) -> Callable[[], Any]:
-        engine = self.load(plan)
+        engine = next(self.load(plan))
         request = engine.compiled.create_infer_request()
         inputs = list(map(_shareable, feed.values()))
         # The request reads the plan that the engine holds.
         return lambda: (request.infer(inputs, share_inputs=True), engine)[0]
 
 
+def _one_stream(threads: int) -> dict[str, int]:
+    """With one stream of one thread, OpenVINO 2026.5 swallows every error, and answers with the
+    last request's result. With no stream it does not.
+    """
+    return {"NUM_STREAMS": int(threads > 1), "INFERENCE_NUM_THREADS": threads}
+
+
 class _Engine:
     """After a request that fails, OpenVINO 2026.5 may keep its shapes, and fail good ones too."""
 
-    def __init__(self, core: Any, tensor: Any, config: Mapping[str, Any], plan: memoryview) -> None:
-        self._core, self._tensor, self._config = core, tensor, config
-        self._plan = _kept(plan)
+    def __init__(
+        self, core: Any, tensor: Any, plan: bytearray | mmap.mmap, config: Mapping[str, Any]
+    ) -> None:
+        self._core, self._tensor, self._plan, self._config = core, tensor, plan, config
         self.reload()
 
     def reload(self) -> None:
