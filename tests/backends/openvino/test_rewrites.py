@@ -105,6 +105,48 @@ def test_a_constant_that_is_added_to_a_mask_is_not_lost(fill, bias, bundle):
     assert_engine_answers(proto, {"mask": np.array([0, 1, 0, 1])}, bundle, offload="all")
 
 
+@pytest.mark.parametrize("mean", [[1e6, 47.61, 101325], 101325])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Sub(x, mean)  y = Mul(c, scale)",
+        "c = Sub(mean, x)  y = Div(c, scale)",
+        "c = Sub(x, mean)  s = Mul(scale, c)  w = Expand(scale, square)  y = MatMul(s, w)",
+    ],
+)
+def test_a_feature_near_its_large_mean_is_not_lost(nodes, mean, bundle):
+    proto = model(
+        f"(float[2,3] x) => (float[2,3] y) {{ {nodes} }}",
+        mean=np.float32(mean),
+        scale=np.float32([0.37, 93.1, 0.011]),
+        square=np.int64([3, 3]),
+    )
+    x = np.float32(mean) + np.float32([[0, 0, 0], [0.25, 1e-4, 0.1]])
+    assert_engine_answers(proto, {"x": x}, bundle, offload="all")
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize("source", ["Identity(stored)", "QuantizeLinear<axis = 2>(x, scale, zero)"])
+def test_a_zero_point_along_an_axis_gives_exactly_zero(source, axis, bundle):
+    proto = model(
+        f"""(uint8[1,3,3] stored, float[1,3,3] x) => (float[1,3,3] y) {{
+            q = {source}  d = DequantizeLinear<axis = {axis}>(q, scale, zero)  y = Sign(d) }}""",
+        scale=np.float32([0.066142544, 0.09325225, 0.023919549]),
+        zero=np.uint8([60, 60, 60]),
+    )
+    feed = {"stored": np.full((1, 3, 3), 60, np.uint8), "x": np.zeros((1, 3, 3), np.float32)}
+    assert_engine_answers(proto, feed, bundle, offload="all")
+
+
+def test_a_missing_feature_that_is_cleaned_after_its_scaling_stays_on_the_engine(bundle):
+    proto = model(
+        """(float[3] x) => (float[3] y) {
+            c = Sub(x, mean)  s = Mul(c, mean)  missing = IsNaN(s)  y = Where(missing, mean, s) }""",
+        mean=np.float32([3.3, 4.4, 5.5]),
+    )
+    assert_engine_answers(proto, {"x": np.float32([1, np.nan, 7])}, bundle, offload="all")
+
+
 def test_a_row_of_attention_that_has_only_the_lowest_number_gives_zeros(bundle):
     proto = model("(float[1,2,3,4] x, float[3,3] m) => (y) { y = Attention(x, x, x, m) }", 23)
     feed = {"x": normal(1, 2, 3, 4), "m": np.triu(np.full((3, 3), LOWEST))}

@@ -1,9 +1,10 @@
-"""Keeps OpenVINO's attention and its masks right."""
+"""Keeps OpenVINO's attention, its masks and its sums with constants right."""
 
 from functools import partial, reduce
 
 import numpy as np
 
+from trtsub.analysis.work import MATRIX_OPS
 from trtsub.ir.index import Node
 from trtsub.ir.op_facts import REARRANGING
 from trtsub.passes.tuning.attention import attentions
@@ -74,14 +75,19 @@ def lowest_as_infinity(editor: Editor) -> None:
 
 
 def terms_kept_apart(editor: Editor) -> None:
-    """Keeps OpenVINO from adding a constant to a large one, ahead of the values between them.
+    """Keeps OpenVINO from merging constants where that loses the values between them.
 
     It makes (1 - mask) * -1e9 + bias into mask * 1e9 + (bias - 1e9), which has lost the bias.
+    It makes (x - mean) * scale into x * scale - mean * scale, which has lost an x near the mean.
     """
     graph = editor.graph
     # For each tensor that is a * x + b, with constants for a and b: about how large b is.
     terms: dict[str, float] = {}
+    # A layer rounds as much as the merge does, and is faster with the constants in its weights.
+    after_a_layer = set[str]()
     for node in graph.nodes:
+        if node.qualified_op in MATRIX_OPS or not after_a_layer.isdisjoint(node.reads):
+            after_a_layer.update(node.outputs)
         varying = [name for name in node.inputs if not graph.is_constant(name)]
         if len(varying) != 1 or graph.tensor(x := varying[0]).dtype != "float32":
             continue
@@ -90,17 +96,20 @@ def terms_kept_apart(editor: Editor) -> None:
             terms[node.outputs[0]] = term
         elif node.qualified_op in ("Add", "Div", "Mul", "Sub"):
             sizes = np.abs(np.asarray(graph.constant(node.inputs[node.inputs[0] == x]), float))
-            if node.op == "Mul":
-                term *= float(sizes.max(initial=0))
-            elif node.op == "Div":
-                term = term / (float(sizes.min(initial=np.inf)) or 1) if node.inputs[0] == x else 0
-            elif term >= _LARGE_TERM:
+            is_sum, is_divisor = node.op in ("Add", "Sub"), node.op == "Div" and node.inputs[1] == x
+            # A mask's term of 1 is scaled exactly.
+            is_rounded = term not in (0, 1) and x not in after_a_layer and not is_divisor
+            if term >= _LARGE_TERM if is_sum else is_rounded:
                 # Max(x, x) is x, but OpenVINO does not merge constants across it.
                 apart = editor.instead_of(node).op("Max", x, x)
                 editor.replace(node, node.rewired(apart if n == x else n for n in node.inputs))
-                term = float(sizes.max(initial=0))
-            else:
+                term = 0
+            if is_sum:
                 term += float(sizes.max(initial=0))
+            elif node.op == "Mul":
+                term *= float(sizes.max(initial=0))
+            else:
+                term = 0 if is_divisor else term / (float(sizes.min(initial=np.inf)) or 1)
             terms[node.outputs[0]] = term
 
 

@@ -40,6 +40,8 @@ class MisreadingTeller(Teller):
             return Verdict.refuse(
                 "openvino misplaces scales that lie along an axis after the second"
             )
+        if node.op == "DequantizeLinear" and _misses_its_zero(node, graph):
+            return Verdict.refuse("openvino does not give 0 for the zero points along an axis")
         if node.op == "DFT" and node.input(2) and not graph.is_constant(node.inputs[2]):
             return Verdict.refuse("openvino ignores a DFT's axis if it is computed")
         if misread_axes(node, graph, may_keep_its_size):
@@ -101,6 +103,19 @@ def _scales_an_inner_axis(quantizer: Node, graph: Graph) -> bool:
         return False
     axis = quantizer.attrs.get("axis", 1)
     return bool((axis % data.rank if data.rank else axis) not in (0, 1))
+
+
+def _misses_its_zero(dequantizer: Node, graph: Graph) -> bool:
+    """It scales the values and their zero points apart, unless it has quantized them itself."""
+    stored, zero = dequantizer.inputs[0], dequantizer.input(2)
+    if not zero or graph.is_constant(stored) or graph.tensor(zero).shape in ((), (1,)):
+        return False
+    if dequantizer.attrs.get("block_size"):
+        return False
+    quantizer = graph.producer(stored, "QuantizeLinear")
+    if quantizer and not _scales_an_inner_axis(quantizer, graph):
+        return False
+    return graph.is_constant(zero) and bool(np.any(graph.constant(zero)))
 
 
 class NarrowIntegerTeller(Teller):

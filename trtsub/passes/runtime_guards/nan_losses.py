@@ -78,6 +78,7 @@ class Losses:
         """What must not go into the node at that position, if `after` must not come out."""
         op, is_real = node.qualified_op, "float" in graph.tensor(node.writes[0]).dtype
         is_a_move = op.startswith("Scatter") and node.attrs.get("reduction", "none") == "none"
+        is_a_move |= op == "Max" and len(node.reads) == 1
         # A backend may fold x - x and x / x into constants.
         is_arithmetic = is_real and not (op in ("Div", "Sub") and len(node.reads) == 1)
         keeps = is_a_move or (op in self._keeps_nan and is_arithmetic) or _is_guarded(node, graph)
