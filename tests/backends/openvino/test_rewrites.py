@@ -1,6 +1,7 @@
 """Graphs that OpenVINO gets wrong as written, and that still stay in their engine."""
 
 import numpy as np
+import onnx
 import pytest
 
 import trtsub
@@ -151,3 +152,19 @@ def test_a_row_of_attention_that_has_only_the_lowest_number_gives_zeros(bundle):
     proto = model("(float[1,2,3,4] x, float[3,3] m) => (y) { y = Attention(x, x, x, m) }", 23)
     feed = {"x": normal(1, 2, 3, 4), "m": np.triu(np.full((3, 3), LOWEST))}
     assert_engine_answers(proto, feed, bundle, offload="all")
+
+
+def test_the_erf_of_a_small_value_keeps_its_digits(bundle):
+    proto = model("(float[80] x) => (y) { e = Erf(x)  y = Div(e, x) }")
+    sizes = np.geomspace(1e-12, 5, 40, dtype=np.float32)
+    assert_engine_answers(proto, {"x": np.concatenate([sizes, -sizes])}, bundle, offload="all")
+
+
+@pytest.mark.parametrize("shift", ["s = Add(e, one)", "h = Mul(half, e)  s = Add(half, h)"])
+def test_the_erf_of_a_gelu_is_left_as_it_is(shift, bundle):
+    nodes = f"d = Div(x, root)  e = Erf(d)  {shift}  y = Mul(x, s)"
+    weights = {"one": np.float32(1), "half": np.float32(0.5), "root": np.float32(2**0.5)}
+    proto = model(f"(float[8] x) => (y) {{ {nodes} }}", **weights)
+    assert_engine_answers(proto, {"x": normal(8)}, bundle, offload="all")
+    engine = onnx.load(bundle / "engine_0.onnx", load_external_data=False)
+    assert [node.op_type for node in engine.graph.node] == [n.op_type for n in proto.graph.node]

@@ -6,6 +6,7 @@ from trtsub.analysis.work import MATRIX_OPS
 from trtsub.backend_rules.base import Advice, Rules
 from trtsub.backend_rules.openvino.converters import (
     DftAxis,
+    ErfNearZero,
     HalfSpectrum,
     LessForGreater,
     NarrowLimits,
@@ -45,6 +46,7 @@ def rules(settings: BuildSettings, identity: Identity, supports: Callable[[str],
         tellers=[MisreadingTeller(), NarrowIntegerTeller()],
         converters=[
             DftAxis(),
+            ErfNearZero(),
             ExactDivision(),
             HalfSpectrum(),
             InfiniteExtremes(),

@@ -122,6 +122,26 @@ class NormWithoutEpsilon(Converter):
         return graph.op("Div", x, graph.op("Where", is_zero, x.dtype.type(1), norm))
 
 
+class ErfNearZero(Converter):
+    """Its Erf is off by about 1e-7 everywhere, which drowns small values."""
+
+    ops = ("Erf",)
+
+    def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
+        is_real = graph.tensor(node.inputs[0]).dtype == "float32"
+        # A GELU adds a constant, which drowns them anyway, and must stay whole to be fused.
+        return () if is_real and not _is_shifted(node.outputs[0], graph) else None
+
+    def convert(self, node: gs.Node, graph: Rewrite) -> Results:
+        graph.opset, x, number = graph.source_opset, node.inputs[0], np.float32
+        # Below 0.03, the first two terms of the series are as exact as float32.
+        slope = number(2 / np.sqrt(np.pi))
+        bend = graph.op("Mul", graph.op("Mul", x, x), slope / 3)
+        series = graph.op("Mul", x, graph.op("Sub", slope, bend))
+        is_small = graph.op("Less", graph.op("Abs", x), number(0.03))
+        return graph.op("Where", is_small, series, graph.op("Erf", x))
+
+
 class SqueezeAxes(Converter):
     """Without axes, its Squeeze of a dynamic shape has no rank, and does not build."""
 
@@ -184,6 +204,19 @@ class NoNegativeCount(Converter):
         count = node.inputs[0]
         # Max takes integers only from opset 12.
         return graph.copy_of_node({0: graph.op("Where", graph.op("Less", count, 0), 0, count)})
+
+
+def _is_shifted(name: str, graph: Graph) -> bool:
+    """Whether each reader adds a constant to the tensor, at once or after scaling it."""
+    return name not in graph.outputs and all(
+        any(graph.scalar(operand) for operand in reader.inputs)
+        and (
+            _is_shifted(reader.outputs[0], graph)
+            if reader.qualified_op == "Mul"
+            else reader.qualified_op in ("Add", "Sub", "Sum")
+        )
+        for reader in graph.readers(name)
+    )
 
 
 def _is_limit(node: Node, position: int, graph: Graph) -> bool:
