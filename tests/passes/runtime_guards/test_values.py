@@ -203,6 +203,20 @@ def test_nor_does_it_abort_on_a_dequantized_tensor_that_a_body_reads():
     assert_same(session.run(None, {"x": normal(4)}), reference(proto, {"x": normal(4)}))
 
 
+@pytest.mark.parametrize("in_a_fallback", [False, True])
+def test_nor_does_it_round_a_tensor_at_a_cut(in_a_fallback, bundle):
+    nodes = """a = Abs(x)  t = Transpose<perm = [1, 0]>(a)  q = QuantizeLinear(t, scale, zero)
+        d = DequantizeLinear(q, scale, zero)  e = Exp(d)  y = Add(a, e)"""
+    proto = model(f"(float[N,N] x) => (y) {{ {nodes} }}", scale=np.float32(0.3), zero=np.uint8(3))
+    on_cpu = ["Add"] if in_a_fallback else ["Abs", "Transpose", "*Linear", "Exp"]
+    shapes = {"x": ((1, 1), (2, 2), (3, 3))}
+    trtsub.compile(proto, bundle, backend="openvino", offload="all", cpu_ops=on_cpu, shapes=shapes)
+    feed = {"x": normal(4, 4) if in_a_fallback else normal(3, 3)}
+    with trtsub.load(bundle, fallback="silent") as session:
+        assert_same(session.run(None, feed), reference(proto, feed))
+        assert runs(session)["engine_0"] == ((0, 1) if in_a_fallback else (1, 0))
+
+
 def test_negative_axes_in_an_old_opset_give_the_right_rank_at_a_cut(bundle):
     nodes = "u = Unsqueeze<axes = [-3]>(x)  n = Neg(u)  s = Shape(n)  y = Expand(one, s)"
     proto = model(f"(float[3,N] x) => (int64[?,?,?] y) {{ {nodes} }}", opset=9, one=[1])

@@ -12,6 +12,7 @@ from trtsub.backends.protocol import Identity
 from trtsub.bundle import manifest as stored
 from trtsub.bundle.draft import Draft
 from trtsub.compiler.build.builder import Built
+from trtsub.compiler.emit.exact_outputs import copy_shared_outputs
 from trtsub.compiler.options import Options
 from trtsub.compiler.prepared import Prepared
 from trtsub.ir.cutting import cut
@@ -129,7 +130,9 @@ class Drafter:
             rank = prepared.ranked.tensor(name).rank if needs_ranks and not is_lenient else None
             return replace(tensor, shape=None if rank is None else (None,) * rank)
 
-        return cut(part, {name: declared(name) for name in part.inputs})
+        model = cut(part, {name: declared(name) for name in part.inputs})
+        copy_shared_outputs(model.graph, part.names)
+        return model
 
     def _tensor(self, name: str) -> stored.TensorEntry:
         typical = self._prepared.ranges.typical(name)
