@@ -82,6 +82,13 @@ def test_a_nan_that_rounding_makes_excuses_no_other_value(judged):
     assert judged(proto, feed, lambda y: np.negative(y[1:], y[1:])) is Mismatch
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_output_that_rounding_may_empty_is_compared_without_a_warning():
+    case = Case({}, {"y": normal(1)})
+    case.answers["variants"] = [{"y": normal(0)}]
+    assert type(compare({"y": normal(0)}, case, Tolerances(1e-3))["y"]) is Match
+
+
 def test_an_output_that_is_all_nan_is_no_match(judged):
     proto = model("(float[8] x) => (float[8] y) { y = Log(x) }")
     assert judged(proto, {"x": -np.ones(8, np.float32)}, lambda y: None) is Inconclusive

@@ -246,6 +246,8 @@ def _noise(variants: Sequence[Array], wanted: Array, scale: Array | None) -> Arr
 
 def _unexplained(errors: Array, noise: Array, tolerance: float, are_amounts: bool) -> float:
     """The worst part's error, less what the noise explains."""
+    if not errors.size:
+        return 0.0
     is_touched = _MARGIN * noise > tolerance
     with np.errstate(invalid="ignore"):
         excess = np.where(is_touched, np.fmax(errors - _MARGIN * noise, 0), errors)
