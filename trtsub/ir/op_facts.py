@@ -25,6 +25,9 @@ COPY_FIRST_INPUT = REARRANGING | {"Expand", "Gather", "Slice"}
 # Each takes queries, keys and values, and is a whole attention.
 WHOLE_ATTENTION = frozenset({"Attention", "CachedAttention"})
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+COMPARISONS = frozenset(
+    {"Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"}
+)
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 READS_SHAPE_ONLY = frozenset({"Shape", "Size"})
 

@@ -21,6 +21,7 @@ WEIGHTS = {
     "banned": np.where(np.arange(16) % 2, -np.inf, 0).astype("f"),
     "allowed": np.arange(16) % 2 == 0,
     "k": [2],
+    "last": [1],
     "twice": np.int64(2),
     "yes": np.True_,
 }
@@ -37,6 +38,14 @@ ENDINGS = {
     "a Tanh between layers": (REAL, "t = Tanh(h)  y = MatMul(t, w)"),
     "Relu6 between layers": (REAL, "t = Clip(h, zero, six)  y = MatMul(t, w)"),
     "Relu between layers": (REAL, "a = Relu(h)  b = MatMul(a, w)  c = Relu(b)  y = MatMul(c, w)"),
+    "NaN replaced": (REAL, "b = MatMul(h, w)  c = IsNaN(b)  y = Where(c, zero, b)"),
+    "infinity replaced": (REAL, "c = IsInf(h)  y = Where(c, zero, h)"),
+    "a Where as a Relu": (REAL, "b = MatMul(h, w)  c = Greater(b, zero)  y = Where(c, b, zero)"),
+    "rows with a NaN replaced": (
+        REAL,
+        """b = MatMul(h, w)  e = IsNaN(b)  f = Cast<to = 1>(e)  m = ReduceMax(f, last)
+        c = Greater(m, zero)  d = Where(c, zero, b)  y = MatMul(d, w)""",
+    ),
     "masked by a constant": (REAL, "y = Add(h, banned)"),
     "masked by a Where": (REAL, "m = Where(allowed, h, endless)  y = LogSoftmax(m)"),
     "masked by the lowest float": (REAL, "y = Where(allowed, h, lowest)"),
@@ -148,6 +157,16 @@ def test_a_mask_in_the_request_is_no_overflow(fill, served):
     )
     mask = np.where(WEIGHTS["allowed"], 0, fill).astype("f")
     assert served(proto, {"x": ORDINARY, "mask": mask}) == (1, {})
+
+
+@pytest.mark.parametrize("cleaned", ["x", "scaled"])
+def test_a_missing_value_that_the_model_replaces_is_no_overflow(cleaned, served):
+    proto = model(
+        f"""(float[4,16] x) => ({REAL}) {{
+            scaled = Div(x, six)  c = IsNaN({cleaned})  d = Where(c, zero, {cleaned})  y = MatMul(d, w) }}""",
+        **WEIGHTS,
+    )
+    assert served(proto, {"x": np.where(WEIGHTS["allowed"], ORDINARY, np.nan)}) == (1, {})
 
 
 def test_the_strict_policy_names_the_cause(bundle, gpu):

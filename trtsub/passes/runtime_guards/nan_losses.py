@@ -7,7 +7,7 @@ from trtsub.analysis.growth import clips_both_ends, is_a_power
 from trtsub.analysis.non_finite import is_a_scaling, is_constant_nan
 from trtsub.analysis.signs import Sign, sign_of
 from trtsub.ir.index import Graph, Node
-from trtsub.ir.op_facts import COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
+from trtsub.ir.op_facts import COMPARISONS, COPY_FIRST_INPUT, ELEMENTWISE, READS_SHAPE_ONLY
 from trtsub.values import NonFinite
 
 _NONE, _NAN, _INFINITY = NonFinite(0), NonFinite.NAN, NonFinite.INFINITY
@@ -16,7 +16,6 @@ _MOVES = COPY_FIRST_INPUT | frozenset(
     """Concat DepthToSpace GatherElements GatherND Pad SpaceToDepth Split TensorScatter
     Tile""".split()  # noqa: SIM905
 )
-_TESTS = "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual"
 # Any backend gives NaN for a NaN in these, since they only move values or do arithmetic on them.
 KEEP_NAN = _MOVES | frozenset(
     """Abs Add AveragePool BatchNormalization Cast CastLike Ceil Conv ConvTranspose Cos CumSum Div
@@ -52,7 +51,7 @@ class Losses:
         for node in reversed(graph.nodes):
             if node.bodies:
                 self._through_bodies(node, graph)
-            elif node.qualified_op not in (*READS_SHAPE_ONLY, *_TESTS):
+            elif node.qualified_op not in (*READS_SHAPE_ONLY, *COMPARISONS):
                 self._through(node, graph)
 
     def happen_in(self, body: Graph) -> bool:

@@ -15,6 +15,7 @@ from trtsub.analysis.bounds import Bounds
 from trtsub.analysis.norms import norm_ending_in
 from trtsub.ir.index import Graph, Node, walk
 from trtsub.ir.op_facts import (
+    COMPARISONS,
     COPY_FIRST_INPUT,
     ELEMENTWISE,
     READS_SHAPE_ONLY,
@@ -210,6 +211,10 @@ class _Choice:
         """Notes what becomes of an overflow in the node's inputs."""
         # A Softmax gives 0 for -inf, as its masks intend. Watching scores would undo its fusion.
         if node.op in (*READS_SHAPE_ONLY, "Softmax"):
+            return
+        if node.op in COMPARISONS:
+            # By its result, a Where may replace the very values that overflowed, on any other path.
+            self._wanted.update(node.reads)
             return
         keeps_numbers = node.bodies or node.op == "QuantizeLinear"
         if node.op in _HIDING or not (
