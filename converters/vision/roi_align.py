@@ -42,7 +42,7 @@ class SampledRoiAlign(Converter):
             )
             stacked = graph.op("Transpose", graph.cast(x, np.float32), perm=[1, 0, 2, 3])
             if x.shape is None or graph.shape(x)[0] != 1:
-                # A sample on the edge reads the next row too. A NaN there must not be another's.
+                # A sample on the edge reads the next row too, which must not be another picture's.
                 stacked = graph.op("Pad", stacked, [0, 0, 0, 0, 0, 0, 1, 0])
                 height = graph.op("Add", height, 1)
             tops = graph.op("Mul", *(graph.cast(each, np.float32) for each in (pictures, height)))
@@ -98,20 +98,9 @@ class MatrixRoiAlign(Converter):
             is_chosen = graph.cast(graph.op("Equal", chosen, each), np.float32)
             rows = graph.op("Unsqueeze", _pixel_weights(graph, node, _ROWS), [2])
             rows = graph.op("Mul", rows, is_chosen)
-            values, is_bad = graph.cast(x, np.float32), None
-            if graph.shape(x)[0] != 1:
-                # The product multiplies the other pictures by zero, which leaves a NaN a NaN.
-                is_bad = graph.op(
-                    "Not", graph.op("Less", graph.op("Abs", values), np.float32(np.inf))
-                )
-                values = graph.op("Where", is_bad, _ZERO, values)
-            y = graph.op("Einsum", rows, values, equation="bynh,nchw->bcyw")
+            y = graph.op("Einsum", rows, graph.cast(x, np.float32), equation="bynh,nchw->bcyw")
             columns = _pixel_weights(graph, node, _COLUMNS)
             y = graph.op("Einsum", y, columns, equation="bcyw,bxw->bcyx")
-            if is_bad is not None:
-                counts = graph.op("ReduceSum", graph.cast(is_bad, np.float32), [2, 3])
-                has_bad = graph.op("Greater", graph.op("Gather", counts, pictures), _ZERO)
-                y = graph.op("Where", has_bad, np.float32(np.nan), y)
         return graph.cast(y, x.dtype)
 
 

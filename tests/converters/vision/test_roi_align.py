@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import trtsub
 from tests.converters.variants import side_by_side
-from tests.support import cpu_reasons, kernels, model, normal
+from tests.network import parsed_session
+from tests.support import assert_same, cpu_reasons, kernels, model, normal, reference
 
 INPUTS = "float[N,2,H,W] x, float[R,4] boxes, int64[R] pictures"
 SHAPES = {
@@ -86,12 +88,26 @@ def test_places_stay_in_fp32_after_a_layer_in_fp16(converted):
     converted(proto, "RoiAlign", "SampledRoiAlign", feeds, within=2e-3, precision="fp16")
 
 
-def test_a_nan_in_one_picture_reaches_no_box_of_another(answered):
+@pytest.mark.parametrize(
+    ("ratio", "pooled_map", "precision"),
+    [(0, "x", "fp32"), (0, "features", "fp32"), (0, "features", "fp16"), (2, "x", "fp32")],
+)
+def test_a_nan_in_one_picture_reaches_no_box_of_another(ratio, pooled_map, precision, bundle):
     proto = model(
-        """(float[2,3,8,8] x, float[2,4] boxes, int64[2] pictures) => (y) {
-            y = RoiAlign<output_height = 2, output_width = 2>(x, boxes, pictures) }"""
+        f"""(float[2,3,8,8] x, float[2,4] boxes, int64[2] pictures) => (y) {{
+            features = Conv(x, w)
+            y = RoiAlign<output_height = 2, output_width = 2, sampling_ratio = {ratio}>(
+                {pooled_map}, boxes, pictures) }}""",
+        w=normal(3, 3, 1, 1),
     )
-    x = normal(2, 3, 8, 8)
-    x[0] = np.nan
-    feed = {"x": x, "boxes": np.float32([[0, 0, 7, 7], [1, 2, 5, 6]]), "pictures": np.array([1, 1])}
-    assert not cpu_reasons(answered(proto, [feed]))
+    options = {"backend": "tensorrt-rtx", "offload": "all", "require_full": True}
+    trtsub.compile(proto, bundle, precision=precision, **options)
+    places = {"boxes": np.float32([[0, 0, 7, 7], [1, 2, 5, 6]]), "pictures": np.array([1, 1])}
+    with parsed_session(bundle, fallback="silent") as session:
+        for value in (1, np.nan, np.inf, -np.inf):
+            request = places | {"x": normal(2, 3, 8, 8)}
+            request["x"][0] = value
+            within = 1e-4 if precision == "fp32" else 2e-3
+            assert_same(session.run(None, request), reference(proto, request), within)
+        counts = session.stats()["engine_0"]
+    assert (counts["engine_runs"], counts["cpu_runs"]) == (1, 3)
