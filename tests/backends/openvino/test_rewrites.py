@@ -160,6 +160,15 @@ def test_the_erf_of_a_small_value_keeps_its_digits(bundle):
     assert_engine_answers(proto, {"x": np.concatenate([sizes, -sizes])}, bundle, offload="all")
 
 
+@pytest.mark.parametrize(("scale", "shift"), [(1, 1e-9), (1e6, 1)])
+def test_a_small_shift_does_not_make_an_erf_a_gelu(scale, shift, bundle):
+    nodes = "e = Erf(x)  m = Mul(e, scale)  s = Add(m, shift)  y = Log(s)"
+    weights = {"scale": np.float32(scale), "shift": np.float32(shift)}
+    proto = model(f"(float[40] x) => (y) {{ {nodes} }}", **weights)
+    feed = {"x": np.geomspace(1e-7, 5, 40, dtype=np.float32)}
+    assert_engine_answers(proto, feed, bundle, offload="all")
+
+
 @pytest.mark.parametrize("shift", ["s = Add(e, one)", "h = Mul(half, e)  s = Add(half, h)"])
 def test_the_erf_of_a_gelu_is_left_as_it_is(shift, bundle):
     nodes = f"d = Div(x, root)  e = Erf(d)  {shift}  y = Mul(x, s)"

@@ -206,17 +206,19 @@ class NoNegativeCount(Converter):
         return graph.copy_of_node({0: graph.op("Where", graph.op("Less", count, 0), 0, count)})
 
 
-def _is_shifted(name: str, graph: Graph) -> bool:
-    """Whether each reader adds a constant to the tensor, at once or after scaling it."""
-    return name not in graph.outputs and all(
-        any(graph.scalar(operand) for operand in reader.inputs)
-        and (
-            _is_shifted(reader.outputs[0], graph)
-            if reader.qualified_op == "Mul"
-            else reader.qualified_op in ("Add", "Sub", "Sum")
-        )
-        for reader in graph.readers(name)
-    )
+def _is_shifted(name: str, graph: Graph, peak: float = 1) -> bool:
+    """Whether each reader adds a constant of about the tensor's `peak` or more, as a GELU does.
+
+    The tensor may be multiplied by constants first.
+    """
+
+    def shifts(reader: Node) -> bool:
+        constant = max(abs(graph.scalar(operand) or 0) for operand in reader.inputs)
+        if reader.qualified_op == "Mul" and constant:
+            return _is_shifted(reader.outputs[0], graph, peak * constant)
+        return reader.qualified_op in ("Add", "Sub", "Sum") and constant >= peak / 2
+
+    return name not in graph.outputs and all(map(shifts, graph.readers(name)))
 
 
 def _is_limit(node: Node, position: int, graph: Graph) -> bool:
