@@ -123,14 +123,14 @@ class NormWithoutEpsilon(Converter):
 
 
 class ErfNearZero(Converter):
-    """Its Erf is off by about 1e-7 everywhere, which drowns small values."""
+    """OpenVINO's Erf is off by about 1e-7 everywhere, which is a large share of a small result."""
 
     ops = ("Erf",)
 
     def claim(self, node: Node, graph: Graph) -> Sequence[Node] | None:
-        is_real = graph.tensor(node.inputs[0]).dtype == "float32"
-        # A GELU adds a constant, which drowns them anyway, and must stay whole to be fused.
-        return () if is_real and not _is_shifted(node.outputs[0], graph) else None
+        is_fp32 = graph.tensor(node.inputs[0]).dtype == "float32"
+        # A GELU adds 1 to its Erf, so that error does not matter, and a rewrite would unfuse it.
+        return () if is_fp32 and not _is_shifted(node.outputs[0], graph) else None
 
     def convert(self, node: gs.Node, graph: Rewrite) -> Results:
         graph.opset, x, number = graph.source_opset, node.inputs[0], np.float32

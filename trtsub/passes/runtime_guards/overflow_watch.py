@@ -213,7 +213,8 @@ class _Choice:
         if node.op in (*READS_SHAPE_ONLY, "Softmax"):
             return
         if node.op in COMPARISONS:
-            # By its result, a Where may replace the very values that overflowed, on any other path.
+            # Where(IsNaN(x), 0, x) hides an overflow of x, although x has a path to the output.
+            # So what a comparison reads is always watched.
             self._wanted.update(node.reads)
             return
         keeps_numbers = node.bodies or node.op == "QuantizeLinear"
